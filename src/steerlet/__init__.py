@@ -1,0 +1,34 @@
+"""Train a small guide on your own text and steer a language model with it.
+
+The names in `__all__` are the public library. They load on first use, so that `import steerlet` needs no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from steerlet.errors import UserError
+
+if TYPE_CHECKING:
+    from steerlet.generation.generate import Sample, generate, stream
+    from steerlet.generation.score import Score, score
+    from steerlet.lm.frozen import load_lm
+    from steerlet.models.guides import load
+
+__version__ = "0.1.0"
+__all__ = ["Sample", "Score", "UserError", "generate", "load", "load_lm", "score", "stream"]
+
+_HOMES = {
+    "Sample": "generation.generate",
+    "Score": "generation.score",
+    "generate": "generation.generate",
+    "load": "models.guides",
+    "load_lm": "lm.frozen",
+    "score": "generation.score",
+    "stream": "generation.generate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steerlet' has no attribute {name!r}")
+    return getattr(import_module(f"steerlet.{_HOMES[name]}"), name)

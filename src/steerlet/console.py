@@ -1,0 +1,60 @@
+"""Notices and progress bars. Both go to standard error, which leaves standard output to results."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger("steerlet")
+
+_SECONDS_BETWEEN_LINES = 15
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def notice(message: str) -> None:
+    """Tell the user something that is no error. Programs can silence the `steerlet` logger."""
+    log.warning(message)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that it cannot drive a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+@contextmanager
+def progress(title: str, total: int | None = None, done: int = 0, show: bool = True) -> Iterator[Callable[..., None]]:
+    """Yield `advance(count, note="")`. A terminal gets a bar; a log file gets a line now and then."""
+    show = show and log.isEnabledFor(logging.WARNING)
+    live = show and sys.stderr.isatty()
+    bar = Progress(
+        TextColumn(title, markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        speed_estimate_period=600,
+    )
+    task = bar.add_task(title, total=total, completed=done, note="")
+    last_line = time.monotonic()
+
+    def advance(count: int, note: str = "") -> None:
+        nonlocal done, last_line
+        done += count
+        bar.update(task, completed=done, note=note)
+        if show and not live and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            notice(f"{title}: {done:,}{f' of {total:,}' if total else ''} {note}".rstrip())
+
+    if live:
+        with bar:
+            yield advance
+    else:
+        yield advance

@@ -1,0 +1,1 @@
+"""One decoding loop, and the guides that plug into it."""

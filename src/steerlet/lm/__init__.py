@@ -1,0 +1,1 @@
+"""The frozen-LM engine: loading, cache, prefill, step and sampling."""

@@ -1,0 +1,130 @@
+"""The frozen LM that every method samples from."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from steerlet.errors import UserError
+from steerlet.lm.architectures import Architecture, architecture_of
+from steerlet.lm.general import GeneralPrefill
+from steerlet.lm.loading import pick_device, portable_name, pretrained_weights, weights_fingerprint
+from steerlet.lm.paths import Prefill
+from steerlet.lm.settings import DEFAULT_LM
+from steerlet.lm.tokens import Ids, Tokens
+from steerlet.lm.tuned import TunedPrefill
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the LM makes of given continuations. Each tensor starts with [contexts, copies, T]."""
+
+    states: Tensor
+    log_probs: Tensor
+    entropies: Tensor
+
+
+def context_limit(config: Any) -> int | None:
+    """The most tokens that a model can read, where it has a limit."""
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
+
+
+class FrozenLM:
+    """A causal LM that never learns.
+
+    It is no nn.Module on purpose: a module that holds it cannot save it, average it over ranks or wake its dropout.
+    """
+
+    def __init__(self, model: Any, tokens: Tokens, name: str, tuned: bool = True) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.tokens = tokens
+        self.name = name
+        self.limit = context_limit(model.config)
+        self.fingerprint = {"weights": weights_fingerprint(model.parameters()), "tokenizer": tokens.fingerprint}
+        self._architecture = architecture_of(model) if tuned else None
+        listed = model.generation_config.eos_token_id
+        self.stops: Ids = sorted({tokens.eos, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
+
+    @property
+    def is_tuned(self) -> bool:
+        return self._architecture is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def to(self, device: torch.device) -> None:
+        """Move the LM. On a GPU that has it, it runs in bf16."""
+        if device != self.device:
+            dtype = _dtype_on(device)
+            for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
+                parameter.data = parameter.data.to(dtype)
+            self.model.to(device)
+            self.__dict__.pop("_network", None)
+
+    def check_room(self, context_tokens: int, new_tokens: int, what: str, mend: str) -> None:
+        if self.limit is not None and context_tokens + new_tokens > self.limit:
+            raise UserError(
+                f"{what} has {context_tokens:,} tokens and {new_tokens:,} are to follow, "
+                f"but the context of {self.name} holds {self.limit:,}. {mend}"
+            )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """No gradients, and no autocast from a trainer: it would change the distribution that is sampled."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+    @cached_property
+    def _network(self) -> Architecture | None:
+        with torch.inference_mode(False):  # The weights outlive the validation loop in which they may be packed.
+            return self._architecture(self.model) if self._architecture else None
+
+    def prefill(self, contexts: list[Ids]) -> Prefill:
+        """Read each context once. They come from `tokens.context`, and may differ in length."""
+        with self.running():
+            if self._network is None:
+                return GeneralPrefill(self.model, contexts, self.device)
+            return TunedPrefill(self._network, contexts, self.device)
+
+    def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
+        """Follow continuations [contexts, copies, T] token by token."""
+        with self.running():
+            followed = self.prefill(contexts).follow(continuations)
+            rows = []
+            for index, tokens in enumerate(continuations.flatten(0, 1)):
+                states, logits = followed.row(index)
+                log_p = logits.log_softmax(-1)
+                entropy = -(log_p.exp() * log_p).nansum(-1)
+                rows.append((states.float(), log_p.gather(-1, tokens[:, None])[:, 0], entropy))
+        return Reading(*(torch.stack(part).unflatten(0, continuations.shape[:2]) for part in zip(*rows, strict=True)))
+
+
+def _dtype_on(device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def load_lm(
+    name: str | os.PathLike[str] = DEFAULT_LM, *, device: str | None = None, trust_remote_code: bool = False
+) -> FrozenLM:
+    """Load a causal LM once, to pass as `lm` to many calls.
+
+    Args:
+        name: A Hugging Face id or a folder.
+        device: Where it runs. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with the model run.
+    """
+    name, target = portable_name(name), pick_device(device)
+    model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, _dtype_on(target))
+    if any(kind.endswith("ForMaskedLM") for kind in model.config.architectures or []):
+        raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
+    return FrozenLM(model.to(target), Tokens.load(name, trust_remote_code), name)

@@ -1,0 +1,32 @@
+"""What the tuned and the general path both offer: one prefill for each context, then any number of branches."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Branches(Protocol):
+    """Texts being written. With C branches for each context, row `context · C + branch` is one of them."""
+
+    def logits(self) -> Tensor:
+        """Each row's next-token logits [rows, vocabulary], in fp32. The caller may overwrite them."""
+
+    def step(self, tokens: Tensor) -> None:
+        """Append one token to each row."""
+
+
+class Prefill(Protocol):
+    """Contexts that the LM has read. Branching leaves them as they are, so it can be done again and again."""
+
+    def branch(self, copies: int, new_tokens: int) -> Branches:
+        """`copies` branches for each context, with room for `new_tokens`."""
+
+    def follow(self, continuations: Tensor) -> "Followed":
+        """Read given continuations [contexts, copies, T]."""
+
+
+class Followed(Protocol):
+    """Continuations that the LM has read, a row at a time, because a row's logits are large."""
+
+    def row(self, index: int) -> tuple[Tensor, Tensor]:
+        """The state after each token [T, width], and the logits that predicted each token [T, vocabulary]."""

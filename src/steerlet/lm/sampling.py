@@ -1,0 +1,48 @@
+"""From logits to tokens: filter, then draw by the inverse CDF with given uniforms."""
+
+import torch
+from torch import Tensor
+
+from steerlet.lm.settings import Sampling
+
+UNIFORMS_PER_DRAW = 2
+_BLOCK = 256
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+    """For each row, the index whose share of the weights covers `uniform`. A weight of 0 covers nothing."""
+    cdf = weights.cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp_(max=weights.shape[1] - 1)
+
+
+def _draw_index(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Draw a block of the vocabulary, then a token in it.
+
+    Two short CDFs cost less than one long one. They also have far fewer edges, so rounding in the logits, which can
+    differ between batch sizes, all but never moves a draw to a neighbouring token.
+    """
+    size = weights.shape[1]
+    if size <= _BLOCK:
+        return _invert(weights, uniforms[:, 0])
+    whole = size - size % _BLOCK
+    totals = [weights[:, :whole].unflatten(1, (-1, _BLOCK)).sum(-1), weights[:, whole:].sum(-1, keepdim=True)]
+    block = _invert(torch.cat(totals, dim=1), uniforms[:, 0])
+    members = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
+    inside = weights.gather(1, members.clamp(max=size - 1)) * (members < size)
+    return members.gather(1, _invert(inside, uniforms[:, 1]))
+
+
+def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
+    """One token for each row of logits [rows, vocabulary], which are overwritten. Uniforms are [rows, 2], in fp64."""
+    ids = None
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits, ids = logits.topk(sampling.top_k)
+    elif sampling.top_p < 1:
+        logits, ids = logits.sort(descending=True)
+    logits.sub_(logits.amax(-1, keepdim=True))
+    weights = (logits if sampling.temperature == 1 else logits.div_(sampling.temperature)).exp_()
+    if sampling.top_p < 1:
+        cdf = weights.cumsum(-1)
+        weights.masked_fill_(cdf - weights >= sampling.top_p * cdf[:, -1:], 0)
+    index = _draw_index(weights, uniforms)
+    return (index if ids is None else ids.gather(1, index))[:, 0]

@@ -1,0 +1,30 @@
+"""Settings of the LM that need no torch, so the command line can check them at once."""
+
+import math
+from dataclasses import dataclass
+
+from steerlet.errors import UserError, require_at_least
+
+DEFAULT_LM = "distilbert/distilgpt2"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is drawn. The defaults leave the LM's distribution as it is.
+
+    Args:
+        temperature: Divides the logits.
+        top_k: Keep this many of the likeliest tokens; 0 keeps all.
+        top_p: Then keep the fewest likeliest tokens that hold this much probability.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, top_k=self.top_k)
+        if not 0 < self.temperature < math.inf:
+            raise UserError(f"temperature is {self.temperature}, but must be above 0. For no randomness, use greedy.")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p is {self.top_p}, but must be above 0 and at most 1.")

@@ -1,0 +1,88 @@
+"""Writes that a crash or a full disk cannot leave half done, and caches that many processes can share."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from steerlet.errors import SteerletError, UserError, first_line
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(target: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
+    """Yield a path to write, which then takes the place of `target` in one step.
+
+    It lies beside the target, because a move across filesystems is a copy that a kill can cut short.
+    """
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        _sync(partial)
+        if keep_old_as and target.exists():
+            target.replace(keep_old_as)
+        partial.replace(target)
+        with suppress(OSError):  # Not every filesystem can sync a folder.
+            _sync(target.parent)
+    except Exception as error:
+        # torch reports a full disk as a RuntimeError, with the OSError behind it.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise SteerletError(
+            f"could not write {target}: {first_line(cause)}. What was saved before is whole. "
+            "Free some space or mend the folder's permissions, then run the same command again."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(target: Path, value: object) -> None:
+    write_text(target, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def cache_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("STEERLET_CACHE") or Path(home) / "steerlet").expanduser()
+
+
+def build_once(name: str, build: Callable[[Path], None]) -> Path:
+    """The cache's folder `name`. One process fills it with `build`; the others wait, and none sees it half built."""
+    folder = cache_root() / name
+    if folder.is_dir():
+        return folder
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not folder.is_dir():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    build(partial)
+                    for file in partial.iterdir():
+                        _sync(file)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"could not build the cache {folder}: {first_line(error)}. Set STEERLET_CACHE to a folder with room."
+        ) from error
+    return folder
