@@ -1,0 +1,120 @@
+"""A source as documents, with a count of all that was skipped or changed on the way."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from steerlet.data.default import LanguageReference
+from steerlet.data.documents import BadRow, Document, Tally, to_document
+from steerlet.data.files import find_files, is_folder_of_articles, sort_into_splits
+from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
+from steerlet.data.hub import hub_splits
+from steerlet.data.rows import Row, Skipped
+from steerlet.data.settings import MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
+from steerlet.data.shards import FileShard, Shard
+from steerlet.errors import DataError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_BROKEN = "broken rows skipped"
+# With on_bad_row=skip, a file that starts with this many broken rows has the wrong column or format.
+_HOPELESS = 1000
+
+
+def _is_hub_id(source: str) -> bool:
+    path = Path(source)
+    return bool(_HUB_ID.fullmatch(source)) and not path.parent.is_dir() and stem_and_format(path)[1] not in FORMATS
+
+
+def _listed(files: list[Path]) -> str:
+    return ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
+
+
+class Corpus:
+    """`splits` has the shards of each split that the source gives. `notes` says what was decided about its files."""
+
+    def __init__(self, source: str | None, settings: ReadSettings) -> None:
+        self.settings = settings
+        self.name = LanguageReference().name if source is None else source
+        self.notes: list[str] = []
+        self.is_on_hub = False
+        self._spellings: dict[str, str] = {}
+        self._last_problem = ""
+        self.splits: dict[Split, list[Shard]]
+        if source is None:
+            self.splits = {"train": [LanguageReference()]}
+        elif source and (found := find_files(source)):
+            self.splits = self._local_splits(*found)
+        elif _is_hub_id(source):
+            self.is_on_hub = True
+            self.splits = hub_splits(source, settings)
+        else:
+            raise DataError(
+                f"{source!r} does not exist. Give a file, a folder, a glob in quotes, or a Hub dataset's id."
+            )
+
+    def _local_splits(self, files: list[Path], passed_over: list[Path]) -> dict[Split, list[Shard]]:
+        splits, left_out = sort_into_splits(files)
+        if passed_over:
+            self.notes.append(f"Not data, and not read: {_listed(passed_over)}.")
+        if left_out:
+            self.notes.append(f"Named for no split, and not read: {_listed(left_out)}.")
+        if self.settings.text_unit == "auto" and is_folder_of_articles(files):
+            self.settings = replace(self.settings, text_unit="file")
+            self.notes.append("Each .txt file is read as one document. For one a line, add --data.text_unit line.")
+        return {split: [FileShard(file) for file in splits[split]] for split in SPLITS if split in splits}
+
+    def document(self, shard: Shard, row: Row, tally: Tally, keep_empty: bool = False) -> Document | None:
+        """The row's document, or None where the row is skipped and counted."""
+        content = parse_json_row(row.content) if isinstance(row.content, str) else row.content
+        if isinstance(content, Skipped):
+            tally[content.why] += 1
+            return None
+        try:
+            if isinstance(content, BadRow):
+                raise content
+            document = to_document(content, self.settings)
+            if len(document.text) > MAX_ROW_CHARACTERS:
+                raise BadRow(f"a row may hold {MAX_ROW_CHARACTERS:,} characters. Split this one up")
+        except BadRow as problem:
+            self._last_problem = f"{shard.name}, {row.place}: {problem}."
+            if self.settings.on_bad_row == "refuse":
+                raise DataError(f"{self._last_problem} (--data.on_bad_row skip skips such rows.)") from None
+            tally[_BROKEN] += 1
+            return None
+        if not keep_empty and not document.text.strip():
+            tally["rows with no text skipped"] += 1
+            return None
+        if document.label:
+            label = self._spellings.setdefault(document.label.casefold(), document.label)
+            if label != document.label:
+                tally["labels changed to the case in which they first came"] += 1
+                return replace(document, label=label)
+        return document
+
+    def documents(self, shards: Iterable[Shard], tally: Tally, keep_empty: bool = False) -> Iterator[Document]:
+        for shard in shards:
+            is_empty = True
+            for row in shard.rows(self.settings):
+                if document := self.document(shard, row, tally, keep_empty):
+                    is_empty = False
+                    yield document
+            if is_empty:
+                tally["files with no documents"] += 1
+
+    def check(self, keep_empty: bool = False) -> None:
+        """Read the first document, so that a wrong column or an empty file is told before any model loads."""
+        shards, tally = self.splits["train"], Tally()
+        for shard in shards:
+            for row in shard.rows(self.settings):
+                if self.document(shard, row, tally, keep_empty):
+                    return
+                if tally[_BROKEN] >= _HOPELESS:
+                    raise DataError(f"no row can be read. {self._last_problem}")
+        if tally[_BROKEN]:
+            raise DataError(f"no row can be read. {self._last_problem}")
+        raise DataError(f"{shards[0].name if len(shards) == 1 else self.name} holds no text. Give it at least one row.")
+
+
+def describe(tally: Tally | dict[str, int]) -> str:
+    return "; ".join(f"{count:,} {what}" for what, count in sorted(tally.items()) if count)

@@ -1,0 +1,86 @@
+"""Which files a path or a glob means, and which split each belongs to."""
+
+import glob
+import os
+import re
+import statistics
+from pathlib import Path
+
+from steerlet.data.formats import FORMATS, stem_and_format
+from steerlet.data.settings import Split
+from steerlet.errors import DataError
+
+_SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "test": "test",
+}
+_ANY_SPLIT = "|".join(_SPLIT_NAMES)
+# train-00001-of-00004 is a split's file; train-derails-in-ohio is an article.
+_SPLIT_STEM = re.compile(rf"({_ANY_SPLIT})(?:[-_.]?(?:part|shard)?[-_.]?\d.*)?")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({_ANY_SPLIT})(?![a-z])")
+_NOT_DATA = {"readme", "license", "licence", "source", "dataset_info", "dataset_infos", "dataset_dict"}
+_KINDS = f"{', '.join(FORMATS)}, which may end in .gz or .zst"
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and not real.is_relative_to((real / name).resolve())
+        ]
+        found += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
+    return found
+
+
+def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
+    """The files to read and those passed over, or None where nothing on disk matches."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        if stem_and_format(path)[1] not in FORMATS:
+            raise DataError(f"{source} is not of a kind that can be read. Save it as one of {_KINDS}.")
+        return [path], []
+    matches = [path] if path.is_dir() else [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    if not matches:
+        return None
+    everything = sorted({file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])})
+    named = {file: stem_and_format(file) for file in everything}
+    files = [file for file, (stem, kind) in named.items() if kind in FORMATS and stem not in _NOT_DATA]
+    if not files:
+        raise DataError(f"{source} holds no data files. They end in {_KINDS}.")
+    for file in files:
+        if not file.is_file():
+            raise DataError(f"{file} is a broken link, or no ordinary file. Mend it or remove it.")
+    return files, sorted(set(everything) - set(files))
+
+
+def sort_into_splits(files: list[Path]) -> tuple[dict[Split, list[Path]], list[Path]]:
+    """Files by the split that they or their folders are named for, and those left out for lying beside named splits."""
+    if len(files) == 1:
+        return {"train": files}, []
+    root = Path(os.path.commonpath([file.absolute() for file in files]))
+    names: dict[Path, str | None] = {}
+    for file in files:
+        parts = [*file.absolute().relative_to(root).parts[:-1], stem_and_format(file)[0]]
+        names[file] = next((found[1] for part in parts if (found := _SPLIT_STEM.fullmatch(part.lower()))), None)
+    words = {file: _SPLIT_WORD.findall(stem_and_format(file)[0]) for file in files}
+    if not all(names.values()) and all(len(found) == 1 for found in words.values()):  # news_train, news_test
+        names = {file: found[0] for file, found in words.items()}
+
+    splits: dict[Split, list[Path]] = {}
+    for file, name in names.items():
+        if name:
+            splits.setdefault(_SPLIT_NAMES[name], []).append(file)
+    unnamed = [file for file, name in names.items() if not name]
+    if "train" in splits:
+        return splits, unnamed
+    return ({"train": unnamed, **splits}, []) if unnamed else ({"train": files}, [])
+
+
+def is_folder_of_articles(files: list[Path]) -> bool:
+    """Whether .txt files are many and small, and so are documents themselves rather than lists of documents."""
+    sizes = [file.stat().st_size for file in files if stem_and_format(file)[1] == ".txt"]
+    return len(sizes) >= 10 and statistics.median(sizes) < 32_000

@@ -1,0 +1,130 @@
+"""Rows from each kind of file.
+
+`datasets`' own loaders turn NA into None, 007 into 7.0 and dates into datetimes, and cannot name a bad line. So local
+files are parsed by the standard library and pyarrow, and `datasets` holds what is made of them.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from steerlet.data.delimited import delimited_rows
+from steerlet.data.documents import BadRow, needed_columns
+from steerlet.data.lines import open_text, read_lines, too_long
+from steerlet.data.rows import BLANK, Row
+from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings
+from steerlet.errors import DataError, first_line
+
+_COMPRESSED = (".gz", ".zst", ".zstd")
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep. Flatten it"
+# Numbers stay as they were written.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+
+
+def _as_row(value: Any) -> dict[str, Any] | BadRow:
+    if not isinstance(value, dict):
+        return BadRow('it is not an object. Write each row like {"text": "..."}')
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return value
+    return BadRow(_TOO_DEEP)
+
+
+def parse_json_row(text: str) -> dict[str, Any] | BadRow:
+    try:
+        return _as_row(_JSON.decode(text))
+    except json.JSONDecodeError as error:
+        return BadRow(f"it is not whole JSON ({error.msg.removesuffix(' at')}, column {error.colno}). Mend the line")
+    except RecursionError:
+        return BadRow(_TOO_DEEP)
+
+
+def _jsonl_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    for number, line in read_lines(path, settings.encoding):
+        yield Row(f"line {number}", line if line and not line.isspace() else BLANK)
+
+
+def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    """A list of rows, an object that holds one such list, a single row, or JSONL under another name."""
+    with open_text(path, settings.encoding) as stream:
+        first = stream.readline(MAX_ROW_CHARACTERS)
+        is_jsonl = isinstance(parse_json_row(first), dict) and bool(stream.read(4096).strip())
+    if is_jsonl:
+        yield from _jsonl_rows(path, settings)
+        return
+    with open_text(path, settings.encoding) as stream:
+        text = stream.read(MAX_JSON_CHARACTERS + 1)
+    if len(text) > MAX_JSON_CHARACTERS:
+        raise DataError(f"{path}: a JSON file may hold {MAX_JSON_CHARACTERS:,} characters. Use JSONL, a row a line.")
+    try:
+        value = _JSON.decode(text) if text.strip() else []
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {error.lineno}: it is not whole JSON ({error.msg}). Mend the file.") from None
+    except RecursionError:
+        raise DataError(f"{path}: {_TOO_DEEP}.") from None
+    if isinstance(value, dict):
+        lists = [child for child in value.values() if isinstance(child, list)]
+        try:
+            needed_columns(value, settings)
+            value = [value]
+        except BadRow:
+            value = lists[0] if len(lists) == 1 else [value]
+    for number, row in enumerate(value if isinstance(value, list) else [value], 1):
+        yield Row(f"row {number}", {settings.text_column: row} if isinstance(row, str) else _as_row(row))
+
+
+def _text_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    lines = read_lines(path, settings.encoding)
+    if settings.text_unit in ("auto", "line"):
+        for number, line in lines:
+            yield Row(f"line {number}", {settings.text_column: line.strip()} if line.strip() else BLANK)
+        return
+    for is_gap, run in groupby(lines, key=lambda line: settings.text_unit == "paragraph" and not line[1].strip()):
+        start, size, parts = 0, 0, []
+        for number, line in run:
+            start, size = start or number, size + len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_long(path, start)
+            parts.append(line)
+        if not is_gap:
+            yield Row(f"line {start}", {settings.text_column: "".join(parts).strip()})
+
+
+def _parquet_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            columns = list(needed_columns(file.schema_arrow.names, settings).values())
+            rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield Row(f"row {number}", row)
+    except BadRow as problem:
+        raise DataError(f"{path}: {problem}.") from None
+    except (OSError, pyarrow.ArrowException, UnicodeError) as error:
+        raise DataError(f"{path} cannot be read as Parquet: {first_line(error)} Copy it again.") from error
+
+
+FORMATS: dict[str, Callable[[Path, ReadSettings], Iterator[Row]]] = {
+    ".jsonl": _jsonl_rows,
+    ".ndjson": _jsonl_rows,
+    ".json": _json_rows,
+    ".csv": delimited_rows,
+    ".tsv": delimited_rows,
+    ".parquet": _parquet_rows,
+    ".txt": _text_rows,
+}
+
+
+def stem_and_format(path: Path) -> tuple[str, str]:
+    """`Train.JSONL.gz` gives ("train", ".jsonl")."""
+    name = Path(path.name.lower())
+    if name.suffix in _COMPRESSED:
+        name = Path(name.stem)
+    return name.stem, name.suffix

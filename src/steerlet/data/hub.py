@@ -1,0 +1,109 @@
+"""Hugging Face datasets, streamed through `datasets`, or read from the copy that `steerlet prepare` made."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from steerlet.console import progress
+from steerlet.data.documents import BadRow, needed_columns
+from steerlet.data.rows import Row
+from steerlet.data.settings import ReadSettings, Split
+from steerlet.data.shards import FileShard, Shard
+from steerlet.errors import DataError, first_line
+from steerlet.keys import digest
+from steerlet.storage import build_once, cache_root
+
+_SPLIT_NAMES: dict[str, Split] = {"train": "train", "validation": "validation", "dev": "validation", "test": "test"}
+_ASSUMED_SHARD_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class HubShard:
+    """Its name, size and fingerprint are the same whether it is streamed or copied, so a run can use either."""
+
+    name: str
+    revision: str
+    stream: Any = None
+    copy: Path | None = None
+    size: int = _ASSUMED_SHARD_BYTES
+
+    def fingerprint(self, thorough: bool) -> str:
+        return digest([self.name, self.revision])
+
+    def rows(self, settings: ReadSettings) -> Iterator[Row]:
+        if self.copy:
+            yield from FileShard(self.copy).rows(settings)
+            return
+        try:
+            stream, features = self.stream, self.stream.features or {}
+            if features:
+                stream = stream.select_columns(list(needed_columns(features, settings).values()))
+            classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
+            for number, row in enumerate(stream, 1):
+                for column in classes.keys() & row.keys():  # The Hub writes -1 for "no label".
+                    row[column] = None if row[column] in (None, -1) else classes[column][row[column]]
+                yield Row(f"row {number}", row)
+        except BadRow as problem:
+            raise DataError(f"{self.name}: {problem}.") from None
+        except Exception as error:  # The network, the Hub client and each file format raise their own kinds.
+            raise DataError(f"{self.name} cannot be read: {first_line(error)}. Try the same command again.") from error
+
+
+def _copy_name(name: str, settings: ReadSettings) -> str:
+    return f"hub-{digest([name, settings.subset, settings.text_column, settings.label_column])}"
+
+
+def _streamed(name: str, settings: ReadSettings) -> dict[Split, list[HubShard]]:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, settings.subset)
+        streams = builder.as_streaming_dataset()
+    except Exception as error:  # As above.
+        raise DataError(
+            f"{name} is no file or folder here, and could not be opened as a Hub dataset: {first_line(error)}\n"
+            "Check the path. For a node with no network, run `steerlet prepare` first."
+        ) from error
+    # The files' addresses hold the dataset's commit.
+    revision = digest({str(split): list(map(str, files)) for split, files in builder.config.data_files.items()})
+    if "train" not in streams and len(streams) > 1:
+        raise DataError(f"{name} has no train split; its splits are {', '.join(streams)}. Save the one you want.")
+    splits: dict[Split, list[HubShard]] = {}
+    for given, stream in streams.items():
+        if split := "train" if len(streams) == 1 else _SPLIT_NAMES.get(given):
+            count = stream.num_shards
+            splits[split] = [HubShard(f"{name} ({given} {i})", revision, stream.shard(count, i)) for i in range(count)]
+    return splits
+
+
+def hub_splits(name: str, settings: ReadSettings) -> dict[Split, list[Shard]]:
+    folder = cache_root() / _copy_name(name, settings)
+    if not folder.is_dir():
+        return {split: list(shards) for split, shards in _streamed(name, settings).items()}
+    return {
+        split: [HubShard(shard["name"], shard["revision"], copy=folder / shard["file"]) for shard in shards]
+        for split, shards in json.loads((folder / "shards.json").read_text()).items()
+    }
+
+
+def copy_from_hub(name: str, settings: ReadSettings) -> None:
+    """Keep the needed columns of every shard in the cache."""
+
+    def build(folder: Path) -> None:
+        splits = _streamed(name, settings)
+        listed: dict[str, list[dict[str, str]]] = {split: [] for split in splits}
+        with progress(f"Copying {name}", sum(map(len, splits.values()))) as advance:
+            for split, shards in splits.items():
+                for index, shard in enumerate(shards):
+                    file = f"{split}-{index}.jsonl.zst"
+                    with zstandard.open(folder / file, "wt", encoding="utf-8") as out:
+                        out.writelines(json.dumps(row.content, default=str) + "\n" for row in shard.rows(settings))
+                    listed[split].append({"name": shard.name, "revision": shard.revision, "file": file})
+                    advance(1)
+        (folder / "shards.json").write_text(json.dumps(listed))
+
+    build_once(_copy_name(name, settings), build)

@@ -1,0 +1,23 @@
+"""What every format yields."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from steerlet.data.documents import BadRow
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something in a file that is no row, such as a blank line. `why` is its key in the tally."""
+
+    why: str
+
+
+BLANK = Skipped("blank rows skipped")
+
+
+class Row(NamedTuple):
+    """`content` as a string is JSON that is not parsed yet, which lets a resume pass over rows quickly."""
+
+    place: str
+    content: dict[str, Any] | str | BadRow | Skipped
