@@ -1,0 +1,27 @@
+"""Loading a guide of any kind."""
+
+import os
+
+from steerlet.errors import UserError
+from steerlet.models.energy import Energy
+from steerlet.models.export import find_export, read_manifest
+
+_KINDS = {Energy.kind: Energy}
+
+
+def load(name: str | os.PathLike[str], *, device: str | None = None, trust_remote_code: bool = False) -> Energy:
+    """Load a trained guide.
+
+    Args:
+        name: A run folder, its export folder, or the Hub id of an export.
+        device: Where it runs. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with its models run.
+    """
+    folder = find_export(name)
+    manifest = read_manifest(folder)
+    kind = str(manifest.get("kind"))
+    if kind not in _KINDS:
+        raise UserError(
+            f"{folder} holds a guide of kind {kind!r}; this steerlet knows {', '.join(_KINDS)}. Upgrade it."
+        )
+    return _KINDS[kind].load(folder, manifest, device, trust_remote_code)

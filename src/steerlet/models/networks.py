@@ -1,0 +1,132 @@
+"""The three energy networks.
+
+Each maps prefixes and their continuations, in the LM's token ids and without BOS, to scores s = −E of shape
+[prefixes, continuations]. None is told which continuation is real, so real and sampled text get the same treatment. A
+continuation counts up to its first EOS: past that point real text has nothing to compare with.
+
+Each starts with s = 0, which is the LM itself.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.encoder_input import EncoderInput
+
+
+def _zero_projection(width: int) -> nn.Linear:
+    projection = nn.Linear(width, 1)
+    nn.init.zeros_(projection.weight)
+    nn.init.zeros_(projection.bias)
+    return projection
+
+
+class TransformerEnergy(nn.Module):
+    """A transformer's top layer, mean-pooled over the continuation and projected to one number."""
+
+    # The projection starts at 0 and learns at the backbone's low rate. The gain lets it reach a log-ratio's scale soon.
+    _GAIN = 4.0
+
+    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.tokens = tokens
+        self.context_tokens = context_tokens
+        self.projection = _zero_projection(backbone.config.get_text_config().hidden_size)
+
+    def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
+        """For each continuation, the backbone's ids that are only read, and those that are pooled as well."""
+        raise NotImplementedError
+
+    def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        rows = []
+        for prefix, group in zip(prefixes, continuations, strict=True):
+            seen = prefix if self.context_tokens is None else prefix[max(len(prefix) - self.context_tokens, 0) :]
+            rows += self.layout(seen, [self.tokens.through_eos(ids) for ids in group])
+        device = self.projection.weight.device
+        padding = getattr(self.backbone.config, "pad_token_id", None) or 0
+        ids = pad_sequence([torch.tensor(read + pooled) for read, pooled in rows], True, padding).to(device)
+        starts, ends = torch.tensor([(len(read), len(read + pooled)) for read, pooled in rows], device=device).T
+        positions = torch.arange(ids.shape[1], device=device)
+        present = positions < ends[:, None]
+        pooled = (present & (positions >= starts[:, None])).unsqueeze(-1)
+        states = self.backbone(input_ids=ids, attention_mask=present.long()).last_hidden_state
+        with torch.autocast(device.type, enabled=False):  # In bf16, scores would tie.
+            mean = (states.float() * pooled).sum(1) / pooled.sum(1).clamp(min=1)
+            return self._GAIN * self.projection(mean).view(len(prefixes), -1)
+
+
+class BidirectionalEnergy(TransformerEnergy):
+    """The paper's BiT: any Hugging Face encoder."""
+
+    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, encoder_tokens: Tokens) -> None:
+        if getattr(backbone, "pooler", None) is not None:
+            backbone.pooler = None  # It would get no gradient, which DDP rejects.
+        super().__init__(backbone, tokens, context_tokens)
+        self.input = EncoderInput(tokens, encoder_tokens, backbone.config)
+
+    def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
+        return self.input.layout(prefix, continuations)
+
+
+class CausalEnergy(TransformerEnergy):
+    """The paper's UniT: a copy of the LM, without its output layer."""
+
+    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None) -> None:
+        backbone.config.use_cache = False
+        super().__init__(backbone, tokens, context_tokens)
+
+    def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
+        return [(self.tokens.context(prefix), ids) for ids in continuations]
+
+
+class LightEnergy(nn.Module):
+    """A sum over tokens of an MLP on the frozen LM's state, log-probability and entropy, and on what repeats."""
+
+    _REPEAT_LENGTHS = (1, 2, 4)
+    _NATS = 5.0  # Brings log-probabilities and entropies near the scale of the normalised state.
+
+    def __init__(self, lm: FrozenLM, width: int = 256) -> None:
+        super().__init__()
+        self.lm = lm
+        self.tokens = lm.tokens
+        state_width = lm.model.get_output_embeddings().weight.shape[1]
+        # LMs have a few state dimensions that dwarf the rest, so the state is squashed before it is normalised.
+        self.norm = nn.LayerNorm(state_width)
+        self.from_state = nn.Linear(state_width, width)
+        self.from_statistics = nn.Linear(2 + len(self._REPEAT_LENGTHS), width)
+        self.projection = _zero_projection(width)
+
+    def _repeats(self, prefix: Ids, continuation: Ids) -> list[list[bool]]:
+        """For each token of the continuation, whether the n-grams that end in it came before."""
+        text, seen, flags = prefix + continuation, set[tuple[int, ...]](), []
+        for end in range(1, len(text) + 1):
+            grams = [tuple(text[end - n : end]) if end >= n else () for n in self._REPEAT_LENGTHS]
+            flags.append([gram in seen for gram in grams])
+            seen.update(filter(None, grams))
+        return flags[len(prefix) :]
+
+    def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        device = self.projection.weight.device
+        cut = [[self.tokens.through_eos(ids) for ids in group] for group in continuations]
+        lengths = torch.tensor([[len(ids) for ids in group] for group in cut], device=device)
+        longest = max(len(ids) for group in cut for ids in group)
+        padded = [[ids + [0] * (longest - len(ids)) for ids in group] for group in cut]
+        contexts = [self.tokens.context(prefix) for prefix in prefixes]
+        reading = self.lm.read(contexts, torch.tensor(padded, device=device))
+        repeats = [
+            [self._repeats(prefix, ids) for ids in group] for prefix, group in zip(prefixes, padded, strict=True)
+        ]
+        nats = torch.stack([reading.log_probs, reading.entropies], dim=-1) / self._NATS
+        statistics = torch.cat([nats, torch.tensor(repeats, device=device)], dim=-1)
+        with torch.autocast(device.type, enabled=False):
+            hidden = self.from_state(self.norm(reading.states.asinh())) + self.from_statistics(statistics)
+            per_token = self.projection(nn.functional.gelu(hidden))[..., 0]
+        return (per_token * (torch.arange(longest, device=device) < lengths[..., None])).sum(-1)
+
+
+EnergyNetwork = BidirectionalEnergy | CausalEnergy | LightEnergy
