@@ -1,0 +1,1 @@
+"""Callbacks, and the loggers and run folder that they write to."""

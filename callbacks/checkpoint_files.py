@@ -1,0 +1,63 @@
+"""Checkpoint files: written atomically, checked before use, and never unpickled."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from steerlet.errors import UserError, first_line
+from steerlet.storage import replacing
+
+FORMAT_VERSION = 1
+#: The checkpoint's entry that holds the format version, the settings and the fingerprints.
+HEADER = "steerlet"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """Tensors are memory-mapped, so reading the header costs little."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        version = checkpoint[HEADER]["format_version"]
+    except OSError as error:
+        if isinstance(error, PermissionError | FileNotFoundError | IsADirectoryError):
+            raise UserError(f"the checkpoint {path} cannot be opened: {error.strerror}. Check the path.") from error
+        raise DamagedCheckpoint(f"{path} is damaged ({first_line(error)}).") from error
+    except Exception as error:  # Damage shows up as almost any kind.
+        raise DamagedCheckpoint(f"{path} is damaged, or is no steerlet checkpoint.") from error
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, from a newer steerlet. Upgrade steerlet.")
+    return checkpoint
+
+
+def load_checked(path: Path) -> dict[str, Any]:
+    """torch writes a CRC for every tensor but never reads it, so a flipped bit would load in silence."""
+    checkpoint = load_checkpoint(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            is_whole = archive.testzip() is None
+    except Exception:  # As above.
+        is_whole = False
+    if not is_whole:
+        raise DamagedCheckpoint(f"{path} is damaged: a checksum does not match.")
+    return checkpoint
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own stages files on another filesystem, and swallows some errors."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with replacing(Path(path), (storage_options or {}).get("keep_old_as")) as partial, partial.open("wb") as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        # Not mapped: the optimiser would keep the file's pages as its state.
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)

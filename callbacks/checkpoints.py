@@ -1,0 +1,151 @@
+"""When checkpoints are saved: by steps, by time, after validation, and before any orderly stop.
+
+Every save holds the state at the end of an optimiser step. A signal handler only sets a flag, which the ranks pool at
+the next step's end, so all of them save and stop together, whichever was signalled.
+"""
+
+import math
+import signal
+import time
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from steerlet.callbacks.checkpoint_files import FORMAT_VERSION, HEADER
+from steerlet.callbacks.clock import Clock, ends_step, leave_signals_alone
+from steerlet.callbacks.curves import held_out_metrics
+from steerlet.callbacks.run_folder import RunFolder
+from steerlet.console import notice
+from steerlet.errors import DataError, SteerletError, Stopped, UserError, require_at_least
+from steerlet.processes import STOP_SIGNALS
+
+
+class Checkpoints(Callback):
+    def __init__(
+        self, folder: RunFolder, clock: Clock, every_minutes: float | None = 5.0, every_n_steps: int | None = None
+    ) -> None:
+        """When last.ckpt is saved, beside after each validation and on a signal.
+
+        Args:
+            every_minutes: The most work that a SIGKILL can lose.
+            every_n_steps: Also save at every multiple of this many steps.
+        """
+        require_at_least(0, "checkpoint", every_minutes=every_minutes)
+        require_at_least(1, "checkpoint", every_n_steps=every_n_steps)
+        self.folder, self.clock = folder, clock
+        self.every_seconds = math.inf if every_minutes is None else 60 * every_minutes
+        self.every_n_steps = every_n_steps
+        self.header: dict[str, Any] = {}
+        self.validation: dict[str, float] | None = None
+        self.best_loss = math.inf
+        self.signum = 0
+        self.is_broken = torch.tensor(False)
+        self.saved_step, self.saved_at = 0, time.monotonic()
+        self.former_handlers: dict[int, Any] = {}
+
+    def _flag(self, signum: int, _: FrameType | None) -> None:
+        self.signum = self.signum or signum
+
+    def _pooled(self, trainer: Trainer, *values: Any) -> list[int]:
+        """The largest of each value over the ranks."""
+        device = trainer.strategy.root_device
+        pooled = torch.stack([torch.as_tensor(value, device=device).long() for value in values])
+        if trainer.world_size > 1:
+            torch.distributed.all_reduce(pooled, torch.distributed.ReduceOp.MAX)
+        return pooled.tolist()
+
+    def _refuse_non_finite(self, trainer: Trainer, what: str) -> None:
+        kept = f"{self.folder.last} is from step {self.saved_step}" if self.saved_step else "No checkpoint was saved"
+        raise SteerletError(
+            f"{what} not finite at step {trainer.global_step}. {kept}. Lower --model.lr and run the command again."
+        )
+
+    def _save(self, trainer: Trainer, is_best: bool = False) -> None:
+        if not all(parameter.isfinite().all() for parameter in trainer.lightning_module.parameters()):
+            self._refuse_non_finite(trainer, "the weights are")
+        for logger in trainer.loggers:
+            logger.save()
+        if is_best:
+            trainer.save_checkpoint(self.folder.best, weights_only=False)
+        trainer.save_checkpoint(
+            self.folder.last, weights_only=False, storage_options={"keep_old_as": self.folder.previous}
+        )
+        self.saved_step, self.saved_at = trainer.global_step, time.monotonic()
+
+    def _save_if_new(self, trainer: Trainer) -> None:
+        if trainer.global_step != self.saved_step:
+            self._save(trainer)
+
+    def _stop_on(self, trainer: Trainer, signum: int) -> None:
+        if signum:
+            self._save_if_new(trainer)
+            raise Stopped(signum, f"Step {trainer.global_step} is saved. Run the same command to go on.")
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        leave_signals_alone(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        step = trainer.global_step
+        if self._pooled(trainer, step, -step) != [step, -step]:
+            raise UserError(f"the ranks found different checkpoints. Put {self.folder.path} on a shared filesystem.")
+        best = self.folder.best_saved() if trainer.is_global_zero else None
+        self.best_loss = trainer.strategy.broadcast(best.header["validation"]["loss"] if best else math.inf)
+        if trainer.is_global_zero:
+            self.folder.set_damaged_aside()
+        self.saved_step, self.saved_at = step, time.monotonic()
+        self.former_handlers = {signum: signal.signal(signum, self._flag) for signum in STOP_SIGNALS}
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.is_broken = ~outputs["loss"].isfinite() | self.is_broken
+        if not ends_step(trainer, batch_idx):
+            return
+        self.validation = None
+        is_time = time.monotonic() - self.saved_at >= self.every_seconds
+        is_broken = ~pl_module.gradient_norm.isfinite() | self.is_broken
+        signum, is_broken, is_due = self._pooled(trainer, self.signum, is_broken, is_time)
+        if is_broken:
+            self._refuse_non_finite(trainer, "the loss or its gradient is")
+        self._stop_on(trainer, signum)
+        is_multiple = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
+        if (is_due or is_multiple) and not self.clock.owes_validation:
+            self._save(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """A long validation must not outlast the grace period. The clock makes up for it on the resume."""
+        self._stop_on(trainer, *self._pooled(trainer, self.signum))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.sanity_checking:
+            return
+        self.validation = held_out_metrics(trainer, "val")
+        if not math.isfinite(self.validation["loss"]):
+            self._refuse_non_finite(trainer, "the validation loss is")
+        is_best = self.validation["loss"] < self.best_loss
+        self.best_loss = min(self.best_loss, self.validation["loss"])
+        self._save(trainer, is_best)
+        if is_best and trainer.is_global_zero:  # So that a guide can be tried while it trains.
+            source = trainer.datamodule.corpus.name  # type: ignore[attr-defined]
+            pl_module.export(
+                self.folder.export, {"data": source, "best_step": trainer.global_step, "validation": self.validation}
+            )
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._save_if_new(trainer)
+        self._stop_on(trainer, *self._pooled(trainer, self.signum))
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        """All ranks meet a broken row in the same batch, before it is used. A failing network may hit just one."""
+        is_everywhere = trainer.world_size == 1 or not trainer.datamodule.corpus.is_on_hub  # type: ignore[attr-defined]
+        if isinstance(exception, DataError) and is_everywhere and trainer.global_step != self.saved_step:
+            self._save(trainer)
+            notice(f"Step {trainer.global_step} is saved.")
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        while self.former_handlers:
+            signal.signal(*self.former_handlers.popitem())
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        run = {"format_version": FORMAT_VERSION, "ranks": trainer.world_size, "validation": self.validation}
+        checkpoint[HEADER] = {**self.header, **run}

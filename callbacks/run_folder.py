@@ -1,0 +1,104 @@
+"""A run's folder: its files, its lock, and which checkpoint a start goes on from."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from steerlet.callbacks.checkpoint_files import HEADER, DamagedCheckpoint, load_checked
+from steerlet.console import notice
+from steerlet.errors import UserError
+
+CONFIG_HEADING = "# The settings of a steerlet run.\n"
+# Long enough for a job that was just killed to be gone.
+_LOCK_WAIT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that has been checked, without its tensors."""
+
+    path: Path
+    step: int
+    epoch: int
+    header: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Saved":
+        checkpoint = load_checked(path)
+        return cls(path, checkpoint["global_step"], checkpoint["epoch"], checkpoint[HEADER])
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.csv"
+        self.results = path / "results.json"
+        self.export = path / "export"
+        self.wandb_id = path / "wandb_id.txt"
+        self.last, self.previous, self.best = (path / "checkpoints" / f"{n}.ckpt" for n in ("last", "previous", "best"))
+        self.damaged: list[Path] = []
+        self._lock = FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+
+    def lock(self) -> None:
+        """Hold the folder until `unlock`, or until this process ends in any way."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not self._lock.is_locked:
+                self._lock.acquire()
+        except Timeout:
+            raise UserError(f"another job is training in {self.path}. Stop it, or give another --run_dir.") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}. Give another --run_dir.") from error
+
+    def unlock(self) -> None:
+        self._lock.release(force=True)
+
+    def _first_whole(self, *paths: Path) -> Saved | None:
+        for path in paths:
+            if path.exists() and path not in self.damaged:
+                try:
+                    return Saved.read(path)
+                except DamagedCheckpoint:
+                    self.damaged.append(path)
+        return None
+
+    def latest(self) -> Saved | None:
+        saved = self._first_whole(self.last, self.previous, self.best)
+        if saved and saved.path != self.last:
+            problem = "is damaged" if self.last in self.damaged else "is missing"
+            notice(f"{self.last} {problem}. Falling back to {saved.path.name}, from step {saved.step}.")
+        return saved
+
+    def best_saved(self) -> Saved | None:
+        return self._first_whole(self.best)
+
+    def check_is_free(self) -> None:
+        """A start from nothing may overwrite only what a run left that never reached its first checkpoint."""
+        if self.damaged:
+            raise UserError(
+                f"every checkpoint in {self.last.parent} is damaged. Restore one, or give another --run_dir."
+            )
+        is_ours = self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADING.encode())
+        for path in (self.results, self.export) if is_ours else (self.results, self.export, self.config, self.metrics):
+            if path.exists():
+                raise UserError(
+                    f"{self.path} has no checkpoint to go on from, and a new run would overwrite its {path.name}. "
+                    "Give another --run_dir."
+                )
+
+    def set_damaged_aside(self) -> None:
+        """Or the next save would keep a damaged file as the fallback."""
+        while self.damaged:
+            path = self.damaged.pop()
+            path.replace(path.with_suffix(".damaged"))
+
+    def read_results(self) -> dict[str, Any] | None:
+        try:
+            results = json.loads(self.results.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return results if isinstance(results, dict) else None

@@ -1,0 +1,49 @@
+"""The table of real, plain and resampled continuations."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from steerlet.callbacks.wandb_logger import Wandb
+from steerlet.errors import require_at_least
+from steerlet.generation.options import Options
+from steerlet.generation.resampling import Resampler
+
+
+class SampleTable(Callback):
+    def __init__(self, prompts: int = 4, candidates: int = 16, seed: int = 0) -> None:
+        """Samples that are written after each validation, and shown at the end. They use top-k 10.
+
+        Args:
+            prompts: How many validation prefixes to continue; 0 turns the table off.
+            candidates: The pool behind each resampled continuation.
+            seed: Keys the draws.
+        """
+        require_at_least(0, "samples", prompts=prompts)
+        require_at_least(1, "samples", candidates=candidates)
+        self.prompts, self.candidates, self.seed = prompts, candidates, seed
+
+    def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
+        """The module must be in eval mode."""
+        batch = data.collate(data.held_out["validation"][: self.prompts])
+        length, sampling = data.continuation_tokens, Options().sampling()
+        plain = Resampler(module.lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
+        guided = replace(plain, scorers=[module.guide()], candidates=self.candidates)
+        prefixes, decode = batch["prefixes"], module.tokens.decode
+        return [
+            {
+                "prefix": decode(prefix),
+                "real": decode(real, prefix),
+                "plain": decode(first[0].ids, prefix),
+                "resampled": decode(chosen[0].ids, prefix),
+            }
+            for prefix, real, first, chosen in zip(
+                prefixes, batch["real"], plain.run(prefixes), guided.run(prefixes), strict=True
+            )
+        ]
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, Wandb) and logger.run and self.prompts and not trainer.sanity_checking:
+                logger.log_table("samples", self.rows(pl_module, trainer.datamodule), trainer.global_step)

@@ -1,0 +1,129 @@
+"""Weights & Biases: one run over all ranks and restarts, which never prompts and never ends training."""
+
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import wandb
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from steerlet.callbacks.run_folder import RunFolder
+from steerlet.console import notice
+from steerlet.errors import first_line
+from steerlet.storage import write_text
+
+# W&B's own step starts again with every offline restart, and it drops a row whose step is lower than the last.
+_STEP = "trainer/global_step"
+
+
+class Wandb(Logger):
+    """Lightning's WandbLogger starts its run wherever it is first touched, and lets every failure through."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        tags: list[str] | None = None,
+        mode: Literal["online", "offline", "disabled"] | None = None,
+        log_export: bool = False,
+    ) -> None:
+        """Weights & Biases.
+
+        Args:
+            project: By default WANDB_PROJECT, or else steerlet.
+            entity: The user or team.
+            name: By default the name of the run's folder.
+            tags: Such as [news, baseline].
+            mode: By default WANDB_MODE, or else online where you are logged in and offline where you are not.
+            log_export: Log the final export as an artifact.
+        """
+        super().__init__()
+        self.folder, self.log_export = folder, log_export
+        self.mode = mode or os.environ.get("WANDB_MODE") or "online"
+        self.options: dict[str, Any] = {
+            "project": project or os.environ.get("WANDB_PROJECT") or "steerlet",
+            "entity": entity,
+            "name": name or os.environ.get("WANDB_NAME") or folder.path.resolve().name,
+            "tags": tags,
+        }
+        self.run: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.options["project"]
+
+    @property
+    def version(self) -> str | None:
+        return self.run.id if self.run else None
+
+    def _init(self, mode: Any, config: dict[str, Any]) -> None:
+        if not self.folder.wandb_id.exists():  # A sweep's agent hands out the id.
+            write_text(self.folder.wandb_id, f"{os.environ.get('WANDB_RUN_ID') or secrets.token_hex(6)}\n")
+        self.run = wandb.init(
+            id=self.folder.wandb_id.read_text().strip(),
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=self.folder.path,
+            config=config,
+            allow_val_change=True,
+            settings=wandb.Settings(console="off", silent=True),
+            **self.options,
+        )
+        self.run.define_metric(_STEP)
+        self.run.define_metric("*", step_metric=_STEP, step_sync=True)
+
+    @rank_zero_only
+    def start(self, config: dict[str, Any]) -> None:
+        if self.mode == "disabled":
+            return
+        reason = "as asked"
+        if self.mode not in ("offline", "dryrun"):
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    self._init("online", config)
+                    notice(f"W&B: {self.run.url}")
+                    return
+                reason = "as you are not logged in (`wandb login` does that)"
+            except Exception as error:
+                reason = f"as going online failed ({first_line(error)})"
+        try:
+            self._init("offline", config)
+            notice(f"W&B is offline, {reason}. To upload later: wandb sync {self.folder.path / 'wandb'}/offline-run-*")
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self.run = None
+        notice(
+            f"W&B failed, and training goes on without it: {first_line(error)}. {self.folder.metrics} has the curves."
+        )
+
+    def _try(self, action: Callable[[Any], object]) -> None:
+        if self.run is not None:
+            try:
+                action(self.run)
+            except Exception as error:
+                self._give_up(error)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """`start` has logged the run's settings."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._try(lambda run: run.log({**metrics, _STEP: step}))
+
+    def log_table(self, key: str, rows: list[dict[str, Any]], step: int) -> None:
+        cells = [list(row.values()) for row in rows]
+        self._try(lambda run: run.log({key: wandb.Table(columns=list(rows[0]), data=cells), _STEP: step}))
+
+    def log_artifact(self, export: Path) -> None:
+        if self.log_export:
+            self._try(lambda run: run.log_artifact(str(export), name=f"export-{run.id}", type="model"))
+
+    def finish(self, exit_code: int) -> None:
+        self._try(lambda run: run.finish(exit_code))
+        self.run = None

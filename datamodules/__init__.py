@@ -1,0 +1,1 @@
+"""DataModules. One resumable base does the reading, splitting, shuffling and sharding for all of them."""

@@ -1,0 +1,79 @@
+"""The order in which a run sees its examples.
+
+There is one endless sequence, the same on every rank. A batch takes the next examples from it, and each rank keeps its
+share. So ranks take equal numbers of steps whatever the files' sizes, a run's position is one value for all of them,
+and a run can go on with another number of ranks. A batch may span an epoch's end: no example is dropped to fill it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Example = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a block starts. An indexed corpus is one block an epoch.
+
+    Attributes:
+        group: Which group of shards is being streamed.
+        row: How many of the group's rows come before the block.
+        tally: What the first epoch has skipped, up to the block's end.
+    """
+
+    epoch: int = 0
+    group: int = 0
+    row: int = 0
+    tally: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Position:
+    """The next example is the block's `offset`th visit. No place means the start of the run."""
+
+    place: Place | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Block:
+    """Examples that are shuffled together. It is never empty."""
+
+    place: Place
+    examples: Any
+    order: Sequence[int]
+
+
+Blocks = Callable[[Place | None], Iterator[Block]]
+
+
+@dataclass(frozen=True)
+class Visit:
+    block: Block
+    index: int
+
+    def load(self) -> Example:
+        return {**self.block.examples[int(self.block.order[self.index])], "epoch": self.block.place.epoch}
+
+
+def visited(offset: int, count: int, reuse: int, span: int) -> int:
+    """Which of `count` examples the `offset`th visit is to, when each run of `span` is gone through `reuse` times."""
+    start = offset // (span * reuse) * span
+    return start + (offset - start * reuse) % min(span, count - start)
+
+
+def batches(
+    blocks: Blocks, start: Position, size: int, reuse: int, span: int
+) -> Iterator[tuple[list[Visit], Position]]:
+    """Each batch of all ranks together, and the position after it."""
+    remaining = blocks(start.place)
+    block, offset = next(remaining), start.offset
+    while True:
+        visits = []
+        for _ in range(size):
+            visits.append(Visit(block, visited(offset, len(block.order), reuse, span)))
+            offset += 1
+            if offset == len(block.order) * reuse:
+                block, offset = next(remaining), 0
+        yield visits, Position(block.place, offset)

@@ -1,0 +1,113 @@
+"""What every trainable thing shares: its optimiser and schedule, and checkpoints without frozen weights."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+
+from steerlet.errors import require_at_least
+from steerlet.evaluation.held_out import HeldOut
+from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.tokens import Tokens
+
+Schedule = Literal["cosine", "linear", "constant"]
+
+
+def rate_factor(step: int, warmup_steps: int, total_steps: int | None, schedule: Schedule) -> float:
+    """The share of the peak rate at `step`, counted from 0. No step has a rate of 0."""
+    warmup = min(warmup_steps, total_steps // 2) if total_steps else warmup_steps
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    if schedule == "constant" or total_steps is None:
+        return 1.0
+    done = min((step - warmup) / (total_steps - warmup), 1.0)
+    return 1 - done if schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+
+
+class GuideModule(LightningModule):
+    """`training_step` returns the loss and whatever else should be logged; `tokens` in it counts tokens trained on.
+
+    The learning rate is a function of the step and of today's settings, with no scheduler state. That is why a changed
+    rate or length takes effect on a resume.
+    """
+
+    tokens: Tokens
+    held_out: HeldOut
+    #: The rate when none is given.
+    default_lr = 1e-4
+
+    def __init__(
+        self,
+        lr: float | None = None,
+        schedule: Schedule = "cosine",
+        warmup_steps: int = 20,
+        weight_decay: float = 0.01,
+    ) -> None:
+        """The optimiser, AdamW.
+
+        Args:
+            lr: The peak learning rate. By default, one that suits the network.
+            schedule: How the rate falls to 0 after warm-up, over the run's length.
+            warmup_steps: Steps over which the rate rises. At most half of a run is warm-up.
+            weight_decay: Applies to matrices, not to biases or norms.
+        """
+        super().__init__()
+        require_at_least(0, "model", lr=lr, warmup_steps=warmup_steps, weight_decay=weight_decay)
+        self.lr, self.schedule, self.warmup_steps, self.weight_decay = lr, schedule, warmup_steps, weight_decay
+        self.total_steps: int | None = None
+        self.gradient_norm = torch.zeros(())
+
+    def export(self, folder: Path, training: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def fingerprint(self) -> dict[str, str]:
+        """Names all that a checkpoint needs and does not hold."""
+        return {"frozen weights": weights_fingerprint(self._frozen().values()), "tokenizer": self.tokens.fingerprint}
+
+    def current_lr(self, step: int) -> float:
+        peak = self.default_lr if self.lr is None else self.lr
+        return peak * rate_factor(step, self.warmup_steps, self.total_steps, self.schedule)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in trained if (p.ndim > 1) == decays], "decays": decays} for decays in (True, False)
+        ]
+        return torch.optim.AdamW(groups, fused=True)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.current_lr(self.global_step)
+            group["weight_decay"] = self.weight_decay if group["decays"] else 0.0
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning's own clipping neither gives the norm nor accepts a fused optimiser."""
+        self.gradient_norm = torch.nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val or math.inf)
+
+    def _frozen(self) -> dict[str, torch.Tensor]:
+        return {name: p for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for name in self._frozen():
+            del checkpoint["state_dict"][name]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refilling the frozen keys lets loading stay strict about all the others."""
+        checkpoint["state_dict"].update(self._frozen())
+
+    def _log_held_out(self, prefix: str) -> None:
+        metrics = self.held_out.compute()
+        self.held_out.reset()
+        # They are already equal on all ranks. The loggers get them from callbacks/curves.py, at the right step.
+        named = {f"{prefix}/{name}": value.float() for name, value in metrics.items()}
+        self.log_dict(named, logger=False, sync_dist=True, reduce_fx="max")
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_held_out("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_held_out("test")

@@ -1,0 +1,124 @@
+"""A residual energy, trained by NCE. It only scores: the DataModule brings real windows, and a callback negatives."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from steerlet.errors import UserError, require_at_least
+from steerlet.evaluation.held_out import HeldOut
+from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.frozen import load_lm
+from steerlet.lm.loading import portable_name
+from steerlet.lm.settings import DEFAULT_LM, Sampling
+from steerlet.lm.tokens import Tokens
+from steerlet.models.backbones import fresh_encoder, pretrained_backbone
+from steerlet.models.energy import Energy, EnergySpec
+from steerlet.models.nce import nce_loss, nce_metrics
+from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
+
+
+class ResidualEnergy(GuideModule):
+    def __init__(
+        self,
+        lm: str = DEFAULT_LM,
+        network: Literal["bidirectional", "causal", "light"] = "bidirectional",
+        encoder: str = "distilbert/distilroberta-base",
+        pretrained: bool = True,
+        encoder_config: dict[str, Any] | None = None,
+        context_tokens: int | None = 24,
+        freeze_embeddings: bool = True,
+        gradient_checkpointing: bool = False,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The LM and its energy.
+
+        Args:
+            lm: The frozen causal LM: a Hugging Face id or a folder.
+            network: An encoder, a copy of the LM, or a small head on the frozen LM's own states.
+            encoder: The bidirectional network: any Hugging Face encoder. With `pretrained` off, a config will do.
+            pretrained: Start the encoder from its weights. Otherwise it is built from its config.
+            encoder_config: Changes to that config, such as {num_hidden_layers: 4}.
+            context_tokens: How much of the prefix's end a transformer network reads; null is all of it. The LM and the
+                light head always read all of it.
+            freeze_embeddings: Leave a pretrained network's token embeddings as they are.
+            gradient_checkpointing: Save memory by computing activations twice.
+            trust_remote_code: Let code that comes with a model run.
+        """
+        super().__init__(**kwargs)
+        require_at_least(0, "model", context_tokens=context_tokens)
+        if encoder_config and pretrained:
+            raise UserError("model.encoder_config builds a new encoder, so it needs --model.pretrained false.")
+        self.lm = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
+        self.tokens = self.lm.tokens
+        self.kind, self.context_tokens = network, None if network == "light" else context_tokens
+        self.held_out = HeldOut(nce_metrics)
+        self.spec: EnergySpec
+
+        self.network: EnergyNetwork
+        if network == "light":
+            self.network, self.default_lr = LightEnergy(self.lm), 5e-4
+            return
+        is_fresh = network == "bidirectional" and not pretrained
+        name = self.lm.name if network == "causal" else portable_name(encoder)
+        if is_fresh:
+            backbone, encoder_tokens = fresh_encoder(name, encoder_config or {}, self.tokens, trust_remote_code)
+        else:
+            backbone, encoder_tokens = (
+                pretrained_backbone(name, trust_remote_code),
+                Tokens.load(name, trust_remote_code),
+            )
+            backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
+        if gradient_checkpointing:
+            if not backbone.supports_gradient_checkpointing:
+                raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")
+            backbone.gradient_checkpointing_enable({"use_reentrant": False})
+        self.default_lr = 2e-4 if is_fresh else 5e-5
+        if network == "causal":
+            self.network = CausalEnergy(backbone, self.tokens, context_tokens)
+        else:
+            self.network = BidirectionalEnergy(backbone, self.tokens, context_tokens, encoder_tokens)
+
+    def set_task(self, prefix_tokens: int, continuation_tokens: int, negatives: Sampling) -> None:
+        """Say what the energy is trained on, which its export records. Windows that cannot fit are refused."""
+        mend = "Lower --data.prefix_tokens or --data.continuation_tokens."
+        self.lm.check_room(len(self.tokens.start) + prefix_tokens, continuation_tokens, "a window's prefix", mend)
+        if isinstance(self.network, BidirectionalEnergy):
+            context = prefix_tokens if self.context_tokens is None else min(self.context_tokens, prefix_tokens)
+            if context + continuation_tokens + 2 > self.network.input.limit:
+                raise UserError(
+                    f"the encoder reads {self.network.input.limit - 2} tokens, but would be given {context} + "
+                    f"{continuation_tokens}. Lower --model.context_tokens or --data.continuation_tokens."
+                )
+        window = (prefix_tokens, continuation_tokens, self.context_tokens)
+        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, asdict(negatives))
+
+    def guide(self) -> Energy:
+        return Energy(self.network, self.spec)
+
+    def export(self, folder: Path, training: dict[str, Any]) -> None:
+        self.guide().save(folder, training)
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
+
+    def setup(self, stage: str) -> None:
+        self.lm.to(self.trainer.strategy.root_device)
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        groups = [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
+        return self.network(batch["prefixes"], groups)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        scores = self(batch)
+        tokens = torch.tensor(scores.numel() * self.spec.continuation_tokens)
+        return {**nce_metrics(scores), "loss": nce_loss(scores), "tokens": tokens}
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.held_out.update(batch["rows"], self(batch))
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)

@@ -1,0 +1,1 @@
+"""The command line. Each command imports what it needs only once its flags have been checked."""

@@ -1,0 +1,51 @@
+"""`steerlet COMMAND`: finds the command, and turns failures into messages and exit codes."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import steerlet
+from steerlet.console import printable
+from steerlet.errors import SteerletError, Stopped, UserError
+from steerlet.processes import stop_at_once_on_signals
+
+COMMANDS = {
+    "train": "train a guide, or go on with a run",
+    "generate": "continue prompts, plainly or with a guide",
+    "score": "score each text of a source with a guide",
+    "inspect": "show what would be read from a source",
+    "prepare": "fetch a run's models and data and build its caches, for nodes with no network",
+}
+_USAGE = "usage: steerlet COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{what}" for name, what in COMMANDS.items())
+
+
+def run(args: list[str]) -> int:
+    """Run a command line in this process, and give its exit code."""
+    try:
+        if args[:1] in (["-h"], ["--help"], ["--version"]):
+            print(f"steerlet {steerlet.__version__}" if args[0] == "--version" else _USAGE)
+        elif not args or args[0] not in COMMANDS:
+            raise UserError(f"{f'there is no command {args[0]!r}' if args else 'give a command'}.\n{_USAGE}")
+        else:
+            import_module(f"steerlet.cli.{args[0]}").command(args[1:])
+        sys.stdout.flush()
+    except (SteerletError, Stopped) as error:
+        print(f"steerlet: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def main(args: list[str] | None = None) -> NoReturn:
+    stop_at_once_on_signals()
+    # What transformers says while loading is about heads that we leave out on purpose. Real gaps are our own errors.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:] if args is None else args))

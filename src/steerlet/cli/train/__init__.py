@@ -1,0 +1,10 @@
+"""Train a guide. The same command again goes on from the last checkpoint."""
+
+
+def command(args: list[str]) -> None:
+    from steerlet.cli.train.ranks import as_one_rank
+    from steerlet.cli.train.run import train
+    from steerlet.cli.train.settings import parse_settings
+
+    with as_one_rank():
+        train(parse_settings(args, "train", __doc__))

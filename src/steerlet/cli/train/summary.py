@@ -1,0 +1,30 @@
+"""What a finished run prints."""
+
+import shlex
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from steerlet.callbacks.run_folder import RunFolder
+from steerlet.console import printable
+
+_PREFIX_CHARACTERS = 160
+
+
+def show(folder: RunFolder, results: dict[str, Any], samples: list[dict[str, str]]) -> None:
+    console = Console(highlight=False)
+    for row in samples:
+        table = Table(show_header=False, box=box.SIMPLE)
+        for name, text in row.items():
+            cut = f"…{text[-_PREFIX_CHARACTERS:]}" if name == "prefix" and len(text) > _PREFIX_CHARACTERS else text
+            table.add_row(Text(name, "bold"), Text(printable(cut).replace("\n", "↵")))
+        console.print(table)
+    if splits := [split for split in ("validation", "test") if split in results]:
+        table = Table(f"step {results['best_step']}", *splits, box=box.SIMPLE)
+        for name in results[splits[0]]:
+            table.add_row(name, *(f"{results[split][name]:{'.0f' if name == 'rows' else '.3f'}}" for split in splits))
+        console.print(table)
+    print(f'Try it: steerlet generate --energy {shlex.quote(str(folder.path))} --prompt "Some text"')
