@@ -47,22 +47,22 @@ class WindowDataModule(CorpusDataModule):
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         size = self.prefix_tokens + self.continuation_tokens
-        eos = self.tokens.eos
-        shortest = size if eos is None else self.prefix_tokens + 1
+        ending = [] if self.tokens.eos is None else [self.tokens.eos]
+        shortest = self.prefix_tokens + 1 if ending else size
         remaining = iter(documents)
         while some := list(islice(remaining, _DOCUMENTS_AT_ONCE)):
             if any("prompt" in (document.parts or {}) for document in some):
                 raise DataError("windows are cut from plain text, not prompts and responses. Add --data.text_column.")
             for document, ids in zip(some, self.tokens.encode([document.text for document in some]), strict=True):
+                ids = ids + ending
                 if len(ids) < shortest:
-                    tally[f"documents too short for a window (under {shortest} tokens) skipped"] += 1
+                    tally[f"documents too short for a window (under {shortest - len(ending)} tokens) skipped"] += 1
                     continue
                 identity = document.identity()
-                ids = ids if eos is None else [*ids, eos]
                 for start in range(0, len(ids), size):
                     window = ids[start : start + size]
                     if len(window) < shortest:
-                        tally["tokens at documents' ends that fill no window unused"] += len(window) - (eos is not None)
+                        tally["tokens at documents' ends that fill no window unused"] += len(window) - len(ending)
                     else:
                         yield {
                             "id": integer(identity, start),
