@@ -14,7 +14,7 @@ from steerlet.lm.frozen import load_lm
 from steerlet.lm.loading import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
 from steerlet.lm.tokens import Tokens
-from steerlet.models.backbones import fresh_encoder, pretrained_backbone
+from steerlet.models.backbones import fresh_encoder, pretrained_backbone, set_dropout
 from steerlet.models.energy import Energy, EnergySpec
 from steerlet.models.nce import nce_loss, nce_metrics
 from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
@@ -30,6 +30,7 @@ class ResidualEnergy(GuideModule):
         encoder_config: dict[str, Any] | None = None,
         context_tokens: int | None = 24,
         freeze_embeddings: bool = True,
+        dropout: float | None = 0.0,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
         **kwargs: Any,
@@ -45,6 +46,7 @@ class ResidualEnergy(GuideModule):
             context_tokens: How much of the prefix's end a transformer network reads; null is all of it. The LM and the
                 light head always read all of it.
             freeze_embeddings: Leave a pretrained network's token embeddings as they are.
+            dropout: A transformer network's dropout; null keeps its own. Within one epoch there is nothing to overfit.
             gradient_checkpointing: Save memory by computing activations twice.
             trust_remote_code: Let code that comes with a model run.
         """
@@ -72,6 +74,8 @@ class ResidualEnergy(GuideModule):
                 Tokens.load(name, trust_remote_code),
             )
             backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
+        if dropout is not None:
+            set_dropout(backbone, dropout)
         if gradient_checkpointing:
             if not backbone.supports_gradient_checkpointing:
                 raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")

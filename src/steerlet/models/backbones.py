@@ -36,6 +36,18 @@ def fresh_encoder(
     return _checked(encoder, name).train(), tokens
 
 
+def set_dropout(backbone: torch.nn.Module, rate: float) -> None:
+    """Models keep their rates in Dropout modules, or as plain numbers beside them."""
+    if not 0 <= rate < 1:
+        raise UserError(f"model.dropout is {rate}, but must be at least 0 and below 1.")
+    for module in backbone.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = rate
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, rate)
+
+
 def _checked(backbone: Any, name: str) -> Any:
     if backbone.config.is_encoder_decoder or backbone.main_input_name != "input_ids":
         raise UserError(f"{name!r} is not a text encoder. Give one such as distilbert/distilroberta-base.")
