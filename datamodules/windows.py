@@ -1,5 +1,6 @@
 """Documents as windows of a prefix and its real continuation."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -49,7 +50,7 @@ class WindowDataModule(CorpusDataModule):
         size = self.prefix_tokens + self.continuation_tokens
         ending = [] if self.tokens.eos is None else [self.tokens.eos]
         shortest = self.prefix_tokens + 1 if ending else size
-        remaining = iter(documents)
+        remaining, copies = iter(documents), Counter[int]()
         while some := list(islice(remaining, _DOCUMENTS_AT_ONCE)):
             if any("prompt" in (document.parts or {}) for document in some):
                 raise DataError("windows are cut from plain text, not prompts and responses. Add --data.text_column.")
@@ -59,16 +60,15 @@ class WindowDataModule(CorpusDataModule):
                     tally[f"documents too short for a window (under {shortest - len(ending)} tokens) skipped"] += 1
                     continue
                 identity = document.identity()
+                # A duplicate gets ids, and so negatives, of its own. Shared ones could be learned by heart.
+                key = integer(identity, "copy", copies[identity]) if copies[identity] else identity
+                copies[identity] += 1
                 for start in range(0, len(ids), size):
                     window = ids[start : start + size]
                     if len(window) < shortest:
                         tally["tokens at documents' ends that fill no window unused"] += len(window) - len(ending)
                     else:
-                        yield {
-                            "id": integer(identity, start),
-                            "document": identity,
-                            "tokens": np.array(window, np.int32),
-                        }
+                        yield {"id": integer(key, start), "document": identity, "tokens": np.array(window, np.int32)}
 
     def collate(self, examples: list[Example]) -> Batch:
         windows = [[int(token) for token in example["tokens"]] for example in examples]

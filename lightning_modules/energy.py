@@ -14,7 +14,7 @@ from steerlet.lm.frozen import load_lm
 from steerlet.lm.loading import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
 from steerlet.lm.tokens import Tokens
-from steerlet.models.backbones import fresh_encoder, pretrained_backbone, set_dropout
+from steerlet.models.backbones import fresh_encoder, pretrained_backbone, save_activations, set_dropout
 from steerlet.models.energy import Energy, EnergySpec
 from steerlet.models.nce import nce_loss, nce_metrics
 from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
@@ -77,9 +77,7 @@ class ResidualEnergy(GuideModule):
         if dropout is not None:
             set_dropout(backbone, dropout)
         if gradient_checkpointing:
-            if not backbone.supports_gradient_checkpointing:
-                raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")
-            backbone.gradient_checkpointing_enable({"use_reentrant": False})
+            save_activations(backbone, name)
         self.default_lr = 2e-4 if is_fresh else 5e-5
         if network == "causal":
             self.network = CausalEnergy(backbone, self.tokens, context_tokens)

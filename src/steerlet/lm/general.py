@@ -35,7 +35,6 @@ class _Group:
         cached = {self.keyword: self.cache} if self.keyword and self.cache is not None else {}
         output = self.model(
             input_ids=self.tokens[:, -1:] if cached else self.tokens,
-            attention_mask=torch.ones_like(self.tokens),
             use_cache=self.keyword is not None,
             **cached,
             **self.options,
@@ -100,7 +99,5 @@ class GeneralFollowed:
         context, branch = divmod(index, self.continuations.shape[1])
         start = len(self.contexts[context])
         tokens = torch.cat([self.contexts[context], self.continuations[context, branch]])[None]
-        output = self.model(
-            input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, output_hidden_states=True
-        )
+        output = self.model(input_ids=tokens, use_cache=False, output_hidden_states=True)
         return output.hidden_states[-1][0, start:], output.logits[0, start - 1 : -1].float()

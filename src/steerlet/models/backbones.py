@@ -48,6 +48,13 @@ def set_dropout(backbone: torch.nn.Module, rate: float) -> None:
                 setattr(module, name, rate)
 
 
+def save_activations(backbone: Any, name: str) -> None:
+    if not backbone.supports_gradient_checkpointing:
+        raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")
+    # The name differs between the supported versions of transformers.
+    getattr(backbone, "activation_checkpointing_enable", backbone.gradient_checkpointing_enable)()
+
+
 def _checked(backbone: Any, name: str) -> Any:
     if backbone.config.is_encoder_decoder or backbone.main_input_name != "input_ids":
         raise UserError(f"{name!r} is not a text encoder. Give one such as distilbert/distilroberta-base.")

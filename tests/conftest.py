@@ -1,0 +1,89 @@
+import os
+
+# Before any library reads them. One thread makes this process round as its children do.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", OMP_NUM_THREADS="1")
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
+
+import json
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+import tiny
+
+from steerlet.cli.main import run
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("quick")
+pytest.register_assert_rewrite("jobs")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    for name in ("STEERLET_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return tiny.build_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Three files of very different sizes."""
+    folder, texts = tmp_path_factory.mktemp("corpus"), tiny.documents(120)
+    for name, part in {"a": texts[:3], "b": texts[3:30], "c": texts[30:]}.items():
+        tiny.write_jsonl(folder / f"{name}.jsonl", part)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def settings(models, corpus):
+    return tiny.train_settings(models, corpus)
+
+
+@pytest.fixture(scope="session")
+def trained(settings, tmp_path_factory):
+    """A finished run. Tests must not change it."""
+    run_dir = tmp_path_factory.mktemp("trained")
+    assert run(["train", *tiny.flags({**settings, "run_dir": run_dir, "trainer.max_steps": 30})]) == 0
+    return run_dir
+
+
+@dataclass
+class Said:
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capsys, caplog, tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder, and checks its exit code."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*args, code=0):
+        capsys.readouterr()
+        caplog.clear()
+        try:
+            got = run([str(arg) for arg in args])
+        except SystemExit as stop:
+            got = stop.code
+        out, err = capsys.readouterr()
+        said = Said(out, "\n".join([*caplog.messages, err]))
+        assert got == code, said.err
+        return said
+
+    return call
+
+
+@pytest.fixture
+def train(cli, settings):
+    def call(run_dir, changes=None, code=0):
+        return cli("train", *tiny.flags({**settings, "run_dir": run_dir, **(changes or {})}), code=code)
+
+    return call

@@ -1,0 +1,101 @@
+"""Callbacks that tests add with --trainer.callbacks, to watch a run or to disturb it at an exact moment."""
+
+import json
+import os
+import resource
+import time
+from pathlib import Path
+
+from lightning.pytorch import Callback
+
+
+def callbacks(**probes):
+    listed = [{"class_path": f"probes.{name}", "init_args": args} for name, args in probes.items()]
+    return {"trainer.callbacks": json.dumps(listed, default=str)}
+
+
+class Signal(Callback):
+    """Signals its own process while the step after `step` is under way, or in the validation of `step`."""
+
+    def __init__(self, step: int, signum: int = 15, in_validation: bool = False, rank: int = 0):
+        self.step, self.signum, self.in_validation, self.rank = step, signum, in_validation, rank
+
+    def _send(self, trainer, in_validation):
+        if (trainer.global_step, in_validation, trainer.global_rank) == (self.step, self.in_validation, self.rank):
+            os.kill(os.getpid(), self.signum)
+
+    def on_train_batch_start(self, trainer, *_):
+        self._send(trainer, False)
+
+    def on_validation_batch_start(self, trainer, *_):
+        self._send(trainer, True)
+
+
+class Hold(Callback):
+    """After `step`, creates `path` and waits until the test deletes it."""
+
+    def __init__(self, step: int, path: str):
+        self.step, self.path, self.has_held = step, Path(path), False
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.step and trainer.is_global_zero and not self.has_held:
+            self.has_held = True
+            self.path.touch()
+            while self.path.exists():
+                time.sleep(0.01)
+
+
+class Record(Callback):
+    """Appends each batch to a file for its rank."""
+
+    def __init__(self, folder: str):
+        self.folder = Path(folder)
+
+    def _write(self, trainer, kind, batch):
+        with (self.folder / f"{kind}-{trainer.global_rank}.jsonl").open("a") as file:
+            file.write(json.dumps({"step": trainer.global_step, **batch}) + "\n")
+
+    def on_train_batch_start(self, trainer, module, batch, _):
+        self._write(trainer, "train", batch)
+
+    def on_validation_batch_start(self, trainer, module, batch, *_):
+        self._write(trainer, "val", batch)
+
+
+def recorded(folder, kind="train"):
+    files = sorted(folder.glob(f"{kind}-*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+class Poison(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.global_step == self.step:
+            module.network.projection.bias.data.fill_(float("nan"))
+
+
+class FillDisk(Callback):
+    """From `step` on, the kernel refuses to let any file grow past 20 KB."""
+
+    def __init__(self, step: int):
+        self.step, self.before = step, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, self.before[1]))
+
+    def on_exception(self, *_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, self.before)
+
+
+class Keep(Callback):
+    """Hands the test the live objects of a run in its own process."""
+
+    trainer = None
+    modes = None
+
+    def on_train_batch_start(self, trainer, module, *_):
+        Keep.trainer = trainer
+        Keep.modes = ({m.training for m in module.network.modules()}, {m.training for m in module.lm.model.modules()})

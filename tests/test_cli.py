@@ -1,0 +1,65 @@
+"""The command line as a whole, and the commands that the docs show."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import steerlet
+from steerlet.cli.main import COMMANDS
+from steerlet.cli.train.settings import parse_settings
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/slurm.sbatch"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(cli, command):
+    assert command in cli("--help").out
+    assert f"steerlet {command}" in cli(command, "--help").out
+
+
+def test_an_unknown_command_lists_the_others(cli):
+    assert "generate" in cli("genrate", code=2).err
+
+
+def test_print_config_shows_every_group(cli):
+    printed = cli("train", "--config", "smoke", "--print_config").out
+    assert {"model", "data", "negatives", "checkpoint", "wandb", "trainer"} <= set(
+        re.findall(r"^(\w+):", printed, re.M)
+    )
+    assert "max_steps: 4" in printed
+
+
+def test_every_public_name_loads():
+    assert all(callable(getattr(steerlet, name)) for name in steerlet.__all__)
+
+
+def test_commands_import_only_what_they_need(trained, corpus):
+    script = f"""
+import sys
+from steerlet.cli.main import run
+assert run(["inspect", {str(corpus)!r}]) == 0 and run(["generate", "--top_p", "7"]) == 2
+assert "torch" not in sys.modules
+assert run(["generate", "--energy", {str(trained)!r}, "--prompt", "The"]) == 0
+assert not {{"lightning", "wandb", "datasets"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_every_flag_in_the_docs_exists(cli):
+    known = set(re.findall(r"--[\w.]+", " ".join(cli(command, "--help").out for command in COMMANDS)))
+    for page in PAGES:
+        assert set(re.findall(r"--[a-z]+\.\w+", page.read_text())) <= known, page
+
+
+def test_every_training_command_in_the_docs_parses():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"(?:train\.py|steerlet train|steerlet prepare) (--[^`#&|\n]*)", text)
+    assert len(commands) > 5
+    for command in commands:
+        if "--help" not in command and "--print_config" not in command:
+            assert parse_settings(shlex.split(re.sub(r"\$\w+", "1", command)), "train", "").recipe == "energy"

@@ -1,0 +1,94 @@
+"""Folders, globs, Hub datasets and the embedded default."""
+
+import datasets
+import pytest
+import tiny
+from jobs import assert_same_run
+
+from steerlet.data.corpus import Corpus
+from steerlet.data.documents import Tally
+from steerlet.data.settings import ReadSettings
+
+
+def texts_by_split(source):
+    corpus = Corpus(source and str(source), ReadSettings())
+    return {split: [d.text for d in corpus.documents(shards, Tally())] for split, shards in corpus.splits.items()}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"train": ["train.txt"], "validation": ["dev.txt"], "test": ["Test.txt"], None: ["all.txt", "README.txt"]},
+        {"train": ["train-0-of-2.txt", "train-1-of-2.txt"], "validation": ["validation-0-of-1.txt"]},
+        {"train": ["train/a.txt", "train/b/c.txt"], "test": ["test/a.txt"], None: [".hidden/a.txt", "notes.md"]},
+        {"train": ["news_train.txt"], "test": ["news_test.txt"]},
+        {"train": ["flood.txt", "test-ban-talks.txt", "train-derails.txt"]},
+        {"train": ["a.txt"], "validation": ["val.txt"]},
+    ],
+)
+def test_a_folders_files_fall_in_the_splits_that_they_are_named_for(tmp_path, layout):
+    for name in (name for names in layout.values() for name in names):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert texts_by_split(tmp_path) == {split: names for split, names in layout.items() if split}
+
+
+def test_a_glob_takes_only_what_it_matches(corpus):
+    assert texts_by_split(corpus / "[ab].jsonl") == {"train": tiny.documents(120)[:30]}
+
+
+def test_a_folder_of_articles_has_a_document_in_each_file(cli, tmp_path):
+    for number in range(10):
+        (tmp_path / f"{number}.txt").write_text(f"Title {number}\n\nBody.\n")
+    said = cli("inspect", ".", "--dump")
+    assert said.rows == [{"text": f"Title {number}\n\nBody."} for number in range(10)]
+    assert "--data.text_unit line" in said.err
+
+
+def test_the_default_corpus_is_prose_without_repeats():
+    paragraphs = [paragraph for text in texts_by_split(None)["train"] for paragraph in text.split("\n\n")]
+    assert len(set(paragraphs)) == len(paragraphs) > 300
+    assert not any(paragraph.startswith(">>>") for paragraph in paragraphs)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The id `someone/news` leads `datasets` to a folder that is laid out like a Hub repository."""
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    texts = tiny.documents(90)
+    for name, part in {
+        "train-00000-of-00002": texts[:50],
+        "train-00001-of-00002": texts[50:80],
+        "validation": texts[80:],
+    }.items():
+        rows = datasets.Dataset.from_dict({"text": part, "label": [1] * len(part)}, features)
+        rows.to_parquet(tmp_path / "hub" / "data" / f"{name if '-' in name else name + '-00000-of-00001'}.parquet")
+    real = datasets.load_dataset_builder
+    monkeypatch.setenv("STEERLET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda _, subset: real(str(tmp_path / "hub"), subset))
+    return lambda: monkeypatch.setattr(datasets, "load_dataset_builder", real)
+
+
+def test_a_hub_dataset_gives_its_splits_and_its_labels_names(cli, hub):
+    texts = tiny.documents(90)
+    assert texts_by_split("someone/news") == {"train": texts[:80], "validation": texts[80:]}
+    assert cli("inspect", "someone/news", "--dump").rows[0] == {"text": texts[0], "label": "good"}
+    assert "'text', 'label'" in cli("inspect", "someone/news", "--data.text_column", "body", code=2).err
+
+
+def test_after_prepare_a_hub_run_needs_no_hub_and_is_the_same_run(cli, train, settings, hub, tmp_path):
+    source = {"data.source": "someone/news", "data.shuffle_documents": 8, "data.num_workers": 1}
+    assert "streamed" in train("online", source).err
+    cli("prepare", *tiny.flags({**settings, **source}))
+    hub()
+    caches = sorted((tmp_path / "cache").iterdir())
+    train("offline", source)
+    assert_same_run(tmp_path / "online", tmp_path / "offline")
+    assert sorted((tmp_path / "cache").iterdir()) == caches
+
+
+@pytest.mark.parametrize(
+    ("source", "told"), [("nobody/nothing", "Hub dataset"), ("data/a.csv", "does not exist"), (".", "no data files")]
+)
+def test_a_source_that_is_not_there(cli, source, told):
+    assert told in cli("inspect", source, code=2).err

@@ -1,0 +1,119 @@
+"""Tiny models and a made-up corpus, built on the spot, so that no test needs a download."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SUBJECTS = ["The council", "A witness", "The mayor", "Police", "The court", "Our reporter", "The union", "A farmer"]
+VERBS = ["approved", "denied", "described", "delayed", "praised", "questioned", "repaired", "visited"]
+OBJECTS = ["the bridge", "a new budget", "the old mill", "its own report", "the harbour", "two schools", "the café"]
+TIMES = ["on Monday", "last night", "in March", "again", "at dawn", "this week"]
+END = "<|end|>"
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+
+
+def documents(count, seed=0):
+    rng = random.Random(seed)
+
+    def sentence():
+        return " ".join(rng.choice(words) for words in (SUBJECTS, VERBS, OBJECTS, TIMES)) + "."
+
+    return [" ".join(sentence() for _ in range(rng.randint(3, 6))) for _ in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def byte_tokenizer(special, size=400, **roles):
+    """Special tokens come first, so two of these with different ones hold the same tokens under other ids."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size + len(special), special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(documents(50), trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
+
+
+def word_tokenizer(words, **roles):
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token=words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
+
+
+def causal_model(kind, vocab_size, seed=0, scale=0.2, **changes):
+    """Every parameter is random, so that a forgotten bias or norm shows."""
+    torch.manual_seed(seed)
+    sizes = {**SIZES, "max_position_embeddings": 96}
+    if kind in ("llama", "mistral", "qwen2"):
+        sizes["num_key_value_heads"] = 2
+    ids = {"vocab_size": vocab_size, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **{**sizes, **ids, **changes})
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(scale * torch.randn_like(parameter))
+    return model.eval()
+
+
+def save(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def build_models(root: Path):
+    own = byte_tokenizer([END], bos_token=END, eos_token=END)
+    other = byte_tokenizer([END], size=300, bos_token=END, eos_token=END)
+    marks = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>"}
+    shared = byte_tokenizer(list(marks.values()), **marks)
+    words = sorted({word for text in documents(50) for word in text.split()})
+    foreign = word_tokenizer(["<unk>", *marks.values(), *words], unk_token="<unk>", **marks)
+    letters = word_tokenizer([END, *"abc"], bos_token=END, eos_token=END)
+    gpt2, llama = causal_model("gpt2", len(own)), causal_model("llama", len(other))
+    roberta = transformers.RobertaModel(transformers.RobertaConfig(vocab_size=len(shared), **SIZES))
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(foreign), pad_token_id=2, **SIZES))
+    return {
+        "gpt2": save(root / "gpt2", gpt2, own),
+        "other_gpt2": save(root / "other_gpt2", causal_model("gpt2", len(own), seed=1), own),
+        "llama": save(root / "llama", llama.bfloat16(), other),
+        "letters": save(root / "letters", causal_model("gpt2", len(letters), seed=2, scale=0.1), letters),
+        "roberta": save(root / "roberta", roberta, shared),
+        "bert": save(root / "bert", bert, foreign),
+    }
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def train_settings(made, source):
+    """A run of a few seconds."""
+    return {
+        "model.lm": made["gpt2"],
+        "model.encoder": made["roberta"],
+        "model.dropout": 0.1,
+        "model.lr": 2e-3,
+        "model.warmup_steps": 2,
+        "data.source": source,
+        "data.prefix_tokens": 8,
+        "data.continuation_tokens": 6,
+        "data.batch_size": 4,
+        "data.validation_examples": 6,
+        "data.test_examples": 6,
+        "samples.prompts": 1,
+        "samples.candidates": 2,
+        "trainer.max_steps": 6,
+        "trainer.val_check_interval": 4,
+        "trainer.accelerator": "cpu",
+    }
