@@ -1,7 +1,7 @@
 """Stream a corpus of 200 MB and one of 2 GB, and compare memory and the time to the first step.
 
-The corpora repeat and vary the documents of SOURCE, in shards of 64 MB. For each, `train.py` runs the default recipe
-for a few steps from the start, again from its checkpoint, and again with the checkpoint moved to the epoch's last block.
+The corpora repeat and vary the documents of SOURCE, in shards of 64 MB. For each, `train.py` runs the default
+recipe for a few steps: from the start, from its checkpoint, and from that checkpoint moved to the epoch's last block.
 Training through a whole corpus would take weeks on a CPU, so that block is found by a pass of the DataModule alone. In
 that pass a stand-in for the tokenizer spares a quarter of an hour; the blocks' edges do not depend on it.
 """
