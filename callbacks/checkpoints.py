@@ -141,6 +141,7 @@ class Checkpoints(Callback):
         if isinstance(exception, DataError) and is_everywhere and trainer.global_step != self.saved_step:
             self._save(trainer)
             notice(f"Step {trainer.global_step} is saved.")
+        self.teardown(trainer, pl_module, "fit")  # Lightning skips it after an exception.
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         while self.former_handlers:

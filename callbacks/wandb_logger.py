@@ -17,6 +17,8 @@ from steerlet.storage import write_text
 
 # W&B's own step starts again with every offline restart, and it drops a row whose step is lower than the last.
 _STEP = "trainer/global_step"
+# Left alone, W&B waits for ever for a network that is down, and the job holds its nodes.
+_FINISH_SECONDS = 600
 
 
 class Wandb(Logger):
@@ -71,7 +73,7 @@ class Wandb(Logger):
             dir=self.folder.path,
             config=config,
             allow_val_change=True,
-            settings=wandb.Settings(console="off", silent=True),
+            settings=wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS),
             **self.options,
         )
         self.run.define_metric(_STEP)
