@@ -108,7 +108,7 @@ def test_the_null_control_stays_at_chance(train, models, tmp_path, network):
         )
         return results(tmp_path / f"{name}-run")["test"]["pair_accuracy"]
 
-    assert abs(accuracy("null", 1.0) - 0.5) < 0.06
+    assert abs(accuracy("own", 1.0) - 0.5) < 0.06
     assert accuracy("sharper", 0.3) > 0.6
 
 
