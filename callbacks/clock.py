@@ -47,9 +47,9 @@ class Clock(Callback):
         self.total_steps = self.max_steps
         self.epoch_batches: float | None = None
         self.owes_validation = False
-        for name, value in {"max_steps": self.max_steps, "max_epochs": self.max_epochs}.items():
-            if value is not None and value < 1:
-                raise UserError(f"trainer.{name} is {value}, but must be 1 or more, or -1 for no limit.")
+        for name, count in {"max_steps": self.max_steps, "max_epochs": self.max_epochs}.items():
+            if count is not None and count < 1:
+                raise UserError(f"trainer.{name} is {count}, but must be 1 or more, or -1 for no limit.")
         for name, value in {"val_check_interval": self.interval, "limit_train_batches": limit_train_batches}.items():
             if value is not None and not (
                 value >= 1 if isinstance(value, int) else isinstance(value, float) and 0 < value <= 1

@@ -47,7 +47,7 @@ class Curves(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.started = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Lightning has divided the loss by the number of batches in a step.
         outputs = {**outputs, "loss": outputs["loss"] * trainer.accumulate_grad_batches}
         self.batches.append(torch.stack([value.to(pl_module.device).double() for value in outputs.values()]))

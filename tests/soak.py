@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 import tiny
-from jobs import Job, assert_same_run, checkpoint, survivors
+from jobs import Job, assert_same_run, checkpoint, curve, survivors
 
 STEPS_FOR_EACH_KILL = 12
 
@@ -43,6 +43,9 @@ def soak(root, kills, rng):
     def start(name):
         return Job(["--config=ddp", *tiny.flags(settings), f"--run_dir={name}"], root / "log")
 
+    def steps_logged():
+        return len(curve(root / "broken"))
+
     def being_written():
         return list((root / "broken/checkpoints").glob(".*.partial"))
 
@@ -59,8 +62,11 @@ def soak(root, kills, rng):
         since = time.time()
         with start("broken") as job:
             job.wait_until(lambda since=since, metrics=metrics: is_newer([metrics], since))
+            # Past a random step, since the time that a start takes varies more than the time of many steps.
+            goal = steps_logged() + rng.randint(1, STEPS_FOR_EACH_KILL - 3)
+            job.wait_until(lambda goal=goal: steps_logged() >= goal)
             family = job.family()
-            time.sleep(rng.uniform(0.05, 0.6))
+            time.sleep(rng.uniform(0, 0.05))
             if "write" in kind:
                 job.wait_until(lambda since=since: is_newer(being_written(), since), pause=0.0005)
             job.signal_group(signum)

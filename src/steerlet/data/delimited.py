@@ -66,7 +66,8 @@ def _find_layout(path: Path, head: list[Line], settings: ReadSettings) -> _Layou
         return _Layout("\t", [settings.label_column, settings.text_column], 0)
     number, line = filled[0]
     try:
-        needed_columns(max((_split(line, separator) for separator in _SEPARATORS), key=len), settings)
+        widest = max((_split(line, separator) for separator in _SEPARATORS), key=len)
+        needed_columns(widest, settings)
     except BadRow as problem:
         raise DataError(f"{path}, line {number}: {problem}, or add a header.") from None
     raise AssertionError("a line that names the columns would have been found")

@@ -26,7 +26,7 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 def _as_row(value: Any) -> dict[str, Any] | BadRow:
     if not isinstance(value, dict):
         return BadRow('it is not an object. Write each row like {"text": "..."}')
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
