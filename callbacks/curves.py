@@ -57,8 +57,9 @@ class Curves(Callback):
         if trainer.should_stop or (trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0):
             means: Any = trainer.strategy.reduce(torch.stack(self.batches).mean(0), reduce_op="mean")
             metrics = dict(zip(outputs, means.tolist(), strict=True))
-            tokens = metrics.pop("tokens") * len(self.batches) * trainer.world_size
-            metrics["tokens_per_second"] = tokens / (time.monotonic() - self.started)
+            if "tokens" in metrics:
+                tokens = metrics.pop("tokens") * len(self.batches) * trainer.world_size
+                metrics["tokens_per_second"] = tokens / (time.monotonic() - self.started)
             metrics["gradient_norm"] = float(pl_module.gradient_norm)
             metrics["lr"] = pl_module.current_lr(trainer.global_step - 1)
             self._log(trainer, "train", metrics)

@@ -11,8 +11,10 @@ from lightning.pytorch import LightningDataModule
 
 from steerlet.console import notice, progress
 from steerlet.data.corpus import Corpus, describe
+from steerlet.data.default import LanguageReference
 from steerlet.data.documents import Document, Tally
 from steerlet.data.settings import SPLITS, ReadSettings, Split
+from steerlet.data.shards import Shard
 from steerlet.data.splits import HashSplit
 from steerlet.datamodules.feed import Batch, Feed, Ready
 from steerlet.datamodules.index import Indexed, Table, cached_table
@@ -32,6 +34,8 @@ class CorpusDataModule(LightningDataModule):
     #: What an example is called in messages, and the `datasets` features that it has beside `id` and `document`.
     noun = "examples"
     features: dict[str, Any]
+    #: What is read when no source is given.
+    default: Shard = LanguageReference()
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class CorpusDataModule(LightningDataModule):
         """The corpus.
 
         Args:
-            source: A file, a glob, a folder or a Hub dataset. By default, Python's language reference.
+            source: A file, a glob, a folder or a Hub dataset. By default, a small one that needs no download.
             batch_size: Examples in a batch, on each rank.
             streaming: Read the corpus as training goes, in place of indexing it first. By default, for Hub datasets
                 and for more than 128 MB of text.
@@ -91,7 +95,8 @@ class CorpusDataModule(LightningDataModule):
         self.wanted: dict[Split, int] = {"validation": validation_examples, "test": test_examples}
 
         columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
-        self.corpus = Corpus(source, ReadSettings(**columns, text_unit=text_unit, on_bad_row=on_bad_row, subset=subset))
+        reading = ReadSettings(**columns, text_unit=text_unit, on_bad_row=on_bad_row, subset=subset)
+        self.corpus = Corpus(self.default if source is None else source, reading)
         self.split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
         is_large = sum(shard.size for shards in self.corpus.splits.values() for shard in shards) > _MOST_INDEXED_BYTES

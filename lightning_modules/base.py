@@ -58,6 +58,14 @@ class GuideModule(LightningModule):
         self.lr, self.schedule, self.warmup_steps, self.weight_decay = lr, schedule, warmup_steps, weight_decay
         self.total_steps: int | None = None
         self.gradient_norm = torch.zeros(())
+        #: What the test found beside its metrics, as rows for results.json and W&B.
+        self.tables: dict[str, list[dict[str, Any]]] = {}
+
+    def place(self, device: torch.device) -> None:
+        """Move what Lightning does not know of, such as a frozen LM."""
+
+    def setup(self, stage: str) -> None:
+        self.place(self.trainer.strategy.root_device)
 
     def export(self, folder: Path, training: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -98,6 +106,9 @@ class GuideModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refilling the frozen keys lets loading stay strict about all the others."""
         checkpoint["state_dict"].update(self._frozen())
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
 
     def _log_held_out(self, prefix: str) -> None:
         metrics = self.held_out.compute()

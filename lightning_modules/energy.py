@@ -107,8 +107,8 @@ class ResidualEnergy(GuideModule):
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
 
-    def setup(self, stage: str) -> None:
-        self.lm.to(self.trainer.strategy.root_device)
+    def place(self, device: torch.device) -> None:
+        self.lm.to(device)
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         groups = [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
@@ -121,6 +121,3 @@ class ResidualEnergy(GuideModule):
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self.held_out.update(batch["rows"], self(batch))
-
-    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)

@@ -10,6 +10,7 @@ import pytest
 
 import steerlet
 from steerlet.cli.main import COMMANDS
+from steerlet.cli.train.recipes import RECIPES
 from steerlet.cli.train.settings import parse_settings
 
 ROOT = Path(__file__).parent.parent
@@ -62,4 +63,4 @@ def test_every_training_command_in_the_docs_parses():
     assert len(commands) > 5
     for command in commands:
         if "--help" not in command and "--print_config" not in command:
-            assert parse_settings(shlex.split(re.sub(r"\$\w+", "1", command)), "train", "").recipe == "energy"
+            assert parse_settings(shlex.split(re.sub(r"\$\w+", "1", command)), "train", "").recipe in RECIPES

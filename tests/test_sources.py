@@ -6,12 +6,13 @@ import tiny
 from jobs import assert_same_run
 
 from steerlet.data.corpus import Corpus
+from steerlet.data.default import LanguageReference
 from steerlet.data.documents import Tally
 from steerlet.data.settings import ReadSettings
 
 
 def texts_by_split(source):
-    corpus = Corpus(source and str(source), ReadSettings())
+    corpus = Corpus(str(source) if source else LanguageReference(), ReadSettings())
     return {split: [d.text for d in corpus.documents(shards, Tally())] for split, shards in corpus.splits.items()}
 
 

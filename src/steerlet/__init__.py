@@ -9,18 +9,41 @@ from typing import TYPE_CHECKING, Any
 from steerlet.errors import UserError
 
 if TYPE_CHECKING:
+    from steerlet.evaluation.steering import evaluate
     from steerlet.generation.generate import Sample, generate, stream
     from steerlet.generation.score import Score, score
+    from steerlet.generation.skeleton import Story, fill
+    from steerlet.generation.steering.settings import Pplm
     from steerlet.lm.frozen import load_lm
     from steerlet.models.guides import load
+    from steerlet.models.pplm_import import import_pplm
 
 __version__ = "0.1.0"
-__all__ = ["Sample", "Score", "UserError", "generate", "load", "load_lm", "score", "stream"]
+__all__ = [
+    "Pplm",
+    "Sample",
+    "Score",
+    "Story",
+    "UserError",
+    "evaluate",
+    "fill",
+    "generate",
+    "import_pplm",
+    "load",
+    "load_lm",
+    "score",
+    "stream",
+]
 
 _HOMES = {
+    "Pplm": "generation.steering.settings",
     "Sample": "generation.generate",
     "Score": "generation.score",
+    "Story": "generation.skeleton",
+    "evaluate": "evaluation.steering",
+    "fill": "generation.skeleton",
     "generate": "generation.generate",
+    "import_pplm": "models.pplm_import",
     "load": "models.guides",
     "load_lm": "lm.frozen",
     "score": "generation.score",

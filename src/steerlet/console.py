@@ -21,6 +21,23 @@ def notice(message: str) -> None:
     log.warning(message)
 
 
+@contextmanager
+def quiet_repeats() -> Iterator[None]:
+    """Give each notice once, in work that makes the same call many times."""
+    told = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_told = record.msg in told
+        told.add(record.msg)
+        return not was_told
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that it cannot drive a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)

@@ -15,10 +15,12 @@ COMMANDS = {
     "train": "train a guide, or go on with a run",
     "generate": "continue prompts, plainly or with a guide",
     "score": "score each text of a source with a guide",
+    "evaluate": "run PPLM's experiments on a head or on word lists, and write a report",
+    "import-pplm": "turn a head from the PPLM authors' trainer into an export",
     "inspect": "show what would be read from a source",
     "prepare": "fetch a run's models and data and build its caches, for nodes with no network",
 }
-_USAGE = "usage: steerlet COMMAND [--help]\n\n" + "\n".join(f"  {name:10}{what}" for name, what in COMMANDS.items())
+_USAGE = "usage: steerlet COMMAND [--help]\n\n" + "\n".join(f"  {name:13}{what}" for name, what in COMMANDS.items())
 
 
 def run(args: list[str]) -> int:
@@ -29,7 +31,7 @@ def run(args: list[str]) -> int:
         elif not args or args[0] not in COMMANDS:
             raise UserError(f"{f'there is no command {args[0]!r}' if args else 'give a command'}.\n{_USAGE}")
         else:
-            import_module(f"steerlet.cli.{args[0]}").command(args[1:])
+            import_module(f"steerlet.cli.{args[0].replace('-', '_')}").command(args[1:])
         sys.stdout.flush()
     except (SteerletError, Stopped) as error:
         print(f"steerlet: {printable(str(error))}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Score each text of a source with a guide: one line for each row, in order. An energy's score is −E."""
+"""Score each text of a source with a guide: one line for each row, in order."""
 
 import json
 from collections.abc import Iterator
@@ -45,4 +45,6 @@ def command(args: list[str]) -> None:
         elif result.score is None:
             print(f"null\t{reason}")
         else:
-            print(f"{result.score:.4f}\t{printable(' '.join((text or '')[:200].split())[:70])}")
+            value = result.score
+            told = " ".join(f"{k}={p:.3f}" for k, p in value.items()) if isinstance(value, dict) else f"{value:.4f}"
+            print(printable(f"{told}\t{' '.join((text or '')[:200].split())[:70]}"))

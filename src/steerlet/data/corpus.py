@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from steerlet.data.default import LanguageReference
 from steerlet.data.documents import BadRow, Document, Tally, to_document
 from steerlet.data.files import find_files, is_folder_of_articles, sort_into_splits
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
@@ -33,16 +32,16 @@ def _listed(files: list[Path]) -> str:
 class Corpus:
     """`splits` has the shards of each split that the source gives. `notes` says what was decided about its files."""
 
-    def __init__(self, source: str | None, settings: ReadSettings) -> None:
+    def __init__(self, source: str | Shard, settings: ReadSettings) -> None:
         self.settings = settings
-        self.name = LanguageReference().name if source is None else source
+        self.name = source if isinstance(source, str) else source.name
         self.notes: list[str] = []
         self.is_on_hub = False
         self._spellings: dict[str, str] = {}
         self._last_problem = ""
         self.splits: dict[Split, list[Shard]]
-        if source is None:
-            self.splits = {"train": [LanguageReference()]}
+        if not isinstance(source, str):
+            self.splits = {"train": [source]}
         elif source and (found := find_files(source)):
             self.splits = self._local_splits(*found)
         elif _is_hub_id(source):

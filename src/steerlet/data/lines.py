@@ -86,3 +86,11 @@ def read_lines(path: Path, encoding: str) -> Iterator[Line]:
             if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
                 raise too_long(path, number)
             yield number, line.removeprefix("\ufeff")
+
+
+def read_utf8_lines(path: Path) -> Iterator[str]:
+    """Lines without their ends, for small files that come with no setting for their encoding."""
+    for number, line in read_lines(path, "utf-8"):
+        if line.encode(errors="replace").decode() != line:
+            raise DataError(f"{path}, line {number}: it is not UTF-8. Save the file as UTF-8.")
+        yield line.removesuffix("\n")

@@ -6,7 +6,7 @@ from steerlet.console import notice
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.documents import Tally
 from steerlet.data.formats import FORMATS, stem_and_format
-from steerlet.data.lines import read_lines
+from steerlet.data.lines import read_utf8_lines
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError
 
@@ -34,11 +34,9 @@ def read_prompts(path: Path) -> list[str]:
             raise DataError(told[0] + ("Name it prompt or text." if told[1] else "")) from None
     else:
         prompts = []
-        for number, line in read_lines(path, "utf-8"):
-            if line.encode(errors="replace").decode() != line:
-                raise DataError(f"{path}, line {number}: it is not UTF-8. Save the file as UTF-8.")
+        for line in read_utf8_lines(path):
             if line.strip():
-                prompts.append(line.removesuffix("\n"))
+                prompts.append(line)
             else:
                 tally["blank lines skipped"] += 1
     if not prompts:

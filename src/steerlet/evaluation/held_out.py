@@ -30,4 +30,5 @@ class HeldOut(Metric):
     def compute(self) -> dict[str, Tensor]:
         rows, order = dim_zero_cat(self.rows).sort()
         values = dim_zero_cat(self.values)[order[rows != PADDING_ROW]]
+        self.gathered = values
         return {**self.summarise(values), "rows": torch.tensor(float(len(values)))}

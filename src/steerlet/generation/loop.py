@@ -8,14 +8,14 @@ from torch import Tensor
 
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.paths import Prefill
+from steerlet.lm.paths import Trunk
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.lm.settings import Sampling
 
 
 def decode(
     lm: FrozenLM,
-    prefill: Prefill,
+    prefill: Trunk,
     keys: Sequence[Sequence[Key]],
     new_tokens: int,
     sampling: Sampling,

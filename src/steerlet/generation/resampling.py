@@ -1,7 +1,8 @@
 """Draw candidates from the LM, and keep one with probability softmax(s).
 
 The winner is the candidate with the largest s + Gumbel noise, which is exactly that draw. Only the leader so far needs
-keeping, so memory does not grow with the number of candidates, and chunking does not change the result.
+keeping, so memory does not grow with the number of candidates, and chunking does not change the result. Without
+the noise it is PPLM's sample and rank.
 """
 
 import math
@@ -12,9 +13,11 @@ from typing import Protocol
 from torch import Tensor
 
 from steerlet.errors import SteerletError
+from steerlet.generation.diversity import is_varied
 from steerlet.generation.loop import decode
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.paths import Trunk
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids, Tokens
 
@@ -25,7 +28,9 @@ _CONTEXT_TOKENS_PER_ROW = 128
 class Scorer(Protocol):
     """A guide that puts a weight on a whole continuation."""
 
-    kind: str
+    @property
+    def kind(self) -> str:
+        """Its key among a sample's scores."""
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         """Log-weights [prompts, continuations]. Prompts have no BOS; a continuation that ended holds its EOS."""
@@ -48,22 +53,28 @@ class Resampler:
     candidates: int
     batch_size: int
     seed: int
+    start: Callable[[list[Ids]], Trunk] | None = None  # In place of the LM's own prefill, to steer
+    takes_best: bool = False
+    min_dist: float = 0.0
+    first_row: int = 0
 
     def run(self, prompts: list[Ids], advance: Callable[[int], None] = lambda _: None) -> Iterator[list[Candidate]]:
         """For each prompt in order, its samples. `advance` hears of every chunk of candidates."""
         for rows in self._groups(prompts):
             group = [prompts[row] for row in rows]
-            prefill = self.lm.prefill([self.lm.tokens.context(prompt) for prompt in group])
-            leaders: dict[tuple[int, int], tuple[float, Candidate]] = {}
+            prefill = (self.start or self.lm.prefill)([self.lm.tokens.context(prompt) for prompt in group])
+            leaders: dict[tuple[int, int], tuple[tuple[bool, float], Candidate]] = {}
             total = self.samples * self.candidates
             for start in range(0, total, self.batch_size):
                 places = [divmod(i, self.candidates) for i in range(start, min(start + self.batch_size, total))]
-                keys: list[list[Key]] = [[(self.seed, "generate", row, *place) for place in places] for row in rows]
+                keys: list[list[Key]] = [
+                    [(self.seed, "generate", self.first_row + row, *place) for place in places] for row in rows
+                ]
                 written = decode(self.lm, prefill, keys, self.new_tokens, self.sampling, stop_at_eos=True)
                 for row, row_keys, pool in zip(rows, keys, self._candidates(group, written.tolist()), strict=True):
                     for (sample, _), key, candidate in zip(places, row_keys, pool, strict=True):
-                        gumbel = -math.log(-math.log(uniforms((*key, "pick"), 1)[0]))
-                        bid = sum(candidate.scores.values()) + gumbel
+                        gumbel = 0.0 if self.takes_best else -math.log(-math.log(uniforms((*key, "pick"), 1)[0]))
+                        bid = (is_varied(candidate.ids, self.min_dist), sum(candidate.scores.values()) + gumbel)
                         if (row, sample) not in leaders or bid > leaders[row, sample][0]:
                             leaders[row, sample] = (bid, candidate)
                 advance(len(rows) * len(places))

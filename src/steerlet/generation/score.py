@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from itertools import islice
 
 from steerlet import console
-from steerlet.models.energy import Energy
-from steerlet.models.guides import load
+from steerlet.models.guides import Guide, load
 
 _TEXTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class Score:
-    """One text's score, or None and the reason why it has none. An energy's is −E: higher is more real."""
+    """One text's score, or None and the reason why it has none.
 
-    score: float | None
+    An energy's is −E, so higher is more real. An attribute's is each label's probability.
+    """
+
+    score: float | dict[str, float] | None
     reason: str | None = None
 
 
 def score(
-    guide: str | os.PathLike[str] | Energy,
+    guide: str | os.PathLike[str] | Guide,
     texts: str | Iterable[str],
     *,
     device: str | None = None,
@@ -37,13 +39,13 @@ def score(
         trust_remote_code: Let code that comes with its models run.
         progress: Show progress on standard error.
     """
-    if not isinstance(guide, Energy):
+    if not isinstance(guide, Guide):
         guide = load(guide, device=device, trust_remote_code=trust_remote_code)
     texts = [texts] if isinstance(texts, str) else list(texts)
     return list(scores_of(guide, texts, len(texts), progress))
 
 
-def scores_of(guide: Energy, texts: Iterable[str], total: int, show: bool = True) -> Iterator[Score]:
+def scores_of(guide: Guide, texts: Iterable[str], total: int, show: bool = True) -> Iterator[Score]:
     remaining = iter(texts)
     with console.progress("Scoring", total, show=show) as advance:
         while batch := list(islice(remaining, _TEXTS_AT_ONCE)):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from steerlet.lm.linear import FrozenLinear
 
@@ -19,14 +19,16 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 class Architecture(Protocol):
     head: FrozenLinear
+    embedding: nn.Embedding
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Tokens and positions [rows, T] to the states after the final norm [rows, T, width]."""
+    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Embeddings [rows, T, width] at positions [rows, T], to the states after the final norm."""
 
 
 class Gpt2:
     def __init__(self, model: Any) -> None:
         self.stock = model.transformer
+        self.embedding = self.stock.wte
         self.heads = model.config.n_head
         self.head = FrozenLinear(model.lm_head.weight)
         self.products = [
@@ -44,8 +46,8 @@ class Gpt2:
         is_gelu_new = config.activation_function == "gelu_new"
         self.activation = partial(F.gelu, approximate="tanh") if is_gelu_new else self.stock.h[0].mlp.act
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = self.stock.wte(tokens) + self.stock.wpe(positions)
+    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        x = embedded + self.stock.wpe(positions)
         for layer, (block, (qkv, out, up, down)) in enumerate(zip(self.stock.h, self.products, strict=True)):
             q, k, v = qkv(block.ln_1(x)).unflatten(-1, (3, self.heads, -1)).unbind(-3)
             x = x + out(attend(layer, q, k, v, self.scales[layer]))
@@ -63,6 +65,7 @@ class Llama:
 
     def __init__(self, model: Any) -> None:
         self.stock = model.model
+        self.embedding = self.stock.embed_tokens
         self.heads = (model.config.num_attention_heads, model.config.num_key_value_heads)
         self.head = FrozenLinear(model.lm_head.weight)
         self.products = []
@@ -72,8 +75,8 @@ class Llama:
             qkv = _side_by_side(attention.q_proj, attention.k_proj, attention.v_proj)
             self.products.append([qkv, *(FrozenLinear(linear.weight, linear.bias) for linear in rest)])
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = self.stock.embed_tokens(tokens)
+    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        x = embedded
         cos, sin = (angle.unsqueeze(2) for angle in self.stock.rotary_emb(x, positions))
         heads, kv_heads = self.heads
         for layer, (block, (qkv, out, gate, up, down)) in enumerate(zip(self.stock.layers, self.products, strict=True)):

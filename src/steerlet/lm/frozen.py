@@ -14,11 +14,14 @@ from transformers import AutoModelForCausalLM
 from steerlet.errors import UserError
 from steerlet.lm.architectures import Architecture, architecture_of
 from steerlet.lm.general import GeneralPrefill
+from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.loading import pick_device, portable_name, pretrained_weights, weights_fingerprint
 from steerlet.lm.paths import Prefill
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.lm.tuned import TunedPrefill
+
+_POOLED_TOKENS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,13 @@ class FrozenLM:
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
                 parameter.data = parameter.data.to(dtype)
             self.model.to(device)
-            self.__dict__.pop("_network", None)
+            for packed in ("_network", "expected_embedding"):
+                self.__dict__.pop(packed, None)
+
+    @property
+    def width(self) -> int:
+        """Of the last hidden states."""
+        return self.model.get_output_embeddings().weight.shape[1]
 
     def check_room(self, context_tokens: int, new_tokens: int, what: str, mend: str) -> None:
         if self.limit is not None and context_tokens + new_tokens > self.limit:
@@ -88,12 +97,32 @@ class FrozenLM:
         with torch.inference_mode(False):  # The weights outlive the validation loop in which they may be packed.
             return self._architecture(self.model) if self._architecture else None
 
+    @cached_property
+    def expected_embedding(self) -> FrozenLinear:
+        """p ↦ pᵀE. Where the output layer is tied to the embeddings, its packed weights serve."""
+        table = self.model.get_input_embeddings().weight
+        if self._network and self._network.head.plain is table:
+            return self._network.head.transposed
+        return FrozenLinear(table.T)
+
     def prefill(self, contexts: list[Ids]) -> Prefill:
         """Read each context once. They come from `tokens.context`, and may differ in length."""
         with self.running():
             if self._network is None:
                 return GeneralPrefill(self.model, contexts, self.device)
             return TunedPrefill(self._network, contexts, self.device)
+
+    def pool(self, contexts: list[Ids]) -> Tensor:
+        """The mean of each context's last hidden states, BOS included: the one feature that every head sees."""
+        order = sorted(range(len(contexts)), key=lambda index: len(contexts[index]))
+        means, batch = [], list[Ids]()
+        with self.running():
+            for index, following in zip(order, [*order[1:], None], strict=True):
+                batch.append(contexts[index])
+                if following is None or (len(batch) + 1) * len(contexts[following]) > _POOLED_TOKENS_AT_ONCE:
+                    means.append(self.prefill(batch).mean_states())
+                    batch = []
+        return torch.cat(means)[torch.tensor(order).argsort()]
 
     def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
         """Follow continuations [contexts, copies, T] token by token."""

@@ -71,6 +71,10 @@ class GeneralPrefill:
         rows = [[index * copies + branch for index in members for branch in range(copies)] for members in self.members]
         return GeneralBranches([group.repeated(copies) for group in self.groups], rows)
 
+    def mean_states(self) -> Tensor:
+        passes = (self.model.base_model(input_ids=context[None], use_cache=False) for context in self.contexts)
+        return torch.cat([output.last_hidden_state.float().mean(1) for output in passes])
+
     def follow(self, continuations: Tensor) -> "GeneralFollowed":
         return GeneralFollowed(self.model, self.contexts, continuations)
 

@@ -4,7 +4,8 @@ With few rows, a CPU spends much of `x @ W` rearranging W. oneDNN can do that on
 weights. Its operators are private to torch, so they are tried first, and the plain product stays for when they fail.
 """
 
-from functools import cache
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,14 +32,34 @@ def can_pack() -> bool:
 
 
 class FrozenLinear:
-    """x @ weightᵀ + bias, for a weight of shape [out, in]."""
+    """x @ weightᵀ + bias, for a weight of shape [out, in]. Gradients reach x alone."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.packed = weight.device.type == "cpu" and weight.dtype == torch.float32 and can_pack()
-        self.weight = _pack(weight) if self.packed else weight
-        self.bias = bias
+        self.plain, self.bias = weight, bias
+        is_packable = weight.device.type == "cpu" and weight.dtype == torch.float32 and can_pack()
+        self.packed = _pack(weight) if is_packable else None
+
+    @cached_property
+    def transposed(self) -> "FrozenLinear":
+        """A third copy of the weights, which only steering needs."""
+        twin = FrozenLinear(self.plain.T)
+        twin.transposed = self
+        return twin
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.packed:
-            return _packed_product(x, self.weight, self.bias)
-        return F.linear(x, self.weight, self.bias)
+        if self.packed is None:
+            return F.linear(x, self.plain, self.bias)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _PackedProduct.apply(x, self)
+        return _packed_product(x, self.packed, self.bias)
+
+
+class _PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, linear: FrozenLinear) -> Tensor:
+        ctx.linear = linear
+        return linear(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.linear.transposed(gradients[0].contiguous()), None

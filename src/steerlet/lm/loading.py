@@ -42,8 +42,10 @@ def pretrained_weights(auto_class: Any, name: str, trust_remote_code: bool, dtyp
 
 
 def portable_name(name: str | os.PathLike[str]) -> str:
-    """A name that finds the same model from any working folder."""
+    """A name that finds the same model from any working folder. A `language_model` run's folder means its export."""
     path = Path(name).expanduser()
+    if (path / "export" / "config.json").exists() and not (path / "config.json").exists():
+        path = path / "export"
     return str(path.resolve()) if str(name) and path.exists() else str(name)
 
 

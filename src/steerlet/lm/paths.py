@@ -15,11 +15,18 @@ class Branches(Protocol):
         """Append one token to each row."""
 
 
-class Prefill(Protocol):
-    """Contexts that the LM has read. Branching leaves them as they are, so it can be done again and again."""
+class Trunk(Protocol):
+    """What the decoding loop starts from. Branching leaves it as it is, so it can be done again and again."""
 
     def branch(self, copies: int, new_tokens: int) -> Branches:
         """`copies` branches for each context, with room for `new_tokens`."""
+
+
+class Prefill(Trunk, Protocol):
+    """Contexts that the LM has read."""
+
+    def mean_states(self) -> Tensor:
+        """The mean of each context's last hidden states [contexts, width], in fp32."""
 
     def follow(self, continuations: Tensor) -> "Followed":
         """Read given continuations [contexts, copies, T]."""

@@ -25,7 +25,8 @@ class TunedPrefill:
         self.padding = (positions >= self.lengths[:, None])[:, None, None] if is_ragged else None
         self.keys: list[Tensor] = []  # For each layer, [contexts, kv_heads, longest, D]
         self.values: list[Tensor] = []
-        states = network(tokens, positions.expand_as(tokens), self._attend)
+        states = network(network.embedding(tokens), positions.expand_as(tokens), self._attend)
+        self.state_sums = (states.float() * (positions < self.lengths[:, None])[..., None]).sum(1)
         self.last_state = states[torch.arange(len(contexts), device=device), self.lengths - 1]
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -37,6 +38,9 @@ class TunedPrefill:
 
     def branch(self, copies: int, new_tokens: int) -> "TunedBranches":
         return TunedBranches(self, copies, new_tokens)
+
+    def mean_states(self) -> Tensor:
+        return self.state_sums / self.lengths[:, None]
 
     def follow(self, continuations: Tensor) -> "TunedFollowed":
         _, copies, length = continuations.shape
@@ -69,7 +73,7 @@ class TunedBranches:
         """Append tokens [rows, T], and give their states [rows, T, width]."""
         count = tokens.shape[1]
         positions = self.starts + torch.arange(self.written, self.written + count, device=tokens.device)
-        states = self.prefill.network(tokens, positions, self._attend)
+        states = self.prefill.network(self.prefill.network.embedding(tokens), positions, self._attend)
         self.written += count
         return states
 

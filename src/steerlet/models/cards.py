@@ -47,3 +47,53 @@ steerlet score THIS_FOLDER texts.jsonl
 A high score means that a text is more like this corpus than like this LM. It does not mean true, and it is no general
 detector of machine-written text.
 """
+
+
+def attribute_card(manifest: dict[str, Any]) -> str:
+    spec, training = manifest["attribute"], manifest["training"]
+    return f"""---
+library_name: steerlet
+tags: [steerlet, pplm]
+---
+
+# An attribute head for `{spec["lm"]}`
+
+A linear classifier on that LM's pooled hidden states. It steers that LM, and no other.
+
+| | |
+|---|---|
+| Data | `{training["data"]}` |
+| Labels | {", ".join(f"`{label}`" for label in spec["labels"])} |
+
+## Metrics
+
+{_metrics_table(training)}
+
+## Use
+
+```sh
+steerlet generate --attribute THIS_FOLDER:LABEL --prompt "Some text"
+steerlet score THIS_FOLDER texts.jsonl
+```
+"""
+
+
+def language_model_card(manifest: dict[str, Any]) -> str:
+    training = manifest["training"]
+    return f"""---
+library_name: transformers
+tags: [steerlet]
+---
+
+# `{manifest["language_model"]["lm"]}`, fine-tuned on `{training["data"]}`
+
+## Metrics
+
+{_metrics_table(training)}
+
+## Use
+
+```sh
+steerlet generate --lm THIS_FOLDER --prompt "Some text"
+```
+"""

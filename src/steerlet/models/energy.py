@@ -109,7 +109,7 @@ class Energy:
         if isinstance(self.network, BidirectionalEnergy):
             parts["backbone"].append(self.network.input.target.tokenizer)
         manifest = {"kind": self.kind, "energy": asdict(self.spec), "training": training}
-        export.write_export(folder, manifest, self.network, energy_card(manifest), parts)
+        export.write_export(folder, manifest, self.network.state_dict(), energy_card(manifest), parts)
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:

@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
 from steerlet.storage import replacing, write_json, write_text
@@ -20,22 +20,25 @@ WEIGHTS = "weights.safetensors"
 
 
 def write_export(
-    folder: Path, manifest: dict[str, Any], network: nn.Module, card: str, parts: dict[str, list[Any]]
+    folder: Path, manifest: dict[str, Any], weights: dict[str, Tensor], card: str, parts: dict[str, list[Any]]
 ) -> None:
     """`parts` names subfolders, each with the configs and tokenizers to save in it. They never change within a run.
 
     The manifest is written last, so a folder that has one is whole.
     """
     for name, members in parts.items():
-        if not (folder / MANIFEST).exists() or not (folder / name).exists():
+        if (folder / MANIFEST).exists() and (folder / name).exists():
+            continue
+        if name == ".":
+            for member in members:
+                member.save_pretrained(folder)
+        else:
             shutil.rmtree(folder / name, ignore_errors=True)
             with replacing(folder / name) as partial:
                 for member in members:
                     member.save_pretrained(partial)
     with replacing(folder / WEIGHTS) as partial:
-        save_file(
-            {key: value.to("cpu", copy=True).contiguous() for key, value in network.state_dict().items()}, partial
-        )
+        save_file({key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}, partial)
     write_text(folder / "README.md", card)
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
 

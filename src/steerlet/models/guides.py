@@ -3,13 +3,15 @@
 import os
 
 from steerlet.errors import UserError
+from steerlet.models.attribute import Attribute
 from steerlet.models.energy import Energy
 from steerlet.models.export import find_export, read_manifest
 
-_KINDS = {Energy.kind: Energy}
+Guide = Energy | Attribute
+_KINDS: dict[str, type[Guide]] = {Energy.kind: Energy, Attribute.kind: Attribute}
 
 
-def load(name: str | os.PathLike[str], *, device: str | None = None, trust_remote_code: bool = False) -> Energy:
+def load(name: str | os.PathLike[str], *, device: str | None = None, trust_remote_code: bool = False) -> Guide:
     """Load a trained guide.
 
     Args:
@@ -20,6 +22,8 @@ def load(name: str | os.PathLike[str], *, device: str | None = None, trust_remot
     folder = find_export(name)
     manifest = read_manifest(folder)
     kind = str(manifest.get("kind"))
+    if kind == "language_model":
+        raise UserError(f"{name} is a language model, not a guide. Give it with --lm.")
     if kind not in _KINDS:
         raise UserError(
             f"{folder} holds a guide of kind {kind!r}; this steerlet knows {', '.join(_KINDS)}. Upgrade it."

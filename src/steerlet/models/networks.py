@@ -94,7 +94,7 @@ class LightEnergy(nn.Module):
         super().__init__()
         self.lm = lm
         self.tokens = lm.tokens
-        state_width = lm.model.get_output_embeddings().weight.shape[1]
+        state_width = lm.width
         # LMs have a few state dimensions that dwarf the rest, so the state is squashed before it is normalised.
         self.norm = nn.LayerNorm(state_width)
         self.from_state = nn.Linear(state_width, width)

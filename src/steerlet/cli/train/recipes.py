@@ -10,10 +10,14 @@ from lightning.pytorch import Callback
 from steerlet.callbacks.negatives import Negatives
 from steerlet.callbacks.samples import SampleTable
 from steerlet.datamodules.base import CorpusDataModule
+from steerlet.datamodules.labelled import LabelledDataModule
+from steerlet.datamodules.texts import TextDataModule
 from steerlet.datamodules.windows import WindowDataModule
 from steerlet.keys import integer
+from steerlet.lightning_modules.attribute import AttributeHead
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lightning_modules.energy import ResidualEnergy
+from steerlet.lightning_modules.language_model import LanguageModel
 
 if TYPE_CHECKING:
     from steerlet.cli.train.settings import Settings
@@ -29,16 +33,32 @@ class Recipe:
     data: type[CorpusDataModule]
     callbacks: dict[str, Callable[..., Callback]]
     connect: Callable[[Any, Any, dict[str, Any]], None]
+    usage: str  # The flags of `generate` that use a run's folder
 
 
 def _connect_energy(module: ResidualEnergy, data: WindowDataModule, callbacks: dict[str, Any]) -> None:
     module.set_task(data.prefix_tokens, data.continuation_tokens, callbacks["negatives"].sampling)
 
 
+def _connect_attribute(module: AttributeHead, data: LabelledDataModule, callbacks: dict[str, Any]) -> None:
+    module.set_task(data.label_counts, data.max_tokens)
+    data.lm = module.lm
+
+
+def _connect_language_model(module: LanguageModel, data: TextDataModule, callbacks: dict[str, Any]) -> None:
+    module.set_task(data.max_tokens)
+
+
 RECIPES = {
     "energy": Recipe(
-        ResidualEnergy, WindowDataModule, {"negatives": Negatives, "samples": SampleTable}, _connect_energy
+        ResidualEnergy,
+        WindowDataModule,
+        {"negatives": Negatives, "samples": SampleTable},
+        _connect_energy,
+        "--energy {}",
     ),
+    "attribute": Recipe(AttributeHead, LabelledDataModule, {}, _connect_attribute, "--attribute {}:LABEL"),
+    "language_model": Recipe(LanguageModel, TextDataModule, {}, _connect_language_model, "--lm {}"),
 }
 
 

@@ -10,7 +10,7 @@ from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder, Saved
 from steerlet.cli.train import changes, summary
 from steerlet.cli.train.ranks import end_children, is_first_rank
-from steerlet.cli.train.recipes import build_data, build_module
+from steerlet.cli.train.recipes import RECIPES, build_data, build_module
 from steerlet.cli.train.settings import Settings
 from steerlet.cli.train.trainer import Rig, build_rig
 from steerlet.console import notice
@@ -82,7 +82,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
                 notice(f"Changed, but no step is left to apply it to: {change}.")
             notice(f"The run in {folder.path} is finished, at step {saved.step}. More --trainer.max_steps extend it.")
             if is_first_rank():
-                summary.show(folder, folder.read_results() or {}, [])
+                summary.show(folder, RECIPES[settings.recipe].usage, folder.read_results() or {}, [])
             return
 
     module, callbacks = build_module(settings, data)
@@ -90,6 +90,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     if saved:
         check_against(saved)
         _check_shapes(module, saved)
+    module.place(rig.trainer.strategy.root_device)
     data.prepare(module.tokens)
     rig.add(list(callbacks.values()))
     rig.clock.plan(rig.trainer, module, data)
@@ -105,7 +106,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     try:
         rig.wandb.start(settings.values)
         rig.trainer.fit(module, datamodule=data, ckpt_path=saved.path if saved else None, weights_only=True)
-        _finish(rig, module, data, folder, callbacks.get("samples"))
+        _finish(rig, module, data, folder, RECIPES[settings.recipe].usage, callbacks.get("samples"))
         exit_code = 0
     except BaseException as error:
         exit_code = getattr(error, "exit_code", 1)
@@ -128,7 +129,7 @@ def _check_shapes(module: GuideModule, saved: Saved) -> None:
         )
 
 
-def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFolder, samples: Any) -> None:
+def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFolder, usage: str, samples: Any) -> None:
     trainer = rig.trainer
     results: dict[str, Any] = {"data": data.corpus.name, "step": trainer.global_step, "best_step": trainer.global_step}
     if folder.best.exists():
@@ -141,6 +142,9 @@ def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFo
         results["test"] = held_out_metrics(trainer, "test")
     if not trainer.is_global_zero:
         return
+    results.update(module.tables)
+    for name, rows in module.tables.items():
+        rig.wandb.log_table(name, rows, trainer.global_step)
     results["skipped"] = dict(+data.tally)
     if data.streaming and results["skipped"]:
         notice(f"In what was streamed: {describe(data.tally)}.")
@@ -148,4 +152,4 @@ def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFo
     write_json(folder.results, results)
     rig.wandb.log_artifact(folder.export)
     module.to(trainer.strategy.root_device).eval()
-    summary.show(folder, results, samples.rows(module, data) if samples else [])
+    summary.show(folder, usage, results, samples.rows(module, data) if samples else [])

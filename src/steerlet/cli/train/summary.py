@@ -5,7 +5,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from steerlet.callbacks.run_folder import RunFolder
@@ -14,7 +14,7 @@ from steerlet.console import printable
 _PREFIX_CHARACTERS = 160
 
 
-def show(folder: RunFolder, results: dict[str, Any], samples: list[dict[str, str]]) -> None:
+def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[dict[str, str]]) -> None:
     console = Console(highlight=False)
     for row in samples:
         table = Table(show_header=False, box=box.SIMPLE)
@@ -27,4 +27,9 @@ def show(folder: RunFolder, results: dict[str, Any], samples: list[dict[str, str
         for name in results[splits[0]]:
             table.add_row(name, *(f"{results[split][name]:{'.0f' if name == 'rows' else '.3f'}}" for split in splits))
         console.print(table)
-    print(f'Try it: steerlet generate --energy {shlex.quote(str(folder.path))} --prompt "Some text"')
+    if confusion := results.get("confusion"):
+        table = Table(*(Column(Text(printable(name))) for name in confusion[0]), box=box.SIMPLE)
+        for counts in confusion:
+            table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
+        console.print(table)
+    print(f'Try it: steerlet generate {usage.format(shlex.quote(str(folder.path)))} --prompt "Some text"')

@@ -1,0 +1,105 @@
+"""Labelled texts, as the frozen LM's pooled features. They are computed once, and kept in the cache."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from steerlet.data.default import Reviews
+from steerlet.data.documents import Document, Tally
+from steerlet.datamodules.base import CorpusDataModule
+from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.order import Example
+from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.lm.frozen import FrozenLM
+from steerlet.models.attribute import pooled_features
+
+MAX_LABELS = 1000
+_TEXTS_AT_ONCE = 512
+_TEXTS_FOR_MOMENTS = 4096
+
+
+class LabelledDataModule(CorpusDataModule):
+    noun = "labelled texts"
+    default = Reviews()
+    lm: FrozenLM
+
+    def __init__(self, max_tokens: int = 128, **kwargs: Any) -> None:
+        """The labelled texts.
+
+        Args:
+            max_tokens: A head reads a text's first so many tokens.
+        """
+        require_at_least(1, "data", max_tokens=max_tokens)
+        if kwargs.pop("streaming", None):
+            raise UserError("labelled texts are not streamed, as their features are cached. Use --data.max_documents.")
+        super().__init__(streaming=False, **kwargs)
+        self.max_tokens = max_tokens
+        self.features = {"label": datasets.Value("int32"), "features": datasets.List(datasets.Value("float32"))}
+        self.label_counts = self._count_labels()
+
+    def _count_labels(self) -> dict[str, int]:
+        """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
+        found = {}
+        for split, shards in self.corpus.splits.items():
+            found[split] = Counter[str]()
+            for document in islice(self.corpus.documents(shards, Tally()), self.max_documents):
+                found[split].update(filter(None, [document.label]))
+                if len(found[split]) > MAX_LABELS:
+                    raise DataError(f"{self.corpus.name} has over {MAX_LABELS:,} labels. Check --data.label_column.")
+        counts = dict(sorted(found["train"].items()))
+        if len(counts) < 2:
+            cut = (
+                " If they are sorted by label, raise --data.max_documents."
+                if found["train"].total() == self.max_documents
+                else ""
+            )
+            raise DataError(
+                f"a head needs two labels or more, and the training rows of {self.corpus.name} have "
+                f"{f'only {next(iter(counts))!r}' if counts else 'none'}. Check --data.label_column.{cut}"
+            )
+        for split, labels in found.items():
+            if unknown := sorted(labels.keys() - counts.keys()):
+                raise DataError(
+                    f"the {split} rows of {self.corpus.name} have the label {unknown[0]!r}, which no training row has. "
+                    f"Mend its spelling, or move such rows. The training labels are: {', '.join(counts)}."
+                )
+        return counts
+
+    def cut_settings(self) -> dict[str, Any]:
+        lm = {"lm": self.lm.fingerprint, "dtype": str(self.lm.model.dtype)}
+        return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts)}
+
+    def mend_too_short(self) -> str:
+        return "Give rows that have both a text and a label."
+
+    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+        index = {label: number for number, label in enumerate(self.label_counts)}
+        remaining = iter(documents)
+        while some := list(islice(remaining, _TEXTS_AT_ONCE)):
+            labelled = [document for document in some if document.label]
+            texts = self.tokens.encode([document.text for document in labelled])
+            tally["rows with no label skipped"] += len(some) - len(labelled)
+            tally[f"texts cut to their first {self.max_tokens} tokens"] += sum(
+                len(ids) > self.max_tokens for ids in texts
+            )
+            features: Any = pooled_features(self.lm, texts, self.max_tokens).cpu().numpy() if texts else []
+            for document, row in zip(labelled, features, strict=True):
+                identity = document.identity()
+                yield {"id": identity, "document": identity, "label": index[document.label or ""], "features": row}
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return {
+            "features": torch.from_numpy(np.array([example["features"] for example in examples], np.float32)),
+            "labels": torch.tensor([int(example["label"]) for example in examples]),
+        }
+
+    def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The standard deviation and mean of each feature, over training texts."""
+        block = next(self._blocks(None))
+        features = self.collate([block.examples[int(row)] for row in block.order[:_TEXTS_FOR_MOMENTS]])["features"]
+        return torch.std_mean(features, dim=0, correction=0)

@@ -1,0 +1,100 @@
+"""PPLM's discriminator: one linear layer, trained on cached features."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from steerlet.errors import UserError, require_at_least
+from steerlet.evaluation.classification import classification_metrics, confusion_rows
+from steerlet.evaluation.held_out import HeldOut
+from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.frozen import load_lm
+from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.attribute import Attribute, AttributeSpec
+
+
+class AttributeHead(GuideModule):
+    """An LM's features differ in scale by orders of magnitude, so the layer learns on standardised ones. The export
+    folds that into the weights, and is a plain linear layer again.
+    """
+
+    default_lr = 2e-3
+    mean: Tensor
+    scale: Tensor
+    weights: Tensor
+
+    def __init__(
+        self,
+        lm: str = DEFAULT_LM,
+        class_weights: Literal["balanced"] | dict[str, float] | None = None,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The LM and its head.
+
+        Args:
+            lm: The frozen causal LM: a Hugging Face id or a folder. The head will steer this LM alone.
+            class_weights: `balanced` makes every label count alike in the loss. Or give some, as in {toxic: 3}.
+            trust_remote_code: Let code that comes with the model run.
+        """
+        super().__init__(**kwargs)
+        self.lm = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
+        self.tokens, self.class_weights = self.lm.tokens, class_weights
+        self.held_out = HeldOut(lambda values: classification_metrics(values, self.weights))
+        self.register_buffer("mean", torch.zeros(self.lm.width))
+        self.register_buffer("scale", torch.ones(self.lm.width))
+
+    def set_task(self, label_counts: dict[str, int], max_tokens: int) -> None:
+        self.lm.check_room(len(self.tokens.start), max_tokens, "a text's start", "Lower --data.max_tokens.")
+        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, list(label_counts), self.lm.width, max_tokens)
+        self.head = nn.Linear(self.lm.width, len(label_counts))
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        counts, weights = torch.tensor(list(label_counts.values())), torch.ones(len(label_counts))
+        if isinstance(self.class_weights, dict):
+            for label, weight in self.class_weights.items():
+                require_at_least(0, "model", class_weights=weight)
+                weights[self.guide().index(str(label))] = weight
+        elif self.class_weights:
+            weights = 1 / counts
+        if not weights.any():
+            raise UserError("model.class_weights are all 0, which leaves nothing to learn.")
+        self.register_buffer("weights", weights * counts.sum() / (weights * counts).sum(), persistent=False)
+
+    def guide(self) -> Attribute:
+        plain = nn.Linear(self.lm.width, len(self.spec.labels))
+        weight = self.head.weight.detach() / self.scale
+        plain.load_state_dict({"weight": weight, "bias": self.head.bias.detach() - weight @ self.mean})
+        return Attribute(plain, self.spec, self.lm)
+
+    def export(self, folder: Path, training: dict[str, Any]) -> None:
+        self.guide().save(folder, training)
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
+
+    def place(self, device: torch.device) -> None:
+        self.lm.to(device)
+
+    def on_fit_start(self) -> None:
+        if self.global_step == 0:
+            deviation, mean = self.trainer.datamodule.moments()  # type: ignore[attr-defined]
+            self.mean.copy_(mean)
+            self.scale.copy_(deviation.clamp(min=0.1 * float(deviation.median()) + 1e-6))
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        return self.head((batch["features"] - self.mean) / self.scale).float()
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        logits, labels = self(batch), batch["labels"]
+        # The weights have a mean of 1 over the corpus. Dividing by a batch's own would make ranks count unequally.
+        loss = nn.functional.cross_entropy(logits, labels, self.weights, reduction="none").mean()
+        return {"loss": loss, "accuracy": (logits.argmax(-1) == labels).float().mean()}
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.held_out.update(batch["rows"], torch.cat([self(batch), batch["labels"][:, None]], dim=1))
+
+    def on_test_end(self) -> None:
+        self.tables["confusion"] = confusion_rows(self.held_out.gathered, self.spec.labels)

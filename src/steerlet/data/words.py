@@ -1,0 +1,47 @@
+"""Word lists: a file with a word or phrase on each line, or a built-in topic."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from steerlet.data.lines import read_utf8_lines
+from steerlet.errors import DataError
+
+_TOPICS = Path(__file__).parent / "topics"
+MAX_WORDS = 100_000
+
+
+@dataclass(frozen=True)
+class WordList:
+    name: str
+    words: tuple[str, ...]
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Finds the list's words in a text, in any case."""
+        longest_first = sorted(self.words, key=len, reverse=True)
+        return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.IGNORECASE)
+
+
+def topics() -> list[str]:
+    return sorted(path.stem for path in _TOPICS.glob("*.txt"))
+
+
+def read_words(name: str) -> WordList:
+    """Commas, semicolons and tabs separate words too, and a line that starts with # is a comment."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name.casefold() not in topics():
+            raise DataError(f"{name} is no file and no built-in topic. The topics are: {', '.join(topics())}.")
+        path = _TOPICS / f"{name.casefold()}.txt"
+    words: dict[str, None] = {}
+    for line in read_utf8_lines(path):
+        if not line.lstrip().startswith("#"):
+            words.update((" ".join(word.strip(' "').split()), None) for word in re.split(r"[,;\t]", line))
+        if len(words) > MAX_WORDS + 1:
+            raise DataError(f"{path} has more than {MAX_WORDS:,} words, which is the most that a list may hold.")
+    words.pop("", None)
+    if not words:
+        raise DataError(f"{path} holds no words. Write one on each line.")
+    return WordList(path.stem, tuple(words))

@@ -1,0 +1,1 @@
+"""Guides that change the next-token distribution: PPLM, and weighted decoding."""

@@ -1,0 +1,105 @@
+"""What steering aims at: classes of heads, and word lists. A negative weight steers away.
+
+Each is a loss for the gradient, and a score for ranking finished candidates.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steerlet.console import notice
+from steerlet.data.words import WordList
+from steerlet.errors import UserError
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.attribute import Attribute
+
+
+def _log_mass(log_p: Tensor, members: Tensor, weight: float) -> Tensor:
+    """log Σ p over the members, or over all the others for a negative weight."""
+    if weight >= 0:
+        return log_p.index_select(-1, members).logsumexp(-1)
+    return log_p.index_fill(-1, members, -torch.inf).logsumexp(-1)
+
+
+@dataclass(frozen=True)
+class Bag:
+    listed: WordList
+    ids: Tensor
+    weight: float
+
+    @classmethod
+    def of(cls, listed: WordList, weight: float, lm: FrozenLM) -> "Bag":
+        """Each word is encoded as it is after another word, with its leading space."""
+        lead, *encoded = lm.tokens.encode(["the", *(f"the {word}" for word in listed.words)])
+        unknown = lm.tokens.tokenizer.unk_token_id
+        usable = {
+            word: ids[-1]
+            for word, ids in zip(listed.words, encoded, strict=True)
+            if ids[:-1] == lead and ids[-1] != unknown
+        }
+        if not usable:
+            raise UserError(f"no word of {listed.name} is a single token of {lm.name}. Add some short, common words.")
+        if longer := [word for word in listed.words if word not in usable]:
+            notice(
+                f"{len(longer)} of the {len(listed.words)} words of {listed.name} are not single tokens. They count "
+                f"in ranking but not in steering: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
+            )
+        return cls(listed, torch.tensor(sorted(set(usable.values())), device=lm.device), weight)
+
+
+@dataclass(frozen=True)
+class Bags:
+    members: Sequence[Bag]
+    kind: str = "words"
+
+    def loss(self, log_p: Tensor) -> Tensor:
+        """−log Σ_{w in bag} p(w), for each row."""
+        return -torch.stack([abs(bag.weight) * _log_mass(log_p, bag.ids, bag.weight) for bag in self.members]).sum(0)
+
+    def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """log(1 + the number of different words used), so that repeating one earns nothing."""
+
+        def score(text: str) -> float:
+            return sum(b.weight * math.log1p(len(set(b.listed.pattern.findall(text.lower())))) for b in self.members)
+
+        return torch.tensor(
+            [
+                [score(tokens.decode(ids, prompt)) for ids in group]
+                for prompt, group in zip(prompts, continuations, strict=True)
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    attribute: Attribute
+    label: int
+    weight: float
+
+    def log_likelihood(self, features: Tensor) -> Tensor:
+        label = torch.tensor([self.label], device=features.device)
+        return _log_mass(self.attribute.head(features).log_softmax(-1), label, self.weight)
+
+
+@dataclass(frozen=True)
+class Targets:
+    members: Sequence[Target]
+    kind: str = "attribute"
+
+    def loss(self, features: Tensor) -> Tensor:
+        """Cross-entropy to each target class, or to all the others."""
+        return -torch.stack([abs(target.weight) * target.log_likelihood(features) for target in self.members]).sum(0)
+
+    def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """The log-likelihood of the targets, given the prompt and its continuation together."""
+        lm = self.members[0].attribute.lm
+        texts = [
+            prompt + [i for i in ids if i not in lm.stops]
+            for prompt, group in zip(prompts, continuations, strict=True)
+            for ids in group
+        ]
+        return -self.loss(lm.pool([tokens.context(ids) for ids in texts])).view(len(prompts), -1)

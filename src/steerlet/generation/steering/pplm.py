@@ -1,0 +1,105 @@
+"""PPLM (Dathathri et al., ICLR 2020, arXiv 1912.02164): gradient steps on the LM's cache, before each token.
+
+Rows never mix: every loss, norm and step size is a row's own, so a sample does not depend on its neighbours. Δ is added
+to the steered cache in place, and each iteration's graph is freed before the next, so memory does not grow with them.
+"""
+
+import torch
+from torch import Tensor
+
+from steerlet.generation.steering.budget import Budget, kl
+from steerlet.generation.steering.goals import Bags, Targets
+from steerlet.generation.steering.plain import PlainRows
+from steerlet.generation.steering.settings import Pplm
+from steerlet.generation.steering.steps import CalibratedSteps, FixedSteps, per_row
+from steerlet.lm.linear import FrozenLinear
+
+
+class PplmBranches:
+    def __init__(
+        self,
+        rows: PlainRows,
+        embeddings: FrozenLinear | None,
+        bags: Bags,
+        targets: Targets,
+        settings: Pplm,
+        strength: float,
+        temperature: float,
+    ) -> None:
+        self.rows, self.embeddings, self.bags, self.targets = rows, embeddings, bags, targets
+        self.settings, self.temperature = settings, temperature
+        self.steered = rows.cache.clone()
+        self.written = 0
+        self.budget: Budget | None = None
+        self.steps: FixedSteps | CalibratedSteps
+        if settings.stepsize is None:
+            self.budget = Budget(strength, len(rows.last), rows.last.device)
+            self.steps = CalibratedSteps(self.budget.nats, settings.num_iterations)
+        else:
+            self.steps = FixedSteps(settings.stepsize, settings.gamma, keeps_largest_norm=not targets.members)
+
+    def step(self, tokens: Tensor) -> None:
+        self.rows.last = tokens
+        self.written += 1
+
+    def _window(self) -> Tensor | None:
+        """The factor of each position's gradient, shaped to multiply a layer of the cache."""
+        size, lengths = self.settings.window_length, self.steered.lengths[:, None]
+        if not size:
+            return None
+        start = lengths - size if self.settings.window_side == "last" else 0
+        place = torch.arange(self.steered.longest, device=lengths.device) - start
+        inside = (place >= 0) & (place < size)
+        factor = inside * ((place + 1) / size if self.settings.decay else 1.0)
+        return torch.where(lengths > size, factor, 1.0)[:, None, :, None]
+
+    def _pooled(self, states: Tensor, log_p: Tensor) -> Tensor:
+        """(Σ plain states before x + h + h⁺) / (L + 1 + horizon), where h⁺ follows the expected embedding pᵀE."""
+        assert self.embeddings is not None
+        horizon = self.settings.horizon_length
+        expected = self.embeddings(log_p.exp().to(states.dtype))[:, None].expand(-1, horizon, -1)
+        ahead, _ = self.rows.cache.run(expected, in_sequence=True)
+        total = self.rows.sum_before + states[:, 0].detach() + ahead.float().sum(1)
+        return total / (self.rows.cache.lengths[:, None] + horizon)
+
+    def _descend(self, embedded: Tensor, plain: Tensor, window: Tensor | None) -> None:
+        layers = self.steered.filled()
+        with torch.enable_grad():
+            past = [layer.detach().requires_grad_() for layer in layers]
+            states, _ = self.steered.run(embedded, past)
+            log_p = self.rows.log_probs(states)
+            loss = self.settings.kl_scale * kl(log_p, plain)
+            need = torch.ones_like(loss)
+            if self.targets.members:
+                shortfall = self.targets.loss(self._pooled(states, log_p))
+                loss = loss + shortfall
+                need = need if self.bags.members else -(-shortfall.detach()).expm1()
+            if self.bags.members:
+                loss = loss + self.bags.loss(log_p)
+            gradients = torch.autograd.grad(loss.sum(), past)
+        if window is not None:
+            gradients = tuple(gradient.mul_(window) for gradient in gradients)
+        norms = torch.stack([torch.linalg.vector_norm(g, dim=(0, 2, 3, 4), dtype=torch.float32) for g in gradients])
+        sizes = self.steps.sizes(norms, log_p.detach(), need)
+        for layer, gradient, size in zip(layers, gradients, sizes, strict=True):
+            layer.addcmul_(gradient, per_row(size), value=-1)
+
+    def logits(self) -> Tensor:
+        embedded, plain = self.rows.embedded(), self.rows.advance()
+        if self.written < self.settings.grad_length and self.steered.longest:
+            window = self._window()
+            for _ in range(self.settings.num_iterations):
+                self._descend(embedded, plain, window)
+        states, fresh = self.steered.run(embedded)
+        self.steered.append(fresh)
+        log_p, share = self.rows.log_probs(states), self.settings.gm_scale
+        if self.budget is None:
+            # p^gm · p₀^(1 − gm), where only p is to feel the temperature that the sampler divides by.
+            return share * log_p + (1 - share) * self.temperature * plain
+        self.steps.observe(log_p)
+        fused, afforded = self.budget.spend(plain, log_p - plain, share)
+        # Δ shrinks as the fusion had to, or it would pile up until the steered cache means nothing.
+        kept = per_row(afforded / share if share else afforded)
+        for steered, original in zip(self.steered.filled(), self.rows.cache.filled(), strict=True):
+            steered.lerp_(original, (1 - kept).to(steered.dtype))
+        return fused

@@ -1,0 +1,44 @@
+"""PPLM's own settings, under the authors' names and with their defaults. They import no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from steerlet.errors import UserError, require_at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pplm:
+    """PPLM's own settings.
+
+    Args:
+        stepsize: The authors' fixed step (their default is 0.02). Giving it turns the automatic strength off.
+        num_iterations: Gradient steps for each token.
+        gamma: The power of the gradient's norm that a fixed step is divided by.
+        kl_scale: The weight of KL(steered ‖ plain) in the loss.
+        gm_scale: The steered distribution's share in the fusion. Under a strength, its largest share.
+        window_length: Update only this many positions of the cache; 0 is all.
+        window_side: Those are the most recent, as in the paper, or the first, as in the authors' program.
+        decay: Scale the window's positions from 1/length up to 1.
+        horizon_length: How many times a head looks ahead.
+        grad_length: Take gradient steps only for this many tokens.
+    """
+
+    stepsize: float | None = None
+    num_iterations: int = 3
+    gamma: float = 1.5
+    kl_scale: float = 0.01
+    gm_scale: float = 0.9
+    window_length: int = 0
+    window_side: Literal["last", "first"] = "last"
+    decay: bool = False
+    horizon_length: int = 1
+    grad_length: int = 10_000
+
+    def __post_init__(self) -> None:
+        names = ("stepsize", "num_iterations", "gamma", "kl_scale", "gm_scale", "window_length", "grad_length")
+        require_at_least(0, "pplm", **{name: getattr(self, name) for name in names})
+        require_at_least(1, "pplm", horizon_length=self.horizon_length)
+        if self.gm_scale > 1:
+            raise UserError(f"pplm.gm_scale is {self.gm_scale}, but must be between 0 and 1.")
+        if self.window_side not in ("last", "first"):
+            raise UserError(f"pplm.window_side is {self.window_side!r}, but must be last or first.")

@@ -1,0 +1,240 @@
+"""PPLM and weighted decoding, against the authors' traces and a plain one-at-a-time version."""
+
+import json
+import os
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import tiny
+import torch
+from plain_pplm import plain_pplm
+
+import steerlet
+from steerlet import Pplm
+from steerlet.data.words import WordList, read_words, topics
+from steerlet.generation.diversity import is_varied
+from steerlet.generation.generate import Writer
+from steerlet.generation.steering.budget import NATS_PER_STRENGTH
+from steerlet.lm.frozen import FrozenLM
+from steerlet.models.attribute import Attribute, AttributeSpec, pooled_features
+
+TRACES = json.loads((Path(__file__).parent / "pplm_traces.json").read_text())
+WORDS, OTHER_WORDS = WordList("words", ("the", "a")), WordList("other", ("in", "on", "at", "The"))
+PROMPTS = ["The mayor denied the old mill", "", "Police", "A"]
+
+
+def sine_head(lm, scale=0.05):
+    head = torch.nn.Linear(lm.width, 3)
+    weight = scale * torch.sin(torch.arange(1, 4)[:, None] * torch.arange(1, lm.width + 1).float())
+    head.load_state_dict({"weight": weight, "bias": torch.zeros(3)})
+    return Attribute(head, AttributeSpec(lm.name, lm.fingerprint, ["0", "1", "2"], lm.width, 64), lm)
+
+
+def greedy_distributions(lm, prompts, tokens, temperature=1.0, **guides):
+    """The distribution that the sampler is given at each position, as [prompts, tokens, vocabulary]."""
+    steerer = Writer(lm=lm, temperature=temperature, **guides).steerer
+    found = []
+    with lm.running():
+        branches = steerer([lm.tokens.context(ids) for ids in lm.tokens.encode(prompts)]).branch(1, tokens)
+        for _ in range(tokens):
+            found.append((branches.logits() / temperature).softmax(-1))
+            branches.step(found[-1].argmax(-1))
+    return torch.stack(found, dim=1)
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama"])
+def lm(models, request):
+    return steerlet.load_lm(models[request.param], device="cpu")
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        try:
+            return steerlet.load_lm(TRACES[0]["model"], device="cpu")
+        except steerlet.UserError:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip("distilgpt2 cannot be downloaded")
+
+
+@pytest.mark.parametrize("case", TRACES, ids=lambda case: case["name"])
+def test_the_authors_traces(distilgpt2, case):
+    settings = dict(case["settings"])
+    top_k, temperature = settings.pop("top_k"), settings.pop("temperature")
+    guides = {
+        "words": [WordList("bag", tuple(bag)) for bag in case["bags"]],
+        "attribute": [] if case["target_class"] is None else [(sine_head(distilgpt2), str(case["target_class"]))],
+        "pplm": Pplm(**settings, window_side="first"),
+    }
+    top = greedy_distributions(distilgpt2, [case["prompt"]], len(case["greedy_ids"]), temperature, **guides)[0].topk(
+        top_k
+    )
+    assert top.indices[:, 0].tolist() == case["greedy_ids"]
+    assert top.indices[:, :5].tolist() == [step["ids"] for step in case["top5"]]
+    expected = torch.tensor([step["probs"] for step in case["top5"]])
+    torch.testing.assert_close((top.values / top.values.sum(-1, keepdim=True))[:, :5], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("bags", "heads", "changes"),
+    [
+        ([(WORDS, 1)], [], {}),
+        ([(WORDS, 2), (OTHER_WORDS, -1)], [], {"window_length": 3, "decay": True, "kl_scale": 0.5}),
+        ([], [(2, 1)], {"horizon_length": 3, "gamma": 1.0}),
+        ([(WORDS, 0.5)], [(0, -2), (1, 1)], {"window_length": 2, "window_side": "first", "grad_length": 3}),
+    ],
+)
+def test_a_batch_of_unequal_prompts_equals_the_plain_version(lm, bags, heads, changes):
+    head, prompts, settings = sine_head(lm, 0.5), ["The mayor denied the old mill", "A"], Pplm(stepsize=0.1, **changes)
+    guides = {"words": bags, "attribute": [(head, str(label), weight) for label, weight in heads]}
+    found = greedy_distributions(lm, prompts, 5, 0.8, pplm=settings, **guides)
+    assert (found - greedy_distributions(lm, prompts, 5, 0.8, pplm=Pplm(stepsize=0), **guides)).abs().max() > 0.01
+    ids = [(bag.ids.tolist(), bag.weight) for bag in Writer(lm=lm, **guides).guides.bags.members]
+    for prompt, row in zip(lm.tokens.encode(prompts), found, strict=True):
+        seen = []
+
+        def choose(p, seen=seen):
+            seen.append(p)
+            return int(p.argmax())
+
+        plain_pplm(lm.model, lm.tokens.context(prompt), 5, settings, choose, ids, [(head.head, *h) for h in heads], 0.8)
+        torch.testing.assert_close(row, torch.stack(seen), atol=3e-4, rtol=0)
+
+
+@pytest.fixture(params=["words", "head", "weighted words", "weighted head"])
+def guide(lm, request):
+    chosen = {"words": WORDS} if "words" in request.param else {"attribute": (sine_head(lm, 0.5), "2")}
+    return {**chosen, **({"method": "weighted"} if "weighted" in request.param else {})}
+
+
+def test_strength_zero_is_the_plain_lm(lm, guide):
+    plain, off, on = (
+        [sample.token_ids for sample in steerlet.generate(PROMPTS, lm=lm, samples=2, max_new_tokens=8, **given)]
+        for given in ({}, {**guide, "strength": 0}, guide)
+    )
+    assert plain == off != on
+
+
+def test_batched_equals_single_with_empty_and_one_token_prompts(lm, guide):
+    batched, single = (
+        steerlet.generate(PROMPTS, lm=lm, samples=2, max_new_tokens=6, batch_size=size, **guide) for size in (64, 1)
+    )
+    assert [sample.token_ids for sample in batched] == [sample.token_ids for sample in single]
+
+
+def test_a_strength_is_a_budget_of_kl_that_is_kept_and_used(lm, guide):
+    for strength in (0.2, 1):
+        steered = greedy_distributions(lm, PROMPTS[:1], 12, strength=strength, **guide)[0]
+        text = torch.tensor([lm.tokens.context(lm.tokens.encode(PROMPTS[:1])[0]) + steered.argmax(-1).tolist()])
+        plain = lm.model(text).logits[0, -13:-1].log_softmax(-1)
+        spent = (steered * (steered.log() - plain)).nansum(-1).cumsum(0)
+        allowed = strength * NATS_PER_STRENGTH * torch.arange(1, 13)
+        assert (spent <= allowed + 1e-3).all()
+        assert strength == 1 or spent[-1] > 0.2 * allowed[-1]
+
+
+def test_steering_raises_the_guides_score(lm, guide):
+    def score(strength):
+        options = {"samples": 48, "max_new_tokens": 12, "top_k": 0, "strength": strength}
+        return sum(sum(sample.scores.values()) for sample in steerlet.generate("The court", lm=lm, **guide, **options))
+
+    assert score(2) > score(0)
+
+
+@pytest.mark.parametrize("method", ["pplm", "weighted"])
+def test_a_negative_weight_steers_away(lm, method):
+    ids = Writer(lm=lm, words=WORDS).guides.bags.members[0].ids
+    toward, away = (
+        greedy_distributions(lm, PROMPTS[:1], 1, words=(WORDS, w), method=method)[0, 0, ids].sum() for w in (1, -1)
+    )
+    plain = lm.model(torch.tensor([[0, *lm.tokens.encode(PROMPTS[:1])[0]]])).logits[0, -1].softmax(-1)[ids].sum()
+    assert toward > plain > away
+
+
+def test_the_pooled_feature_is_the_same_in_training_and_in_generation(lm):
+    texts = lm.tokens.encode(PROMPTS)
+    stock = torch.cat(
+        [lm.model(torch.tensor([[0, *ids]]), output_hidden_states=True).hidden_states[-1].mean(1) for ids in texts]
+    )
+    for path in (lm, FrozenLM(lm.model, lm.tokens, lm.name, tuned=False)):
+        torch.testing.assert_close(pooled_features(path, texts, 64), stock, atol=1e-4, rtol=0)
+
+    # With all of the next token's probability on one token, PPLM's look-ahead is the feature of the longer text.
+    with lm.running():
+        branches = Writer(lm=lm, attribute=(sine_head(lm), "0")).steerer([[0, *ids] for ids in texts]).branch(1, 3)
+        branches.rows.advance()
+        certain = torch.nn.functional.one_hot(torch.tensor([7] * 4), lm.model.config.vocab_size).float().log()
+        ahead = branches._pooled((branches.rows.state_sum - branches.rows.sum_before)[:, None], certain)
+    torch.testing.assert_close(ahead, pooled_features(lm, [[*ids, 7] for ids in texts], 64), atol=1e-4, rtol=0)
+
+
+def test_ranking_keeps_the_best_candidate_that_is_not_repetitive(lm):
+    head = sine_head(lm, 0.5)
+
+    def best(count, min_dist):
+        options = {"strength": 0, "candidates": count, "min_dist": min_dist, "max_new_tokens": 12, "top_k": 3}
+        return steerlet.generate(PROMPTS * 3, lm=lm, attribute=(head, "1"), **options)
+
+    scores = [[sample.scores["attribute"] for sample in best(count, 0)] for count in (1, 4, 16)]
+    assert all(a <= b + 1e-5 and b <= c + 1e-5 for a, b, c in zip(*scores, strict=True))
+    assert sum(scores[0]) < sum(scores[2])
+    unfiltered, filtered = (sum(is_varied(sample.token_ids, 0.97) for sample in best(16, least)) for least in (0, 0.97))
+    assert unfiltered < filtered
+    sample = best(4, 0)[0]
+    text = lm.tokens.encode([sample.prompt])[0] + sample.token_ids
+    assert sample.scores["attribute"] == pytest.approx(head.log_probs([text])[0, 1].item(), abs=1e-4)
+
+
+def test_other_architectures_take_weighted_words_and_refuse_gradients(models):
+    own = steerlet.load_lm(models["gpt2"], device="cpu")
+    neox = FrozenLM(tiny.causal_model("gpt_neox", own.model.config.vocab_size), own.tokens, "neox")
+    assert steerlet.generate("A", lm=neox, words=WORDS, method="weighted", strength=9)[0].scores["words"] > 0
+    with pytest.raises(steerlet.UserError, match="--method weighted"):
+        steerlet.generate("A", lm=neox, words=WORDS)
+
+
+def test_word_lists_as_people_save_them(cli, models, tmp_path):
+    (tmp_path / "list.txt").write_bytes("# Places\r\n the \r\n\r\na, the\r\nzebra  crossing\r\n".encode("utf-16"))
+    assert read_words("list.txt").words == ("the", "a", "zebra crossing")
+    said = cli(
+        "generate", "--lm", models["gpt2"], "--prompt", "A", "--words", "list.txt:2", "--max_new_tokens", 3, "--json"
+    )
+    assert "1 of the 3 words" in said.err
+    assert "zebra crossing" in said.err
+    assert list(said.rows[0]["scores"]) == ["words"]
+    assert len(topics()) == 7
+    assert all(len(read_words(topic).words) >= 35 for topic in topics())
+
+
+def test_a_skeletons_sentences_stay_in_order_with_text_between(cli, models, tmp_path):
+    fixed = ["The mayor slept.", "Police came.", "The end."]
+    (tmp_path / "story.txt").write_text("\n".join(fixed))
+    (tmp_path / "list.txt").write_text("the\n")
+    args = ["--lm", models["gpt2"], "--skeleton", "story.txt", "--words", "list.txt", "--max_new_tokens", 5]
+    stories = cli("generate", *args, "--samples", 2, "--json").rows
+    for story in stories:
+        first, second = story["gaps"]
+        assert story["text"] == " ".join([fixed[0], first, fixed[1], second, fixed[2]])
+    assert stories[0]["gaps"] != stories[1]["gaps"]
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        (["--words", "wether"], "weather"),
+        (["--words", "long.txt"], "no word of long"),
+        (["--words", "empty.txt"], "holds no words"),
+        (["--words", "weather:nan"], "weight"),
+        (["--words", "weather", "--strength", "1", "--pplm.stepsize", "0.1"], "not both"),
+        (["--words", "weather", "--strength", "-1"], "strength"),
+        (["--words", "weather", "--pplm.gm_scale", "2"], "gm_scale"),
+        (["--strength", "2"], "nothing to steer"),
+    ],
+)
+def test_mistakes_exit_2(cli, models, tmp_path, args, told):
+    (tmp_path / "long.txt").write_text("zebra\n")
+    (tmp_path / "empty.txt").write_text("\n")
+    assert told in cli("generate", "--lm", models["gpt2"], "--prompt", "A", *args, code=2).err
