@@ -4,9 +4,12 @@ Every save holds the state at the end of an optimiser step. A signal handler onl
 the next step's end, so all of them save and stop together, whichever was signalled.
 """
 
+import logging
 import math
+import os
 import signal
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -17,7 +20,7 @@ from steerlet.callbacks.checkpoint_files import FORMAT_VERSION, HEADER
 from steerlet.callbacks.clock import Clock, ends_step, leave_signals_alone
 from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder
-from steerlet.console import notice
+from steerlet.console import log, notice
 from steerlet.errors import DataError, SteerletError, Stopped, UserError, require_at_least
 from steerlet.processes import STOP_SIGNALS
 
@@ -46,6 +49,9 @@ class Checkpoints(Callback):
         self.former_handlers: dict[int, Any] = {}
 
     def _flag(self, signum: int, _: FrameType | None) -> None:
+        if not self.signum and log.isEnabledFor(logging.WARNING):
+            with suppress(OSError):  # Not through logging, whose lock the interrupted code may hold.
+                os.write(2, b"Finishing this step and saving.\n")
         self.signum = self.signum or signum
 
     def _pooled(self, trainer: Trainer, *values: Any) -> list[int]:

@@ -41,10 +41,9 @@ class WindowDataModule(CorpusDataModule):
         return {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
 
     def mend_too_short(self) -> str:
-        return (
-            "Give longer documents, or lower --data.prefix_tokens. "
-            "If each .txt file is one document, add --data.text_unit file."
-        )
+        is_text = ".txt" in self.corpus.splits["train"][0].name.lower()
+        unit = " If each .txt file is one document, add --data.text_unit file." if is_text else ""
+        return f"Give longer documents, or lower --data.prefix_tokens.{unit}"
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         size = self.prefix_tokens + self.continuation_tokens
@@ -66,7 +65,7 @@ class WindowDataModule(CorpusDataModule):
                 for start in range(0, len(ids), size):
                     window = ids[start : start + size]
                     if len(window) < shortest:
-                        tally["tokens at documents' ends that fill no window unused"] += len(window) - len(ending)
+                        tally["tokens left over after documents' last windows"] += len(window) - len(ending)
                     else:
                         yield {"id": integer(key, start), "document": identity, "tokens": np.array(window, np.int32)}
 

@@ -27,6 +27,10 @@ def test_an_unknown_command_lists_the_others(cli):
     assert "generate" in cli("genrate", code=2).err
 
 
+def test_a_source_given_as_in_training_is_told_how_to_give_it(cli, corpus):
+    assert "with no flag" in cli("inspect", "--data.source", corpus, code=2).err
+
+
 def test_print_config_shows_every_group(cli):
     printed = cli("train", "--config", "smoke", "--print_config").out
     assert {"model", "data", "negatives", "checkpoint", "wandb", "trainer"} <= set(

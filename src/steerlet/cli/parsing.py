@@ -25,6 +25,9 @@ class Parser(ArgumentParser):
         known = list(self._option_string_actions)
         if "nrecognized" in message:
             for flag in (word.partition("=")[0] for word in message.split() if word.startswith("--")):
+                if flag == "--data.source":
+                    yield " Give the source by itself, with no flag."
+                    continue
                 close = [name for name in known if name.endswith(f".{flag.lstrip('-').rpartition('.')[2]}")]
                 for name in (close or difflib.get_close_matches(flag, known))[:1]:
                     yield f" Did you mean {name}?"

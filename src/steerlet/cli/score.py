@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import tee
+from textwrap import shorten
 
 from steerlet.cli.parsing import add_model_flags, add_source_flags, new_parser, open_source
 from steerlet.console import notice, printable
@@ -47,4 +48,4 @@ def command(args: list[str]) -> None:
         else:
             value = result.score
             told = " ".join(f"{k}={p:.3f}" for k, p in value.items()) if isinstance(value, dict) else f"{value:.4f}"
-            print(printable(f"{told}\t{' '.join((text or '')[:200].split())[:70]}"))
+            print(printable(f"{told}\t{shorten((text or '')[:200], 70, placeholder='…')}"))

@@ -58,7 +58,7 @@ def find_export(name: str | os.PathLike[str]) -> Path:
 
 def _download(name: str) -> Path:
     problem = f"{name} does not exist. Give a run folder, its export folder, or a Hub id"
-    if name.count("/") != 1 or Path(name).parent.exists():
+    if name.count("/") != 1 or Path(name).parent.exists() or name.startswith("runs/"):
         raise UserError(f"{problem}.")
     try:
         huggingface_hub.hf_hub_download(name, MANIFEST)  # Not gigabytes of some other model.

@@ -12,6 +12,7 @@ from steerlet.callbacks.run_folder import RunFolder
 from steerlet.console import printable
 
 _PREFIX_CHARACTERS = 160
+_FEW_ROWS = 10
 
 
 def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[dict[str, str]]) -> None:
@@ -27,6 +28,8 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         for name in results[splits[0]]:
             table.add_row(name, *(f"{results[split][name]:{'.0f' if name == 'rows' else '.3f'}}" for split in splits))
         console.print(table)
+        if results[splits[-1]]["rows"] < _FEW_ROWS:
+            print("With so few rows, these figures are mostly noise.")
     if confusion := results.get("confusion"):
         table = Table(*(Column(Text(printable(name))) for name in confusion[0]), box=box.SIMPLE)
         for counts in confusion:
