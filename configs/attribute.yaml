@@ -2,7 +2,7 @@
 # max_documents keeps 2 CPU cores within 45 minutes on a corpus of any size.
 recipe: attribute
 model:
-  weight_decay: 0.1
+  weight_decay: 3.0
 data:
   batch_size: 64
   max_documents: 10000
@@ -10,5 +10,5 @@ data:
   test_examples: 10000
 trainer:
   max_steps: 800
-  val_check_interval: 50
+  val_check_interval: 100
   log_every_n_steps: 10

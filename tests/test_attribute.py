@@ -40,6 +40,7 @@ def head_flags(models, tmp_path_factory):
     return {
         **given,
         "model.lr": 0.05,
+        "model.weight_decay": 0.1,
         "trainer.max_steps": 60,
         "trainer.val_check_interval": 20,
         "trainer.accelerator": "cpu",

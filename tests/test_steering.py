@@ -126,7 +126,7 @@ def test_batched_equals_single_with_empty_and_one_token_prompts(lm, guide):
 
 
 def test_a_strength_is_a_budget_of_kl_that_is_kept_and_used(lm, guide):
-    for strength in (0.2, 1):
+    for strength in (0.07, 1):
         steered = greedy_distributions(lm, PROMPTS[:1], 12, strength=strength, **guide)[0]
         text = torch.tensor([lm.tokens.context(lm.tokens.encode(PROMPTS[:1])[0]) + steered.argmax(-1).tolist()])
         plain = lm.model(text).logits[0, -13:-1].log_softmax(-1)

@@ -7,7 +7,7 @@ can wait out the inside of a word and then spend where there is a real choice.
 import torch
 from torch import Tensor
 
-NATS_PER_STRENGTH = 0.25
+NATS_PER_STRENGTH = 0.75
 _MOST_TOKENS_SAVED = 6
 _BISECTIONS = 8
 

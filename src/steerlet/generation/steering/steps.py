@@ -39,10 +39,9 @@ class CalibratedSteps:
 
     _FIRST_LENGTH = 0.02
     _MOST_GROWTH = 3.0
-    _SHARE = 1.0
 
     def __init__(self, nats: float, iterations: int) -> None:
-        self.goal = self._SHARE * nats / max(iterations, 1) ** 2
+        self.goal = nats / max(iterations, 1) ** 2
         self.length: Tensor | float = self._FIRST_LENGTH
         self.moved: Tensor | float = 0.0
         self.squares: Tensor | float = 0.0
