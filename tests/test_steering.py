@@ -141,7 +141,7 @@ def test_steering_raises_the_guides_score(lm, guide):
         options = {"samples": 48, "max_new_tokens": 12, "top_k": 0, "strength": strength}
         return sum(sum(sample.scores.values()) for sample in steerlet.generate("The court", lm=lm, **guide, **options))
 
-    assert score(2) > score(0)
+    assert score(2 / 3) > score(0)  # Half a nat a token. Far past that, a random LM is just scrambled.
 
 
 @pytest.mark.parametrize("method", ["pplm", "weighted"])
