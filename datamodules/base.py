@@ -27,7 +27,7 @@ from steerlet.lm.tokens import Tokens
 
 _MOST_INDEXED_BYTES = 2**27
 # A streamed held-out split is read until it has this many examples for each that is wanted, to span more documents.
-_HELD_OUT_SURPLUS = 4
+_HELD_OUT_SURPLUS = 2
 
 
 class CorpusDataModule(LightningDataModule):
@@ -42,7 +42,7 @@ class CorpusDataModule(LightningDataModule):
         source: str | None = None,
         batch_size: int = 8,
         streaming: bool | None = None,
-        shuffle_documents: int = 2048,
+        shuffle_documents: int = 256,
         reuse: int = 1,
         reuse_span: int = 960,
         validation_share: float = 0.05,

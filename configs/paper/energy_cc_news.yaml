@@ -13,6 +13,7 @@ data:
   source: vblagoje/cc_news
   streaming: true
   batch_size: 32  # 256 prefixes a step on 8 GPUs
+  shuffle_documents: 4096
   num_workers: 1
   validation_share: 0.005
   test_share: 0.005
