@@ -56,7 +56,8 @@ assert not {{"lightning", "wandb", "datasets"}} & set(sys.modules)
 
 
 def test_every_flag_in_the_docs_exists(cli):
-    known = set(re.findall(r"--[\w.]+", " ".join(cli(command, "--help").out for command in COMMANDS)))
+    commands = [*([command] for command in COMMANDS), *(["train", "--config", recipe] for recipe in RECIPES)]
+    known = set(re.findall(r"--[\w.]+", " ".join(cli(*command, "--help").out for command in commands)))
     for page in PAGES:
         assert set(re.findall(r"--[a-z]+\.\w+", page.read_text())) <= known, page
 
