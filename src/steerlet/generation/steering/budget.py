@@ -13,7 +13,7 @@ _BISECTIONS = 8
 
 
 def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return (log_p.exp() * (log_p - log_q)).sum(-1)
+    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
 
 
 class Budget:
@@ -21,20 +21,24 @@ class Budget:
         self.nats = strength * NATS_PER_STRENGTH
         self.saved = torch.zeros(rows, device=device)
 
-    def spend(self, plain: Tensor, direction: Tensor, most: float) -> tuple[Tensor, Tensor]:
+    def spend(self, plain: Tensor, direction: Tensor, most: Tensor | float) -> tuple[Tensor, Tensor]:
         """log q ∝ plain + λ · direction, and λ: the largest up to `most` that each row can pay KL(q ‖ plain) for."""
         allowed = (self.saved + self.nats).clamp(max=_MOST_TOKENS_SAVED * self.nats)
+        weights = torch.empty_like(plain)
 
-        def tilted(scale: Tensor) -> Tensor:
-            return torch.addcmul(plain, scale[:, None], direction).log_softmax(-1)
+        def spent(scale: Tensor) -> Tensor:
+            """KL = λ · E_q[direction] − log Z. It works in one buffer, since each pass is over the whole vocabulary."""
+            peak = torch.addcmul(plain, scale[:, None], direction, out=weights).amax(-1, keepdim=True)
+            total = weights.sub_(peak).exp_().sum(-1)
+            return scale * weights.mul_(direction).sum(-1) / total - total.log() - peak[:, 0]
 
         # KL grows with λ. The first trial is `most` itself, which a row that can afford it keeps.
-        low, high = torch.zeros_like(allowed), torch.full_like(allowed, most)
-        trial = high
+        low, high = torch.zeros_like(allowed), torch.ones_like(allowed) * most
+        trial, paid = high, low
         for _ in range(_BISECTIONS):
-            fits = kl(tilted(trial), plain) <= allowed
-            low, high = torch.where(fits, trial, low), torch.where(fits, high, trial)
+            price = spent(trial)
+            fits = price <= allowed
+            low, high, paid = trial.where(fits, low), high.where(fits, trial), price.where(fits, paid)
             trial = (low + high) / 2
-        log_q = tilted(low)
-        self.saved = allowed - kl(log_q, plain)
-        return log_q, low
+        self.saved = allowed - paid
+        return torch.addcmul(plain, low[:, None], direction, out=weights).log_softmax(-1), low

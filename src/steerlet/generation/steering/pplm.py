@@ -7,6 +7,7 @@ to the steered cache in place, and each iteration's graph is freed before the ne
 import torch
 from torch import Tensor
 
+from steerlet.generation.steering.appetite import Appetite
 from steerlet.generation.steering.budget import Budget, kl
 from steerlet.generation.steering.goals import Bags, Targets
 from steerlet.generation.steering.plain import PlainRows
@@ -26,7 +27,8 @@ class PplmBranches:
         strength: float,
         temperature: float,
     ) -> None:
-        self.rows, self.embeddings, self.bags, self.targets = rows, embeddings, bags, targets
+        self.rows, self.embeddings, self.targets = rows, embeddings, targets
+        self.bags: Bags | Appetite = bags
         self.settings, self.temperature = settings, temperature
         self.steered = rows.cache.clone()
         self.written = 0
@@ -34,6 +36,7 @@ class PplmBranches:
         self.steps: FixedSteps | CalibratedSteps
         if settings.stepsize is None:
             self.budget = Budget(strength, len(rows.last), rows.last.device)
+            self.bags = Appetite(bags, strength, len(rows.last), rows.last.device)
             self.steps = CalibratedSteps(self.budget.nats, settings.num_iterations)
         else:
             self.steps = FixedSteps(settings.stepsize, settings.gamma, keeps_largest_norm=not targets.members)
@@ -41,6 +44,14 @@ class PplmBranches:
     def step(self, tokens: Tensor) -> None:
         self.rows.last = tokens
         self.written += 1
+        if isinstance(self.bags, Appetite):
+            self.bags.step(tokens)
+
+    def _hunger(self) -> Tensor | float:
+        """How much the word lists want steering now."""
+        if not self.bags.members:
+            return 0.0
+        return self.bags.need if isinstance(self.bags, Appetite) else 1.0
 
     def _window(self) -> Tensor | None:
         """The factor of each position's gradient, shaped to multiply a layer of the cache."""
@@ -69,11 +80,11 @@ class PplmBranches:
             states, _ = self.steered.run(embedded, past)
             log_p = self.rows.log_probs(states)
             loss = self.settings.kl_scale * kl(log_p, plain)
-            need = torch.ones_like(loss)
+            need = torch.zeros_like(loss) + self._hunger()
             if self.targets.members:
                 shortfall = self.targets.loss(self._pooled(states, log_p))
                 loss = loss + shortfall
-                need = need if self.bags.members else -(-shortfall.detach()).expm1()
+                need = need.maximum(-(-shortfall.detach()).expm1())
             if self.bags.members:
                 loss = loss + self.bags.loss(log_p)
             gradients = torch.autograd.grad(loss.sum(), past)
@@ -97,7 +108,8 @@ class PplmBranches:
             # p^gm · p₀^(1 − gm), where only p is to feel the temperature that the sampler divides by.
             return share * log_p + (1 - share) * self.temperature * plain
         self.steps.observe(log_p)
-        fused, afforded = self.budget.spend(plain, log_p - plain, share)
+        most = share if self.targets.members else share * self._hunger()
+        fused, afforded = self.budget.spend(plain, log_p - plain, most)
         # Δ shrinks as the fusion had to, or it would pile up until the steered cache means nothing.
         kept = per_row(afforded / share if share else afforded)
         for steered, original in zip(self.steered.filled(), self.rows.cache.filled(), strict=True):

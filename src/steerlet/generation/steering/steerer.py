@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from steerlet.errors import UserError
+from steerlet.generation.steering.appetite import Appetite
 from steerlet.generation.steering.budget import Budget
 from steerlet.generation.steering.goals import Bags, Targets
 from steerlet.generation.steering.plain import PlainRows
@@ -50,11 +51,12 @@ class SteeredTrunk:
     def branch(self, copies: int, new_tokens: int) -> Branches:
         s = self.steerer
         budget = Budget(s.strength, len(self.contexts) * copies, s.lm.device)
+        appetite = Appetite(s.bags, s.strength, len(self.contexts) * copies, s.lm.device)
         if not s.copies_cache:
-            return WeightedWords(self.prefill.branch(copies, new_tokens), s.bags, budget)
+            return WeightedWords(self.prefill.branch(copies, new_tokens), appetite, budget)
         assert isinstance(self.prefill, TunedPrefill)
         rows = PlainRows(self.prefill, self.contexts, copies, new_tokens)
         if s.method == "weighted":
-            return WeightedHeads(rows, s.bags, s.targets, budget)
+            return WeightedHeads(rows, appetite, s.targets, budget)
         embeddings = s.lm.expected_embedding if s.targets.members else None
         return PplmBranches(rows, embeddings, s.bags, s.targets, s.settings, s.strength, s.temperature)

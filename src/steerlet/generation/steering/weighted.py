@@ -7,8 +7,9 @@ leave it, which takes one more pass.
 import torch
 from torch import Tensor
 
+from steerlet.generation.steering.appetite import Appetite
 from steerlet.generation.steering.budget import Budget
-from steerlet.generation.steering.goals import Bags, Targets
+from steerlet.generation.steering.goals import Targets
 from steerlet.generation.steering.plain import PlainRows
 from steerlet.lm.paths import Branches
 
@@ -17,31 +18,26 @@ _TOKENS_TRIED = 10
 _MOST_TILT = 12.0
 
 
-def _raised(bags: Bags, plain: Tensor) -> Tensor:
-    reward = torch.zeros_like(plain)
-    for bag in bags.members:
-        reward[:, bag.ids] += bag.weight
-    return reward
-
-
 class WeightedWords:
-    def __init__(self, branches: Branches, bags: Bags, budget: Budget) -> None:
-        self.branches, self.bags, self.budget = branches, bags, budget
+    def __init__(self, branches: Branches, appetite: Appetite, budget: Budget) -> None:
+        self.branches, self.appetite, self.budget = branches, appetite, budget
 
     def step(self, tokens: Tensor) -> None:
         self.branches.step(tokens)
+        self.appetite.step(tokens)
 
     def logits(self) -> Tensor:
         plain = self.branches.logits().log_softmax(-1)
-        return self.budget.spend(plain, _raised(self.bags, plain), _MOST_TILT)[0]
+        return self.budget.spend(plain, self.appetite.raised(plain), _MOST_TILT)[0]
 
 
 class WeightedHeads:
-    def __init__(self, rows: PlainRows, bags: Bags, targets: Targets, budget: Budget) -> None:
-        self.rows, self.bags, self.targets, self.budget = rows, bags, targets, budget
+    def __init__(self, rows: PlainRows, appetite: Appetite, targets: Targets, budget: Budget) -> None:
+        self.rows, self.appetite, self.targets, self.budget = rows, appetite, targets, budget
 
     def step(self, tokens: Tensor) -> None:
         self.rows.last = tokens
+        self.appetite.step(tokens)
 
     def logits(self) -> Tensor:
         plain, cache = self.rows.advance(), self.rows.cache
@@ -50,4 +46,4 @@ class WeightedHeads:
         gains = -self.targets.loss((self.rows.state_sum[:, None] + states) / (cache.lengths[:, None, None] + 1))
         # A token that was not tried is taken to be as good as the mean of those that were.
         gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
-        return self.budget.spend(plain, _raised(self.bags, plain).scatter_add_(1, tried, gains), _MOST_TILT)[0]
+        return self.budget.spend(plain, self.appetite.raised(plain).scatter_add_(1, tried, gains), _MOST_TILT)[0]
