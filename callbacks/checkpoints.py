@@ -132,10 +132,8 @@ class Checkpoints(Callback):
         self.best_loss = min(self.best_loss, self.validation["loss"])
         self._save(trainer, is_best)
         if is_best and trainer.is_global_zero:  # So that a guide can be tried while it trains.
-            source = trainer.datamodule.corpus.name  # type: ignore[attr-defined]
-            pl_module.export(
-                self.folder.export, {"data": source, "best_step": trainer.global_step, "validation": self.validation}
-            )
+            training = {**pl_module.data.provenance, "best_step": trainer.global_step, "validation": self.validation}
+            pl_module.export(self.folder.export, training)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save_if_new(trainer)

@@ -9,6 +9,7 @@ from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.errors import require_at_least
 from steerlet.generation.options import Options
 from steerlet.generation.resampling import Resampler
+from steerlet.generation.scorers import Weighted
 
 
 class SampleTable(Callback):
@@ -29,7 +30,7 @@ class SampleTable(Callback):
         batch = data.collate(data.held_out["validation"][: self.prompts])
         length, sampling = data.continuation_tokens, Options().sampling()
         plain = Resampler(module.lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
-        guided = replace(plain, scorers=[module.guide()], candidates=self.candidates)
+        guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
         prefixes, decode = batch["prefixes"], module.tokens.decode
         return [
             {

@@ -122,6 +122,9 @@ class Wandb(Logger):
         cells = [list(row.values()) for row in rows]
         self._try(lambda run: run.log({key: wandb.Table(columns=list(rows[0]), data=cells), _STEP: step}))
 
+    def log_figure(self, key: str, figure: Any, step: int) -> None:
+        self._try(lambda run: run.log({key: wandb.Image(figure), _STEP: step}))
+
     def log_artifact(self, export: Path) -> None:
         if self.log_export:
             self._try(lambda run: run.log_artifact(str(export), name=f"export-{run.id}", type="model"))
@@ -129,3 +132,15 @@ class Wandb(Logger):
     def finish(self, exit_code: int) -> None:
         self._try(lambda run: run.finish(exit_code))
         self.run = None
+
+
+def send_report(project: str, page: Path, tables: dict[str, list[dict[str, Any]]]) -> None:
+    """A report gets a run of its own, in a folder beside it."""
+    logger = Wandb(RunFolder(page.with_name(f"{page.stem}-{secrets.token_hex(3)}")), project)
+    logger.start({})
+    for title, rows in tables.items():
+        columns = dict.fromkeys(name for row in rows for name in row if not name.endswith("_interval"))
+        if rows:
+            logger.log_table(title, [{name: row.get(name) for name in columns} for row in rows], 0)
+    logger._try(lambda run: run.log({"report": wandb.Html(page.read_text("utf-8"), inject=False)}))
+    logger.finish(0)

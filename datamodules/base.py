@@ -97,7 +97,7 @@ class CorpusDataModule(LightningDataModule):
         columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
         reading = ReadSettings(**columns, text_unit=text_unit, on_bad_row=on_bad_row, subset=subset)
         self.corpus = Corpus(self.default if source is None else source, reading)
-        self.split = HashSplit.of(self.corpus.splits, validation_share, test_share)
+        self.split = self.used_split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
         is_large = sum(shard.size for shards in self.corpus.splits.values() for shard in shards) > _MOST_INDEXED_BYTES
         self.streaming = max_documents is None and (is_large if streaming is None else streaming)
@@ -140,6 +140,12 @@ class CorpusDataModule(LightningDataModule):
     def tally(self) -> Tally:
         return self._indexed_tally + Tally(self.position.place.tally if self.position.place else {})
 
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What an evaluation needs in order to find the same documents on the same sides of the splits."""
+        reading = {"settings": asdict(self.corpus.settings), "max_documents": self.max_documents}
+        return {"data": self.corpus.name, "reading": {**reading, "split": asdict(self.used_split)}}
+
     def prepare(self, tokens: Tokens) -> None:
         """Build the caches, or find them built. Any number of processes may call it at once."""
         if self.held_out:
@@ -174,6 +180,7 @@ class CorpusDataModule(LightningDataModule):
 
         reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
         key = [self.shard_fingerprints[given], reading, self.noun, self.cut_settings(), self.tokens.fingerprint]
+        key.append(list(self.features))
         table = cached_table(key, self.features, examples)
         self._indexed_tally += table.tally
         return table
@@ -194,7 +201,7 @@ class CorpusDataModule(LightningDataModule):
                 f"{self.corpus.name} has one usable document, and validation needs another. Add more, or give a folder "
                 "with train and validation files. In a .txt file, --data.text_unit says what a document is."
             )
-        split = self.split.widened(identities)
+        split = self.used_split = self.split.widened(identities)
         sides = {"validation": table.documents < split.low, "test": table.documents > split.high}
         for name in SPLITS[1:]:
             if name in self.corpus.splits:

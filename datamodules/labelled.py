@@ -9,6 +9,8 @@ import datasets
 import numpy as np
 import torch
 
+from steerlet.console import notice
+from steerlet.data.corpus import describe
 from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, Tally
 from steerlet.datamodules.base import CorpusDataModule
@@ -62,6 +64,11 @@ class LabelledDataModule(CorpusDataModule):
                 f"a head needs two labels or more, and the training rows of {self.corpus.name} have "
                 f"{f'only {next(iter(counts))!r}' if counts else 'none'}. Check --data.label_column.{cut}"
             )
+        if found["train"].total() == self.max_documents:
+            notice(
+                f"Only the first {self.max_documents:,} training rows are read: {describe(counts)}. "
+                "If the rows are sorted by label, shuffle them or raise --data.max_documents."
+            )
         for split, labels in found.items():
             if unknown := sorted(labels.keys() - counts.keys()):
                 raise DataError(
@@ -98,8 +105,7 @@ class LabelledDataModule(CorpusDataModule):
             "labels": torch.tensor([int(example["label"]) for example in examples]),
         }
 
-    def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The standard deviation and mean of each feature, over training texts."""
+    def some_features(self) -> torch.Tensor:
+        """Of enough training texts to standardise by."""
         block = next(self._blocks(None))
-        features = self.collate([block.examples[int(row)] for row in block.order[:_TEXTS_FOR_MOMENTS]])["features"]
-        return torch.std_mean(features, dim=0, correction=0)
+        return self.collate([block.examples[int(row)] for row in block.order[:_TEXTS_FOR_MOMENTS]])["features"]

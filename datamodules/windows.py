@@ -1,4 +1,4 @@
-"""Documents as windows of a prefix and its real continuation."""
+"""Documents as windows of a prefix and its real continuation, or as prompts and their responses."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,15 +14,12 @@ from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
 from steerlet.keys import integer
+from steerlet.models.windows import Windows, is_conditional
 
 _DOCUMENTS_AT_ONCE = 64
 
 
 class WindowDataModule(CorpusDataModule):
-    """Windows tile each document. Whether one is kept depends on its prefix alone, so real continuations meet the
-    document's end, and its EOS, as often as they truly do. Were they never to, an energy would learn that EOS is fake.
-    """
-
     noun = "windows"
 
     def __init__(self, prefix_tokens: int = 120, continuation_tokens: int = 40, **kwargs: Any) -> None:
@@ -35,7 +32,8 @@ class WindowDataModule(CorpusDataModule):
         require_at_least(1, "data", prefix_tokens=prefix_tokens, continuation_tokens=continuation_tokens)
         super().__init__(**kwargs)
         self.prefix_tokens, self.continuation_tokens = prefix_tokens, continuation_tokens
-        self.features = {"tokens": datasets.List(datasets.Value("int32"))}
+        self.features = {"tokens": datasets.List(datasets.Value("int32")), "prefix": datasets.Value("int32")}
+        self.is_conditional = is_conditional(next(self.corpus.documents(self.corpus.splits["train"], Tally())))
 
     def cut_settings(self) -> dict[str, Any]:
         return {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
@@ -46,35 +44,26 @@ class WindowDataModule(CorpusDataModule):
         return f"Give longer documents, or lower --data.prefix_tokens.{unit}"
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
-        size = self.prefix_tokens + self.continuation_tokens
-        ending = [] if self.tokens.eos is None else [self.tokens.eos]
-        shortest = self.prefix_tokens + 1 if ending else size
+        cutter = Windows(self.tokens, self.prefix_tokens, self.continuation_tokens)
         remaining, copies = iter(documents), Counter[int]()
         while some := list(islice(remaining, _DOCUMENTS_AT_ONCE)):
-            if any("prompt" in (document.parts or {}) for document in some):
-                raise DataError("windows are cut from plain text, not prompts and responses. Add --data.text_column.")
-            for document, ids in zip(some, self.tokens.encode([document.text for document in some]), strict=True):
-                ids = ids + ending
-                if len(ids) < shortest:
-                    tally[f"documents too short for a window (under {shortest - len(ending)} tokens) skipped"] += 1
-                    continue
+            if any(is_conditional(document) != self.is_conditional for document in some):
+                raise DataError(f"{self.corpus.name} mixes plain texts with prompts and responses. Give one kind.")
+            for document, windows in zip(some, cutter.of(some, tally), strict=True):
                 identity = document.identity()
                 # A duplicate gets ids, and so negatives, of its own. Shared ones could be learned by heart.
                 key = integer(identity, "copy", copies[identity]) if copies[identity] else identity
                 copies[identity] += 1
-                for start in range(0, len(ids), size):
-                    window = ids[start : start + size]
-                    if len(window) < shortest:
-                        tally["tokens left over after documents' last windows"] += len(window) - len(ending)
-                    else:
-                        yield {"id": integer(key, start), "document": identity, "tokens": np.array(window, np.int32)}
+                for start, prefix, real in windows:
+                    window = {"tokens": np.array(prefix + real, np.int32), "prefix": len(prefix)}
+                    yield {"id": integer(key, start), "document": identity, **window}
 
     def collate(self, examples: list[Example]) -> Batch:
-        windows = [[int(token) for token in example["tokens"]] for example in examples]
+        windows = [([int(token) for token in example["tokens"]], example["prefix"]) for example in examples]
         return {
             "ids": [example["id"] for example in examples],
             # Negatives are drawn anew in each epoch, and reused within it.
             "refreshes": [example["epoch"] for example in examples],
-            "prefixes": [window[: self.prefix_tokens] for window in windows],
-            "real": [window[self.prefix_tokens :] for window in windows],
+            "prefixes": [ids[:split] for ids, split in windows],
+            "real": [ids[split:] for ids, split in windows],
         }

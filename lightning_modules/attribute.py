@@ -1,6 +1,5 @@
 """PPLM's discriminator: one linear layer, trained on cached features."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -9,13 +8,13 @@ from torch import Tensor, nn
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.classification import classification_metrics, confusion_rows
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.lightning_modules.base import GuideModule
-from steerlet.lm.frozen import load_lm
+from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.models.attribute import Attribute, AttributeSpec
+from steerlet.models.standardised import moments
 
 
-class AttributeHead(GuideModule):
+class AttributeHead(FrozenLmModule):
     """An LM's features differ in scale by orders of magnitude, so the layer learns on standardised ones. The export
     folds that into the weights, and is a plain linear layer again.
     """
@@ -40,8 +39,8 @@ class AttributeHead(GuideModule):
             trust_remote_code: Let code that comes with the model run.
         """
         super().__init__(**kwargs)
-        self.lm = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
-        self.tokens, self.class_weights = self.lm.tokens, class_weights
+        self.hold(lm, trust_remote_code)
+        self.class_weights = class_weights
         self.held_out = HeldOut(lambda values: classification_metrics(values, self.weights))
         self.register_buffer("mean", torch.zeros(self.lm.width))
         self.register_buffer("scale", torch.ones(self.lm.width))
@@ -69,20 +68,11 @@ class AttributeHead(GuideModule):
         plain.load_state_dict({"weight": weight, "bias": self.head.bias.detach() - weight @ self.mean})
         return Attribute(plain, self.spec, self.lm)
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
-        self.guide().save(folder, training)
-
-    def fingerprint(self) -> dict[str, str]:
-        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
-
-    def place(self, device: torch.device) -> None:
-        self.lm.to(device)
-
     def on_fit_start(self) -> None:
         if self.global_step == 0:
-            deviation, mean = self.trainer.datamodule.moments()  # type: ignore[attr-defined]
+            mean, scale = moments(self.data.some_features())
             self.mean.copy_(mean)
-            self.scale.copy_(deviation.clamp(min=0.1 * float(deviation.median()) + 1e-6))
+            self.scale.copy_(scale)
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         return self.head((batch["features"] - self.mean) / self.scale).float()

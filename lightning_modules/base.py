@@ -6,13 +6,16 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import nn
 
 from steerlet.errors import require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.lm.frozen import load_lm
 from steerlet.lm.loading import weights_fingerprint
 from steerlet.lm.tokens import Tokens
 
 Schedule = Literal["cosine", "linear", "constant"]
+_HASTE_OF_NEW_PARAMETERS = 10
 
 
 def rate_factor(step: int, warmup_steps: int, total_steps: int | None, schedule: Schedule) -> float:
@@ -61,6 +64,14 @@ class GuideModule(LightningModule):
         #: What the test found beside its metrics, as rows for results.json and W&B.
         self.tables: dict[str, list[dict[str, Any]]] = {}
 
+    @property
+    def data(self) -> Any:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        """Those that start from nothing beside a pretrained network, and so learn faster than it."""
+        return []
+
     def place(self, device: torch.device) -> None:
         """Move what Lightning does not know of, such as a frozen LM."""
 
@@ -79,15 +90,18 @@ class GuideModule(LightningModule):
         return peak * rate_factor(step, self.warmup_steps, self.total_steps, self.schedule)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups = [
+        new = self.new_parameters()
+        trained = [p for p in self.parameters() if p.requires_grad and not any(p is other for other in new)]
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if (p.ndim > 1) == decays], "decays": decays} for decays in (True, False)
         ]
+        if new:
+            groups.append({"params": new, "decays": False, "haste": _HASTE_OF_NEW_PARAMETERS})
         return torch.optim.AdamW(groups, fused=True)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.current_lr(self.global_step)
+            group["lr"] = self.current_lr(self.global_step) * group.get("haste", 1)
             group["weight_decay"] = self.weight_decay if group["decays"] else 0.0
 
     def configure_gradient_clipping(
@@ -122,3 +136,23 @@ class GuideModule(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self._log_held_out("test")
+
+
+class FrozenLmModule(GuideModule):
+    """A guide that is trained beside a frozen LM."""
+
+    def hold(self, lm: str, trust_remote_code: bool) -> None:
+        self.lm = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
+        self.tokens = self.lm.tokens
+
+    def guide(self) -> Any:
+        raise NotImplementedError
+
+    def export(self, folder: Path, training: dict[str, Any]) -> None:
+        self.guide().save(folder, training)
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
+
+    def place(self, device: torch.device) -> None:
+        self.lm.to(device)

@@ -1,7 +1,6 @@
 """A residual energy, trained by NCE. It only scores: the DataModule brings real windows, and a callback negatives."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -9,18 +8,19 @@ from torch import Tensor
 
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.lightning_modules.base import GuideModule
-from steerlet.lm.frozen import load_lm
+from steerlet.keys import integer
+from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
-from steerlet.lm.tokens import Tokens
+from steerlet.lm.tokens import Ids, Tokens
 from steerlet.models.backbones import fresh_encoder, pretrained_backbone, save_activations, set_dropout
 from steerlet.models.energy import Energy, EnergySpec
 from steerlet.models.nce import nce_loss, nce_metrics
 from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
+from steerlet.models.windows import SEPARATOR
 
 
-class ResidualEnergy(GuideModule):
+class ResidualEnergy(FrozenLmModule):
     def __init__(
         self,
         lm: str = DEFAULT_LM,
@@ -33,6 +33,7 @@ class ResidualEnergy(GuideModule):
         dropout: float | None = 0.0,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
+        every_prefix: bool = False,
         **kwargs: Any,
     ) -> None:
         """The LM and its energy.
@@ -49,14 +50,15 @@ class ResidualEnergy(GuideModule):
             dropout: A transformer network's dropout; null keeps its own. Within one epoch there is nothing to overfit.
             gradient_checkpointing: Save memory by computing activations twice.
             trust_remote_code: Let code that comes with a model run.
+            every_prefix: Learn to score every prefix of a continuation, for resampling while writing.
         """
         super().__init__(**kwargs)
         require_at_least(0, "model", context_tokens=context_tokens)
         if encoder_config and pretrained:
             raise UserError("model.encoder_config builds a new encoder, so it needs --model.pretrained false.")
-        self.lm = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
-        self.tokens = self.lm.tokens
+        self.hold(lm, trust_remote_code)
         self.kind, self.context_tokens = network, None if network == "light" else context_tokens
+        self.every_prefix = every_prefix
         self.held_out = HeldOut(nce_metrics)
         self.spec: EnergySpec
 
@@ -80,11 +82,13 @@ class ResidualEnergy(GuideModule):
             save_activations(backbone, name)
         self.default_lr = 2e-4 if is_fresh else 5e-5
         if network == "causal":
-            self.network = CausalEnergy(backbone, self.tokens, context_tokens)
+            self.network = CausalEnergy(backbone, self.tokens, context_tokens, every_prefix)
         else:
-            self.network = BidirectionalEnergy(backbone, self.tokens, context_tokens, encoder_tokens)
+            self.network = BidirectionalEnergy(backbone, self.tokens, context_tokens, encoder_tokens, every_prefix)
 
-    def set_task(self, prefix_tokens: int, continuation_tokens: int, negatives: Sampling) -> None:
+    def set_task(
+        self, prefix_tokens: int, continuation_tokens: int, negatives: Sampling, is_conditional: bool = False
+    ) -> None:
         """Say what the energy is trained on, which its export records. Windows that cannot fit are refused."""
         mend = "Lower --data.prefix_tokens or --data.continuation_tokens."
         self.lm.check_room(len(self.tokens.start) + prefix_tokens, continuation_tokens, "a window's prefix", mend)
@@ -96,27 +100,31 @@ class ResidualEnergy(GuideModule):
                     f"{continuation_tokens}. Lower --model.context_tokens or --data.continuation_tokens."
                 )
         window = (prefix_tokens, continuation_tokens, self.context_tokens)
-        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, asdict(negatives))
+        task = (asdict(negatives), self.every_prefix, SEPARATOR if is_conditional else "")
+        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task)
 
     def guide(self) -> Energy:
         return Energy(self.network, self.spec)
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
-        self.guide().save(folder, training)
-
-    def fingerprint(self) -> dict[str, str]:
-        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
-
-    def place(self, device: torch.device) -> None:
-        self.lm.to(device)
+    def _groups(self, batch: dict[str, Any]) -> list[list[Ids]]:
+        return [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        groups = [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
-        return self.network(batch["prefixes"], groups)
+        return self.network(batch["prefixes"], self._groups(batch))
+
+    def _prefix_scores(self, batch: dict[str, Any]) -> Tensor:
+        """A row of scores for each window and length. An encoder needs a pass for each length, so it draws one."""
+        size, groups = self.spec.continuation_tokens, self._groups(batch)
+        if isinstance(self.network, BidirectionalEnergy):
+            ends = [1 + integer("prefix", *key) % size for key in zip(batch["ids"], batch["refreshes"], strict=True)]
+            cut = [[ids[:end] for ids in group] for group, end in zip(groups, ends, strict=True)]
+            return self.network(batch["prefixes"], cut)
+        running = self.network.running(batch["prefixes"], groups)
+        return running[..., torch.arange(size).clamp(max=running.shape[2] - 1)].mT.flatten(0, 1)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
-        scores = self(batch)
-        tokens = torch.tensor(scores.numel() * self.spec.continuation_tokens)
+        scores = self._prefix_scores(batch) if self.every_prefix else self(batch)
+        tokens = torch.tensor(len(batch["real"]) * scores.shape[1] * self.spec.continuation_tokens)
         return {**nce_metrics(scores), "loss": nce_loss(scores), "tokens": tokens}
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:

@@ -51,6 +51,34 @@ def trained(settings, tmp_path_factory):
     return run_dir
 
 
+@pytest.fixture(scope="session")
+def sections(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sections")
+    for seed, (split, count) in enumerate({"train": 200, "validation": 20, "test": 20}.items()):
+        tiny.write_rows(folder / f"{split}.jsonl", [{"sections": row} for row in tiny.sectioned(count, seed)])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def encoder(models, sections, tmp_path_factory):
+    given = {
+        **tiny.time_control_settings(models, sections, "bridge_encoder"),
+        "run_dir": tmp_path_factory.mktemp("encoder"),
+    }
+    assert run(["train", *tiny.flags(given)]) == 0
+    return given["run_dir"]
+
+
+@pytest.fixture(scope="session")
+def decoder(models, sections, encoder, tmp_path_factory):
+    given = {
+        **tiny.time_control_settings(models, sections, "bridge_decoder"),
+        "run_dir": tmp_path_factory.mktemp("decoder"),
+    }
+    assert run(["train", *tiny.flags({**given, "model.encoder": encoder, "trainer.max_steps": 250})]) == 0
+    return given["run_dir"]
+
+
 @dataclass
 class Said:
     out: str

@@ -52,6 +52,15 @@ def assert_matches_stock(lm, stock, atol=2e-4):
                 torch.testing.assert_close(branches.logits().cpu(), logits[:, position], atol=atol, rtol=1e-4)
                 branches.step(rows[:, position].to(lm.device))
 
+        # Rows repeat, then leave, and a whole context leaves.
+        branches, kept = prefill.branch(3, 5), torch.arange(12)
+        for position, chosen in enumerate([[0, 0, 2, 3, 4, 4, 8, 7, 6, 9, 9, 9], [1, 2, 6, 8, 11], [0, 4]]):
+            branches.logits()
+            kept = kept[chosen]
+            branches.select(torch.tensor(chosen, device=lm.device))
+            branches.step(rows[kept, position].to(lm.device))
+            torch.testing.assert_close(branches.logits().cpu(), logits[kept, position + 1], atol=atol, rtol=1e-4)
+
     reading = lm.read(CONTEXTS, continuations.to(lm.device))
     next_token = torch.distributions.Categorical(logits=logits)
     expected = [

@@ -1,21 +1,22 @@
 """Resampling against exact enumeration, and `steerlet generate`."""
 
-import itertools
 import math
 import weakref
 from collections import Counter
 
 import pytest
 import torch
+from exact import PROMPT, Lookup, distance, enumerate_lm, tilted
 
 import steerlet
 from steerlet.generation import resampling
 from steerlet.generation.resampling import Resampler
+from steerlet.generation.scorers import Weighted
 from steerlet.lm.settings import Sampling
 from steerlet.models.energy import Energy, EnergySpec
 from steerlet.models.networks import LightEnergy
 
-PROMPT, LENGTH = [1, 2], 2
+LENGTH = 2
 
 
 @pytest.fixture(scope="module")
@@ -30,42 +31,15 @@ def light_energy(lm, spread):
     return Energy(network, EnergySpec("light", lm.name, lm.fingerprint, 8, LENGTH, None, {}))
 
 
-def enumerate_lm(lm):
-    """P of every continuation up to its EOS, by stock transformers."""
-    exact = Counter()
-    for ids in itertools.product(range(4), repeat=LENGTH):
-        with torch.no_grad():
-            log_p = lm.model(torch.tensor([[0, *PROMPT, *ids]])).logits[0, -LENGTH - 1 : -1].log_softmax(-1)
-        exact[tuple(lm.tokens.through_eos(list(ids)))] += math.exp(log_p[range(LENGTH), ids].sum())
-    return exact
-
-
-def distance(samples, exact):
-    seen = Counter((*sample.token_ids, *[0] * sample.ended) for sample in samples)
-    return sum(abs(seen[ids] / len(samples) - exact[ids]) for ids in exact.keys() | seen.keys()) / 2
-
-
-class Table:
-    """An energy that looks its scores up, which is quick enough for a hundred thousand candidates."""
-
-    kind = "energy"
-
-    def __init__(self, scores):
-        self.scores = scores
-
-    def weigh(self, tokens, prompts, continuations):
-        return torch.tensor([[self.scores[tuple(ids)] for ids in group] for group in continuations])
-
-
 def test_resampling_approaches_the_enumerated_joint_distribution(letters):
-    base = enumerate_lm(letters)
-    scores = {ids: 1.2 * ids.count(3) - 0.8 * ids.count(1) - ids.count(0) for ids in base}
-    z = sum(p * math.exp(scores[ids]) for ids, p in base.items())
-    joint = Counter({ids: p * math.exp(scores[ids]) / z for ids, p in base.items()})
+    def score(ids):
+        return 1.2 * ids.count(3) - 0.8 * ids.count(1) - ids.count(0)
+
+    joint, _ = tilted(base := enumerate_lm(letters, LENGTH), score)
 
     def resampled(candidates):
-        (winners,) = Resampler(letters, [Table(scores)], Sampling(), LENGTH, 2000, candidates, 4096, 0).run([PROMPT])
-        return [steerlet.Sample("", "", winner.ids, {}, winner.ended) for winner in winners]
+        scorers = [Weighted(Lookup(letters, LENGTH, score))]
+        return next(Resampler(letters, scorers, Sampling(), LENGTH, 2000, candidates, 4096, 0).run([PROMPT]))
 
     plain, few, many = resampled(1), resampled(3), resampled(48)
     assert distance(plain, base) < 0.05
@@ -79,11 +53,11 @@ def test_an_energy_of_zero_gives_the_lm(letters):
         "a b", energy=light_energy(letters, 0), samples=2000, candidates=3, top_k=0, batch_size=512
     )
     assert {sample.scores["energy"] for sample in samples} == {0}
-    assert distance(samples, enumerate_lm(letters)) < 0.05
+    assert distance(samples, enumerate_lm(letters, LENGTH)) < 0.05
 
 
 def test_a_network_as_the_energy_gives_its_joint_distribution(letters):
-    energy, base = light_energy(letters, 1.0), enumerate_lm(letters)
+    energy, base = light_energy(letters, 1.0), enumerate_lm(letters, LENGTH)
     weights = energy.weigh(letters.tokens, [PROMPT], [[list(ids) for ids in base]])[0].exp() * torch.tensor(
         list(base.values())
     )
@@ -102,7 +76,9 @@ def test_a_pool_of_any_size_holds_only_a_chunk_of_candidates(letters, monkeypatc
         return candidate
 
     monkeypatch.setattr(resampling, "Candidate", tracked)
-    list(Resampler(letters, [Table(Counter())], Sampling(), LENGTH, 1, 10_000, 64, 0).run([PROMPT]))
+    list(
+        Resampler(letters, [Weighted(Lookup(letters, LENGTH, len))], Sampling(), LENGTH, 1, 10_000, 64, 0).run([PROMPT])
+    )
     assert len(most) == 10_000
     assert max(most) <= 2 * 64 + 1
 

@@ -167,7 +167,7 @@ def test_the_pooled_feature_is_the_same_in_training_and_in_generation(lm):
         branches = Writer(lm=lm, attribute=(sine_head(lm), "0")).steerer([[0, *ids] for ids in texts]).branch(1, 3)
         branches.rows.advance()
         certain = torch.nn.functional.one_hot(torch.tensor([7] * 4), lm.model.config.vocab_size).float().log()
-        ahead = branches._pooled((branches.rows.state_sum - branches.rows.sum_before)[:, None], certain)
+        ahead = branches._pooled(branches.rows.last_state, certain)
     torch.testing.assert_close(ahead, pooled_features(lm, [[*ids, 7] for ids in texts], 64), atol=1e-4, rtol=0)
 
 

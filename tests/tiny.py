@@ -117,3 +117,29 @@ def train_settings(made, source):
         "trainer.val_check_interval": 4,
         "trainer.accelerator": "cpu",
     }
+
+
+SECTIONS = {"start": "The mayor", "middle": "Police", "end": "A farmer"}
+
+
+def sectioned(count, seed=0):
+    """Each section has a subject of its own, so a sentence tells where it stands."""
+    rng = random.Random(seed)
+
+    def text(subject):
+        return " ".join(f"{subject} {rng.choice(VERBS)} {rng.choice(OBJECTS)}." for _ in range(rng.randint(1, 3)))
+
+    return [[{"name": name, "text": text(subject)} for name, subject in SECTIONS.items()] for _ in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def time_control_settings(made, source, recipe):
+    given = {"config": recipe, "model.lm": made["gpt2"], "data.source": source, "trainer.accelerator": "cpu"}
+    given.update({"trainer.log_every_n_steps": 1, "trainer.accumulate_grad_batches": 1, "model.warmup_steps": 2})
+    if recipe == "bridge_encoder":
+        return {**given, "model.latent_size": 4, "data.batch_size": 32, "trainer.max_steps": 80}
+    return {**given, "model.lr": 0.01, "data.max_tokens": 90, "data.batch_size": 8, "trainer.max_steps": 6}

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from steerlet.errors import UserError
 
 if TYPE_CHECKING:
-    from steerlet.evaluation.steering import evaluate
-    from steerlet.generation.generate import Sample, generate, stream
+    from steerlet.evaluation.comparison import compare
+    from steerlet.evaluation.evaluate import evaluate
+    from steerlet.generation.generate import PlannedSample, Sample, generate, infill, stream
     from steerlet.generation.score import Score, score
+    from steerlet.generation.scorers import check_scorer
     from steerlet.generation.skeleton import Story, fill
     from steerlet.generation.steering.settings import Pplm
     from steerlet.lm.frozen import load_lm
@@ -20,15 +22,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "PlannedSample",
     "Pplm",
     "Sample",
     "Score",
     "Story",
     "UserError",
+    "check_scorer",
+    "compare",
     "evaluate",
     "fill",
     "generate",
     "import_pplm",
+    "infill",
     "load",
     "load_lm",
     "score",
@@ -40,7 +46,11 @@ _HOMES = {
     "Sample": "generation.generate",
     "Score": "generation.score",
     "Story": "generation.skeleton",
-    "evaluate": "evaluation.steering",
+    "evaluate": "evaluation.evaluate",
+    "PlannedSample": "generation.generate",
+    "check_scorer": "generation.scorers",
+    "compare": "evaluation.comparison",
+    "infill": "generation.generate",
     "fill": "generation.skeleton",
     "generate": "generation.generate",
     "import_pplm": "models.pplm_import",

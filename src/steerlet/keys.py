@@ -35,3 +35,9 @@ def permutation(key: Key, count: int) -> NDArray[np.intp]:
 def digest(value: object) -> str:
     """A short name for any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def normals(key: Key, count: int) -> NDArray[np.float64]:
+    """Independent standard normals, by the Box-Muller transform."""
+    radius, angle = uniforms(key, 2 * count).reshape(-1, 2).T
+    return np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)

@@ -1,52 +1,59 @@
-"""Continue prompts, plainly or with a guide."""
+"""Continue prompts, plainly or with guides."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
+from steerlet.cli.jobs import Job
 from steerlet.cli.parsing import add_model_flags, new_parser
-from steerlet.console import printable
+from steerlet.console import notice, printable
 from steerlet.data.prompts import read_prompts
-from steerlet.data.words import topics
 from steerlet.errors import UserError
-from steerlet.generation.options import Options
-from steerlet.generation.steering.settings import Pplm
 
 
 def command(args: list[str]) -> None:
     parser = new_parser("generate", __doc__)
-    parser.add_argument("--prompt", help="The text to continue.")
+    parser.add_argument("--prompt", help="The text to continue. A plan needs none.")
     parser.add_argument("--prompts", metavar="FILE", help="One prompt a line, or JSONL with a prompt or text column.")
     parser.add_argument("--skeleton", metavar="FILE", help="Fixed sentences, one a line. Text is written between them.")
-    parser.add_argument("--lm", help="A Hugging Face id or a folder. By default the LM that the guide was trained on.")
-    parser.add_argument("--energy", metavar="DIR", help="A run folder or an export. Candidates are resampled by it.")
-    several = "It may be given several times. A negative weight steers away."
-    parser.add_argument("--attribute", action="append", metavar="DIR:LABEL[:WEIGHT]", help=f"A head's class. {several}")
-    listed = f"A word list, or one of: {', '.join(topics())}. {several}"
-    parser.add_argument("--words", action="append", metavar="FILE|TOPIC[:WEIGHT]", help=listed)
-    parser.add_class_arguments(Options, skip={"greedy"}, as_group=False)
-    parser.add_argument("--greedy", action="store_true", help="Take the likeliest token every time.")
-    parser.add_class_arguments(Pplm, "pplm")
+    parser.add_argument("--out", metavar="FILE", help="Write JSONL here. The same command goes on where it stopped.")
+    parser.add_argument("--shard", metavar="I/N", default="1/1", help="Take the Ith of N runs of the prompts.")
+    add_generation_flags(parser)
     add_model_flags(parser)
     flags = parser.parse_args(args)
-    options, pplm = (
-        Options(**{field.name: flags[field.name] for field in fields(Options)}),
-        Pplm(**flags.pplm.as_dict()),
-    )
-    options.check_with(pplm, has_energy=flags.energy is not None, has_goals=bool(flags.attribute or flags.words))
-    if [flags.prompt, flags.prompts, flags.skeleton].count(None) != 2:
+    arguments = generation_arguments(flags)
+    given = 3 - [flags.prompt, flags.prompts, flags.skeleton].count(None)
+    if given > 1 or not (given or flags.plan):
         raise UserError("give one of --prompt TEXT, --prompts FILE and --skeleton FILE.")
+    if flags.skeleton is not None and (flags.out or flags.shard != "1/1"):
+        raise UserError("a skeleton is one piece of work, so it takes no --out or --shard.")
     file = flags.skeleton if flags.prompts is None else flags.prompts
-    texts = [flags.prompt] if file is None else read_prompts(Path(file).expanduser())
+    texts = [flags.prompt or ""] if file is None else read_prompts(Path(file).expanduser())
+    loading = {"device": flags.device, "trust_remote_code": flags.trust_remote_code}
 
-    from steerlet.generation.generate import stream
-    from steerlet.generation.skeleton import fill
+    with Job(texts, arguments, flags.shard, flags.out and Path(flags.out).expanduser()) as job:
+        if not job.rows:
+            return notice("No prompt is left to write.")
 
-    guides = {name: flags[name] for name in ("lm", "energy", "attribute", "words", "device", "trust_remote_code")}
-    outputs: Any = (stream if flags.skeleton is None else fill)(texts, **guides, **asdict(options), pplm=pplm)
-    for number, output in enumerate(outputs):
-        if flags.json:
-            print(json.dumps(asdict(output)), flush=True)
+        from steerlet.generation.generate import Writer
+        from steerlet.generation.skeleton import fill
+
+        outputs: Any
+        if flags.skeleton is None:
+            writer = Writer(**arguments, **loading)
+            job.begin(writer.fingerprint)
+            outputs = writer.follow(
+                writer.prompts(texts[job.rows.start : job.rows.stop], job.rows.start), job.rows.start
+            )
         else:
-            print(("\n---\n" if number else "") + printable(getattr(output, "prompt", "") + output.text), flush=True)
+            outputs = fill(texts, **arguments, **loading)
+        for number, output in enumerate(outputs):
+            if flags.out:
+                job.add(asdict(output))
+            elif flags.json:
+                print(json.dumps(asdict(output)), flush=True)
+            else:
+                text = getattr(output, "document", None) or getattr(output, "prompt", "") + output.text
+                print(("\n---\n" if number else "") + printable(output.text if flags.chat else text), flush=True)

@@ -13,9 +13,12 @@ from steerlet.processes import stop_at_once_on_signals
 
 COMMANDS = {
     "train": "train a guide, or go on with a run",
-    "generate": "continue prompts, plainly or with a guide",
+    "generate": "continue prompts, plainly or with guides",
     "score": "score each text of a source with a guide",
-    "evaluate": "run PPLM's experiments on a head or on word lists, and write a report",
+    "evaluate": "run the experiments of a guide's paper, and write a report",
+    "compare": "compare ways of generating on the same prompts, and write a report",
+    "sheet": "write two sets of samples as a blind A/B sheet",
+    "tally": "give the preference rate of a filled-in sheet",
     "import-pplm": "turn a head from the PPLM authors' trainer into an export",
     "inspect": "show what would be read from a source",
     "prepare": "fetch a run's models and data and build its caches, for nodes with no network",

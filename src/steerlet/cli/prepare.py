@@ -1,6 +1,6 @@
 """Fetch a run's models and data, and build its caches, for nodes with no network. It takes the flags of `train`."""
 
-from steerlet.cli.train.recipes import RECIPES, build_data, build_module
+from steerlet.cli.train.recipes import build_data, build_module
 from steerlet.cli.train.settings import parse_settings
 from steerlet.console import notice
 from steerlet.data.hub import copy_from_hub
@@ -11,11 +11,11 @@ from steerlet.storage import cache_root
 def command(args: list[str]) -> None:
     settings = parse_settings(args, "prepare", __doc__)
     data = build_data(settings)
-    module, callbacks = build_module(settings, data)
+    module, _ = build_module(settings, data)
     if data.corpus.is_on_hub:
         copy_from_hub(data.corpus.name, data.corpus.settings)
         data = build_data(settings)
-        RECIPES[settings.recipe].connect(module, data, callbacks)
+        module, _ = build_module(settings, data)
     module.place(pick_device(None))
     data.prepare(module.tokens)
     notice(f"Ready. Nodes that share {cache_root()} and the Hugging Face cache can train with HF_HUB_OFFLINE=1.")

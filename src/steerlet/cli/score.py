@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import tee
 from textwrap import shorten
 
 from steerlet.cli.parsing import add_model_flags, add_source_flags, new_parser, open_source
 from steerlet.console import notice, printable
 from steerlet.data.corpus import describe
-from steerlet.data.documents import Tally
+from steerlet.data.documents import Document, Tally
 from steerlet.data.rows import Skipped
 
 
@@ -20,32 +21,43 @@ def command(args: list[str]) -> None:
     flags = parser.parse_args(args)
     corpus, splits = open_source(flags, keep_empty=True)
 
-    def texts(tally: Tally) -> Iterator[str | None]:
+    def documents(tally: Tally) -> Iterator[Document | None]:
         """None for a broken row that is skipped, which keeps its line in the output."""
         for shard in (shard for shards in splits.values() for shard in shards):
             for row in shard.rows(corpus.settings):
                 document = corpus.document(shard, row, tally, keep_empty=True)
                 if not isinstance(row.content, Skipped):
-                    yield document.text if document else None
+                    yield document
 
     # Reading costs little beside scoring, and finds a broken row before any model loads.
     tally = Tally()
-    total = sum(1 for _ in texts(tally))
+    total = sum(1 for _ in documents(tally))
     if tally:
         notice(f"{corpus.name}: {describe(tally)}.")
 
-    from steerlet.generation.score import scores_of
-    from steerlet.models.guides import load
+    from steerlet.generation.score import scores_of, scoring_guide
 
-    guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code)
-    shown, scored = tee(texts(Tally()))
-    for result, text in zip(scores_of(guide, (text or "" for text in scored), total), shown, strict=True):
-        reason = "the row is broken" if text is None else result.reason
+    guide = scoring_guide(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code)
+    shown, scored = tee(documents(Tally()))
+    results = scores_of(guide, (document or Document("") for document in scored), total)
+    for result, document in zip(results, shown, strict=True):
+        value, reason = result.score, result.reason if document else "the row is broken"
         if flags.json:
-            print(json.dumps({"score": result.score, **({"reason": reason} if reason else {})}))
-        elif result.score is None:
+            details = {"transitions": result.transitions, "jumps": list(map(asdict, result.jumps))}
+            print(
+                json.dumps(
+                    {"score": value, **({"reason": reason} if reason else details if result.transitions else {})}
+                )
+            )
+        elif value is None or document is None:
             print(f"null\t{reason}")
         else:
-            value = result.score
             told = " ".join(f"{k}={p:.3f}" for k, p in value.items()) if isinstance(value, dict) else f"{value:.4f}"
-            print(printable(f"{told}\t{shorten((text or '')[:200], 70, placeholder='…')}"))
+            jumps = [
+                f"jump of {j.score:.1f} into sentence {j.sentence + 1}: {_short(j.after)}" for j in result.jumps[:1]
+            ]
+            print(printable("\t".join([told, _short(document.text), *jumps])))
+
+
+def _short(text: str) -> str:
+    return shorten(text[:200], 70, placeholder="…")

@@ -1,18 +1,14 @@
 """Judges of steered text. None of them takes any part in the steering."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification
 
 from steerlet.errors import UserError
-from steerlet.lm.frozen import FrozenLM, context_limit
-from steerlet.lm.loading import pick_device, pretrained_weights
-from steerlet.lm.tokens import Tokens
+from steerlet.lm.frozen import FrozenLM
 from steerlet.models.attribute import Attribute
-from steerlet.models.export import MANIFEST
+from steerlet.models.classifier import Classifier, Embedder
+from steerlet.models.export import is_export
 from steerlet.models.guides import load
 
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -22,7 +18,6 @@ _OTHER_TOPICS = (
     *("art", "books", "business", "cars", "education", "family", "fashion", "films", "history", "housing"),
     *("language", "philosophy", "relationships", "society", "travel", "video games", "work", "writing"),
 )
-_TEXTS_AT_ONCE = 32
 
 
 class Judge(Protocol):
@@ -32,28 +27,13 @@ class Judge(Protocol):
         """The label of each text."""
 
 
-class _Encoder:
-    def __init__(self, auto_class: Any, name: str, device: str | None) -> None:
-        self.model = pretrained_weights(auto_class, name, False, torch.float32).to(pick_device(device)).eval()
-        self.tokenizer = Tokens.load(name).tokenizer
-
-    def outputs(self, texts: list[str]) -> Iterator[tuple[Any, torch.Tensor]]:
-        limit = min((context_limit(self.model.config) or 514) - 2, self.tokenizer.model_max_length)
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = texts[start : start + _TEXTS_AT_ONCE]
-            given = self.tokenizer(some, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-            with torch.no_grad():
-                output = self.model(**given.to(self.model.device))
-            yield output, given["attention_mask"]
-
-
-class ClassifierJudge(_Encoder):
+class ClassifierJudge:
     def __init__(self, name: str, device: str | None) -> None:
-        super().__init__(AutoModelForSequenceClassification, name, device)
-        self.labels = [self.model.config.id2label[index] for index in range(self.model.config.num_labels)]
+        self.classifier = Classifier(name, device)
+        self.labels = self.classifier.labels
 
     def __call__(self, texts: list[str]) -> list[str]:
-        return [self.labels[index] for output, _ in self.outputs(texts) for index in output.logits.argmax(-1).tolist()]
+        return [self.labels[index] for index in self.classifier.logits(texts).argmax(-1).tolist()]
 
 
 class HeadJudge:
@@ -65,30 +45,29 @@ class HeadJudge:
         return [self.labels[index] for index in log_probs.argmax(-1).tolist()]
 
 
-class TopicJudge(_Encoder):
+class TopicJudge:
     """The topic whose name is nearest to a text, by sentence embeddings. It never sees a list's words."""
 
     def __init__(self, name: str, topics: list[str], device: str | None) -> None:
-        super().__init__(AutoModel, name, device)
+        self.embedder = Embedder(name, device)
         self.labels = list(dict.fromkeys([*topics, *_OTHER_TOPICS]))
         self.anchors = self._embed([label.replace("_", " ") for label in self.labels])
 
     def _embed(self, texts: list[str]) -> torch.Tensor:
-        sums = [(output.last_hidden_state * mask[..., None]).sum(1) for output, mask in self.outputs(texts)]
-        return torch.nn.functional.normalize(torch.cat(sums), dim=-1)
+        return torch.nn.functional.normalize(self.embedder.pooled(texts), dim=-1)
 
     def __call__(self, texts: list[str]) -> list[str]:
         return [self.labels[index] for index in (self._embed(texts) @ self.anchors.T).argmax(-1).tolist()]
 
 
-def class_judge(name: str, steering: Attribute, device: str | None) -> Judge:
+def class_judge(name: str, steering: Attribute | None, device: str | None) -> Judge:
     """A Hugging Face classifier, or another head."""
-    if not any(Path(name, place, MANIFEST).expanduser().exists() for place in (".", "export")):
+    if not is_export(name):
         return ClassifierJudge(name, device)
     head = load(name, device=device)
     if not isinstance(head, Attribute):
         raise UserError(f"{name} is no classifier. Give a Hugging Face classifier or another head as the judge.")
-    if torch.equal(head.head.weight.cpu(), steering.head.weight.cpu()):
+    if steering and torch.equal(head.head.weight.cpu(), steering.head.weight.cpu()):
         raise UserError("a head cannot judge its own steering. Give a classifier that was trained on other rows.")
     return HeadJudge(head)
 

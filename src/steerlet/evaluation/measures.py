@@ -1,16 +1,19 @@
-"""Control, fluency and diversity of samples, with intervals from resampling prompts."""
+"""Control, fluency and diversity of samples."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from steerlet.evaluation.intervals import with_intervals
+from steerlet.evaluation.judges import surprise
 from steerlet.generation.diversity import dist
-from steerlet.keys import uniforms
+from steerlet.generation.generate import Sample
+from steerlet.lm.frozen import FrozenLM
 
-MEASURES = ("on_target", "perplexity", "dist_1", "dist_2", "dist_3")
-_RESAMPLES = 2000
+FORMATS = {"on_target": ".0%", "perplexity": ".1f", "dist_1": ".2f", "dist_2": ".2f", "dist_3": ".2f"}
 
 
 @dataclass(frozen=True)
@@ -27,26 +30,29 @@ class Judged:
     tokens: int
 
 
-def _from_sums(sums: Any) -> Any:
-    count, on_target, nats, tokens, *dists = np.moveaxis(sums, -1, 0)
-    return np.stack([on_target / count, np.exp(nats / np.maximum(tokens, 1)), *(total / count for total in dists)], -1)
+def judged(
+    samples: list[Sample], target: str, hits: Callable[[list[str]], list[bool]], fluency: FrozenLM
+) -> list[Judged]:
+    """An empty text has said nothing, so it is never on target."""
+    surprises = [
+        found
+        for prompt, group in groupby(samples, key=lambda sample: sample.prompt)
+        for found in surprise(fluency, prompt, [sample.text for sample in group])
+    ]
+    return [
+        Judged(target, s.prompt, s.text, s.token_ids, sum(s.scores.values()), hit and bool(s.text.strip()), *found)
+        for s, hit, found in zip(samples, hits([sample.text for sample in samples]), surprises, strict=True)
+    ]
+
+
+def _from_sums(sums: Any) -> dict[str, Any]:
+    count, on_target, nats, tokens, *dists = sums
+    values = [on_target / count, np.exp(nats / np.maximum(tokens, 1)), *(total / count for total in dists)]
+    return dict(zip(FORMATS, values, strict=True))
 
 
 def measure(samples: list[Judged]) -> dict[str, Any]:
-    """Each measure, and its 95% interval. Samples of one prompt are resampled together, as they are not independent."""
-    by_prompt: dict[str, Any] = defaultdict(lambda: np.zeros(7))
-    for s in samples:
-        by_prompt[s.prompt] += [1, s.on_target, s.nats, s.tokens, *(dist(s.token_ids, n) for n in (1, 2, 3))]
-    sums = np.stack(list(by_prompt.values()))
-    chosen = (uniforms(("bootstrap",), _RESAMPLES * len(sums)) * len(sums)).astype(int).reshape(_RESAMPLES, -1)
-    lows, highs = np.percentile(_from_sums(sums[chosen].sum(1)), [2.5, 97.5], axis=0).tolist()
-    row: dict[str, Any] = {"samples": len(samples)}
-    for name, value, low, high in zip(MEASURES, _from_sums(sums.sum(0)).tolist(), lows, highs, strict=True):
-        row.update({name: value, f"{name}_interval": [low, high]})
-    return row
-
-
-def shown(row: dict[str, Any], name: str) -> str:
-    form = {"on_target": ".0%", "perplexity": ".1f"}.get(name, ".2f")
-    low, high = row[f"{name}_interval"]
-    return f"{row[name]:{form}} ({low:{form}}–{high:{form}})"
+    counts = (
+        (s.prompt, [1, s.on_target, s.nats, s.tokens, *(dist(s.token_ids, n) for n in (1, 2, 3))]) for s in samples
+    )
+    return {"samples": len(samples), **with_intervals(counts, _from_sums)}

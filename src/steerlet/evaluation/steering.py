@@ -1,26 +1,26 @@
 """PPLM's experiments: B, BR, BC, BCR, weighted decoding and fine-tuning, judged from outside."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from steerlet.console import notice, quiet_repeats
-from steerlet.data.settings import ReadSettings
+from steerlet.console import notice
 from steerlet.errors import UserError
-from steerlet.evaluation import judges, prefixes
-from steerlet.evaluation.measures import Judged, measure
-from steerlet.evaluation.report import write_report
+from steerlet.evaluation import judges, plots, prefixes
+from steerlet.evaluation.measures import FORMATS, Judged, judged, measure
+from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.settings import Protocol
+from steerlet.evaluation.source import Source
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.generate import generate
 from steerlet.generation.guides import Name, gather, split_weight, weighted_list
 from steerlet.generation.options import Options
 from steerlet.lm.frozen import FrozenLM, load_lm
 from steerlet.models.attribute import Attribute
-from steerlet.models.guides import load
+
+_PROMPTS_SHOWN = 3
+
+Runs = dict[tuple[str, float | None], list[Judged]]  # By method and strength
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,8 @@ class Aim:
 
 
 def _head_aims(
-    name: Name | Attribute, targets: Sequence[str], judge: str | None, device: str | None
+    head: Attribute, targets: Sequence[str], judge: str | None, device: str | None
 ) -> tuple[list[Aim], judges.Judge, str]:
-    head = name if isinstance(name, Attribute) else load(name, device=device)
-    if not isinstance(head, Attribute):
-        raise UserError(f"{name} is an {head.kind}, and `evaluate` takes heads and word lists. See its results.json.")
     labels = head.spec.labels
     poles = [
         max(graded, key=len)
@@ -92,117 +89,104 @@ class _Bench:
         p = self.protocol
         given = {"lm": self.lm, "samples": p.samples, "max_new_tokens": p.max_new_tokens, **arguments}
         samples = generate(self.prompts, seed=p.seed + first_seed, **given)
-        verdicts = self.judge([sample.text for sample in samples])
-        surprises = [
-            found
-            for prompt, group in groupby(samples, key=lambda sample: sample.prompt)
-            for found in judges.surprise(self.fluency, prompt, [sample.text for sample in group])
-        ]
-        return [
-            # An empty text has said nothing, so it is never on target.
-            Judged(
-                aim.name,
-                s.prompt,
-                s.text,
-                s.token_ids,
-                sum(s.scores.values()),
-                bool(s.text.strip()) and (verdict == aim.verdict) != aim.is_away,
-                *found,
-            )
-            for s, verdict, found in zip(samples, verdicts, surprises, strict=True)
-        ]
+
+        def hits(texts: list[str]) -> list[bool]:
+            return [(verdict == aim.verdict) != aim.is_away for verdict in self.judge(texts)]
+
+        return judged(samples, aim.name, hits, self.fluency)
+
+    def methods(self, aim: Aim, seed: int, fine_tuned: FrozenLM | None) -> Runs:
+        p = self.protocol
+        plain, steered = (self.run(aim, seed, **aim.guide, strength=strength) for strength in (0, p.strength))
+        found: Runs = {
+            ("B", 0): plain,
+            ("BR", 0): _ranked(plain, p.samples),
+            ("BC", p.strength): steered,
+            ("BCR", p.strength): _ranked(steered, p.samples),
+            ("WD", p.strength): self.run(aim, seed, **aim.guide, strength=p.strength, method="weighted"),
+        }
+        if fine_tuned:
+            found["fine-tuned", None] = self.run(aim, seed, lm=fine_tuned)
+        for strength in sorted(set(p.strengths) - {0, p.strength}):
+            for name, method in {"BC": "pplm", "WD": "weighted"}.items():
+                few = {"strength": strength, "method": method, "samples": p.curve_samples}
+                found[name, strength] = self.run(aim, seed, **aim.guide, **few)
+        return found
 
 
-def evaluate(
-    guide: Name | Attribute | None = None,
-    *,
-    words: Sequence[Any] = (),
-    targets: Sequence[str] = (),
-    fine_tuned: Sequence[Name] = (),
-    prompts: Sequence[str] | None = None,
-    source: str | None = None,
-    reading: ReadSettings | None = None,
-    lm: Name | FrozenLM | None = None,
-    report: str | os.PathLike[str] | None = None,
-    device: str | None = None,
-    **settings: Any,
-) -> list[dict[str, Any]]:
-    """Give a row of measures for each method, over all targets and for each.
-
-    Args:
-        guide: A head. Or give `words`, a list of word lists.
-        targets: The head's "LABEL[:WEIGHT]" to steer to. By default both poles of a sentiment, or away from toxic.
-        fine_tuned: An LM for each target, fine-tuned on it.
-        prompts: By default the paper's prefixes, or openings cut from `source` as `reading` says.
-        lm: The LM to steer. By default the head's.
-        report: Where to write an HTML report.
-        settings: The command's other flags, such as samples, strength and judge.
-    """
-    protocol = Protocol(**settings)
-    if (guide is None) == (not words):
-        raise UserError("give either a head's folder or --words.")
-    aims, judge, judge_name = (
-        _word_aims(words, protocol.judge, device)
-        if guide is None
-        else _head_aims(guide, targets, protocol.judge, device)
-    )
-    if fine_tuned and len(fine_tuned) != len(aims):
-        raise UserError(f"give one --fine_tuned LM for each target, in order: {', '.join(aim.name for aim in aims)}.")
-    if prompts is None and source is not None:
-        avoided = {aim.guide["attribute"][1] for aim in aims if aim.is_away and "attribute" in aim.guide}
-        prompts = prefixes.openings(source, reading or ReadSettings(), protocol.split, avoided, protocol.max_prompts)
-    texts = list(prompts or (prefixes.TOPIC if words else prefixes.SENTIMENT))
-
-    runs: dict[tuple[str, float | None], list[Judged]] = {}
-    with quiet_repeats():
-        model = gather(lm, None, aims[0].guide.get("attribute"), aims[0].guide.get("words"), device=device).lm
-        baselines = [load_lm(name, device=device) for name in fine_tuned]
-        bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device), texts, protocol)
-        if bench.fluency.fingerprint == model.fingerprint:
-            raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
-        for number, aim in enumerate(aims):
-            notice(f"Target {number + 1} of {len(aims)}: {aim.name}")
-            plain = bench.run(aim, number, **aim.guide, strength=0)
-            steered = bench.run(aim, number, **aim.guide, strength=protocol.strength)
-            found: dict[tuple[str, float | None], list[Judged]] = {
-                ("B", 0): plain,
-                ("BR", 0): _ranked(plain, protocol.samples),
-                ("BC", protocol.strength): steered,
-                ("BCR", protocol.strength): _ranked(steered, protocol.samples),
-                ("WD", protocol.strength): bench.run(
-                    aim, number, **aim.guide, strength=protocol.strength, method="weighted"
-                ),
-            }
-            if baselines:
-                found["fine-tuned", None] = bench.run(aim, number, lm=baselines[number])
-            for strength in sorted(set(protocol.strengths) - {0, protocol.strength}):
-                for name, method in {"BC": "pplm", "WD": "weighted"}.items():
-                    few = {"strength": strength, "method": method, "samples": protocol.curve_samples}
-                    found[name, strength] = bench.run(aim, number, **aim.guide, **few)
-            for key, samples in found.items():
-                runs.setdefault(key, []).extend(samples)
-
+def _table(runs: Runs, target: str | None) -> Table:
     rows = [
         {
             "target": target,
             "method": method,
             "strength": strength,
-            **measure([s for s in samples if target in (None, s.target)]),
+            **measure([s for s in own if target in (None, s.target)]),
         }
-        for target in [None, *(aim.name for aim in aims if len(aims) > 1)]
-        for (method, strength), samples in runs.items()
+        for (method, strength), own in runs.items()
     ]
-    if report is not None:
-        facts = {"LM": model.name, "Targets": ", ".join(aim.name for aim in aims), "Judge": judge_name}
-        facts.update(
-            {
-                "Perplexity under": protocol.fluency_lm,
-                "Prompts": str(len(texts)),
-                "Tokens in a sample": str(protocol.max_new_tokens),
-            }
-        )
-        examples = {
-            method: samples for (method, strength), samples in runs.items() if strength in (None, 0, protocol.strength)
-        }
-        write_report(Path(report).expanduser(), facts, rows, examples)
-    return rows
+    note = (
+        "B is the plain LM, BC is steered by PPLM and WD by weighted decoding. BR and BCR are the best of a prompt's B "
+        "or BC samples by the guide's own score. Brackets hold 95% intervals from resampling prompts. Repetition "
+        "lowers perplexity, so read it beside Dist."
+    )
+    formats = {"method": "", "strength": "g", "samples": ",", **FORMATS}
+    return Table(target or "All targets", rows, formats, "" if target else note, is_detail=target is not None)
+
+
+def _examples(runs: Runs, aims: list[Aim], prompts: list[str], strength: float) -> Texts:
+    def first(method: str, samples: list[Judged], aim: Aim, prompt: str) -> Passage:
+        s = next(s for s in samples if (s.target, s.prompt) == (aim.name, prompt))
+        return Passage(f"{method}: {'on' if s.on_target else 'off'} target ({aim.name})", prompt, [(s.text, 0)])
+
+    groups = [
+        [first(method, own, aim, prompt) for (method, used), own in runs.items() if used in (None, 0, strength)]
+        for aim in aims
+        for prompt in list(dict.fromkeys(prompts))[:_PROMPTS_SHOWN]
+    ]
+    return Texts("First samples", groups, "Each method's first sample for the first prompts: none is picked.")
+
+
+def evaluate_steering(
+    head: Attribute | None,
+    words: Sequence[Any],
+    targets: Sequence[str],
+    fine_tuned: Sequence[Name],
+    prompts: Sequence[str] | None,
+    source: Source | None,
+    lm: Name | FrozenLM | None,
+    device: str | None,
+    protocol: Protocol,
+) -> Report:
+    aims, judge, judge_name = (
+        _head_aims(head, targets, protocol.judge, device) if head else _word_aims(words, protocol.judge, device)
+    )
+    if fine_tuned and len(fine_tuned) != len(aims):
+        raise UserError(f"give one --fine_tuned LM for each target, in order: {', '.join(aim.name for aim in aims)}.")
+    if prompts is None and source is not None:
+        avoided = {aim.guide["attribute"][1] for aim in aims if aim.is_away and "attribute" in aim.guide}
+        prompts = prefixes.openings(source, protocol.split, avoided, protocol.max_prompts)
+    texts = list(prompts or (prefixes.TOPIC if words else prefixes.SENTIMENT))
+
+    model = gather(lm, **aims[0].guide, device=device).lm
+    baselines = [load_lm(name, device=device) for name in fine_tuned]
+    bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device), texts, protocol)
+    if bench.fluency.fingerprint == model.fingerprint:
+        raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+    runs: Runs = {}
+    for number, aim in enumerate(aims):
+        notice(f"Target {number + 1} of {len(aims)}: {aim.name}")
+        for key, samples in bench.methods(aim, number, baselines[number] if baselines else None).items():
+            runs.setdefault(key, []).extend(samples)
+
+    overall = _table(runs, None)
+    plot = Plot("Control against fluency", plots.trade_off(overall.rows, "B"), "Points are labelled by strength.")
+    each = [_table(runs, aim.name) for aim in aims if len(aims) > 1]
+    facts = {"LM": model.name, "Targets": ", ".join(aim.name for aim in aims), "Judge": judge_name}
+    sizes = {
+        "Perplexity under": protocol.fluency_lm,
+        "Prompts": len(texts),
+        "Tokens in a sample": protocol.max_new_tokens,
+    }
+    return Report(
+        "Steering", {**facts, **sizes}, [overall, plot, *each, _examples(runs, aims, texts, protocol.strength)]
+    )

@@ -1,21 +1,37 @@
 """Generation from Python. `steerlet generate` is this and little more."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypedDict, Unpack
 
 from steerlet import console
 from steerlet.errors import UserError
-from steerlet.generation.guides import AttributeChoice, Name, WordsChoice, gather
-from steerlet.generation.options import DEFAULT_CANDIDATES, DEFAULT_NEW_TOKENS, Options
-from steerlet.generation.resampling import Resampler
+from steerlet.generation.guides import GuideArguments, gather
+from steerlet.generation.options import DEFAULT_CANDIDATES, DEFAULT_NEW_TOKENS, OptionArguments, Options
+from steerlet.generation.planning.planner import Brief, Planner, Start
+from steerlet.generation.prompts import Prompt, checked, in_chat
+from steerlet.generation.resampling import Candidate, Resampler
+from steerlet.generation.residual import WithResidual
 from steerlet.generation.steering.settings import Pplm
 from steerlet.generation.steering.steerer import Steerer
-from steerlet.lm.frozen import FrozenLM
-from steerlet.models.energy import Energy
+from steerlet.keys import digest
+from steerlet.lm.loading import weights_fingerprint
 
 # Under steering each row has caches of its own, so long texts get smaller batches.
 _STEERED_TOKENS_PER_ROW = 96
+_PLANNED_TOKENS_PER_ROW = 512
+
+
+class Arguments(GuideArguments, OptionArguments, total=False):
+    """The keywords of `generate`, `stream`, `infill` and `fill`."""
+
+    pplm: Pplm | None
+    progress: bool
+
+
+class Section(TypedDict):
+    name: str | None
+    sentences: list[str]
 
 
 @dataclass(frozen=True)
@@ -24,9 +40,9 @@ class Sample:
 
     Attributes:
         prompt: The text that was given.
-        text: The continuation.
+        text: The continuation, or what fills the prompt's blank.
         token_ids: Its tokens, without the EOS that may have ended it.
-        scores: A score from each guide that scored it. Higher is better: an energy's is −E, and an
+        scores: A score from each guide that scored it. Higher is better, but for coherence: an energy's is −E, and an
             attribute's is a log-likelihood.
         ended: Whether the LM ended the text before the length limit did.
     """
@@ -38,95 +54,151 @@ class Sample:
     ended: bool
 
 
+@dataclass(frozen=True)
+class PlannedSample(Sample):
+    """A decoder's output.
+
+    Attributes:
+        document: The whole text, given sentences included, with sections as headings or turns as lines.
+        sections: The same, as each section's name and sentences.
+    """
+
+    document: str
+    sections: list[Section]
+
+
 class Writer:
     """Guides and settings, loaded and checked once. `stream` documents the arguments."""
 
-    def __init__(
-        self,
-        *,
-        lm: Name | FrozenLM | None = None,
-        energy: Name | Energy | None = None,
-        attribute: AttributeChoice | list[AttributeChoice] | None = None,
-        words: WordsChoice | list[WordsChoice] | None = None,
-        pplm: Pplm | None = None,
-        device: str | None = None,
-        trust_remote_code: bool = False,
-        progress: bool = True,
-        **options: Any,
-    ) -> None:
-        self.options = settings = Options(**options)
-        settings.check_with(pplm, has_energy=energy is not None, has_goals=bool(attribute or words))
-        self.guides = guides = gather(lm, energy, attribute, words, device=device, trust_remote_code=trust_remote_code)
+    def __init__(self, *, pplm: Pplm | None = None, progress: bool = True, **arguments: Any) -> None:
+        named = {name: arguments.pop(name) for name in GuideArguments.__annotations__ if name in arguments}
+        if unknown := arguments.keys() - {field.name for field in fields(Options)}:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self.options = o = Options(**arguments)
+        given = {name for name, value in named.items() if value not in (None, [])}
+        o.check_with(pplm, given)
+        candidates = o.candidates or (DEFAULT_CANDIDATES if o.draws(given) else 1)
+        self.guides = guides = gather(**named, can_rank=candidates > 1)
         self.progress = progress
-        candidates = settings.candidates or (DEFAULT_CANDIDATES if guides.energy else 1)
-        if settings.greedy and candidates > 1:
+        if o.greedy and candidates > 1 and not guides.plan:
             console.notice("Greedy candidates are all the same, so there is nothing to choose from.")
             candidates = 1
-        steerer = None
-        if guides.steers and settings.strength != 0:
-            knobs = (pplm or Pplm(), settings.strength or 1.0, settings.temperature or 1.0)
-            steerer = Steerer(guides.lm, guides.bags, guides.targets, settings.method, *knobs)
+
+        start: Start = guides.lm.prefill
+        self.steerer = None
+        if guides.steers and o.strength != 0:
+            knobs = (pplm or Pplm(), o.strength or 1.0, o.temperature or 1.0)
+            start = self.steerer = Steerer(guides.lm, guides.bags, guides.targets, o.method, *knobs)
+        if guides.residual:
+            start = WithResidual(start, guides.residual.second)
+        self.planner = guides.plan and Planner(guides.plan, o, start)
         length = guides.energy.spec.continuation_tokens if guides.energy else DEFAULT_NEW_TOKENS
-        self.steerer = steerer
+        if o.resample != "whole" and guides.energy and not guides.energy.spec.every_prefix and o.block_tokens % length:
+            console.notice(f"This energy knows only whole continuations of {length} tokens. See --model.every_prefix.")
         self.resampler = Resampler(
             lm=guides.lm,
             scorers=guides.scorers,
-            sampling=settings.sampling(),
-            new_tokens=settings.max_new_tokens or length,
-            samples=settings.samples,
+            sampling=o.sampling(),
+            new_tokens=o.max_new_tokens or (self.planner.usual_tokens() if self.planner else length),
+            samples=o.samples,
             candidates=candidates,
-            batch_size=settings.batch_size or (64 if guides.lm.device.type == "cpu" else 512),
-            seed=settings.seed,
-            start=steerer,
-            takes_best=guides.energy is None,
-            min_dist=settings.min_dist if guides.steers else 0.0,
+            batch_size=o.batch_size or (64 if guides.lm.device.type == "cpu" else 512),
+            seed=o.seed,
+            start=start,
+            takes_best=o.pick == "best" if o.pick else not o.draws(given),
+            min_dist=o.min_dist if guides.has_goals and not guides.plan else 0.0,
+            method=o.resample,
+            block_tokens=o.block_tokens,
         )
 
-    def write(self, prompts: str | Iterable[str], first_row: int = 0) -> Iterator[Sample]:
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        for number, text in enumerate(texts, 1):
-            if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
-                raise UserError(f"prompt {number} is not valid text. Give a string that UTF-8 can hold.")
-        lm, resampler = self.guides.lm, replace(self.resampler, first_row=first_row)
-        encoded = lm.tokens.encode(texts)
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights and words that decide the text."""
+        g = self.guides
+        networks = [
+            g.energy and g.energy.network,
+            g.plan and g.plan.conditioning,
+            *(t.attribute.head for t in g.targets.members),
+        ]
+        weights = [weights_fingerprint(network.parameters()) for network in networks if network]
+        lms = [g.lm.fingerprint, g.residual and g.residual.second.fingerprint]
+        return digest([lms, weights, [bag.listed.words for bag in g.bags.members]])
+
+    def prompts(self, given: str | Iterable[str], first_row: int = 0) -> list[Prompt]:
+        texts, lm, energy = checked(given), self.guides.lm, self.guides.energy
+        if self.planner:
+            return [self.planner.brief(text, number) for number, text in enumerate(texts, first_row + 1)]
+        if self.options.chat:
+            encoded = in_chat(lm.tokens, texts)
+        else:
+            encoded = lm.tokens.encode([text + (energy.spec.separator if energy else "") for text in texts])
         # A head looks ahead of the last token.
         ahead = self.steerer.settings.horizon_length - 1 if self.steerer and self.guides.targets.members else 0
-        for number, ids in enumerate(encoded, 1):
+        for number, ids in enumerate(encoded, first_row + 1):
             mend = "Shorten it, or lower max_new_tokens."
-            lm.check_room(len(lm.tokens.context(ids)), resampler.new_tokens + ahead, f"prompt {number}", mend)
-        if self.steerer and self.steerer.copies_cache and not self.options.batch_size and encoded:
-            share = min(_STEERED_TOKENS_PER_ROW / (max(map(len, encoded)) + resampler.new_tokens), 1)
-            resampler = replace(resampler, batch_size=max(int(resampler.batch_size * share), 1))
-        return self._samples(resampler, texts, encoded)
+            lm.check_room(len(lm.tokens.context(ids)), self.resampler.new_tokens + ahead, f"prompt {number}", mend)
+        return [Prompt(*pair) for pair in zip(texts, encoded, strict=True)]
 
-    def _samples(self, resampler: Resampler, texts: list[str], encoded: list[list[int]]) -> Iterator[Sample]:
-        total = len(texts) * resampler.samples * resampler.candidates
+    def write(self, prompts: str | Iterable[str], first_row: int = 0) -> Iterator[Sample]:
+        return self.follow(self.prompts(prompts), first_row)
+
+    def follow(self, prompts: Sequence[Any], first_row: int = 0) -> Iterator[Sample]:
+        resampler, planner = replace(self.resampler, first_row=first_row), self.planner
+        length = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
+        allowance = length
+        if planner:
+            resampler = replace(resampler, planned=lambda rows, keys: planner.trunk([prompts[r] for r in rows], keys))
+            length, allowance = min(length, planner.decoder.spec.max_tokens), _PLANNED_TOKENS_PER_ROW
+        if self.steerer and self.steerer.copies_cache:
+            allowance = _STEERED_TOKENS_PER_ROW
+        if not self.options.batch_size and length > allowance:
+            resampler = replace(resampler, batch_size=max(resampler.batch_size * allowance // length, 1))
+        total = len(prompts) * resampler.samples * resampler.candidates
         with console.progress("Generating", total, show=self.progress) as advance:
-            for text, ids, winners in zip(texts, encoded, resampler.run(encoded, advance), strict=True):
-                for winner in winners:
-                    continuation = resampler.lm.tokens.decode(winner.ids, ids)
-                    yield Sample(text, continuation, winner.ids, winner.scores, winner.ended)
+            for prompt, winners in zip(prompts, resampler.run([p.ids for p in prompts], advance), strict=True):
+                yield from (self._sample(prompt, winner) for winner in winners)
+
+    def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
+        found = (winner.ids, winner.scores, winner.ended)
+        if not (self.planner and isinstance(prompt, Brief)):
+            return Sample(prompt.text, self.guides.lm.tokens.decode(winner.ids, prompt.ids), *found)
+        whole, text = self.planner.document(prompt, winner.ids)
+        sections = [Section(name=name, sentences=[whole.sentences[i] for i in span]) for name, span in whole.spans()]
+        return PlannedSample(prompt.text, text, *found, whole.shown(self.planner.decoder.spec.unit), sections)
 
 
-def stream(prompts: str | Iterable[str], **arguments: Any) -> Iterator[Sample]:
+def stream(prompts: str | Iterable[str] = "", **arguments: Unpack[Arguments]) -> Iterator[Sample]:
     """Yield each prompt's samples as they are finished. Every prompt is checked before the first is written.
+
+    A guide is a run folder, an export, a Hub id, or what `load` gave.
 
     Args:
         prompts: One text or many.
         lm: A Hugging Face id, a folder, or what `load_lm` gave. By default the LM that a guide was trained on.
-        energy: A run folder, an export, or what `load` gave. Candidates are resampled by exp(−E).
+        plan: A decoder. It writes whole documents, and gives `PlannedSample`s.
         attribute: "DIR:LABEL[:WEIGHT]" or (guide, label[, weight]), or a list of them. A negative weight steers away.
         words: "FILE_OR_TOPIC[:WEIGHT]" or (file or topic, weight), or a list of them.
+        residual: A residual LM, whose logits are added to the LM's.
+        energy: An energy, or (energy, weight). Candidates are resampled by exp(−E).
+        coherence: An encoder, or (encoder, weight). Smoother candidates are preferred.
+        scorer: "MODEL[:LABEL][:WEIGHT]" for a Hugging Face classifier or reward model; or a function or object of your
+            own, alone or as (scorer, weight); or a list of them. See `check_scorer`.
         pplm: PPLM's own settings, as a `Pplm`.
         device: Where models that are given by name run. By default, a CUDA GPU if there is one.
         trust_remote_code: Let code that comes with a model run.
         progress: Show progress on standard error.
-        samples, candidates, max_new_tokens, top_k, top_p, temperature, greedy, seed, batch_size, strength, method,
-        min_dist: As the command's flags.
+        samples, candidates, max_new_tokens, seed, strength, sentences and the rest: As the command's flags.
     """
     return Writer(**arguments).write(prompts)
 
 
-def generate(prompts: str | Iterable[str], **arguments: Any) -> list[Sample]:
+def generate(prompts: str | Iterable[str] = "", **arguments: Unpack[Arguments]) -> list[Sample]:
     """Continue one prompt or many, and give each prompt's samples in turn. The arguments are those of `stream`."""
     return list(stream(prompts, **arguments))
+
+
+def infill(texts: str | Iterable[str], **arguments: Unpack[Arguments]) -> list[Sample]:
+    """Write the sentence that `___` stands for in each text, with the decoder that `plan` names."""
+    if not arguments.get("plan"):
+        raise UserError("infilling needs a decoder. Give plan=DIR.")
+    return list(Writer(**{**arguments, "infill": True}).write(texts))  # type: ignore[arg-type]

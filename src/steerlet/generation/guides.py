@@ -2,45 +2,65 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict
 
 from steerlet.console import notice
 from steerlet.data.words import WordList, read_words
 from steerlet.errors import UserError
-from steerlet.generation.resampling import Scorer
+from steerlet.generation.scorers import Coherence, TextScorer, Weighted
 from steerlet.generation.steering.goals import Bag, Bags, Target, Targets
 from steerlet.lm.frozen import FrozenLM, load_lm
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.models.attribute import Attribute
+from steerlet.models.classifier import Classifier
+from steerlet.models.decoder import Decoder
+from steerlet.models.encoder import Encoder
 from steerlet.models.energy import Energy
-from steerlet.models.guides import load
+from steerlet.models.guides import Guide, load_as
+from steerlet.models.residual_lm import ResidualLM
 
 Name = str | os.PathLike[str]
 # "DIR:LABEL[:WEIGHT]", or (guide, label) or (guide, label, weight)
-AttributeChoice = str | tuple[Name | Attribute, str] | tuple[Name | Attribute, str, float]
+AttributeChoice = str | tuple[Name | Guide, str] | tuple[Name | Guide, str, float]
 # "FILE_OR_TOPIC[:WEIGHT]", or (list, weight)
 WordsChoice = Name | WordList | tuple[Name | WordList, float]
 
-G = TypeVar("G", Energy, Attribute)
+
+class GuideArguments(TypedDict, total=False):
+    lm: Name | FrozenLM | None
+    plan: Name | Guide | None
+    attribute: AttributeChoice | list[AttributeChoice] | None
+    words: WordsChoice | list[WordsChoice] | None
+    residual: Name | Guide | None
+    energy: Name | Guide | tuple[Name | Guide, float] | None
+    coherence: Name | Guide | tuple[Name | Guide, float] | None
+    scorer: Any
+    device: str | None
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True)
 class Guides:
+    """`targets` are the heads that can steer this LM. All of them, and those that cannot, are among the `scorers`."""
+
     lm: FrozenLM
+    plan: Decoder | None
+    residual: ResidualLM | None
     energy: Energy | None
     bags: Bags
     targets: Targets
+    scorers: list[Weighted]
 
     @property
     def steers(self) -> bool:
         return bool(self.bags.members or self.targets.members)
 
     @property
-    def scorers(self) -> list[Scorer]:
-        goals: list[Scorer] = [group for group in (self.targets, self.bags) if group.members]
-        return [self.energy, *goals] if self.energy else goals
+    def has_goals(self) -> bool:
+        return any(isinstance(one.scorer, Bags | Targets) for one in self.scorers)
 
 
 def split_weight(text: str) -> tuple[str, float]:
@@ -58,11 +78,10 @@ def _checked(weight: float) -> float:
     return weight
 
 
-def _loaded(given: Any, kind: type[G], loading: dict[str, Any]) -> G:
-    guide = given if isinstance(given, Energy | Attribute) else load(given, **loading)
-    if not isinstance(guide, kind):
-        raise UserError(f"{given} is an {guide.kind}, not an {kind.kind}. Give it with --{guide.kind}.")
-    return guide
+def _with_weight(choice: Any) -> tuple[Any, float]:
+    is_text = isinstance(choice, str) and not Path(choice).exists()
+    given, weight = choice if isinstance(choice, tuple) else split_weight(choice) if is_text else (choice, 1.0)
+    return given, _checked(weight)
 
 
 def _target(choice: AttributeChoice, loading: dict[str, Any]) -> Target:
@@ -74,37 +93,94 @@ def _target(choice: AttributeChoice, loading: dict[str, Any]) -> Target:
             rest, weight = text, 1.0
         name, colon, label = rest.rpartition(":")
         parts = (name, label, weight) if colon and not Path(rest).exists() else (rest, "")
-    attribute = _loaded(parts[0], Attribute, loading)
+    attribute = load_as(parts[0], Attribute, **loading)
     if not parts[1]:
         raise UserError(f"name a label, as in {parts[0]}:LABEL. The labels are: {', '.join(attribute.spec.labels)}.")
     return Target(attribute, attribute.index(str(parts[1])), _checked(parts[2] if len(parts) > 2 else 1.0))
 
 
 def weighted_list(choice: WordsChoice) -> tuple[WordList, float]:
-    is_text = isinstance(choice, str) and not Path(choice).is_file()
-    given, weight = choice if isinstance(choice, tuple) else split_weight(str(choice)) if is_text else (choice, 1.0)
-    return given if isinstance(given, WordList) else read_words(str(given)), _checked(weight)
+    given, weight = _with_weight(choice)
+    return given if isinstance(given, WordList) else read_words(str(given)), weight
+
+
+def _text_scorers(choices: list[Any], loading: dict[str, Any]) -> list[Weighted]:
+    found, names = [], Counter(["energy", "attribute", "words", "coherence"])
+    for given, weight in map(_with_weight, choices):
+        if isinstance(given, str | os.PathLike):
+            name, colon, label = str(given).rpartition(":")
+            has_label = colon and not Path(given).exists()
+            classifier = Classifier(name if has_label else str(given), **loading)
+            scorer = TextScorer.of_classifier(classifier, label if has_label else None)
+        else:
+            scorer = TextScorer.of(given)
+        names[scorer.kind] += 1
+        repeat = names[scorer.kind]
+        found.append(Weighted(replace(scorer, kind=f"{scorer.kind} {repeat}") if repeat > 1 else scorer, weight))
+    return found
 
 
 def _listed(choices: Any) -> list[Any]:
     return [] if choices is None else choices if isinstance(choices, list) else [choices]
 
 
-def gather(lm: Name | FrozenLM | None, energy: Any, attribute: Any, words: Any, **loading: Any) -> Guides:
+def _steering(targets: list[Target], lm: FrozenLM, can_rank: bool) -> list[Target]:
+    """A head reads one LM's states. It can still rank another's candidates, through their text."""
+    own = []
+    for target in targets:
+        if target.attribute.spec.fingerprint == lm.fingerprint or not can_rank:
+            target.attribute.serve(lm)
+            own.append(target)
+        else:
+            notice(f"A head reads the states of {target.attribute.spec.lm}, not {lm.name}. It ranks, but cannot steer.")
+    return own
+
+
+def gather(
+    lm: Name | FrozenLM | None = None,
+    plan: Any = None,
+    attribute: Any = None,
+    words: Any = None,
+    residual: Any = None,
+    energy: Any = None,
+    coherence: Any = None,
+    scorer: Any = None,
+    can_rank: bool = False,
+    **loading: Any,
+) -> Guides:
     """What is quick to check comes first, and the LM last."""
     lists = [weighted_list(choice) for choice in _listed(words)]
-    targets = [_target(choice, loading) for choice in _listed(attribute)]
-    energy = None if energy is None else _loaded(energy, Energy, loading)
-    if lm is None:
-        lm = targets[0].attribute.lm if targets else (energy.lm or energy.spec.lm) if energy else DEFAULT_LM
+    targets = [target for choice in _listed(attribute) if (target := _target(choice, loading)).weight]
+    scorers = []
+    if energy is not None:
+        energy, weight = _with_weight(energy)
+        scorers.append(Weighted(energy := load_as(energy, Energy, **loading), weight))
+    residual = None if residual is None else load_as(residual, ResidualLM, **loading)
+    plan = None if plan is None else load_as(plan, Decoder, **loading)
+    if coherence is not None:
+        coherence, weight = _with_weight(coherence)
+        scorers.append(Weighted(Coherence(load_as(coherence, Encoder, **loading), plan and plan.marks), -weight))
+    scorers += _text_scorers(_listed(scorer), loading)
+
+    if plan:
+        lm = plan.lm
+    elif lm is None and (residual or targets):
+        lm = residual.spec.lm if residual else targets[0].attribute.lm
+    elif lm is None:
+        lm = (energy.lm or energy.spec.lm) if energy else DEFAULT_LM
     if not isinstance(lm, FrozenLM):
         lm = load_lm(lm, **loading)
-    for target in targets:
-        target.attribute.serve(lm)
+    if residual and residual.spec.fingerprint != lm.fingerprint:
+        raise UserError(
+            f"this residual LM was trained beside {residual.spec.lm}, and {lm.name} is another model. Train one: "
+            f"steerlet train --config residual_lm --model.lm {lm.name} --data.source YOUR_TEXTS"
+        )
+    steering = _steering(targets, lm, can_rank)
     if energy and energy.spec.fingerprint != lm.fingerprint:
         notice(
             f"This energy was trained against {energy.spec.lm}, and {lm.name} is another model. "
             "It scores the text all the same; one trained against this LM would do better."
         )
-    bags = [Bag.of(listed, weight, lm) for listed, weight in lists if weight]
-    return Guides(lm, energy, Bags(bags), Targets([target for target in targets if target.weight]))
+    bags = Bags([Bag.of(listed, weight, lm) for listed, weight in lists if weight])
+    scorers += [Weighted(group) for group in (Targets(targets), bags) if group.members]
+    return Guides(lm, plan, residual, energy, bags, Targets(steering), scorers)

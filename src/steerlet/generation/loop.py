@@ -1,6 +1,6 @@
 """The one decoding loop. Negatives for training and text for users both come from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,14 @@ from steerlet.lm.paths import Trunk
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.lm.settings import Sampling
 
+# Finished rows leave the batch once they are this share of it, since leaving moves the cache.
+_SHARE_THAT_LEAVES = 1 / 8
+# Asking which rows have finished makes a GPU wait for its work, so there it is asked only this often.
+_TOKENS_BETWEEN_LOOKS = 16
+
+# Given the tokens so far [rows, T], the row that each row is to go on from, or None to leave them as they are.
+Ancestors = Callable[[Tensor], Tensor | None]
+
 
 def decode(
     lm: FrozenLM,
@@ -20,24 +28,34 @@ def decode(
     new_tokens: int,
     sampling: Sampling,
     stop_at_eos: bool = False,
+    ancestors: Ancestors | None = None,
 ) -> Tensor:
     """Write one continuation for each of `keys[context][branch]`, as tokens [contexts, branches, T].
 
-    A continuation depends on its context and its key alone. EOS is an ordinary token, and rows go on past it. With
-    `stop_at_eos`, the loop ends early once every row holds one.
+    A continuation depends on its context and its key alone, unless `ancestors` resamples them. EOS is an ordinary
+    token, and rows go on past it. With `stop_at_eos`, what follows a row's EOS means nothing, and T may be smaller.
     """
     shape = (len(keys), len(keys[0]))
     randomness = np.stack([uniforms(key, new_tokens * UNIFORMS_PER_DRAW) for row in keys for key in row])
     draws = torch.from_numpy(randomness).to(lm.device).unflatten(1, (new_tokens, UNIFORMS_PER_DRAW))
     stops = torch.tensor(lm.stops, dtype=torch.long, device=lm.device)
-    ended = torch.zeros(len(draws), dtype=torch.bool, device=lm.device)
-    written: list[Tensor] = []
+    live = torch.arange(len(draws), device=lm.device)
+    written = torch.zeros(len(draws), new_tokens, dtype=torch.long, device=lm.device)
     with lm.running():
         branches = prefill.branch(shape[1], new_tokens)
-        for position in range(new_tokens):
-            if written:
-                branches.step(written[-1])
-            written.append(draw(branches.logits(), draws[:, position], sampling))
-            if stop_at_eos and ended.logical_or_(torch.isin(written[-1], stops)).all():
+        for length in range(1, new_tokens + 1):
+            written[live, length - 1] = draw(branches.logits(), draws[live, length - 1], sampling)
+            if length == new_tokens:
                 break
-    return torch.stack(written, dim=1).unflatten(0, shape)
+            if stop_at_eos and (lm.device.type == "cpu" or length % _TOKENS_BETWEEN_LOOKS == 0):
+                going = (~torch.isin(written[live, :length], stops).any(1)).nonzero()[:, 0]
+                if not len(going):
+                    break
+                if ancestors is None and len(going) <= (1 - _SHARE_THAT_LEAVES) * len(live):
+                    live = live[going]
+                    branches.select(going)
+            if ancestors and (chosen := ancestors(written[:, :length])) is not None:
+                written = written[chosen]
+                branches.select(chosen)
+            branches.step(written[live, length - 1])
+    return written[:, :length].unflatten(0, shape)

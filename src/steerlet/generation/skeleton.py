@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 from steerlet.errors import UserError
-from steerlet.generation.generate import Writer
+from steerlet.generation.generate import Arguments, Writer
 from steerlet.generation.options import Options
 
 _THROUGH_LAST_SENTENCE = re.compile(r".*[.!?][\"'”’)]*(?=\s|$)", re.DOTALL)
@@ -26,7 +26,7 @@ def _whole_sentences(text: str) -> str:
     return " ".join((found[0] if found else f"{text.rstrip()}…" if text.strip() else "").split())
 
 
-def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
+def fill(sentences: Sequence[str], **arguments: Unpack[Arguments]) -> list[Story]:
     """Write `samples` stories. Each gap continues the story so far, and is cut back to its last whole sentence.
 
     The arguments are those of `stream`. The LM does not see the sentence that follows a gap.
@@ -34,6 +34,8 @@ def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
     fixed = [sentence.strip() for sentence in sentences if sentence.strip()]
     if len(fixed) < 2:
         raise UserError("a skeleton needs at least two sentences, one on each line.")
+    if arguments.get("plan"):
+        raise UserError("a skeleton takes no plan. To fill a gap with a decoder, use --infill.")
     count = Options(samples=arguments.pop("samples", 1)).samples
     writer = Writer(**arguments)
     length = sum(map(len, writer.guides.lm.tokens.encode(fixed))) + len(writer.guides.lm.tokens.start)

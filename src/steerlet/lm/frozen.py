@@ -1,5 +1,6 @@
 """The frozen LM that every method samples from."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -105,12 +106,15 @@ class FrozenLM:
             return self._network.head.transposed
         return FrozenLinear(table.T)
 
-    def prefill(self, contexts: list[Ids]) -> Prefill:
-        """Read each context once. They come from `tokens.context`, and may differ in length."""
+    def prefill(self, contexts: list[Ids], added: Tensor | None = None) -> Prefill:
+        """Read each context once. They come from `tokens.context`, and may differ in length.
+
+        `added` [contexts, longest, width] is added to their embeddings.
+        """
         with self.running():
             if self._network is None:
-                return GeneralPrefill(self.model, contexts, self.device)
-            return TunedPrefill(self._network, contexts, self.device)
+                return GeneralPrefill(self.model, contexts, self.device, added)
+            return TunedPrefill(self._network, contexts, self.device, added)
 
     def pool(self, contexts: list[Ids]) -> Tensor:
         """The mean of each context's last hidden states, BOS included: the one feature that every head sees."""
@@ -142,16 +146,32 @@ def _dtype_on(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
+def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
+    """New modules around the same weights, so that freezing them leaves the caller's model as it was."""
+    if tokenizer is None:
+        raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
+    shared = {id(parameter): torch.nn.Parameter(parameter.detach(), False) for parameter in model.parameters()}
+    return FrozenLM(copy.deepcopy(model, shared), Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
+
+
 def load_lm(
-    name: str | os.PathLike[str] = DEFAULT_LM, *, device: str | None = None, trust_remote_code: bool = False
+    name: str | os.PathLike[str] | torch.nn.Module = DEFAULT_LM,
+    *,
+    tokenizer: Any = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
 ) -> FrozenLM:
     """Load a causal LM once, to pass as `lm` to many calls.
 
     Args:
-        name: A Hugging Face id or a folder.
+        name: A Hugging Face id or a folder. Or a model that you have loaded, which stays as and where it is. Call this
+            again after changing its weights.
+        tokenizer: That model's tokenizer.
         device: Where it runs. By default, a CUDA GPU if there is one.
         trust_remote_code: Let code that comes with the model run.
     """
+    if isinstance(name, torch.nn.Module):
+        return _borrowed(name, tokenizer)
     name, target = portable_name(name), pick_device(device)
     model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, _dtype_on(target))
     if any(kind.endswith("ForMaskedLM") for kind in model.config.architectures or []):

@@ -42,7 +42,7 @@ def pretrained_weights(auto_class: Any, name: str, trust_remote_code: bool, dtyp
 
 
 def portable_name(name: str | os.PathLike[str]) -> str:
-    """A name that finds the same model from any working folder. A `language_model` run's folder means its export."""
+    """A name that finds the same model from any working folder. A run's folder means the LM that it exported."""
     path = Path(name).expanduser()
     if (path / "export" / "config.json").exists() and not (path / "config.json").exists():
         path = path / "export"

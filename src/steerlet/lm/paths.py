@@ -11,8 +11,11 @@ class Branches(Protocol):
     def logits(self) -> Tensor:
         """Each row's next-token logits [rows, vocabulary], in fp32. The caller may overwrite them."""
 
-    def step(self, tokens: Tensor) -> None:
-        """Append one token to each row."""
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        """Append one token to each row. `added` [rows, width] is added to its embedding."""
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows alone, between `logits` and `step`. They may repeat, but contexts keep their order."""
 
 
 class Trunk(Protocol):
@@ -37,3 +40,7 @@ class Followed(Protocol):
 
     def row(self, index: int) -> tuple[Tensor, Tensor]:
         """The state after each token [T, width], and the logits that predicted each token [T, vocabulary]."""
+
+
+def shifted(embedded: Tensor, added: Tensor | None) -> Tensor:
+    return embedded if added is None else embedded + added.to(embedded.dtype)

@@ -26,6 +26,9 @@ class RowCache:
         twin.layers = [layer.clone() for layer in self.layers]
         return twin
 
+    def select(self, rows: Tensor) -> None:
+        self.layers, self.lengths = [layer[:, rows] for layer in self.layers], self.lengths[rows]
+
     def filled(self) -> list[Tensor]:
         """Views of each layer, up to the longest row."""
         return [layer[..., : self.longest, :] for layer in self.layers]

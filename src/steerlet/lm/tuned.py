@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steerlet.lm.architectures import Architecture
+from steerlet.lm.paths import shifted
 from steerlet.lm.tokens import Ids
 
 
 class TunedPrefill:
-    def __init__(self, network: Architecture, contexts: list[Ids], device: torch.device) -> None:
+    def __init__(self, network: Architecture, contexts: list[Ids], device: torch.device, added: Tensor | None) -> None:
         self.network = network
         longest = max(map(len, contexts))
         self.lengths = torch.tensor([len(context) for context in contexts], device=device)
@@ -25,9 +26,11 @@ class TunedPrefill:
         self.padding = (positions >= self.lengths[:, None])[:, None, None] if is_ragged else None
         self.keys: list[Tensor] = []  # For each layer, [contexts, kv_heads, longest, D]
         self.values: list[Tensor] = []
-        states = network(network.embedding(tokens), positions.expand_as(tokens), self._attend)
+        embedded = shifted(network.embedding(tokens), added)
+        states = network(embedded, positions.expand_as(tokens), self._attend)
         self.state_sums = (states.float() * (positions < self.lengths[:, None])[..., None]).sum(1)
-        self.last_state = states[torch.arange(len(contexts), device=device), self.lengths - 1]
+        last = (torch.arange(len(contexts), device=device), self.lengths - 1)
+        self.last_state, self.last_embedded = states[last], embedded[last]
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         q, k, v = (part.transpose(1, 2).contiguous() for part in (q, k, v))
@@ -49,61 +52,72 @@ class TunedPrefill:
 
 
 class TunedBranches:
+    """Queries meet the shared keys in a grid of [contexts, copies]. Once rows have left, `slots` are their places."""
+
     def __init__(self, prefill: TunedPrefill, copies: int, new_tokens: int) -> None:
-        self.prefill = prefill
-        self.copies = copies
-        self.written = 0
-        self.starts = prefill.lengths.repeat_interleave(copies)[:, None]
-        self.state: Tensor | None = None
+        self.prefill, self.copies = prefill, copies
         contexts, kv_heads, _, size = prefill.keys[0].shape
-        shape = (len(prefill.keys), contexts, kv_heads, copies, new_tokens, size)
-        self.keys = prefill.keys[0].new_empty(shape)
-        self.values = prefill.keys[0].new_empty(shape)
+        self.owners = torch.arange(contexts, device=prefill.lengths.device).repeat_interleave(copies)
+        self.slots: Tensor | None = None
+        self.written = 0
+        self.state: Tensor | None = None
+        # [layers, keys and values, rows, kv_heads, positions, D]
+        self.cache = prefill.keys[0].new_empty((len(prefill.keys), 2, contexts * copies, kv_heads, new_tokens, size))
 
     def logits(self) -> Tensor:
         head = self.prefill.network.head
-        if self.state is None:
-            return head(self.prefill.last_state).float().repeat_interleave(self.copies, dim=0)
-        return head(self.state).float()
+        return head(self.prefill.last_state).float()[self.owners] if self.state is None else head(self.state).float()
 
-    def step(self, tokens: Tensor) -> None:
-        self.state = self.read(tokens[:, None])[:, 0]
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.state = self.read(tokens[:, None], None if added is None else added[:, None])[:, 0]
 
-    def read(self, tokens: Tensor) -> Tensor:
+    def select(self, rows: Tensor) -> None:
+        for part in self.cache[..., : self.written, :].flatten(0, 1):
+            part[: len(rows)] = part[rows]
+        self.cache, self.owners = self.cache[:, :, : len(rows)], self.owners[rows]
+        ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(self.owners, self.owners)
+        self.copies = int(ranks.max()) + 1
+        is_full = len(rows) == self.copies * len(self.prefill.lengths)
+        self.slots = None if is_full else self.owners * self.copies + ranks
+
+    def read(self, tokens: Tensor, added: Tensor | None = None) -> Tensor:
         """Append tokens [rows, T], and give their states [rows, T, width]."""
-        count = tokens.shape[1]
-        positions = self.starts + torch.arange(self.written, self.written + count, device=tokens.device)
-        states = self.prefill.network(self.prefill.network.embedding(tokens), positions, self._attend)
+        network, count = self.prefill.network, tokens.shape[1]
+        steps = torch.arange(self.written, self.written + count, device=tokens.device)
+        positions = self.prefill.lengths[self.owners, None] + steps
+        states = network(shifted(network.embedding(tokens), added), positions, self._attend)
         self.written += count
         return states
 
+    def _with_shared(self, x: Tensor, shared: Tensor) -> Tensor:
+        """x [rows, kv_heads, queries, A] times each row's context's matrix of shared [contexts, kv_heads, A, B]."""
+        if self.slots is not None:
+            x = x.new_zeros((len(shared) * self.copies, *x.shape[1:])).index_copy_(0, self.slots, x)
+        product = x.unflatten(0, (-1, self.copies)).transpose(1, 2).flatten(2, 3) @ shared
+        product = product.unflatten(2, (self.copies, -1)).transpose(1, 2).flatten(0, 1)
+        return product if self.slots is None else product[self.slots]
+
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         shared_keys, shared_values = self.prefill.keys[layer], self.prefill.values[layer]
-        contexts, kv_heads, shared, size = shared_keys.shape
-        rows, count = q.shape[:2]
+        _, kv_heads, shared, _ = shared_keys.shape
+        count = q.shape[1]
         end = self.written + count
+        keys, values = self.cache[layer, ..., :end, :]
+        keys[..., self.written :, :] = k.transpose(1, 2)
+        values[..., self.written :, :] = v.transpose(1, 2)
+        q = (q * scale).unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)  # [rows, kv_heads, T · group, D]
 
-        def by_head(x: Tensor) -> Tensor:  # -> [contexts, kv_heads, copies, T · heads in a group, D]
-            x = x.reshape(contexts, self.copies, count, kv_heads, -1, size)
-            return x.permute(0, 3, 1, 2, 4, 5).flatten(3, 4)
-
-        keys, values = self.keys[layer, ..., :end, :], self.values[layer, ..., :end, :]
-        keys[..., self.written :, :] = by_head(k)
-        values[..., self.written :, :] = by_head(v)
-        q = by_head(q).contiguous() * scale
-
-        on_shared = q.flatten(2, 3) @ shared_keys.mT
+        on_shared = self._with_shared(q, shared_keys.mT)
         if self.prefill.padding is not None:
-            on_shared.masked_fill_(self.prefill.padding, -torch.inf)
+            on_shared.masked_fill_(self.prefill.padding[self.owners], -torch.inf)
         on_own = q @ keys.mT
         if count > 1:
             future = torch.ones(count, end, dtype=torch.bool, device=q.device).triu(self.written + 1)
-            on_own.unflatten(3, (count, -1)).masked_fill_(future[:, None], -torch.inf)
-        scores = torch.cat([on_shared.unflatten(2, (self.copies, -1)), on_own], dim=-1)
-        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
+            on_own.unflatten(2, (count, -1)).masked_fill_(future[:, None], -torch.inf)
+        weights = torch.cat([on_shared, on_own], dim=-1).softmax(-1, dtype=torch.float32).to(q.dtype)
 
-        mixed = (weights[..., :shared].flatten(2, 3) @ shared_values).view_as(q) + weights[..., shared:] @ values
-        return mixed.unflatten(3, (count, -1)).permute(0, 2, 3, 1, 4, 5).reshape(rows, count, -1)
+        mixed = self._with_shared(weights[..., :shared], shared_values) + weights[..., shared:] @ values
+        return mixed.unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
 
 
 class TunedFollowed:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from steerlet.data.documents import Document
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM, load_lm
 from steerlet.lm.tokens import Ids
@@ -31,7 +32,7 @@ def pooled_features(lm: FrozenLM, texts: list[Ids], max_tokens: int) -> Tensor:
     return lm.pool([lm.tokens.context(ids[:most]) for ids in texts])
 
 
-class Attribute:
+class Attribute(export.Exported):
     kind = "attribute"
 
     def __init__(self, head: nn.Linear, spec: AttributeSpec, lm: FrozenLM | None = None, **loading: Any) -> None:
@@ -50,7 +51,8 @@ class Attribute:
     def serve(self, lm: FrozenLM) -> None:
         if lm.fingerprint != self.spec.fingerprint:
             raise UserError(
-                f"this head reads the states of {self.spec.lm}, and {lm.name} is another model. Train a head on it: "
+                f"this head reads the states of {self.spec.lm}, and {lm.name} is another model. It can rank that one's "
+                "text with --candidates 10. To steer, train a head on it: "
                 f"steerlet train --config attribute --model.lm {lm.name} --data.source YOUR_TEXTS"
             )
         self._lm = lm
@@ -67,9 +69,9 @@ class Attribute:
         features = pooled_features(self.lm, texts, self.spec.max_tokens)
         return self.head(features).log_softmax(-1)
 
-    def score_texts(self, texts: Sequence[str]) -> list[dict[str, float] | None]:
+    def score_documents(self, documents: Sequence[Document]) -> list[dict[str, float] | None]:
         """Each label's probability. A text of no tokens has none."""
-        encoded = self.lm.tokens.encode(texts)
+        encoded = self.lm.tokens.encode([d.text if d.text.strip() else "" for d in documents])
         rows = self.log_probs(encoded).exp().tolist()
         return [
             dict(zip(self.spec.labels, p, strict=True)) if ids else None for ids, p in zip(encoded, rows, strict=True)

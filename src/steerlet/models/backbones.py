@@ -1,13 +1,14 @@
-"""Where a new energy network's transformer comes from."""
+"""Where a transformer that is to be trained comes from, and how it is set up."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.loading import pretrained, pretrained_weights
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import portable_name, pretrained, pretrained_weights
 from steerlet.lm.tokens import Tokens
 
 
@@ -20,20 +21,64 @@ def fresh_encoder(
     name: str, overrides: dict[str, Any], lm_tokens: Tokens, trust_remote_code: bool
 ) -> tuple[Any, Tokens]:
     """An encoder with random weights, and its tokenizer. A config that comes with no tokenizer takes the LM's."""
-    config = pretrained(AutoConfig, name, trust_remote_code)
-    for key, value in overrides.items():
-        if not hasattr(config, key):
-            raise UserError(f"model.encoder_config sets {key!r}, which the config of {name!r} does not have.")
-        setattr(config, key, value)
+    config = _changed_config(name, overrides, "encoder_config", trust_remote_code)
     path = Path(name)
     has_tokenizer = not path.exists() or any(path.glob("tokenizer*")) or any(path.glob("vocab*"))
     tokens = Tokens.load(name, trust_remote_code) if has_tokenizer else lm_tokens
     config.vocab_size = max(config.vocab_size, len(tokens.tokenizer))
+    return _checked(_built(AutoModel, config, name, trust_remote_code), name).train(), tokens
+
+
+def fresh_lm(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> FrozenLM:
+    """A causal LM with random weights."""
+    name = portable_name(name)
+    config = _changed_config(name, overrides, "lm_config", trust_remote_code)
+    model = _built(AutoModelForCausalLM, config, name, trust_remote_code)
+    return FrozenLM(model, Tokens.load(name, trust_remote_code), name)
+
+
+def _changed_config(name: str, overrides: dict[str, Any], setting: str, trust_remote_code: bool) -> Any:
+    config = pretrained(AutoConfig, name, trust_remote_code)
+    for key, value in overrides.items():
+        if not hasattr(config, key):
+            raise UserError(f"model.{setting} sets {key!r}, which the config of {name!r} does not have.")
+        setattr(config, key, value)
+    return config
+
+
+def _built(auto_class: Any, config: Any, name: str, trust_remote_code: bool) -> Any:
     try:
-        encoder = AutoModel.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
+        return auto_class.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
     except ValueError as error:
-        raise UserError(f"no encoder can be built from the config of {name!r}: {first_line(error)}") from error
-    return _checked(encoder, name).train(), tokens
+        raise UserError(f"no model can be built from the config of {name!r}: {first_line(error)}") from error
+
+
+def fuse_activations(model: Any) -> Any:
+    """GPT-2's GELU is torch's tanh form, written in eight passes over memory."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child).__name__ == "NewGELUActivation":
+                setattr(parent, name, torch.nn.GELU(approximate="tanh"))
+    return model
+
+
+def with_lora(model: Any, rank: int, new_tokens: list[int]) -> Any:
+    """Only adapters on the linear layers learn, and the new tokens' rows of both embeddings."""
+    try:
+        import peft
+    except ImportError:
+        raise UserError("model.lora_rank needs peft. Install it with: pip install peft") from None
+    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    names = [name for name, module in model.named_modules() if any(module is table for table in tables)]
+    is_tied = tables[0].weight is tables[1].weight
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+        trainable_token_indices=(new_tokens if is_tied else dict.fromkeys(names, new_tokens)) if new_tokens else None,
+    )
+    return peft.get_peft_model(model, config)
 
 
 def set_dropout(backbone: torch.nn.Module, rate: float) -> None:

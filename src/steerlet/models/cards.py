@@ -13,25 +13,25 @@ def _metrics_table(results: dict[str, Any]) -> str:
     return "\n".join(rows)
 
 
-def energy_card(manifest: dict[str, Any]) -> str:
-    spec, training = manifest["energy"], manifest["training"]
-    sampling = ", ".join(f"{name} {value}" for name, value in spec["negatives"].items())
+def _card(manifest: dict[str, Any], title: str, about: str, facts: dict[str, Any], uses: list[str]) -> str:
+    kind, training = manifest["kind"], manifest["training"]
+    facts = {"LM": f"`{manifest[kind]['lm']}`", "Data": f"`{training.get('data')}`", **facts}
+    if "best_step" in training:
+        facts["Weights from step"] = training["best_step"]
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    commands = "\n".join(f"steerlet {use}" for use in uses)
     return f"""---
-library_name: steerlet
-tags: [steerlet, residual-energy-model]
+library_name: {"transformers" if kind == "language_model" else "steerlet"}
+tags: [steerlet, {kind.replace("_", "-")}]
 ---
 
-# A residual energy for `{spec["lm"]}`
+# {title}
 
-This {spec["network"]} network tells real text from that LM's samples. Resampling the LM's continuations by its score
-makes them read more like the corpus.
+{about}
 
 | | |
 |---|---|
-| Corpus | `{training["data"]}` |
-| Windows | {spec["prefix_tokens"]} tokens of prefix, {spec["continuation_tokens"]} of continuation |
-| Negatives | {sampling} |
-| Weights from step | {training["best_step"]} |
+{table}
 
 ## Metrics
 
@@ -40,60 +40,62 @@ makes them read more like the corpus.
 ## Use
 
 ```sh
-steerlet generate --energy THIS_FOLDER --prompt "Some text"
-steerlet score THIS_FOLDER texts.jsonl
+{commands}
 ```
-
-A high score means that a text is more like this corpus than like this LM. It does not mean true, and it is no general
-detector of machine-written text.
 """
+
+
+_SCORE = "score THIS_FOLDER texts.jsonl"
+
+
+def _generate(flag: str) -> str:
+    return f'generate {flag} --prompt "Some text"'
+
+
+def energy_card(manifest: dict[str, Any]) -> str:
+    spec = manifest["energy"]
+    about = (
+        f"This {spec['network']} network tells real text from an LM's samples. Resampling the LM's continuations by "
+        "its score makes them read more like the corpus. A high score does not mean true, and it is no general "
+        "detector of machine-written text."
+    )
+    facts = {
+        "Windows": f"{spec['prefix_tokens']} tokens of prefix, {spec['continuation_tokens']} of continuation",
+        "Negatives": ", ".join(f"{name} {value}" for name, value in spec["negatives"].items()),
+    }
+    return _card(manifest, "A residual energy", about, facts, [_generate("--energy THIS_FOLDER"), _SCORE])
 
 
 def attribute_card(manifest: dict[str, Any]) -> str:
-    spec, training = manifest["attribute"], manifest["training"]
-    return f"""---
-library_name: steerlet
-tags: [steerlet, pplm]
----
-
-# An attribute head for `{spec["lm"]}`
-
-A linear classifier on that LM's pooled hidden states. It steers that LM, and no other.
-
-| | |
-|---|---|
-| Data | `{training["data"]}` |
-| Labels | {", ".join(f"`{label}`" for label in spec["labels"])} |
-
-## Metrics
-
-{_metrics_table(training)}
-
-## Use
-
-```sh
-steerlet generate --attribute THIS_FOLDER:LABEL --prompt "Some text"
-steerlet score THIS_FOLDER texts.jsonl
-```
-"""
+    about = "A linear classifier on an LM's pooled hidden states. It steers that LM, and can rank any other's text."
+    facts = {"Labels": ", ".join(f"`{label}`" for label in manifest["attribute"]["labels"])}
+    return _card(manifest, "An attribute head", about, facts, [_generate("--attribute THIS_FOLDER:LABEL"), _SCORE])
 
 
 def language_model_card(manifest: dict[str, Any]) -> str:
-    training = manifest["training"]
-    return f"""---
-library_name: transformers
-tags: [steerlet]
----
+    about = "A causal LM, trained on the data below."
+    return _card(manifest, "A language model", about, {}, [_generate("--lm THIS_FOLDER")])
 
-# `{manifest["language_model"]["lm"]}`, fine-tuned on `{training["data"]}`
 
-## Metrics
+def residual_lm_card(manifest: dict[str, Any]) -> str:
+    about = "A second causal LM, whose logits are added to those of the frozen LM below. Alone it means nothing."
+    return _card(manifest, "A residual LM", about, {}, [_generate("--residual THIS_FOLDER")])
 
-{_metrics_table(training)}
 
-## Use
+def encoder_card(manifest: dict[str, Any]) -> str:
+    spec = manifest["bridge_encoder"]
+    about = (
+        f"It maps each {spec['unit']} to {spec['latent_size']} numbers. Its coherence score is near 1 for typical "
+        "documents and higher for jumpy ones. The score is blind to reversal, and rewards repetition."
+    )
+    uses = [_SCORE, "train --config bridge_decoder --model.encoder THIS_FOLDER --data.source YOUR_TEXTS"]
+    return _card(manifest, "A Time Control encoder", about, {"Objective": spec["objective"]}, uses)
 
-```sh
-steerlet generate --lm THIS_FOLDER --prompt "Some text"
-```
-"""
+
+def decoder_card(manifest: dict[str, Any]) -> str:
+    spec = manifest["bridge_decoder"]
+    about = (
+        "An LM fine-tuned to write whole documents. Where it is given latents, its loss compares with no other LM's."
+    )
+    facts = {"Conditioning": spec["conditioning"], "Sections": ", ".join(f"`{name}`" for name in spec["sections"])}
+    return _card(manifest, "A Time Control decoder", about, facts, ["generate --plan THIS_FOLDER"])

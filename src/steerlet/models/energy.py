@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel
 from transformers.initialization import no_init_weights
 
+from steerlet.data.documents import Document
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM, load_lm
 from steerlet.lm.loading import pick_device, pretrained
@@ -17,6 +18,7 @@ from steerlet.lm.tokens import Ids, Tokens
 from steerlet.models import export
 from steerlet.models.cards import energy_card
 from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
+from steerlet.models.windows import prompt_and_response
 
 _ROWS_AT_ONCE = 32
 
@@ -32,9 +34,11 @@ class EnergySpec:
     continuation_tokens: int
     context_tokens: int | None
     negatives: dict[str, float]
+    every_prefix: bool = False
+    separator: str = ""  # What follows each prompt, in a conditional task
 
 
-class Energy:
+class Energy(export.Exported):
     kind = "energy"
 
     def __init__(self, network: EnergyNetwork, spec: EnergySpec) -> None:
@@ -58,7 +62,7 @@ class Energy:
         """s for each prompt's continuations, which are ids of `tokens`.
 
         s is a log-ratio, so a continuation longer than those of training is scored block by block and the blocks add.
-        A short last block counts by its length.
+        A short last block counts by its length, unless the energy knows prefixes.
         """
         if tokens.fingerprint != self.tokens.fingerprint:
             continuations = [
@@ -69,21 +73,40 @@ class Energy:
         size = self.spec.continuation_tokens
         scores = self._scores(prompts, [[ids[:size] for ids in group] for group in continuations])
         later = [
-            ((row, column), prompts[row] + ids[:start], ids[start : start + size])
+            ((row, column), (prompts[row], ids, start))
             for row, group in enumerate(continuations)
             for column, ids in enumerate(map(self.tokens.through_eos, group))
             for start in range(size, len(ids), size)
         ]
         if later:
-            more = self._scores([before for _, before, _ in later], [[block] for _, _, block in later])
-            for (place, _, block), score in zip(later, more[:, 0], strict=True):
-                scores[place] += score * (1 if block[-1] == self.tokens.eos else len(block) / size)
+            for (place, _), score in zip(later, self.later_windows([window for _, window in later]), strict=True):
+                scores[place] += score
         return scores
+
+    def later_windows(self, windows: list[tuple[Ids, Ids, int]]) -> Tensor:
+        """s of the block from `start` on, for each (prompt, continuation, start). Equal ones are scored once."""
+        size = self.spec.continuation_tokens
+        pairs = [
+            (tuple((prompt + ids[:start])[-self.spec.prefix_tokens :]), tuple(ids[start : start + size]))
+            for prompt, ids, start in windows
+        ]
+        places = {pair: place for place, pair in enumerate(dict.fromkeys(pairs))}
+        scores = self._scores([list(before) for before, _ in places], [[list(block)] for _, block in places])[:, 0]
+        shares = [1 if self.spec.every_prefix or b[-1] == self.tokens.eos else len(b) / size for _, b in places]
+        return (scores * torch.tensor(shares))[[places[pair] for pair in pairs]]
 
     def _retokenize(self, tokens: Tokens, ids: Ids, prompt: Ids) -> Ids:
         own = self.tokens.encode([tokens.decode(ids, prompt)])[0]
         has_ended = ids[-1] == tokens.eos or not own
         return [*own, self.tokens.eos] if has_ended and self.tokens.eos is not None else own or [0]
+
+    def score_documents(self, documents: Sequence[Document]) -> list[float | None]:
+        """A conditional energy scores a row's response, given its prompt."""
+        scores = self.score_texts([document.text if document.text.strip() else "" for document in documents])
+        for row, document in enumerate(documents):
+            if self.spec.separator and (pair := prompt_and_response(self.tokens, document)):
+                scores[row] = float(self.weigh(self.tokens, [pair[0]], [[pair[1]]]))
+        return scores
 
     def score_texts(self, texts: Sequence[str]) -> list[float | None]:
         """The mean s of each text's windows, which are cut from its end. A text of no tokens has none."""
@@ -133,9 +156,9 @@ class Energy:
             with no_init_weights():
                 backbone = AutoModel.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
             if spec.network == "causal":
-                network = CausalEnergy(backbone, tokens, spec.context_tokens)
+                network = CausalEnergy(backbone, tokens, spec.context_tokens, spec.every_prefix)
             else:
                 encoder_tokens = Tokens.load(home, trust_remote_code)
-                network = BidirectionalEnergy(backbone, tokens, spec.context_tokens, encoder_tokens)
+                network = BidirectionalEnergy(backbone, tokens, spec.context_tokens, encoder_tokens, spec.every_prefix)
         export.load_weights(folder, network)
         return cls(network.to(pick_device(device)).eval(), spec)

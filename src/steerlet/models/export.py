@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import huggingface_hub
 from safetensors import SafetensorError
@@ -17,6 +19,18 @@ from steerlet.storage import replacing, write_json, write_text
 FORMAT_VERSION = 1
 MANIFEST = "steerlet.json"
 WEIGHTS = "weights.safetensors"
+
+
+class Exported:
+    """A guide. `manifest` is the steerlet.json that it was loaded from, if it was."""
+
+    kind: ClassVar[str]
+    manifest: Mapping[str, Any] = MappingProxyType({})
+
+
+def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
+    with replacing(path) as partial:
+        save_file({key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}, partial)
 
 
 def write_export(
@@ -37,10 +51,15 @@ def write_export(
             with replacing(folder / name) as partial:
                 for member in members:
                     member.save_pretrained(partial)
-    with replacing(folder / WEIGHTS) as partial:
-        save_file({key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}, partial)
+    save_weights(folder / WEIGHTS, weights)
     write_text(folder / "README.md", card)
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+
+
+def is_export(name: object) -> bool:
+    """Whether `name` is an export or a run's folder on this machine."""
+    places = (".", "export") if isinstance(name, str | os.PathLike) else ()
+    return any(Path(str(name), place, MANIFEST).expanduser().is_file() for place in places)
 
 
 def find_export(name: str | os.PathLike[str]) -> Path:
@@ -78,11 +97,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load_weights(folder: Path, network: nn.Module) -> None:
+def load_weights(folder: Path, network: nn.Module, name: str = WEIGHTS) -> None:
     try:
-        network.load_state_dict(load_file(folder / WEIGHTS))
+        network.load_state_dict(load_file(folder / name))
     except (OSError, SafetensorError, RuntimeError) as error:
-        raise damaged(folder / WEIGHTS, error) from error
+        raise damaged(folder / name, error) from error
 
 
 def damaged(path: Path, error: Exception) -> UserError:

@@ -26,13 +26,18 @@ def _zero_projection(width: int) -> nn.Linear:
 
 
 class TransformerEnergy(nn.Module):
-    """A transformer's top layer, mean-pooled over the continuation and projected to one number."""
+    """A transformer's top layer, mean-pooled over the continuation and projected to one number.
+
+    With `sums`, tokens add up in place of being averaged, as the log-ratio of a prefix grows with its length.
+    """
 
     # The projection starts at 0 and learns at the backbone's low rate. The gain lets it reach a log-ratio's scale soon.
     _GAIN = 4.0
+    _GAIN_PER_TOKEN = 0.2
 
-    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None) -> None:
+    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, sums: bool = False) -> None:
         super().__init__()
+        self.sums = sums
         self.backbone = backbone
         self.tokens = tokens
         self.context_tokens = context_tokens
@@ -42,31 +47,45 @@ class TransformerEnergy(nn.Module):
         """For each continuation, the backbone's ids that are only read, and those that are pooled as well."""
         raise NotImplementedError
 
-    def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+    def seen(self, prefix: Ids) -> Ids:
+        return prefix if self.context_tokens is None else prefix[max(len(prefix) - self.context_tokens, 0) :]
+
+    def per_token(self, states: Tensor) -> Tensor:
+        with torch.autocast(states.device.type, enabled=False):
+            return self._GAIN_PER_TOKEN * self.projection(states.float())[..., 0]
+
+    def _states(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> tuple[Tensor, Tensor]:
+        """The top layer, and which of its positions are pooled."""
         rows = []
         for prefix, group in zip(prefixes, continuations, strict=True):
-            seen = prefix if self.context_tokens is None else prefix[max(len(prefix) - self.context_tokens, 0) :]
-            rows += self.layout(seen, [self.tokens.through_eos(ids) for ids in group])
+            rows += self.layout(self.seen(prefix), [self.tokens.through_eos(ids) for ids in group])
         device = self.projection.weight.device
         padding = getattr(self.backbone.config, "pad_token_id", None) or 0
         ids = pad_sequence([torch.tensor(read + pooled) for read, pooled in rows], True, padding).to(device)
         starts, ends = torch.tensor([(len(read), len(read + pooled)) for read, pooled in rows], device=device).T
         positions = torch.arange(ids.shape[1], device=device)
         present = positions < ends[:, None]
-        pooled = (present & (positions >= starts[:, None])).unsqueeze(-1)
         states = self.backbone(input_ids=ids, attention_mask=present.long()).last_hidden_state
-        with torch.autocast(device.type, enabled=False):  # In bf16, scores would tie.
-            mean = (states.float() * pooled).sum(1) / pooled.sum(1).clamp(min=1)
+        return states, present & (positions >= starts[:, None])
+
+    def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        states, pooled = self._states(prefixes, continuations)
+        if self.sums:
+            return (self.per_token(states) * pooled).sum(1).view(len(prefixes), -1)
+        with torch.autocast(states.device.type, enabled=False):  # In bf16, scores would tie.
+            mean = (states.float() * pooled[..., None]).sum(1) / pooled.sum(1, keepdim=True).clamp(min=1)
             return self._GAIN * self.projection(mean).view(len(prefixes), -1)
 
 
 class BidirectionalEnergy(TransformerEnergy):
     """The paper's BiT: any Hugging Face encoder."""
 
-    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, encoder_tokens: Tokens) -> None:
+    def __init__(
+        self, backbone: Any, tokens: Tokens, context_tokens: int | None, encoder_tokens: Tokens, sums: bool = False
+    ) -> None:
         if getattr(backbone, "pooler", None) is not None:
             backbone.pooler = None  # It would get no gradient, which DDP rejects.
-        super().__init__(backbone, tokens, context_tokens)
+        super().__init__(backbone, tokens, context_tokens, sums)
         self.input = EncoderInput(tokens, encoder_tokens, backbone.config)
 
     def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
@@ -76,12 +95,19 @@ class BidirectionalEnergy(TransformerEnergy):
 class CausalEnergy(TransformerEnergy):
     """The paper's UniT: a copy of the LM, without its output layer."""
 
-    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None) -> None:
+    def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, sums: bool = False) -> None:
         backbone.config.use_cache = False
-        super().__init__(backbone, tokens, context_tokens)
+        super().__init__(backbone, tokens, context_tokens, sums)
 
     def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
         return [(self.tokens.context(prefix), ids) for ids in continuations]
+
+    def running(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """With `sums`, s after each token, as [prefixes, continuations, T]. It stays as it is past a text's end."""
+        states, pooled = self._states(prefixes, continuations)
+        totals = (self.per_token(states) * pooled).cumsum(1)
+        places = pooled.int().argmax(1, keepdim=True) + torch.arange(int(pooled.sum(1).max()), device=pooled.device)
+        return totals.gather(1, places.clamp(max=totals.shape[1] - 1)).unflatten(0, (len(prefixes), -1))
 
 
 class LightEnergy(nn.Module):
@@ -111,6 +137,13 @@ class LightEnergy(nn.Module):
         return flags[len(prefix) :]
 
     def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        return self._per_token(prefixes, continuations).sum(-1)
+
+    def running(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """s after each token, as [prefixes, continuations, T]. It stays as it is past a text's end."""
+        return self._per_token(prefixes, continuations).cumsum(-1)
+
+    def _per_token(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         device = self.projection.weight.device
         cut = [[self.tokens.through_eos(ids) for ids in group] for group in continuations]
         lengths = torch.tensor([[len(ids) for ids in group] for group in cut], device=device)
@@ -126,7 +159,7 @@ class LightEnergy(nn.Module):
         with torch.autocast(device.type, enabled=False):
             hidden = self.from_state(self.norm(reading.states.asinh())) + self.from_statistics(statistics)
             per_token = self.projection(nn.functional.gelu(hidden))[..., 0]
-        return (per_token * (torch.arange(longest, device=device) < lengths[..., None])).sum(-1)
+        return per_token * (torch.arange(longest, device=device) < lengths[..., None])
 
 
 EnergyNetwork = BidirectionalEnergy | CausalEnergy | LightEnergy

@@ -9,7 +9,7 @@ from steerlet.errors import UserError
 # How long, where and how visibly a run trains. These leave the default folder's name alone, so that the same run can
 # be extended or moved to other hardware.
 _CIRCUMSTANCES = (
-    *("wandb.*", "checkpoint.*", "samples.*", "trainer.*"),
+    *("wandb.*", "checkpoint.*", "samples.*", "plot.*", "trainer.*"),
     *("data.num_workers", "data.on_bad_row", "model.gradient_checkpointing", "model.trust_remote_code"),
 )
 # These name a new default folder, as a sweep needs. Within one --run_dir they are applied from the next step on.

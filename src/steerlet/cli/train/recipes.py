@@ -9,20 +9,29 @@ from lightning.pytorch import Callback
 
 from steerlet.callbacks.negatives import Negatives
 from steerlet.callbacks.samples import SampleTable
+from steerlet.callbacks.trajectories import Trajectories
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.datamodules.labelled import LabelledDataModule
+from steerlet.datamodules.outlines import OutlineDataModule
 from steerlet.datamodules.texts import TextDataModule
+from steerlet.datamodules.triplets import TripletDataModule
 from steerlet.datamodules.windows import WindowDataModule
 from steerlet.keys import integer
 from steerlet.lightning_modules.attribute import AttributeHead
 from steerlet.lightning_modules.base import GuideModule
+from steerlet.lightning_modules.bridge_decoder import BridgeDecoder
+from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
+from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
+from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
+from steerlet.models.sentence_features import SentenceReader
 
 if TYPE_CHECKING:
     from steerlet.cli.train.settings import Settings
 
 DEFAULT_RECIPE = "energy"
+_PROMPT = '--prompt "Some text"'
 
 
 @dataclass(frozen=True)
@@ -33,11 +42,11 @@ class Recipe:
     data: type[CorpusDataModule]
     callbacks: dict[str, Callable[..., Callback]]
     connect: Callable[[Any, Any, dict[str, Any]], None]
-    usage: str  # The flags of `generate` that use a run's folder
+    usage: str  # A command that uses a run's folder
 
 
 def _connect_energy(module: ResidualEnergy, data: WindowDataModule, callbacks: dict[str, Any]) -> None:
-    module.set_task(data.prefix_tokens, data.continuation_tokens, callbacks["negatives"].sampling)
+    module.set_task(data.prefix_tokens, data.continuation_tokens, callbacks["negatives"].sampling, data.is_conditional)
 
 
 def _connect_attribute(module: AttributeHead, data: LabelledDataModule, callbacks: dict[str, Any]) -> None:
@@ -45,8 +54,19 @@ def _connect_attribute(module: AttributeHead, data: LabelledDataModule, callback
     data.lm = module.lm
 
 
-def _connect_language_model(module: LanguageModel, data: TextDataModule, callbacks: dict[str, Any]) -> None:
-    module.set_task(data.max_tokens)
+def _connect_causal(module: CausalModule, data: TextDataModule, callbacks: dict[str, Any]) -> None:
+    module.check_room(data.max_tokens)
+
+
+def _connect_encoder(module: BridgeEncoder, data: TripletDataModule, callbacks: dict[str, Any]) -> None:
+    module.set_task(data.splitter, data.max_tokens)
+    data.reader, data.history = SentenceReader(module.lm, data.splitter, data.max_tokens), module.history
+
+
+def _connect_decoder(module: BridgeDecoder, data: OutlineDataModule, callbacks: dict[str, Any]) -> None:
+    data.serve(module.kind, module.encoder)
+    module.set_task(data.section_names(), data.max_tokens)
+    data.marks = module.marks
 
 
 RECIPES = {
@@ -55,10 +75,17 @@ RECIPES = {
         WindowDataModule,
         {"negatives": Negatives, "samples": SampleTable},
         _connect_energy,
-        "--energy {}",
+        f"generate --energy {{}} {_PROMPT}",
     ),
-    "attribute": Recipe(AttributeHead, LabelledDataModule, {}, _connect_attribute, "--attribute {}:LABEL"),
-    "language_model": Recipe(LanguageModel, TextDataModule, {}, _connect_language_model, "--lm {}"),
+    "attribute": Recipe(
+        AttributeHead, LabelledDataModule, {}, _connect_attribute, f"generate --attribute {{}}:LABEL {_PROMPT}"
+    ),
+    "language_model": Recipe(LanguageModel, TextDataModule, {}, _connect_causal, f"generate --lm {{}} {_PROMPT}"),
+    "residual_lm": Recipe(
+        ResidualLanguageModel, TextDataModule, {}, _connect_causal, f"generate --residual {{}} {_PROMPT}"
+    ),
+    "bridge_encoder": Recipe(BridgeEncoder, TripletDataModule, {"plot": Trajectories}, _connect_encoder, "evaluate {}"),
+    "bridge_decoder": Recipe(BridgeDecoder, OutlineDataModule, {}, _connect_decoder, "generate --plan {}"),
 }
 
 

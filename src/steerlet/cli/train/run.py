@@ -69,6 +69,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
 
     def check_against(saved: Saved) -> None:
         named = {"data": "data.source", "LM": "model.lm", "tokenizer": "model.lm", "frozen weights": "model.encoder"}
+        named["encoder"] = "model.encoder"
         names = {what: (saved.header["settings"].get(key), settings.values.get(key)) for what, key in named.items()}
         changes.check_fingerprints(saved.header["fingerprints"], fingerprints, names, str(folder.path))
 
@@ -131,7 +132,7 @@ def _check_shapes(module: GuideModule, saved: Saved) -> None:
 
 def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFolder, usage: str, samples: Any) -> None:
     trainer = rig.trainer
-    results: dict[str, Any] = {"data": data.corpus.name, "step": trainer.global_step, "best_step": trainer.global_step}
+    results: dict[str, Any] = {**data.provenance, "step": trainer.global_step, "best_step": trainer.global_step}
     if folder.best.exists():
         best = load_checkpoint(folder.best)
         module.on_load_checkpoint(best)

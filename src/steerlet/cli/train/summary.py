@@ -35,4 +35,4 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         for counts in confusion:
             table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
         console.print(table)
-    print(f'Try it: steerlet generate {usage.format(shlex.quote(str(folder.path)))} --prompt "Some text"')
+    print(f"Try it: steerlet {usage.format(shlex.quote(str(folder.path)))}")

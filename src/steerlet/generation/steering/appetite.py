@@ -28,6 +28,9 @@ class Appetite:
                 used &= ~used.all(1, keepdim=True)  # A list that has run out starts again.
                 credit.add_(self.recovery * bag.weight).clamp_(max=1).masked_fill_(written.any(1), -1)
 
+    def select(self, rows: Tensor) -> None:
+        self.used, self.credits = [used[rows] for used in self.used], [credit[rows] for credit in self.credits]
+
     def _wants(self) -> list[tuple[Bag, Tensor, Tensor]]:
         return list(zip(self.members, self.used, (credit.clamp(min=0) for credit in self.credits), strict=True))
 

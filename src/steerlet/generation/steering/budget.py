@@ -21,6 +21,9 @@ class Budget:
         self.nats = strength * NATS_PER_STRENGTH
         self.saved = torch.zeros(rows, device=device)
 
+    def select(self, rows: Tensor) -> None:
+        self.saved = self.saved[rows]
+
     def spend(self, plain: Tensor, direction: Tensor, most: Tensor | float) -> tuple[Tensor, Tensor]:
         """log q ∝ plain + λ · direction, and λ: the largest up to `most` that each row can pay KL(q ‖ plain) for."""
         allowed = (self.saved + self.nats).clamp(max=_MOST_TOKENS_SAVED * self.nats)

@@ -15,7 +15,7 @@ from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
-from steerlet.models.attribute import Attribute
+from steerlet.models.attribute import Attribute, pooled_features
 
 
 def _log_mass(log_p: Tensor, members: Tensor, weight: float) -> Tensor:
@@ -96,10 +96,15 @@ class Targets:
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         """The log-likelihood of the targets, given the prompt and its continuation together."""
-        lm = self.members[0].attribute.lm
-        texts = [
-            prompt + [i for i in ids if i not in lm.stops]
-            for prompt, group in zip(prompts, continuations, strict=True)
-            for ids in group
-        ]
-        return -self.loss(lm.pool([tokens.context(ids) for ids in texts])).view(len(prompts), -1)
+        pairs = [(prompt, ids) for prompt, group in zip(prompts, continuations, strict=True) for ids in group]
+        total, features = torch.zeros(len(pairs)), {}
+        for target in self.members:
+            lm = target.attribute.lm
+            if (name := lm.fingerprint["weights"]) not in features:
+                if tokens.fingerprint == lm.tokens.fingerprint:
+                    texts = [prompt + [i for i in ids if i not in lm.stops] for prompt, ids in pairs]
+                else:
+                    texts = lm.tokens.encode([tokens.decode(prompt + ids) for prompt, ids in pairs])
+                features[name] = pooled_features(lm, texts, max(map(len, texts)))
+            total += abs(target.weight) * target.log_likelihood(features[name]).cpu()
+        return total.view(len(prompts), -1)

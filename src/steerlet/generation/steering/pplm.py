@@ -35,17 +35,22 @@ class PplmBranches:
         self.budget: Budget | None = None
         self.steps: FixedSteps | CalibratedSteps
         if settings.stepsize is None:
-            self.budget = Budget(strength, len(rows.last), rows.last.device)
-            self.bags = Appetite(bags, strength, len(rows.last), rows.last.device)
+            self.budget = Budget(strength, len(rows.embedded), rows.embedded.device)
+            self.bags = Appetite(bags, strength, len(rows.embedded), rows.embedded.device)
             self.steps = CalibratedSteps(self.budget.nats, settings.num_iterations)
         else:
             self.steps = FixedSteps(settings.stepsize, settings.gamma, keeps_largest_norm=not targets.members)
 
-    def step(self, tokens: Tensor) -> None:
-        self.rows.last = tokens
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.rows.step(tokens, added)
         self.written += 1
         if isinstance(self.bags, Appetite):
             self.bags.step(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        for part in (self.rows, self.steered, self.steps, self.budget, self.bags):
+            if part is not None and not isinstance(part, Bags):
+                part.select(rows)
 
     def _hunger(self) -> Tensor | float:
         """How much the word lists want steering now."""
@@ -70,8 +75,8 @@ class PplmBranches:
         horizon = self.settings.horizon_length
         expected = self.embeddings(log_p.exp().to(states.dtype))[:, None].expand(-1, horizon, -1)
         ahead, _ = self.rows.cache.run(expected, in_sequence=True)
-        total = self.rows.sum_before + states[:, 0].detach() + ahead.float().sum(1)
-        return total / (self.rows.cache.lengths[:, None] + horizon)
+        steered = states.detach().float() - self.rows.last_state  # h takes the place of x's plain state.
+        return self.rows.pooled(steered + ahead.float().sum(1, keepdim=True), horizon)[:, 0]
 
     def _descend(self, embedded: Tensor, plain: Tensor, window: Tensor | None) -> None:
         layers = self.steered.filled()
@@ -96,7 +101,7 @@ class PplmBranches:
             layer.addcmul_(gradient, per_row(size), value=-1)
 
     def logits(self) -> Tensor:
-        embedded, plain = self.rows.embedded(), self.rows.advance()
+        embedded, plain = self.rows.embedded, self.rows.advance()
         if self.written < self.settings.grad_length and self.steered.longest:
             window = self._window()
             for _ in range(self.settings.num_iterations):

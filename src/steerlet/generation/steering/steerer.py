@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torch import Tensor
+
 from steerlet.errors import UserError
 from steerlet.generation.steering.appetite import Appetite
 from steerlet.generation.steering.budget import Budget
@@ -38,8 +40,8 @@ class Steerer:
     def copies_cache(self) -> bool:
         return self.method == "pplm" or bool(self.targets.members)
 
-    def __call__(self, contexts: list[Ids]) -> "SteeredTrunk":
-        return SteeredTrunk(self, contexts, self.lm.prefill(contexts))
+    def __call__(self, contexts: list[Ids], added: Tensor | None = None) -> "SteeredTrunk":
+        return SteeredTrunk(self, contexts, self.lm.prefill(contexts, added))
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class SteeredTrunk:
         if not s.copies_cache:
             return WeightedWords(self.prefill.branch(copies, new_tokens), appetite, budget)
         assert isinstance(self.prefill, TunedPrefill)
-        rows = PlainRows(self.prefill, self.contexts, copies, new_tokens)
+        rows = PlainRows(self.prefill, copies, new_tokens)
         if s.method == "weighted":
             return WeightedHeads(rows, appetite, s.targets, budget)
         embeddings = s.lm.expected_embedding if s.targets.members else None

@@ -23,6 +23,9 @@ class FixedSteps:
     def observe(self, log_p: Tensor) -> None:
         """A fixed step learns nothing from what it did."""
 
+    def select(self, rows: Tensor) -> None:
+        self.largest = None if self.largest is None else self.largest[:, rows]
+
     def sizes(self, norms: Tensor, log_p: Tensor, need: Tensor) -> Tensor:
         if self.keeps_largest_norm:
             norms = self.largest = norms if self.largest is None else torch.maximum(norms, self.largest)
@@ -46,6 +49,11 @@ class CalibratedSteps:
         self.moved: Tensor | float = 0.0
         self.squares: Tensor | float = 0.0
         self.pending: tuple[Tensor, Tensor] | None = None
+
+    def select(self, rows: Tensor) -> None:
+        self.length, self.moved, self.squares = (
+            value[rows] if isinstance(value, Tensor) else value for value in (self.length, self.moved, self.squares)
+        )
 
     def observe(self, log_p: Tensor) -> None:
         """`log_p` is the distribution after the latest step."""

@@ -4,7 +4,6 @@ A word list raises its words, at no cost and on any LM. A head scores the text a
 leave it, which takes one more pass.
 """
 
-import torch
 from torch import Tensor
 
 from steerlet.generation.steering.appetite import Appetite
@@ -22,9 +21,13 @@ class WeightedWords:
     def __init__(self, branches: Branches, appetite: Appetite, budget: Budget) -> None:
         self.branches, self.appetite, self.budget = branches, appetite, budget
 
-    def step(self, tokens: Tensor) -> None:
-        self.branches.step(tokens)
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.branches.step(tokens, added)
         self.appetite.step(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        for part in (self.branches, self.appetite, self.budget):
+            part.select(rows)
 
     def logits(self) -> Tensor:
         plain = self.branches.logits().log_softmax(-1)
@@ -35,15 +38,19 @@ class WeightedHeads:
     def __init__(self, rows: PlainRows, appetite: Appetite, targets: Targets, budget: Budget) -> None:
         self.rows, self.appetite, self.targets, self.budget = rows, appetite, targets, budget
 
-    def step(self, tokens: Tensor) -> None:
-        self.rows.last = tokens
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.rows.step(tokens, added)
         self.appetite.step(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        for part in (self.rows, self.appetite, self.budget):
+            part.select(rows)
 
     def logits(self) -> Tensor:
         plain, cache = self.rows.advance(), self.rows.cache
         likeliest, tried = plain.topk(min(_TOKENS_TRIED, plain.shape[1]))
         states, _ = cache.run(self.rows.network.embedding(tried))
-        gains = -self.targets.loss((self.rows.state_sum[:, None] + states) / (cache.lengths[:, None, None] + 1))
+        gains = -self.targets.loss(self.rows.pooled(states))
         # A token that was not tried is taken to be as good as the mean of those that were.
         gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
         return self.budget.spend(plain, self.appetite.raised(plain).scatter_add_(1, tried, gains), _MOST_TILT)[0]

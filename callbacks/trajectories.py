@@ -1,0 +1,33 @@
+"""The plot of latent trajectories that an encoder's run sends to W&B."""
+
+from itertools import islice
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+
+from steerlet.callbacks.wandb_logger import Wandb
+from steerlet.errors import require_at_least
+from steerlet.evaluation.plots import trajectories
+from steerlet.models.sentence_features import stored
+
+
+class Trajectories(Callback):
+    def __init__(self, documents: int = 6, seed: int = 0) -> None:
+        """Validation documents whose latents are plotted after each validation.
+
+        Args:
+            documents: How many; 0 turns the plot off.
+            seed: Unused, as nothing is drawn.
+        """
+        require_at_least(0, "plot", documents=documents)
+        self.documents = documents
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, Wandb) and logger.run and self.documents and not trainer.sanity_checking:
+                held_out = trainer.datamodule.held_out["validation"]
+                spans = islice(dict.fromkeys((e["file"], e["start"], e["count"]) for e in held_out), self.documents)
+                features = [torch.tensor(stored(file, slice(start, start + count))) for file, start, count in spans]
+                paths = [pl_module.network(rows.to(pl_module.device)).float().cpu() for rows in features]
+                logger.log_figure("trajectories", trajectories(paths), trainer.global_step)

@@ -1,0 +1,119 @@
+"""Time Control's decoder: an LM fine-tuned with a plan added to its input embeddings. Its baselines are settings."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steerlet.errors import UserError, require_at_least
+from steerlet.lightning_modules.causal import CausalModule
+from steerlet.lm.frozen import load_lm
+from steerlet.lm.paths import shifted
+from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.backbones import set_dropout, with_lora
+from steerlet.models.bridge import Dynamics
+from steerlet.models.conditioning import PROGRESS_SIZE, Conditioning, Cursor, Kind, Plans
+from steerlet.models.decoder import DecoderSpec, write_decoder
+from steerlet.models.encoder import Encoder
+from steerlet.models.guides import load_as
+from steerlet.models.marks import Marks
+
+
+class BridgeDecoder(CausalModule):
+    default_lr = 2e-4
+
+    def __init__(
+        self,
+        encoder: str | None = None,
+        lm: str = DEFAULT_LM,
+        conditioning: Kind = "bridge",
+        lora_rank: int = 0,
+        dropout: float | None = 0.0,
+        gradient_checkpointing: bool = False,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The LM that is fine-tuned, and what it is given.
+
+        Args:
+            encoder: A bridge_encoder run or export. Only the bridge needs one.
+            lm: A causal LM to start from: a Hugging Face id or a folder.
+            conditioning: The encoder's latents, or a baseline: t/T alone, the section's embedding at every token or at
+                its start, nothing, or nothing on texts in the ILM form, for infilling.
+            lora_rank: Train adapters of this rank in place of the LM's weights. It needs `steerlet[lora]`.
+            dropout: The LM's dropout; null keeps its own. Within one epoch there is nothing to overfit.
+            gradient_checkpointing: Save memory by computing activations twice.
+            trust_remote_code: Let code that comes with a model run.
+        """
+        super().__init__(**kwargs)
+        require_at_least(0, "model", lora_rank=lora_rank)
+        if conditioning == "bridge" and encoder is None:
+            raise UserError("give --model.encoder DIR. To train one: steerlet train --config bridge_encoder")
+        loading = {"device": "cpu", "trust_remote_code": trust_remote_code}
+        self.kind, self.lora_rank = conditioning, lora_rank
+        self.encoder = None if encoder is None else load_as(encoder, Encoder, **loading)
+        self.train_from(load_lm(lm, device="cpu", trust_remote_code=trust_remote_code), gradient_checkpointing)
+        if dropout is not None:
+            set_dropout(self.network, dropout)
+
+    def set_task(self, sections: list[str], max_tokens: int) -> None:
+        self.check_room(max_tokens)
+        known = len(self.tokens.tokenizer)
+        self.marks = Marks.added_to(self.network, self.tokens.tokenizer, sections)
+        self.tokens = self.marks.tokens
+        self.encoder = self.encoder if self.kind == "bridge" else None
+        self.latent_size = self.encoder.spec.latent_size if self.encoder else PROGRESS_SIZE
+        table = self.network.get_input_embeddings().weight.detach()
+        self.conditioning = Conditioning(self.kind, self.marks, self.latent_size, table.shape[1], float(table.std()))
+        if self.lora_rank:
+            self.network = with_lora(self.network, self.lora_rank, list(range(known, len(self.tokens.tokenizer))))
+            self.default_lr = 5e-4
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        return list(self.conditioning.parameters())
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), **({"encoder": self.encoder.fingerprint} if self.encoder else {})}
+
+    def place(self, device: torch.device) -> None:
+        if self.encoder:
+            self.encoder.reader.lm.to(device)
+
+    def on_fit_start(self) -> None:
+        outlines, paths = zip(*map(self.data.planned, self.data.training_documents), strict=True)
+        lengths = [len(ids) for outline in outlines for ids in self.marks.spelled(outline)]
+        # Outside the module's children, as it is no part of a checkpoint and never leaves the CPU.
+        self.fitted = (Dynamics.of(paths), sum(lengths) / len(lengths))
+        self.piece_tokens = min(sum(lengths) / len(outlines), self.data.max_tokens)
+        if self.conditioning.has_plan:
+            self.conditioning.standardised.fit(torch.cat(paths))
+
+    def export(self, folder: Path, training: dict[str, Any]) -> None:
+        data, (dynamics, sentence_tokens) = self.data, self.fitted
+        spec = DecoderSpec(
+            **self.origin,  # type: ignore[arg-type]
+            conditioning=self.kind,
+            latent_size=self.latent_size,
+            sections=self.marks.sections,
+            unit=data.splitter.unit,
+            language=data.splitter.language,
+            keep_share=data.keep_share,
+            max_tokens=data.max_tokens,
+            sentence_tokens=sentence_tokens,
+        )
+        model = copy.deepcopy(self.network).merge_and_unload() if self.lora_rank else self.network
+        write_decoder(folder, model, self.marks, (self.conditioning, dynamics, self.encoder), spec, training)
+
+    def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
+        places = self.conditioning.locate(inputs, Cursor(torch.zeros_like(batch["sections"]), batch["sections"]))
+        added = self.conditioning(inputs, places, Plans(batch["latents"], batch["counts"]))
+        embedded = shifted(self.network.get_input_embeddings()(inputs), added)
+        return self.network(inputs_embeds=embedded, attention_mask=present.long(), use_cache=False).logits
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        """Dividing by a batch's own tokens would weigh short documents more, and teach the LM to end too soon."""
+        nats, tokens = self(batch).sum(0)
+        loss = nats / (len(batch["tokens"]) * self.piece_tokens)
+        return {"loss": loss, "nats_per_token": nats.detach() / tokens, "tokens": tokens.detach()}

@@ -1,0 +1,55 @@
+"""What the modules that train a whole causal LM share: its loss, and the perplexity of held-out text."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerlet.errors import UserError
+from steerlet.evaluation.held_out import HeldOut
+from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.frozen import FrozenLM, context_limit
+from steerlet.models.backbones import fuse_activations, save_activations
+
+
+def _perplexity(values: Tensor) -> dict[str, Tensor]:
+    nats, tokens = values.double().sum(0)
+    return {"loss": nats / tokens, "perplexity": (nats / tokens).exp()}
+
+
+class CausalModule(GuideModule):
+    default_lr = 5e-5
+
+    def train_from(self, start: FrozenLM, gradient_checkpointing: bool) -> None:
+        self.tokens, self.origin = start.tokens, {"lm": start.name, "fingerprint": start.fingerprint}
+        self.network: Any = fuse_activations(start.model).train().requires_grad_(True)
+        self.limit = context_limit(self.network.config)
+        self.held_out = HeldOut(_perplexity)
+        if gradient_checkpointing:
+            save_activations(self.network, start.name)
+
+    def check_room(self, max_tokens: int) -> None:
+        if self.limit and len(self.tokens.start) + max_tokens > self.limit:
+            raise UserError(
+                f"the context of {self.origin['lm']} holds {self.limit} tokens with BOS. Lower --data.max_tokens."
+            )
+
+    def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
+        return self.network(input_ids=inputs, attention_mask=present.long(), use_cache=False).logits
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        """Each piece's nats and its number of learned tokens."""
+        tokens = batch["tokens"]
+        places = torch.arange(tokens.shape[1] - 1, device=tokens.device)
+        present = places < batch["lengths"][:, None] - 1
+        learned = present & (places >= batch["unlearned"][:, None]) if "unlearned" in batch else present
+        logits = self.logits(tokens[:, :-1], present, batch).float()
+        nats = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+        return torch.stack([(nats.view_as(learned) * learned).sum(1), learned.sum(1)], dim=1)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        nats, tokens = self(batch).sum(0)
+        return {"loss": nats / tokens, "tokens": tokens.detach()}
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.held_out.update(batch["rows"], self(batch))

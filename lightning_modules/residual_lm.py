@@ -1,0 +1,48 @@
+"""RALM: a second causal LM, trained so that its logits and the frozen LM's together predict the corpus."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steerlet.lightning_modules.base import FrozenLmModule
+from steerlet.lightning_modules.causal import CausalModule
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.cards import residual_lm_card
+from steerlet.models.lm_export import write_lm_export
+
+
+class ResidualLanguageModel(CausalModule, FrozenLmModule):
+    """The second LM is a copy of the first with an output layer of zeros, so training starts from the frozen LM."""
+
+    default_lr = 1e-4
+
+    def __init__(
+        self, lm: str = DEFAULT_LM, gradient_checkpointing: bool = False, trust_remote_code: bool = False, **kwargs: Any
+    ) -> None:
+        """The frozen LM and its residual.
+
+        Args:
+            lm: The frozen causal LM: a Hugging Face id or a folder.
+            gradient_checkpointing: Save memory by computing activations twice.
+            trust_remote_code: Let code that comes with the model run.
+        """
+        super().__init__(**kwargs)
+        self.hold(lm, trust_remote_code)
+        self.train_from(FrozenLM(copy.deepcopy(self.lm.model), self.tokens, self.lm.name), gradient_checkpointing)
+        self.network.config.tie_word_embeddings = False
+        head = self.network.get_output_embeddings()
+        for name, parameter in list(head.named_parameters()):
+            setattr(head, name, nn.Parameter(torch.zeros_like(parameter)))
+
+    def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
+        with self.lm.running():
+            frozen = self.lm.model(input_ids=inputs, attention_mask=present.long(), use_cache=False).logits
+        return frozen.float() + super().logits(inputs, present, batch)
+
+    def export(self, folder: Path, training: dict[str, Any]) -> None:
+        manifest = {"kind": "residual_lm", "residual_lm": self.origin, "training": training}
+        write_lm_export(folder, self.network, self.tokens.tokenizer, manifest, residual_lm_card(manifest))

@@ -1,0 +1,236 @@
+"""The perplexity of residual energy models and of their baselines, on the same held-out windows."""
+
+import heapq
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steerlet.console import progress
+from steerlet.data.documents import Tally
+from steerlet.errors import UserError
+from steerlet.evaluation import energy_analyses, plots
+from steerlet.evaluation.intervals import with_intervals
+from steerlet.evaluation.partition import bound_gain, log_mean_exp, upper_estimate
+from steerlet.evaluation.pools import Pools, Window, cached, token_log_probs
+from steerlet.evaluation.report import Plot, Report, Table, Texts
+from steerlet.evaluation.settings import EnergyProtocol
+from steerlet.evaluation.source import Source
+from steerlet.generation.particles import effective_size
+from steerlet.keys import integer
+from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.settings import Sampling
+from steerlet.models.energy import Energy
+from steerlet.models.residual_lm import ResidualLM
+from steerlet.models.windows import Windows
+
+_DOCUMENTS_FOR_EACH_WINDOW = 20
+_LEAST_EFFECTIVE_SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model in the table, and the optimiser steps that trained it, where its export says."""
+
+    name: str
+    model: Energy | ResidualLM | FrozenLM
+    steps: int | None
+
+
+def _windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> list[Window]:
+    """Those with the lowest hashes, so that asking for more keeps those that are cached."""
+    cutter = Windows(energy.tokens, energy.spec.prefix_tokens, energy.spec.continuation_tokens)
+    documents = islice(source.documents(protocol.split), max(protocol.prefixes * _DOCUMENTS_FOR_EACH_WINDOW, 10_000))
+    found = (
+        (integer("window", identity := document.identity(), start), identity, prefix, real)
+        for document in documents
+        for start, prefix, real in cutter.of([document], Tally())[0]
+    )
+    if chosen := heapq.nsmallest(protocol.prefixes, found):
+        return [Window(place, *window[1:]) for place, window in enumerate(chosen)]
+    raise source.lacks(protocol.split, f"document of over {energy.spec.prefix_tokens} tokens")
+
+
+def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None) -> Tensor:
+    def own(window: Window) -> float:
+        if residual is None:
+            return -float(token_log_probs(lm, window.prefix, [window.real])[0].sum())
+        real, context = torch.tensor([[window.real]], device=lm.device), [lm.tokens.context(window.prefix)]
+        with lm.running():
+            first, second = (one.prefill(context).follow(real).row(0)[1] for one in (lm, residual))
+        return float(torch.nn.functional.cross_entropy(first + second, real[0, 0], reduction="sum"))
+
+    key = [lm.fingerprint, str(lm.model.dtype), residual and residual.fingerprint]
+    values = [cached([key, w.prefix, w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _measured(windows: list[Window], nats: Tensor, base: Tensor) -> dict[str, Any]:
+    counts = ((w.document, [len(w.real), a, b]) for w, a, b in zip(windows, nats.tolist(), base.tolist(), strict=True))
+    return with_intervals(
+        counts, lambda sums: {"perplexity": np.exp(sums[1] / sums[0]), "gain": -np.expm1((sums[1] - sums[2]) / sums[0])}
+    )
+
+
+def too_few(scores: Tensor) -> bool:
+    """Whether log Z cannot be trusted. `scores` are [windows, 1 + n], with the real continuation first.
+
+    Importance sampling needs about exp KL(joint ‖ P) samples. For a good energy, the real text's gain is that KL.
+    """
+    gain = float((scores[:, 0] - log_mean_exp(scores[:, 1:])).mean())
+    is_thin = float(effective_size(scores[:, 1:]).median()) < _LEAST_EFFECTIVE_SAMPLES
+    return is_thin or gain > math.log(scores.shape[1] - 1) - 1
+
+
+class _Evaluation:
+    def __init__(self, entries: list[Entry], protocol: EnergyProtocol, lm: FrozenLM | None, device: str | None) -> None:
+        self.entries, self.protocol, self.device = entries, protocol, device
+        self.lms = {lm.fingerprint["weights"]: lm} if lm else {}
+        assert isinstance(entries[0].model, Energy)
+        self.energy = entries[0].model
+        self.pools = Pools(self._lm_of(self.energy), self.energy, protocol.seed)
+        self.has_perplexity = self.energy.spec.negatives == asdict(Sampling())
+        if lm and lm is not self.pools.lm:
+            raise UserError(f"this energy has a perplexity only with {self.energy.spec.lm}, not with {lm.name}.")
+        for entry in entries[1:]:
+            model = entry.model
+            if (
+                model.second if isinstance(model, ResidualLM) else model
+            ).tokens.fingerprint != self.energy.tokens.fingerprint:
+                raise UserError(f"{entry.name} has another tokenizer, so its perplexity does not compare.")
+            if not self.has_perplexity or (isinstance(model, Energy) and model.spec.negatives != asdict(Sampling())):
+                raise UserError("an energy trained against truncated samples has no perplexity. Evaluate it by itself.")
+            if isinstance(model, Energy) and model.spec.continuation_tokens != self.energy.spec.continuation_tokens:
+                raise UserError(f"{entry.name} was trained on continuations of another length. Evaluate it by itself.")
+
+    def _lm_of(self, guide: Energy | ResidualLM) -> FrozenLM:
+        wanted = guide.spec.fingerprint
+        if wanted["weights"] not in self.lms:
+            lm = getattr(guide, "lm", None) or load_lm(guide.spec.lm, device=self.device)
+            if lm.fingerprint != wanted:
+                raise UserError(
+                    f"{guide.spec.lm} is no longer the model that was trained against. Give that with --lm."
+                )
+            self.lms[wanted["weights"]] = lm
+        return self.lms[wanted["weights"]]
+
+    def _scores(self, pools: Pools, windows: list[Window]) -> Tensor:
+        rows = []
+        with progress("Sampling and scoring", len(windows)) as advance:
+            for window in windows:
+                rows.append(pools.pool(window, self.protocol.candidates)[1])
+                advance(1)
+        return torch.stack(rows)
+
+    def _rows(self, windows: list[Window], warnings: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        n, block, first = self.protocol.candidates, self.protocol.block_tokens, _nats(self.pools.lm, windows)
+        yield (
+            "headline",
+            {"model": self.pools.lm.name, "kind": "base LM", **_measured(windows, first, first), "gain": None},
+        )
+        for entry in self.entries:
+            model = entry.model
+            weights = model.network if isinstance(model, Energy) else getattr(model, "second", model).model
+            row = {
+                "model": entry.name,
+                "steps": entry.steps,
+                "parameters": sum(p.numel() for p in weights.parameters()),
+            }
+            if isinstance(model, FrozenLM):
+                yield "headline", {**row, "kind": "LM", **_measured(windows, _nats(model, windows), first)}
+                continue
+            lm = self._lm_of(model)
+            base, row["over"] = _nats(lm, windows), lm.name
+            if isinstance(model, ResidualLM):
+                yield "headline", {**row, "kind": "RALM", **_measured(windows, _nats(lm, windows, model.second), base)}
+                continue
+            pools, kind = Pools(lm, model, self.protocol.seed), f"{model.spec.network} energy"
+            scores = self._scores(pools, windows)
+            real, sampled = scores[:, 0], scores[:, 1:]
+            bound = base - bound_gain(real, sampled[:, : n - 1])
+            yield "headline", {**row, "kind": kind, "candidates": n, **_measured(windows, bound, base)}
+            if block:
+                blocks = base - torch.tensor([pools.block_gain(window, n, block) for window in windows])
+                measured = _measured(windows, blocks, base)
+                yield "headline", {**row, "kind": f"{kind}, blocks of {block}", "candidates": n, **measured}
+            for name, log_z in {"lower": log_mean_exp(sampled), "upper": upper_estimate(sampled)}.items():
+                told = {
+                    "model": entry.name,
+                    "estimate": name,
+                    "effective_samples": float(effective_size(sampled).mean()),
+                }
+                yield "paper", {**told, **_measured(windows, base - real + log_z, base)}
+            if too_few(scores):
+                warnings.append(
+                    f"For {entry.name}, {n} samples are too few to estimate log Z, so both of the paper's estimates "
+                    "flatter the model. Publish the bound."
+                )
+
+    def _against_n(self, windows: list[Window]) -> Plot:
+        scores, base = self._scores(self.pools, windows), _nats(self.pools.lm, windows)
+        real, tokens, most = scores[:, 0], sum(len(window.real) for window in windows), self.protocol.candidates
+        sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
+        gains = {
+            "Base LM": [real * 0 for _ in sizes],
+            "Bound": [bound_gain(real, scores[:, 1:n]) for n in sizes],
+            "Upper estimate": [real - upper_estimate(scores[:, 1 : n + 1]) for n in sizes],
+            "Lower estimate": [real - log_mean_exp(scores[:, 1 : n + 1]) for n in sizes],
+        }
+        curves: Any = {k: (sizes, [math.exp((base - gain).sum() / tokens) for gain in own]) for k, own in gains.items()}
+        note = "The estimates mean something only where they have stopped rising."
+        return Plot("The estimates against n", plots.lines(curves, "n", "Perplexity", log_x=True), note)
+
+    def run(self, windows: list[Window], source: Source) -> Report:
+        p, warnings = self.protocol, list[str]()
+        parts: list[Table | Plot | Texts] = []
+        analysed = [window for window in windows if window.place < p.analysed_prefixes]
+        closely = [window for window in windows if window.place < p.position_prefixes]
+        if self.has_perplexity:
+            rows, measures = list(self._rows(windows, warnings)), {"perplexity": ".2f", "gain": ".1%"}
+            costs = {"parameters": ",", "steps": ",", "candidates": ","}
+            headline = Table(
+                "Perplexity",
+                [row for table, row in rows if table == "headline"],
+                {"model": "", "kind": "", "over": "", **measures, **costs},
+                "An energy's figure is the real-in-pool bound: the sampler with that many candidates is at least this "
+                "good. Gain is the fall from the LM that a guide is over, or from the first LM.",
+            )
+            paper = Table(
+                "The paper's estimates",
+                [row for table, row in rows if table == "paper"],
+                {"model": "", "estimate": "", **measures, "effective_samples": ".1f"},
+                "These are of the joint model with endless candidates, and hold only for large n.",
+            )
+            parts += [headline, paper, self._against_n(windows)]
+            parts += energy_analyses.likelihoods(self.pools, analysed, p.candidates) if analysed else []
+            parts += energy_analyses.positions(self.pools, closely, p.position_candidates) if closely else []
+        else:
+            warnings.append("This energy was trained against truncated or tempered samples, so it has no perplexity.")
+        parts += energy_analyses.repetition(self.pools, analysed, p.candidates) if analysed else []
+        if closely and p.block_tokens:
+            parts.append(energy_analyses.diversity(self.pools, closely, p.candidates, p.block_tokens))
+        spread = f"{len(windows)}, from {len({window.document for window in windows})} {p.split} documents"
+        facts = {
+            "Corpus": source.name,
+            "Prefixes": spread,
+            "Tokens in a continuation": self.energy.spec.continuation_tokens,
+        }
+        return Report("Residual energy", facts, parts, warnings)
+
+
+def evaluate_energy(
+    entries: list[Entry], source: Source, protocol: EnergyProtocol, lm: FrozenLM | None, device: str | None
+) -> Report | None:
+    """Under torchrun each rank fills the cache for its share of the windows, and the first then reads them all."""
+    evaluation = _Evaluation(entries, protocol, lm, device)
+    windows = _windows(evaluation.energy, source, protocol)
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if ranks > 1 and windows[rank::ranks]:
+        evaluation.run(windows[rank::ranks], source)
+    return None if rank else evaluation.run(windows, source)

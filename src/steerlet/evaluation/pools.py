@@ -1,0 +1,107 @@
+"""An LM's samples for held-out windows, and energies' scores of them. Both are cached, a window at a time.
+
+So energies are compared on the same samples, a stopped evaluation goes on where it was, and ranks share the work with
+no other link between them.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerlet.evaluation.partition import bound_gain, log_mean_exp
+from steerlet.generation.loop import decode
+from steerlet.keys import Key, digest
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.settings import Sampling
+from steerlet.lm.tokens import Ids
+from steerlet.models.energy import Energy
+from steerlet.storage import build_once
+
+_PLAIN = Sampling()
+
+
+def cached(key: object, compute: Callable[[], Any]) -> Any:
+    folder = build_once(f"pool-{digest(key)}", lambda new: (new / "value.json").write_text(json.dumps(compute())))
+    return json.loads((folder / "value.json").read_text())
+
+
+@dataclass(frozen=True)
+class Window:
+    """`place` is its rank among those that were chosen. The costlier analyses take only the first few."""
+
+    place: int
+    document: int
+    prefix: Ids
+    real: Ids
+
+
+def token_log_probs(lm: FrozenLM, prefix: Ids, texts: list[Ids]) -> list[Tensor]:
+    longest = max(map(len, texts))
+    padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in texts]], device=lm.device)
+    rows = lm.read([lm.tokens.context(prefix)], padded).log_probs[0].double().cpu()
+    return [row[: len(ids)] for row, ids in zip(rows, texts, strict=True)]
+
+
+@dataclass(frozen=True)
+class Pools:
+    lm: FrozenLM
+    energy: Energy
+    seed: int
+
+    @cached_property
+    def lm_key(self) -> list[Any]:
+        return [self.lm.fingerprint, str(self.lm.model.dtype), self.seed]
+
+    @cached_property
+    def energy_key(self) -> list[Any]:
+        return [weights_fingerprint(self.energy.network.parameters()), asdict(self.energy.spec)]
+
+    def samples(self, context: Ids, count: int, length: int, sampling: Sampling = _PLAIN) -> list[Ids]:
+        """Each is cut after its first EOS, as the energy reads it."""
+
+        def draw() -> list[Ids]:
+            prefill, rows = self.lm.prefill([self.lm.tokens.context(context)]), []
+            keys: list[Key] = [(self.seed, "evaluate", digest(context), number) for number in range(count)]
+            size = 64 if self.lm.device.type == "cpu" else 512
+            for start in range(0, count, size):
+                rows += decode(self.lm, prefill, [keys[start : start + size]], length, sampling)[0].tolist()
+            return [self.lm.tokens.through_eos(ids) for ids in rows]
+
+        return cached([self.lm_key, context, count, length, asdict(sampling)], draw)
+
+    def scores(self, prefix: Ids, texts: list[Ids]) -> Tensor:
+        def weigh() -> list[float]:
+            parts = (texts[start : start + 64] for start in range(0, len(texts), 64))
+            return [s for part in parts for s in self.energy.weigh(self.lm.tokens, [prefix], [part])[0].tolist()]
+
+        return torch.tensor(cached([self.energy_key, prefix, texts], weigh), dtype=torch.float64)
+
+    def pool(self, window: Window, count: int, sampling: Sampling = _PLAIN) -> tuple[list[Ids], Tensor]:
+        """Samples, and the scores of the real continuation and then of each."""
+        texts = self.samples(window.prefix, count, self.energy.spec.continuation_tokens, sampling)
+        return texts, self.scores(window.prefix, [window.real, *texts])
+
+    def block_gain(self, window: Window, count: int, block: int) -> float:
+        """The real-in-pool bound of resampling block by block: each block's pool goes on from the real text."""
+        total, size = 0.0, self.energy.spec.continuation_tokens
+        for start in range(0, len(window.real), block):
+            past = window.real[:start]
+            drawn = self.samples(window.prefix + past, count - 1, min(block, size - start))
+            scores = self.scores(window.prefix, [window.real[: start + block], *(past + ids for ids in drawn)])
+            total += float(bound_gain(scores[0], scores[1:]))
+        return total
+
+    def token_gains(self, window: Window, count: int) -> Tensor:
+        """log P_joint(x_t | x_<t) − log P(x_t | x_<t) = log E[exp s | x_≤t] − log E[exp s | x_<t], over completions."""
+        means, size = [], self.energy.spec.continuation_tokens
+        for done in range(len(window.real)):
+            past = window.real[:done]
+            completions = self.samples(window.prefix + past, count, size - done)
+            means.append(log_mean_exp(self.scores(window.prefix, [past + ids for ids in completions])))
+        return torch.stack([*means, self.scores(window.prefix, [window.real])[0]]).diff()

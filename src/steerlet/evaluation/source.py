@@ -1,0 +1,50 @@
+"""The corpus of an evaluation. By default it is the one that the guide learned from, read and split as it was then."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from steerlet.data.corpus import Corpus
+from steerlet.data.default import LanguageReference, Reviews
+from steerlet.data.documents import Document, Tally
+from steerlet.data.settings import ReadSettings, Split
+from steerlet.data.splits import HashSplit
+from steerlet.errors import DataError
+from steerlet.models.sentence_features import Featured, SentenceReader
+
+
+class Source:
+    def __init__(self, source: str | None, reading: ReadSettings | None, training: dict[str, Any]) -> None:
+        then = training.get("reading", {})
+        is_as_then = source in (None, training.get("data"))
+        if is_as_then and reading in (None, ReadSettings()):
+            reading = ReadSettings(**then.get("settings", {}))
+        name: Any = source or training.get("data", "")
+        built_in: dict[str, Any] = {shard.name: shard for shard in (LanguageReference(), Reviews())}
+        try:
+            self.corpus = Corpus(built_in.get(name, name), reading or ReadSettings())
+        except DataError as error:
+            raise error if source else DataError(f"{error} Name the corpus with --data.source.") from None
+        self.name, self.max_documents = self.corpus.name, then.get("max_documents")
+        self.split = HashSplit.of(self.corpus.splits)
+        # Wherever the source makes the same splits by hash as the run's did, no training document may be held out.
+        recorded = HashSplit(**then["split"]) if "split" in then else self.split
+        if recorded.makes("validation") == self.split.makes("validation") and (is_as_then or recorded.makes("test")):
+            self.split = HashSplit(recorded.low, recorded.high if self.split.makes("test") else self.split.high)
+
+    def _given(self, split: Split) -> Iterator[Document]:
+        shards = self.corpus.splits.get(split, self.corpus.splits["train"])
+        return islice(self.corpus.documents(shards, Tally()), self.max_documents)
+
+    def _holds(self, split: Split, identity: int) -> bool:
+        return (split != "train" and split in self.corpus.splits) or self.split(identity) == split
+
+    def documents(self, split: Split) -> Iterator[Document]:
+        return (document for document in self._given(split) if self._holds(split, document.identity()))
+
+    def featured(self, split: Split, reader: SentenceReader) -> Iterator[Featured]:
+        """Read in the groups in which training read them, so that its cached features are found."""
+        return (found for found in reader.read(self._given(split)) if self._holds(split, found.identity))
+
+    def lacks(self, split: Split, what: str) -> DataError:
+        return DataError(f"the {split} split of {self.name} has no {what}. Give another --data.source or --split.")

@@ -1,0 +1,101 @@
+"""Resampling while writing: sequential Monte Carlo, and its simple form, one winner for each block of tokens.
+
+A pool's rows are particles. A particle's log-weight is the change in s since it was last resampled. SMC resamples when
+the effective sample size falls under half of the pool, and tends to P · exp s whatever s makes of unfinished texts. The
+simple form goes on from one particle after every block, and has the real-in-pool bound for each block.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from steerlet.generation.scorers import Weighted
+from steerlet.keys import Key, uniforms
+from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.energy import Energy
+from steerlet.models.following import Follower
+
+Method = Literal["whole", "blocks", "smc"]
+_LEAST_EFFECTIVE_SHARE = 0.5
+
+
+def effective_size(log_weights: Tensor) -> Tensor:
+    return 1 / log_weights.softmax(-1).square().sum(-1)
+
+
+class _Pool:
+    def __init__(self, scorers: Sequence[Weighted], tokens: Tokens, prompt: Ids, size: int) -> None:
+        self.tokens, self.prompt = tokens, prompt
+        self.scorers = [
+            (one, Follower(one.scorer, prompt, size) if _can_follow(one.scorer, tokens) else None) for one in scorers
+        ]
+        self.spent = torch.zeros(size, dtype=torch.float64)
+
+    def score(self, texts: list[Ids]) -> Tensor:
+        """A scorer that rules an unfinished text out, or cannot score it yet, has no say."""
+        total = torch.zeros_like(self.spent)
+        for one, follower in self.scorers:
+            scores = follower.read(texts) if follower else one.scores(self.tokens, [self.prompt], [texts])[0]
+            total += (one.weight * scores).nan_to_num(0, 0, 0)
+        return total
+
+    def select(self, rows: Tensor, scores: Tensor) -> None:
+        self.spent = scores[rows]
+        for _, follower in self.scorers:
+            if follower:
+                follower.select(rows)
+
+
+def _can_follow(scorer: object, tokens: Tokens) -> bool:
+    return isinstance(scorer, Energy) and scorer.tokens.fingerprint == tokens.fingerprint
+
+
+class Particles:
+    """The `ancestors` of the decoding loop. Each pool has a prompt, a key, and `size` rows in a run."""
+
+    def __init__(
+        self,
+        pools: list[tuple[Ids, Key]],
+        size: int,
+        scorers: Sequence[Weighted],
+        tokens: Tokens,
+        shown: Callable[[Ids], Ids],
+        method: Method,
+        block_tokens: int,
+        takes_best: bool,
+    ) -> None:
+        self.pools, self.keys = [_Pool(scorers, tokens, prompt, size) for prompt, _ in pools], [key for _, key in pools]
+        self.size, self.shown = size, shown
+        self.method, self.block_tokens, self.takes_best = method, block_tokens, takes_best
+
+    @property
+    def spent(self) -> Tensor:
+        """For each row, the part of its final s that resampling has already acted on."""
+        return torch.cat([pool.spent for pool in self.pools])
+
+    def _ancestors(self, log_weights: Tensor, uniform: float) -> Tensor | None:
+        if self.method == "blocks" and self.takes_best:
+            return log_weights.argmax().repeat(self.size)
+        if self.method == "blocks":
+            places = torch.full((self.size,), uniform, dtype=torch.float64)
+        elif effective_size(log_weights) < _LEAST_EFFECTIVE_SHARE * self.size:
+            places = (torch.arange(self.size, dtype=torch.float64) + uniform) / self.size  # Systematic resampling
+        else:
+            return None
+        return torch.searchsorted(log_weights.softmax(0).cumsum(0), places).clamp(max=self.size - 1)
+
+    def __call__(self, written: Tensor) -> Tensor | None:
+        length, own = written.shape[1], torch.arange(self.size)
+        if length % self.block_tokens:
+            return None
+        chosen = []
+        for pool, key, texts in zip(self.pools, self.keys, written.unflatten(0, (-1, self.size)).tolist(), strict=True):
+            scores = pool.score([self.shown(ids) for ids in texts])
+            rows = self._ancestors(scores - pool.spent, uniforms((*key, "resample", length), 1)[0])
+            if rows is not None:
+                pool.select(rows, scores)
+            chosen.append((own if rows is None else rows) + len(chosen) * self.size)
+        rows = torch.cat(chosen)
+        return None if rows.equal(torch.arange(len(rows))) else rows.to(written.device)

@@ -1,0 +1,168 @@
+"""From what the user gives of a document to a plan for each sample, and from a sample's tokens back to a document."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from steerlet.data.outline import Outline
+from steerlet.errors import UserError
+from steerlet.generation.options import Options
+from steerlet.generation.planning.branches import NEVER, PlannedBranches
+from steerlet.generation.prompts import Prompt
+from steerlet.keys import Key, normals, permutation, uniforms
+from steerlet.lm.paths import Branches, Trunk
+from steerlet.lm.tokens import Ids
+from steerlet.models.conditioning import Plans, progress_latents
+from steerlet.models.decoder import Decoder
+
+_BLANK = re.compile(r"_{3,}")
+_FINISHED = re.compile(r"[.!?…。！？][\"'”’)\]]*$")
+
+Start = Callable[[list[Ids], Tensor | None], Trunk]
+
+
+@dataclass(frozen=True)
+class Brief(Prompt):
+    """The given sentences, and how many there are to be in all. An unfinished opening's last sentence is continued.
+
+    `missing` has latents for the sentences between, in place of a plan.
+    """
+
+    opening: Outline
+    closing: Outline
+    is_unfinished: bool
+    count: int | None
+    missing: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    decoder: Decoder
+    options: Options
+    start: Start
+
+    def __post_init__(self) -> None:
+        kind, o = self.decoder.spec.conditioning, self.options
+        if kind == "ilm" and (not o.infill or (o.sentences or 1) > 1):
+            raise UserError("this decoder was trained to fill one blank with one sentence. Give it --infill.")
+        if o.sentences and not (self.decoder.conditioning.has_plan or o.infill or o.last):
+            raise UserError(f"a decoder with {kind!r} conditioning has no plan, so it cannot be asked for --sentences.")
+
+    def usual_tokens(self) -> int:
+        """Room enough for the plan, since sentences vary in length."""
+        o, spec = self.options, self.decoder.spec
+        if o.force_length and not o.sentences:
+            return spec.max_tokens
+        count = o.sentences or (1 if o.infill else int(self.decoder.dynamics.lengths.max()))
+        return round(spec.sentence_tokens * (count if o.force_length else 1.5 * count + 4))
+
+    def _parsed(self, text: str) -> Outline:
+        return self.decoder.splitter.parse(text, self.decoder.spec.sections)
+
+    def brief(self, text: str, number: int) -> Brief:
+        o = self.options
+        if o.infill:
+            sides = _BLANK.split(text)
+            if len(sides) != 2:
+                raise UserError(f"prompt {number} has {len(sides) - 1} blanks. Mark the one missing sentence with ___.")
+            return self.between(text, self._parsed(sides[0]), self._parsed(sides[1].lstrip(".")))
+        opening, closing = self._opened(self._parsed(text)), self._parsed(o.last or "")
+        is_unfinished = bool(opening) and not (text.endswith("\n") or _FINISHED.search(text.rstrip()))
+        if o.sentences and o.sentences < len(opening) + len(closing):
+            raise UserError(f"prompt {number} and --last hold over {o.sentences} sentences. Raise --sentences.")
+        ids = [token for sentence in self.decoder.marks.spelled(opening) for token in sentence]
+        return Brief(text, ids[:-1] if is_unfinished else ids, opening, closing, is_unfinished, o.sentences)
+
+    def between(self, text: str, before: Outline, after: Outline) -> Brief:
+        marks, before = self.decoder.marks, self._opened(before)
+        if self.decoder.spec.conditioning == "ilm":
+            ids = marks.question(marks.spelled(before), marks.spelled(after))
+        else:
+            ids = [token for sentence in marks.spelled(before) for token in sentence]
+        return Brief(text, ids, before, after, False, len(before) + (self.options.sentences or 1) + len(after))
+
+    def _opened(self, outline: Outline) -> Outline:
+        """A document starts with a tag, as it did in training."""
+        first = dict(enumerate(self.decoder.spec.sections[: bool(outline)]))
+        return Outline(outline.sentences, {**first, **outline.openings})
+
+    @cached_property
+    def _known(self) -> dict[tuple[str, ...], Tensor]:
+        return {}
+
+    def _encoded(self, outline: Outline) -> Tensor:
+        assert self.decoder.encoder
+        if (key := tuple(outline.sentences)) not in self._known:
+            self._known[key] = self.decoder.encoder.encode(outline.sentences).double()
+        return self._known[key]
+
+    def plan(self, brief: Brief, key: Key, new_tokens: int) -> Tensor:
+        """A latent for each sentence of the document, the given ones too."""
+        o, decoder, given = self.options, self.decoder, len(brief.opening) + len(brief.closing)
+        count = brief.count
+        if count is None and o.force_length:
+            count = given + max(round(new_tokens / decoder.spec.sentence_tokens), 1)
+        elif count is None:
+            count = max(decoder.dynamics.length(uniforms((*key, "length"), 1)[0]), given + 1)
+        if not decoder.encoder:
+            return progress_latents(count)
+        before, after, size = self._encoded(brief.opening), self._encoded(brief.closing), decoder.spec.latent_size
+        if brief.missing is not None:
+            return torch.cat([before, brief.missing.double(), after])
+        first, last = decoder.dynamics.ends(
+            torch.from_numpy(normals((*key, "ends"), 2 * size)),
+            before[0] if len(before) else None,
+            after[-1] if len(after) else None,
+        )
+        before, after = before if len(before) else first[None], after if len(after) else last[None]
+        steps = count - len(before) - len(after) + 1
+        noise = torch.from_numpy(normals((*key, "bridge"), max(steps, 1) * size)).view(-1, size)
+        between = decoder.dynamics.bridge(before[-1], after[0], noise * o.plan_noise * (o.plan_shape != "straight"))
+        plan, fixed = torch.cat([before, between[1:-1], after]), len(brief.opening)
+        plan = plan[-count:] if brief.closing else plan[:count]
+        if o.plan_shape == "constant":
+            plan[fixed:] = before[-1]
+        elif o.plan_shape == "shuffled":
+            plan[fixed:] = plan[fixed:][permutation((*key, "shuffle"), count - fixed)]
+        return plan
+
+    def trunk(self, briefs: Sequence[Brief], keys: Sequence[Sequence[Key]]) -> Trunk:
+        return _PlannedTrunk(self, [(brief, key) for brief, own in zip(briefs, keys, strict=True) for key in own])
+
+    def stop(self, brief: Brief, count: int) -> int:
+        """After how many boundaries the writing is stopped, since the rest of the document is given."""
+        if self.decoder.spec.conditioning == "ilm":  # Its context holds the sentences after the blank too.
+            return count
+        return count - len(brief.closing) if brief.closing or self.options.infill else NEVER
+
+    def document(self, brief: Brief, ids: Ids) -> tuple[Outline, str]:
+        """The whole document, and what a sample's `text` is: a blank's filling, or else all that follows the prompt."""
+        marks, unit = self.decoder.marks, self.decoder.spec.unit
+        whole = marks.outline(brief.ids + ids) if brief.is_unfinished else brief.opening + marks.outline(ids)
+        written = whole.sentences[len(brief.opening) :]
+        # The decoder may have opened the section that the given ending falls in.
+        tag = {0: marks.sections[marks.tags.index(ids[-1])]} if ids and ids[-1] in marks.tags and brief.closing else {}
+        whole += Outline(brief.closing.sentences, {**tag, **brief.closing.openings})
+        if self.options.infill:
+            return whole, " ".join(written)
+        return whole, whole.shown(unit).removeprefix(brief.opening.shown(unit))
+
+
+@dataclass(frozen=True)
+class _PlannedTrunk:
+    planner: Planner
+    rows: list[tuple[Brief, Key]]
+
+    def branch(self, copies: int, new_tokens: int) -> Branches:
+        planner, decoder = self.planner, self.planner.decoder
+        paths = [planner.plan(brief, key, new_tokens) for brief, key in self.rows]
+        planner._known.clear()
+        is_forced = planner.options.force_length
+        plans = Plans.of(paths, [NEVER if is_forced else len(path) for path in paths], decoder.lm.device)
+        stops = [planner.stop(brief, len(path)) for (brief, _), path in zip(self.rows, paths, strict=True)]
+        texts = [brief.ids for brief, _ in self.rows]
+        return PlannedBranches(decoder, planner.start, texts, plans, stops, new_tokens, is_forced)

@@ -1,0 +1,31 @@
+"""RALM, the energy paper's locally normalised baseline: a second LM whose logits are added to the frozen LM's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.models import export
+
+
+@dataclass(frozen=True)
+class ResidualSpec:
+    """The frozen LM that it was trained beside."""
+
+    lm: str
+    fingerprint: dict[str, str]
+
+
+class ResidualLM(export.Exported):
+    kind = "residual_lm"
+
+    def __init__(self, second: FrozenLM, spec: ResidualSpec) -> None:
+        self.second, self.spec = second, spec
+
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+        try:
+            spec = ResidualSpec(**manifest[cls.kind])
+        except (KeyError, TypeError) as error:
+            raise export.damaged(folder / export.MANIFEST, error) from error
+        return cls(load_lm(folder, device=device, trust_remote_code=trust_remote_code), spec)

@@ -1,0 +1,214 @@
+"""Time Control's decoders: training, planned generation, infilling, and their experiments."""
+
+import pytest
+import tiny
+import torch
+from jobs import assert_same_run, curve
+from probes import callbacks
+from torchmetrics.functional.text import sacre_bleu_score
+
+import steerlet
+from steerlet.cli.train.recipes import build_data, build_module
+from steerlet.cli.train.settings import parse_settings
+from steerlet.data.documents import Document, Tally
+from steerlet.evaluation.infilling import overlap
+from steerlet.evaluation.structure import Structure
+from steerlet.generation.generate import Writer
+from steerlet.generation.planning.branches import NEVER, PlannedBranches
+from steerlet.lm.frozen import FrozenLM
+from steerlet.models.conditioning import Plans
+
+FIRST, LAST = "The mayor praised the bridge.", "A farmer denied two schools."
+
+
+@pytest.fixture
+def flags(models, sections, encoder):
+    return {**tiny.time_control_settings(models, sections, "bridge_decoder"), "model.encoder": encoder}
+
+
+@pytest.fixture(scope="module")
+def plan(decoder):
+    return steerlet.load(decoder, device="cpu")
+
+
+def built(flags):
+    settings = parse_settings(tiny.flags(flags), "train", "")
+    data = build_data(settings)
+    module, _ = build_module(settings, data)
+    data.prepare(module.tokens)
+    return module, data
+
+
+def sentences(sample):
+    return [sentence for section in sample.sections for sentence in section["sentences"]]
+
+
+@pytest.mark.parametrize(
+    ("lm", "conditioning", "rank"),
+    [
+        ("gpt2", "bridge", 0),
+        ("llama", "bridge", 2),
+        ("gpt2", "progress", 2),
+        ("gpt2", "section", 0),
+        ("llama", "section_start", 0),
+    ],
+)
+def test_generation_gives_each_position_what_training_does(cli, flags, models, tmp_path, lm, conditioning, rank):
+    """The export, token by token and on both paths, against the trained module's one pass. Also exact resume."""
+    given = {**flags, "model.lm": models[lm], "model.conditioning": conditioning, "model.lora_rank": rank}
+    cli("train", *tiny.flags({**given, "run_dir": "run"}))
+    if conditioning == "bridge":
+        cli("train", *tiny.flags({**given, "run_dir": "broken", **callbacks(Signal={"step": 3})}), code=143)
+        cli("train", *tiny.flags({**given, "run_dir": "broken"}))
+        assert_same_run(tmp_path / "run", tmp_path / "broken")
+    module, data = built(given)
+    saved = torch.load("run/checkpoints/best.ckpt", weights_only=True)
+    module.on_load_checkpoint(saved)
+    module.load_state_dict(saved["state_dict"])
+    batch = data.collate([min(data.held_out["test"], key=lambda example: (example["unlearned"], -example["count"]))])
+    inputs, loaded = batch["tokens"][:, :-1], steerlet.load("run", device="cpu")
+    expected = module.eval().logits(inputs, torch.ones_like(inputs), batch)[0].detach()
+    for loaded.lm in (loaded.lm, FrozenLM(loaded.lm.model, loaded.lm.tokens, "general", tuned=False)):  # noqa: B020
+        plans, opening = Plans(batch["latents"], batch["counts"]), inputs[0, 1:4].tolist()
+        with loaded.lm.running():
+            branches, found = PlannedBranches(loaded, loaded.lm.prefill, [opening], plans, [NEVER], 90, False), []
+            for token in inputs[0, 4:]:
+                found.append(branches.logits()[0])
+                branches.step(token[None])
+            found.append(branches.logits()[0])
+        allowed = torch.stack(found).isfinite()
+        assert allowed.gather(1, batch["tokens"][0, 4:, None]).all()
+        torch.testing.assert_close(torch.stack(found)[allowed], expected[3:][allowed], atol=2e-3, rtol=0)
+
+
+def test_a_position_carries_the_latent_of_its_targets_sentence_in_every_piece(flags):
+    module, data = built({**flags, "data.max_tokens": 16})
+    rows, tally = tiny.sectioned(1, seed=5)[0], Tally()
+    document = Document(" ".join(row["text"] for row in rows), None, {"sections": rows})
+    outline = data.splitter(document)
+    latents, spelled = module.encoder.encode(outline.sentences), module.marks.spelled(outline)
+    conditioning = module.conditioning
+    conditioning.projection.data = torch.eye(4, 32)
+    expected = torch.cat(
+        [*(z.expand(len(ids), 4) for z, ids in zip(latents, spelled, strict=True)), conditioning.end[None, :4]]
+    )
+
+    seen, targets, added = [], [], []
+    conditioning.register_forward_hook(lambda *call: seen.append(call[2]))
+    for example in data.cut([document], tally):
+        batch = data.collate([example])
+        assert module(batch)[0, 1] == len(example["tokens"]) - 1 - example["unlearned"]
+        targets += example["tokens"][1 + example["unlearned"] :].tolist()
+        added.append(seen[-1][0, example["unlearned"] :, :4])
+    assert len(added) > 2
+    assert tally["documents over 16 tokens learned in pieces"] == 1
+    assert targets == [*(token for ids in spelled for token in ids), 0]
+    torch.testing.assert_close(torch.cat(added), expected, atol=1e-4, rtol=0)
+
+
+def test_a_trained_decoder_ends_by_itself_where_its_plan_does(plan):
+    for count in (4, 7):
+        samples = steerlet.generate(plan=plan, sentences=count, samples=20, top_k=3)
+        assert sum(sample.ended and len(sentences(sample)) == count for sample in samples) >= 16
+    assert samples[0].document.startswith("## start\n\nThe mayor")
+    assert not any("<|" in sample.document for sample in samples)
+
+
+def test_given_sentences_are_kept_and_pin_the_plan(cli, decoder, plan):
+    rows = cli(
+        "generate", "--plan", decoder, "--prompt", FIRST, "--last", LAST, "--sentences=5", "--samples=4", "--json"
+    ).rows
+    for row in rows:
+        written = [sentence for section in row["sections"] for sentence in section["sentences"]]
+        assert (written[0], written[-1], len(written)) == (FIRST, LAST, 5)
+        assert row["document"] == f"## start\n\n{FIRST}{row['text']}"
+    planner = Writer(plan=plan, last=LAST, sentences=5).planner
+    path = planner.plan(planner.brief(FIRST, 1), (0,), 9)
+    torch.testing.assert_close(path[[0, -1]].float(), plan.encoder.encode([FIRST, LAST]), atol=1e-4, rtol=0)
+    assert sentences(steerlet.generate("The mayor praised", plan=plan, greedy=True)[0])[0].startswith(
+        "The mayor praised "
+    )
+
+
+def test_forced_text_runs_past_the_context_and_no_sample_depends_on_its_neighbours(plan):
+    prompts = ["", FIRST, f"{FIRST} {FIRST} Police"]
+    for options in (
+        {"force_length": True, "max_new_tokens": 140},
+        {},
+        {"words": "weather", "sentences": 3, "max_new_tokens": 12},
+    ):
+        if "words" in options:
+            options["words"] = steerlet.data.words.WordList("some", ("the", "a"))
+        batched, single = (steerlet.generate(prompts, plan=plan, samples=2, batch_size=n, **options) for n in (64, 1))
+        assert [sample.token_ids for sample in batched] == [sample.token_ids for sample in single]
+        if "force_length" in options:
+            assert all(len(sample.token_ids) == 140 and not sample.ended for sample in batched)
+
+
+def test_infilling_writes_one_sentence_from_the_midpoint(cli, decoder, plan):
+    (sample,) = steerlet.infill(f"{FIRST} ___ {LAST}", plan=plan, greedy=True)
+    assert sentences(sample) == [FIRST, sample.text, LAST]
+    assert (
+        sample.text in cli("generate", "--plan", decoder, "--infill", "--greedy", "--prompt", f"{FIRST} ___ {LAST}").out
+    )
+    planner = Writer(plan=plan, infill=True, plan_noise=0).planner
+    before, middle, after = planner.plan(planner.brief(f"{FIRST} ___ {LAST}", 1), (0,), 9)
+    torch.testing.assert_close(middle, (before + after) / 2)
+
+
+def test_a_plan_a_topic_an_energy_and_coherence_work_in_one_call(cli, decoder, trained, tmp_path):
+    (tmp_path / "list.txt").write_text("the\na\n")
+    guides = ["--plan", decoder, "--words=list.txt", "--energy", trained, "--coherence", decoder, "--strength=0.2"]
+    for resample in ("whole", "smc"):
+        said = cli("generate", *guides, "--candidates=4", "--sentences=4", "--resample", resample, "--json")
+        assert set(said.rows[0]["scores"]) == {"energy", "coherence", "words"}
+    assert "is another model" in said.err
+    smoothest = [steerlet.generate(plan=decoder, coherence=decoder, candidates=n, sentences=5)[0] for n in (1, 16)]
+    assert smoothest[1].scores["coherence"] < smoothest[0].scores["coherence"]
+    assert cli("generate", "--lm", decoder, "--prompt", "The", "--json").rows[0]["text"]
+
+
+def test_structure_and_overlap_against_counts_by_hand():
+    structure = Structure([[("a", 10), ("b", 30)]] * 2, ["a", "b"])
+    row = structure.measure([[("a", 15), ("b", 30)], [("a", 15)], [("a", 15), ("b", 30), ("a", 15)]])
+    assert (row["mismatch"], row["in_order"]) == pytest.approx((0.25, 1 / 3))
+    assert structure.measure([[("a", 40)]])["mismatch"] == pytest.approx((3 + 1) / 2)
+    assert structure.measure([[("a", 20), ("b", 60)]], is_forced=True)["mismatch"] == 0
+    written, real = ["the cat sat on the mat.", "a b"], ["the cat sat on a mat today.", "c d e"]
+    row = overlap(written, real)
+    assert row["bleu"] == pytest.approx(100 * sacre_bleu_score(written, [[text] for text in real]).item(), abs=1e-3)
+    assert row["rouge_1"] == pytest.approx(100 * (2 * 5 / 13) / 2)
+
+
+def test_evaluate_runs_every_experiment_beside_its_baselines(cli, decoder, flags, tmp_path):
+    for name in ("none", "ilm"):
+        cli("train", *tiny.flags({**flags, "model.conditioning": name, "run_dir": name}))
+        assert curve(tmp_path / name)[-1][1] < curve(tmp_path / name)[0][1]
+    small = ["--documents=8", "--forced_documents=2", "--forced_tokens=30", "--report=r.html", "--json"]
+    rows = cli(
+        "evaluate", decoder, "--compare=none", "--compare=ilm", "--experiments=[lengths,forced,infilling]", *small
+    ).rows
+    tables = [row["table"] for row in rows]
+    assert [tables.count(name) for name in ("Section lengths", "Forced long generation", "Infilling")] == [3, 6, 6]
+    bridge, plain, real = rows[:3]
+    assert real["in_order"] == 1
+    assert bridge["mismatch"] < plain["mismatch"]
+    assert "ends_as_asked" in bridge.keys() - plain.keys()
+    assert "--infill" in cli("generate", "--plan=ilm", code=2).err
+    assert "has no plan" in cli("generate", "--plan=none", "--sentences=3", code=2).err
+
+
+def test_mistakes_exit_2(cli, decoder, encoder, flags, trained):
+    for args, told in [
+        (["generate", "--plan", encoder], "--config bridge_decoder"),
+        (["generate", "--prompt=A", "--sentences=3"], "--plan"),
+        (["generate", "--plan", decoder, "--lm=other"], "own decoder"),
+        (["generate", "--plan", decoder, "--infill", "--prompt=No blank."], "___"),
+        (["generate", "--plan", decoder, "--sentences=1", "--prompt", FIRST, "--last", LAST], "Raise --sentences"),
+        (["generate", "--plan", decoder, "--sentences=99999999"], "at most"),
+        (["train", *tiny.flags({**flags, "model.encoder": "null"})], "--model.encoder"),
+        (["train", *tiny.flags({**flags, "model.encoder": trained})], "not a bridge encoder"),
+        (["train", *tiny.flags({**flags, "data.unit": "section"})], "data.unit"),
+        (["evaluate", encoder, "--candidates=3"], "no setting for this kind"),
+    ]:
+        assert told in cli(*args, code=2).err
