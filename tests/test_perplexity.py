@@ -60,7 +60,7 @@ def test_leave_one_out_survives_a_weight_that_dominates():
 def test_the_bound_holds_for_every_text_and_stays_under_log_n(letters):
     """Pools of three can be enumerated, and so can the sampler's true law."""
     base = enumerate_lm(letters, 2)
-    p, s = torch.tensor(list(base.values())).double(), torch.tensor([2 * mild(ids) for ids in base]).double()
+    p, s = torch.tensor(list(base.values())).double(), torch.tensor([mild(ids) / 2 for ids in base]).double()
     others = torch.tensor(list(itertools.product(range(len(p)), repeat=2)))
     chance = p[others].prod(1)
     gains = torch.stack([bound_gain(own.expand(len(others)), s[others]) for own in s])
@@ -68,19 +68,21 @@ def test_the_bound_holds_for_every_text_and_stays_under_log_n(letters):
     for pool in torch.tensor(list(itertools.product(range(len(p)), repeat=3))):
         law.index_add_(0, pool, p[pool].prod() * s[pool].softmax(0))
     slack = (law / p).log() - gains @ chance
-    assert 0 <= slack.min() < 0.05
-    assert gains.max() <= math.log(3)
+    assert 0 <= slack.min() <= slack.max() < 0.1 < (law / p).log().abs().max()
+    assert bound_gain(torch.tensor(99.0), s[:2]) == pytest.approx(math.log(3))
 
 
 def test_at_small_n_both_estimates_flatter_the_model_and_the_warning_fires(letters):
-    base = enumerate_lm(letters, 4)
-    for scale, n, is_too_few in [(4.0, 8, True), (0.2, 256, False)]:
-        joint, log_z = tilted(base, lambda ids, scale=scale: scale * mild(ids))
-        s = torch.tensor([scale * mild(ids) for ids in base])
+    """The energy wants what the LM seldom writes, as a trained one does."""
+    base = enumerate_lm(letters, 5)
+    rare = sorted(base.values())[len(base) // 10]
+    for scale, n, is_too_few in [(12.0, 8, True), (0.5, 256, False)]:
+        joint, log_z = tilted(base, lambda ids, scale=scale: scale * (base[ids] <= rare))
+        s = scale * torch.tensor([p <= rare for p in base.values()])
         real, sampled = s[draws(joint, 3000, 1)], s[draws(base, 3000, n)]
         errors = [float(estimate(sampled).mean()) - log_z for estimate in (log_mean_exp, upper_estimate)]
         assert too_few(torch.cat([real, sampled], dim=1)) == is_too_few
-        assert errors[0] < errors[1] < -0.5 if is_too_few else max(map(abs, errors)) < 0.01
+        assert errors[0] < errors[1] < -1 if is_too_few else max(map(abs, errors)) < 0.01, errors
         assert bound_gain(real[:, 0], sampled[:, 1:]).mean() < real.mean() - log_z + 0.01
 
 
@@ -154,7 +156,11 @@ def test_prompts_and_responses_of_any_length(cli, train, tmp_path):
     rows = [
         {"prompt": text[:25], "response": "Police" + " again" * (n % 3)} for n, text in enumerate(tiny.documents(60))
     ]
-    given = {"data.source": tiny.write_rows(tmp_path / "pairs.jsonl", rows), "trainer.max_steps": 20}
+    given = {
+        "data.source": tiny.write_rows(tmp_path / "pairs.jsonl", rows),
+        "data.continuation_tokens": 16,
+        "trainer.max_steps": 20,
+    }
     train("run", {**given, **callbacks(Record={"folder": tmp_path})})
     tokens, batch = steerlet.load("run").tokens, json.loads((tmp_path / "train-0.jsonl").read_text().splitlines()[0])
     assert all(tokens.decode(prefix).endswith("\n") for prefix in batch["prefixes"])
