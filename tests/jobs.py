@@ -26,7 +26,7 @@ def free_port():
 class Job:
     """A process group, which is killed when the `with` block ends."""
 
-    def __init__(self, args, log, launcher=(), env=None):
+    def __init__(self, args, log, launcher=(), env=None, script=TRAIN):
         self.log = log
         loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         if sys.platform == "linux":
@@ -38,7 +38,7 @@ class Job:
             **(env or {}),
         }
         with log.open("w") as out:
-            command = [sys.executable, *launcher, TRAIN, *args]
+            command = [sys.executable, *launcher, script, *args]
             self.process = subprocess.Popen(
                 command,
                 env=env,

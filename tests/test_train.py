@@ -12,7 +12,6 @@ from probes import Keep, callbacks, recorded
 from safetensors.torch import load_file
 
 import steerlet
-from steerlet import configs
 from steerlet.callbacks import negatives
 from steerlet.cli.train.settings import parse_settings
 from steerlet.lightning_modules.base import rate_factor
@@ -243,22 +242,6 @@ def test_a_runs_own_config_is_the_same_command(cli, trained, tmp_path):
     said = cli("train", "--config", run / "config.yaml", "--run_dir", run)
     assert "is finished" in said.err
     assert "Changed" not in said.err
-
-
-@pytest.mark.parametrize("name", [name for name in configs.names() if name != "ddp"])
-def test_every_config_trains_when_shrunk_by_smoke(cli, models, corpus, encoder, tmp_path, name):
-    given = {"model.lm": models["gpt2"], "trainer.strategy": "auto", "trainer.devices": 1, "run_dir": "run"}
-    recipe = parse_settings(["--config", name], "train", "").recipe
-    if recipe == "bridge_decoder":
-        given["model.encoder"] = encoder
-    if recipe == "energy":
-        given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
-    else:
-        given["data.max_tokens"] = 16
-    if name.startswith(("paper", "bridge")):
-        given["data.source"] = corpus
-    cli("train", "--config", name, "--config", "smoke", *tiny.flags(given))
-    assert results(tmp_path / "run")["step"] == 4
 
 
 @pytest.mark.parametrize(

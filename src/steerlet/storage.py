@@ -62,7 +62,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("STEERLET_CACHE") or Path(home) / "steerlet").expanduser()
 
 
-def build_once(name: str, build: Callable[[Path], None]) -> Path:
+def build_once(name: str, build: Callable[[Path], object]) -> Path:
     """The cache's folder `name`. One process fills it with `build`; the others wait, and none sees it half built."""
     folder = cache_root() / name
     if folder.is_dir():

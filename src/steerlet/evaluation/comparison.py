@@ -58,13 +58,14 @@ def run_comparison(
     for name, arm in arms.items():
         given = {**shared, **arm}
         is_swept = strengths and (given.get("words") or given.get("attribute")) and given.get("strength") is None
-        for strength in strengths if is_swept else [given.get("strength")]:
-            writer = writers[name, strength] = Writer(**{**given, "strength": strength})
+        for own in strengths if is_swept else [given.get("strength")]:
+            writer = writers[name, own] = Writer(**{**given, "strength": own})
             if not given.get("plan"):  # The arm's other strengths share its LM.
                 given["lm"] = writer.guides.lm
     first = next(iter(writers.values()))
     common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat")
-    plain = {name: getattr(first.options, name) for name in common} | {"max_new_tokens": first.resampler.new_tokens}
+    plain = {name: getattr(first.options, name) for name in common}
+    plain["max_new_tokens"] = first.resampler.new_tokens
     lm = load_lm(first.guides.plan.spec.lm, device=device) if first.guides.plan else first.guides.lm
     writers = {(_PLAIN, None): Writer(lm=lm, **plain), **writers}
     hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device)
@@ -75,7 +76,7 @@ def run_comparison(
     for (name, own), writer in writers.items():
         label = name if own is None else f"{name}, strength {own:g}"
         notice(f"Writing: {label}")
-        list(writer.guides.lm.pool([writer.guides.lm.tokens.context([])]))  # Weights are packed outside the timing.
+        writer.guides.lm.prefill([writer.guides.lm.tokens.context([])])  # Weights are packed outside the timing.
         started = time.perf_counter()
         samples = list(writer.write(texts))
         speed = sum(len(sample.token_ids) for sample in samples) / (time.perf_counter() - started)

@@ -99,7 +99,7 @@ def repetition(pools: Pools, windows: list[Window], count: int) -> list[Table]:
 
 
 def likelihoods(pools: Pools, windows: list[Window], count: int) -> list[Plot | Texts]:
-    real, sampled, weights, groups = [], [], [], []
+    real, sampled, weights, groups = list[float](), list[float](), list[float](), []
     for window in windows:
         texts, scores = pools.pool(window, count)
 

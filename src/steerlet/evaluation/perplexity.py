@@ -78,6 +78,10 @@ def _measured(windows: list[Window], nats: Tensor, base: Tensor) -> dict[str, An
     )
 
 
+def _lm_in(model: ResidualLM | FrozenLM) -> FrozenLM:
+    return model.second if isinstance(model, ResidualLM) else model
+
+
 def too_few(scores: Tensor) -> bool:
     """Whether log Z cannot be trusted. `scores` are [windows, 1 + n], with the real continuation first.
 
@@ -136,7 +140,7 @@ class _Evaluation:
         )
         for entry in self.entries:
             model = entry.model
-            weights = model.network if isinstance(model, Energy) else getattr(model, "second", model).model
+            weights = model.network if isinstance(model, Energy) else _lm_in(model).model
             row = {
                 "model": entry.name,
                 "steps": entry.steps,

@@ -27,7 +27,7 @@ _PLAIN = Sampling()
 
 
 def cached(key: object, compute: Callable[[], Any]) -> Any:
-    folder = build_once(f"pool-{digest(key)}", lambda new: (new / "value.json").write_text(json.dumps(compute())))
+    folder = build_once(f"pools/{digest(key)}", lambda new: (new / "value.json").write_text(json.dumps(compute())))
     return json.loads((folder / "value.json").read_text())
 
 

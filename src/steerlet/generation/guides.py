@@ -150,7 +150,7 @@ def gather(
 ) -> Guides:
     """What is quick to check comes first, and the LM last."""
     lists = [weighted_list(choice) for choice in _listed(words)]
-    targets = [target for choice in _listed(attribute) if (target := _target(choice, loading)).weight]
+    targets = [_target(choice, loading) for choice in _listed(attribute)]
     scorers = []
     if energy is not None:
         energy, weight = _with_weight(energy)
@@ -175,6 +175,7 @@ def gather(
             f"this residual LM was trained beside {residual.spec.lm}, and {lm.name} is another model. Train one: "
             f"steerlet train --config residual_lm --model.lm {lm.name} --data.source YOUR_TEXTS"
         )
+    targets = [target for target in targets if target.weight]
     steering = _steering(targets, lm, can_rank)
     if energy and energy.spec.fingerprint != lm.fingerprint:
         notice(

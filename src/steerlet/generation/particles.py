@@ -90,7 +90,7 @@ class Particles:
         length, own = written.shape[1], torch.arange(self.size)
         if length % self.block_tokens:
             return None
-        chosen = []
+        chosen: list[Tensor] = []
         for pool, key, texts in zip(self.pools, self.keys, written.unflatten(0, (-1, self.size)).tolist(), strict=True):
             scores = pool.score([self.shown(ids) for ids in texts])
             rows = self._ancestors(scores - pool.spent, uniforms((*key, "resample", length), 1)[0])

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
 from steerlet.errors import UserError
-from steerlet.generation.generate import Arguments, Writer
+from steerlet.generation.generate import Writer
 from steerlet.generation.options import Options
 
 _THROUGH_LAST_SENTENCE = re.compile(r".*[.!?][\"'”’)]*(?=\s|$)", re.DOTALL)
@@ -26,7 +26,7 @@ def _whole_sentences(text: str) -> str:
     return " ".join((found[0] if found else f"{text.rstrip()}…" if text.strip() else "").split())
 
 
-def fill(sentences: Sequence[str], **arguments: Unpack[Arguments]) -> list[Story]:
+def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
     """Write `samples` stories. Each gap continues the story so far, and is cut back to its last whole sentence.
 
     The arguments are those of `stream`. The LM does not see the sentence that follows a gap.

@@ -16,7 +16,7 @@ Guide = Energy | Attribute | Encoder | Decoder | ResidualLM
 G = TypeVar("G", bound=Guide)
 
 # Each kind, what it is called, and the flag of `generate` that takes it.
-_KINDS: dict[type[Guide], tuple[str, str]] = {
+_KINDS: dict[Any, tuple[str, str]] = {
     Energy: ("an energy", "--energy"),
     Attribute: ("an attribute", "--attribute"),
     Encoder: ("a bridge encoder", "--coherence"),

@@ -1,0 +1,76 @@
+"""Every recipe, shrunk by `smoke`, trains on one rank and on two, resumes, exports, and is used."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+import tiny
+from jobs import Job, checkpoint, free_port
+
+from steerlet import configs
+from steerlet.cli.train.recipes import RECIPES
+from steerlet.cli.train.settings import parse_settings
+
+NAMES = [name for name in configs.names() if name not in ("ddp", "smoke")]
+# Starting a process takes longer than all its runs, so each rank does them one after another.
+IN_TURN = """import json, sys
+from steerlet.cli.main import run
+sys.exit(max(run(args) for args in json.loads(sys.argv[1])))
+"""
+
+
+def recipe_of(name):
+    return parse_settings(["--config", name], "train", "").recipe
+
+
+@pytest.fixture
+def command(models, corpus, encoder):
+    def build(name, ranks, steps, more=None):
+        given = {"model.lm": models["gpt2"], "trainer.accelerator": "cpu", "trainer.precision": "32-true"}
+        given.update({"trainer.strategy": "ddp" if ranks > 1 else "auto", "trainer.devices": ranks})
+        if (recipe := recipe_of(name)) == "energy":
+            given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
+        else:
+            given.update({"data.max_tokens": 16}, **({"model.encoder": encoder} if recipe == "bridge_decoder" else {}))
+        if name.startswith("paper") or recipe == "bridge_decoder":
+            given["data.source"] = corpus
+        given.update({"trainer.max_steps": steps, "run_dir": name, **(more or {})})
+        return ["train", "--config", name, "--config=smoke", *tiny.flags(given)]
+
+    return build
+
+
+def test_two_ranks_start_every_recipe_and_one_rank_resumes_and_uses_it(cli, command, corpus, tmp_path):
+    variants = [
+        ("bridge_decoder", {"model.lora_rank": 2, "model.conditioning": "section", "run_dir": "lora"}),
+        ("bridge_encoder", {"model.objective": "implicit", "run_dir": "implicit"}),
+        ("bridge_encoder", {"model.objective": "vae", "run_dir": "vae"}),
+    ]
+    runs = [command(name, 2, 2) for name in NAMES] + [command(name, 2, 2, more) for name, more in variants]
+    runs += [command(name, 2, 3) for name in ("bridge_encoder", "bridge_decoder", "residual_lm")]
+    (tmp_path / "in_turn.py").write_text(IN_TURN)
+    shared = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                Job(
+                    [json.dumps(runs)], tmp_path / f"log{rank}", env={**shared, "LOCAL_RANK": rank}, script="in_turn.py"
+                )
+            )
+            for rank in "01"
+        ]
+        said, _ = (rank.expect(0) for rank in ranks)
+    assert (said.count("Try it"), said.count("Resuming from step 2")) == (len(runs), 3)
+
+    for name in NAMES:
+        assert "ranks changed from 2 to 1" in cli(*command(name, 1, 4)).err
+        assert checkpoint(tmp_path / name)["global_step"] == 4
+        usage = (
+            RECIPES[recipe_of(name)].usage.format(name).replace("LABEL", "positive").partition(" --prompt")[0].split()
+        )
+        use = (
+            [*usage, "--prompt=A", "--max_new_tokens=3"]
+            if usage[0] == "generate"
+            else ["score", name, corpus / "a.jsonl"]
+        )
+        assert cli(*use, "--json").rows
