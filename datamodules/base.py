@@ -180,7 +180,6 @@ class CorpusDataModule(LightningDataModule):
 
         reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
         key = [self.shard_fingerprints[given], reading, self.noun, self.cut_settings(), self.tokens.fingerprint]
-        key.append(list(self.features))
         table = cached_table(key, self.features, examples)
         self._indexed_tally += table.tally
         return table

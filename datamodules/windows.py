@@ -36,7 +36,8 @@ class WindowDataModule(CorpusDataModule):
         self.is_conditional = is_conditional(next(self.corpus.documents(self.corpus.splits["train"], Tally())))
 
     def cut_settings(self) -> dict[str, Any]:
-        return {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
+        sizes = {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
+        return {**sizes, "columns": list(self.features)}
 
     def mend_too_short(self) -> str:
         is_text = ".txt" in self.corpus.splits["train"][0].name.lower()

@@ -19,6 +19,7 @@ from steerlet.models.decoder import DecoderSpec, write_decoder
 from steerlet.models.encoder import Encoder
 from steerlet.models.guides import load_as
 from steerlet.models.marks import Marks
+from steerlet.models.training_paths import TrainingPaths
 
 
 class BridgeDecoder(CausalModule):
@@ -84,14 +85,16 @@ class BridgeDecoder(CausalModule):
     def on_fit_start(self) -> None:
         outlines, paths = zip(*map(self.data.planned, self.data.training_documents), strict=True)
         lengths = [len(ids) for outline in outlines for ids in self.marks.spelled(outline)]
-        # Outside the module's children, as it is no part of a checkpoint and never leaves the CPU.
-        self.fitted = (Dynamics.of(paths), sum(lengths) / len(lengths))
+        # Outside the module's children, as they are no part of a checkpoint and never leave the CPU.
+        self.fitted: dict[str, nn.Module] = {"dynamics": Dynamics.of(paths)}
+        self.fitted.update({"paths": TrainingPaths.of(paths)} if self.encoder else {})
+        self.sentence_tokens = sum(lengths) / len(lengths)
         self.piece_tokens = min(sum(lengths) / len(outlines), self.data.max_tokens)
         if self.conditioning.has_plan:
             self.conditioning.standardised.fit(torch.cat(paths))
 
     def export(self, folder: Path, training: dict[str, Any]) -> None:
-        data, (dynamics, sentence_tokens) = self.data, self.fitted
+        data, parts = self.data, {"conditioning": self.conditioning, **self.fitted}
         spec = DecoderSpec(
             **self.origin,  # type: ignore[arg-type]
             conditioning=self.kind,
@@ -101,10 +104,10 @@ class BridgeDecoder(CausalModule):
             language=data.splitter.language,
             keep_share=data.keep_share,
             max_tokens=data.max_tokens,
-            sentence_tokens=sentence_tokens,
+            sentence_tokens=self.sentence_tokens,
         )
         model = copy.deepcopy(self.network).merge_and_unload() if self.lora_rank else self.network
-        write_decoder(folder, model, self.marks, (self.conditioning, dynamics, self.encoder), spec, training)
+        write_decoder(folder, model, self.marks, parts, self.encoder, spec, training)
 
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
         places = self.conditioning.locate(inputs, Cursor(torch.zeros_like(batch["sections"]), batch["sections"]))

@@ -16,6 +16,7 @@ from steerlet.keys import normals
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.bridge import Dynamics, bridge_scores, contrast
 from steerlet.models.encoder import EncoderNetwork
+from steerlet.models.training_paths import TrainingPaths
 
 SIGMA = torch.tensor([[2.0, 0.6], [0.6, 0.5]], dtype=torch.float64)
 
@@ -51,6 +52,14 @@ def test_sigma_is_recovered_and_typical_documents_score_one():
     given = torch.tensor([1.0, -1]).double()
     torch.testing.assert_close(dynamics.ends(torch.ones(4).double(), given, None)[1], 3 + 2 * given, atol=0.1, rtol=0)
     torch.testing.assert_close(dynamics.ends(torch.ones(4).double(), None, 3 + 2 * given)[0], given, atol=0.1, rtol=0)
+
+
+def test_an_empirical_plan_is_a_training_documents_path():
+    documents = [torch.arange(count).double()[:, None] + 100 * (count == 9) for count in (5, 9, 64)]
+    paths = TrainingPaths.of(documents)
+    for document in documents:
+        torch.testing.assert_close(paths.draw(len(document), 0.5), document)
+    assert paths.draw(18, 0.99)[:, 0].tolist() == [100 + place // 2 for place in range(18)]
 
 
 def test_scores_use_each_triplets_own_times_and_skip_its_own_document():

@@ -122,9 +122,11 @@ def test_given_sentences_are_kept_and_pin_the_plan(cli, decoder, plan):
         written = [sentence for section in row["sections"] for sentence in section["sentences"]]
         assert (written[0], written[-1], len(written)) == (FIRST, LAST, 5)
         assert row["document"] == f"## start\n\n{FIRST}{row['text']}"
-    planner = Writer(plan=plan, last=LAST, sentences=5).planner
-    path = planner.plan(planner.brief(FIRST, 1), (0,), 9)
-    torch.testing.assert_close(path[[0, -1]].float(), plan.encoder.encode([FIRST, LAST]), atol=1e-4, rtol=0)
+    for shape in ("empirical", "bridge"):
+        planner = Writer(plan=plan, last=LAST, sentences=5, plan_shape=shape).planner
+        path = planner.plan(planner.brief(FIRST, 1), (0,), 9)
+        assert len(path) == 5
+        torch.testing.assert_close(path[[0, -1]].float(), plan.encoder.encode([FIRST, LAST]), atol=1e-4, rtol=0)
     assert sentences(steerlet.generate("The mayor praised", plan=plan, greedy=True)[0])[0].startswith(
         "The mayor praised "
     )
@@ -189,8 +191,8 @@ def test_evaluate_runs_every_experiment_beside_its_baselines(cli, decoder, flags
         "evaluate", decoder, "--compare=none", "--compare=ilm", "--experiments=[lengths,forced,infilling]", *small
     ).rows
     tables = [row["table"] for row in rows]
-    assert [tables.count(name) for name in ("Section lengths", "Forced long generation", "Infilling")] == [3, 6, 6]
-    bridge, plain, real = rows[:3]
+    assert [tables.count(name) for name in ("Section lengths", "Forced long generation", "Infilling")] == [4, 7, 6]
+    bridge, _, plain, real = rows[:4]
     assert real["in_order"] == 1
     assert bridge["mismatch"] < plain["mismatch"]
     assert "ends_as_asked" in bridge.keys() - plain.keys()

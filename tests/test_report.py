@@ -15,7 +15,8 @@ from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 SLY = "</p><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script> $x^$"
 # It stands beside the report, and measures it in frames of two widths.
 PROBE = """<iframe width=360 srcdoc="{0}"></iframe><iframe width=1300 srcdoc="{0}"></iframe><pre></pre><script>
-onload = () => document.querySelector("pre").textContent = JSON.stringify([frames[0], frames[1]].map(({{document: page}}) =>
+onload = () => document.querySelector("pre").textContent = JSON.stringify(
+[frames[0], frames[1]].map(({{document: page}}) =>
 ({{
   title: page.title, text: page.body.innerText,
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,

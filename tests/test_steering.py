@@ -164,11 +164,37 @@ def test_the_pooled_feature_is_the_same_in_training_and_in_generation(lm):
 
     # With all of the next token's probability on one token, PPLM's look-ahead is the feature of the longer text.
     with lm.running():
-        branches = Writer(lm=lm, attribute=(sine_head(lm), "0")).steerer([[0, *ids] for ids in texts]).branch(1, 3)
+        branches = (
+            Writer(lm=lm, attribute=(sine_head(lm), "0"), pplm=Pplm(lookahead="embedding"))
+            .steerer([[0, *ids] for ids in texts])
+            .branch(1, 3)
+        )
         branches.rows.advance()
         certain = torch.nn.functional.one_hot(torch.tensor([7] * 4), lm.model.config.vocab_size).float().log()
         ahead = branches._pooled(branches.rows.last_state, certain)
     torch.testing.assert_close(ahead, pooled_features(lm, [[*ids, 7] for ids in texts], 64), atol=1e-4, rtol=0)
+
+
+def test_a_tried_tokens_gain_is_what_the_head_makes_of_the_longer_text(lm):
+    head, texts = sine_head(lm, 0.5), lm.tokens.encode(PROMPTS[:1])
+    with lm.running():
+        branches = Writer(lm=lm, attribute=(head, "1")).steerer([[0, *texts[0]]]).branch(1, 3)
+        plain = branches.rows.advance()
+        gains = branches.rows.gains(plain, branches.targets.loss)[0]
+    likeliest, tried = plain[0].topk(10)
+    exact = head.log_probs([[*texts[0], token] for token in tried.tolist()])[:, 1] * (len(texts[0]) + 2)
+    torch.testing.assert_close(gains[tried], exact - likeliest.softmax(0) @ exact, atol=2e-3, rtol=0)
+    assert gains.count_nonzero() == 10
+
+
+@pytest.mark.parametrize("method", ["pplm", "weighted"])
+def test_a_list_rests_after_each_of_its_words(lm, method):
+    ids = Writer(lm=lm, words=WORDS).guides.bags.members[0].ids
+    steered = greedy_distributions(lm, ["A"], 14, words=(WORDS, 0.5), method=method, strength=2)[0]
+    text = torch.tensor([lm.tokens.context(lm.tokens.encode(["A"])[0]) + steered.argmax(-1).tolist()])
+    plain, first = lm.model(text).logits[0, -15:-1].softmax(-1), int(torch.isin(steered.argmax(-1), ids).nonzero()[0])
+    is_plain = ((steered - plain).abs().amax(-1) < 1e-4).tolist()
+    assert is_plain[first : first + 7] == [False, True, True, True, True, True, False]
 
 
 def test_ranking_keeps_the_best_candidate_that_is_not_repetitive(lm):

@@ -120,7 +120,7 @@ class DecoderProtocol(Shared):
         documents: How many each decoder writes, and how many gaps it fills.
         forced_documents: How many it writes under forced length, for each kind of plan.
         forced_tokens: That length. By default the decoders' context.
-        nucleus: The top-p of its samples.
+        nucleus: The top-p of its samples. Below 1 it shortens sentences, and so sections.
         plan_noise: Scales the bridge's noise.
     """
 
@@ -128,7 +128,7 @@ class DecoderProtocol(Shared):
     documents: int = 100
     forced_documents: int = 32
     forced_tokens: int | None = None
-    nucleus: float = 0.95
+    nucleus: float = 1.0
     plan_noise: float = 1.0
 
     def __post_init__(self) -> None:

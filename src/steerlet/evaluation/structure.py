@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -17,12 +17,18 @@ from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.settings import DecoderProtocol
 from steerlet.evaluation.source import Source
 from steerlet.generation.generate import PlannedSample, Writer
+from steerlet.generation.options import PlanShape
 from steerlet.keys import uniforms
 from steerlet.models.decoder import Decoder
 
 _TRAINING_DOCUMENTS = 10_000
-_CONTROLS = ("straight", "constant", "shuffled")
-_KINDS = {"none": "no conditioning", "progress": "t/T alone", "section_start": "section start", "ilm": "ILM"}
+_KINDS = {
+    "bridge": "latents",
+    "none": "no conditioning",
+    "progress": "t/T alone",
+    "section_start": "section start",
+    "ilm": "ILM",
+}
 
 Sections = list[tuple[str | None, int]]  # A document, as each section's name and number of words
 
@@ -75,12 +81,22 @@ def _write(decoder: Decoder, counts: list[int | None], **options: Any) -> list[A
     return list(writer.follow([replace(brief, count=count) for count in counts]))  # type: ignore[call-arg]
 
 
+def _with_shapes(decoders: dict[str, Decoder], shapes: tuple[str, ...]) -> list[tuple[str, Decoder, str | None]]:
+    return [
+        (f"{name}, {shape} plan" if shape else name, decoder, shape)
+        for name, decoder in decoders.items()
+        for shape in (shapes if decoder.encoder else [None])
+    ]
+
+
 def _free(decoders: dict[str, Decoder], structure: Structure, real: list[Sections], p: DecoderProtocol) -> list[Any]:
     rows, passages = [], []
-    for name, decoder in decoders.items():
+    for name, decoder, shape in _with_shapes(decoders, ("empirical", "bridge")):
         notice(f"Writing documents: {name}")
         asked = [decoder.dynamics.length(uniform) for uniform in uniforms((p.seed, "asked"), p.documents)]
-        samples = _write(decoder, list(asked), seed=p.seed, top_k=0, top_p=p.nucleus, plan_noise=p.plan_noise)
+        samples = _write(
+            decoder, list(asked), seed=p.seed, top_k=0, top_p=p.nucleus, plan_noise=p.plan_noise, plan_shape=shape
+        )
         row = {"decoder": name, **structure.measure(list(map(_of_sample, samples)))}
         if decoder.conditioning.has_plan:
             written = [sum(len(section["sentences"]) for section in sample.sections) for sample in samples]
@@ -102,12 +118,10 @@ def _free(decoders: dict[str, Decoder], structure: Structure, real: list[Section
 def _forced(decoders: dict[str, Decoder], structure: Structure, real: list[Sections], p: DecoderProtocol) -> Table:
     rows, tokens = [], p.forced_tokens or min(decoder.spec.max_tokens for decoder in decoders.values())
     options = {"seed": p.seed, "top_k": 0, "top_p": p.nucleus, "force_length": True, "max_new_tokens": tokens}
-    for name, decoder in decoders.items():
-        for shape in ("bridge", *_CONTROLS) if decoder.encoder else ("bridge",):
-            label = name if shape == "bridge" else f"{name}, {shape} plan"
-            notice(f"Writing forced documents: {label}")
-            samples = _write(decoder, [None] * p.forced_documents, **options, plan_shape=shape, plan_noise=p.plan_noise)
-            rows.append({"decoder": label, **structure.measure(list(map(_of_sample, samples)), is_forced=True)})
+    for name, decoder, shape in _with_shapes(decoders, get_args(PlanShape)):
+        notice(f"Writing forced documents: {name}")
+        samples = _write(decoder, [None] * p.forced_documents, **options, plan_shape=shape, plan_noise=p.plan_noise)
+        rows.append({"decoder": name, **structure.measure(list(map(_of_sample, samples)), is_forced=True)})
     return Table(
         "Forced long generation",
         [*rows, {"decoder": "Real held-out text", **structure.measure(real, is_forced=True)}],

@@ -1,7 +1,7 @@
 """The settings of generation. They import no torch, so the command line can check them at once."""
 
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, get_args
 
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.steering.settings import Pplm
@@ -11,11 +11,13 @@ DEFAULT_CANDIDATES = 32
 DEFAULT_NEW_TOKENS = 40
 MAX_SENTENCES = 10_000
 
+PlanShape = Literal["empirical", "bridge", "straight", "constant", "shuffled"]
+
 _CHOICES = {
     "method": ("pplm", "weighted"),
     "pick": ("draw", "best", None),
     "resample": ("whole", "blocks", "smc"),
-    "plan_shape": ("bridge", "straight", "constant", "shuffled"),
+    "plan_shape": (*get_args(PlanShape), None),
 }
 _OF_PLANS = ("sentences", "last", "infill", "force_length", "plan_noise", "plan_shape")
 
@@ -43,7 +45,7 @@ class OptionArguments(TypedDict, total=False):
     infill: bool
     force_length: bool
     plan_noise: float
-    plan_shape: Literal["bridge", "straight", "constant", "shuffled"]
+    plan_shape: PlanShape | None
     chat: bool
 
 
@@ -74,7 +76,8 @@ class Options:
         infill: Write the sentence that ___ stands for in the prompt.
         force_length: Ban EOS, and stretch the plan over max_new_tokens.
         plan_noise: Scales the bridge's noise.
-        plan_shape: A bridge, or a control: the straight line between its ends, its start held, or its latents shuffled.
+        plan_shape: A training document's path; the paper's bridge; or a control: the bridge with no noise, its start
+            held, or its latents shuffled. By default the first, or the bridge for infilling and with a plan_noise.
         chat: Give each prompt as a user's turn, in the LM's chat template.
     """
 
@@ -98,7 +101,7 @@ class Options:
     infill: bool = False
     force_length: bool = False
     plan_noise: float = 1.0
-    plan_shape: Literal["bridge", "straight", "constant", "shuffled"] = "bridge"
+    plan_shape: PlanShape | None = None
     chat: bool = False
 
     def __post_init__(self) -> None:
@@ -144,6 +147,10 @@ class Options:
                 )
         if "plan" in guides and (guides & {"lm", "residual"} or self.chat):
             raise UserError("a plan's own decoder writes the text, so it takes no lm, residual or chat.")
+
+    @property
+    def shape(self) -> PlanShape:
+        return self.plan_shape or ("bridge" if self.infill or self.plan_noise != 1 else "empirical")
 
     def sampling(self) -> Sampling:
         return Sampling(top_k=1) if self.greedy else Sampling(self.temperature, self.top_k, self.top_p)

@@ -16,6 +16,7 @@ from steerlet.models.conditioning import Conditioning, Kind
 from steerlet.models.encoder import Encoder
 from steerlet.models.lm_export import write_lm_export
 from steerlet.models.marks import Marks
+from steerlet.models.training_paths import TrainingPaths
 
 _PLAN = "plan.safetensors"
 _ENCODER = "encoder"
@@ -41,16 +42,15 @@ def write_decoder(
     folder: Path,
     model: Any,
     marks: Marks,
-    parts: tuple[Conditioning, Dynamics, Encoder | None],
+    parts: dict[str, nn.Module],
+    encoder: Encoder | None,
     spec: DecoderSpec,
     training: dict[str, Any],
 ) -> None:
-    conditioning, dynamics, encoder = parts
+    """`parts` are the decoder's `conditioning` and `dynamics`, and with an encoder its `paths`."""
     if encoder:
         encoder.save(folder / _ENCODER, encoder.manifest.get("training", {}))
-    export.save_weights(
-        folder / _PLAN, nn.ModuleDict({"conditioning": conditioning, "dynamics": dynamics}).state_dict()
-    )
+    export.save_weights(folder / _PLAN, nn.ModuleDict(parts).state_dict())
     manifest = {"kind": Decoder.kind, Decoder.kind: asdict(spec), "training": training}
     write_lm_export(folder, model, marks.tokens.tokenizer, manifest, decoder_card(manifest))
 
@@ -65,7 +65,7 @@ class Decoder(export.Exported):
         with torch.random.fork_rng([]):
             self.conditioning = Conditioning(spec.conditioning, self.marks, spec.latent_size, width)
         self.conditioning.requires_grad_(False).to(lm.device)
-        self.dynamics = Dynamics(spec.latent_size)
+        self.dynamics, self.paths = Dynamics(spec.latent_size), TrainingPaths(spec.latent_size)
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
@@ -79,5 +79,6 @@ class Decoder(export.Exported):
             encoder = Encoder.load(folder / _ENCODER, own, device, trust_remote_code)
         decoder = cls(load_lm(folder, device=device, trust_remote_code=trust_remote_code), spec, encoder)
         parts = nn.ModuleDict({"conditioning": decoder.conditioning, "dynamics": decoder.dynamics})
+        parts.update({"paths": decoder.paths} if encoder else {})
         export.load_weights(folder, parts, _PLAN)
         return decoder

@@ -39,6 +39,15 @@ class Brief(Prompt):
     missing: Tensor | None = None
 
 
+def _through(path: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """A path that starts with `before` and ends with `after`. The shift that each needs fades toward the other end."""
+    start, end = len(before), len(path) - len(after)
+    first = before[-1] - path[start - 1] if len(before) else torch.zeros_like(path[0])
+    last = after[0] - path[end] if len(after) else torch.zeros_like(path[0])
+    shares = torch.linspace(0, 1, end - start + 2, dtype=path.dtype)[1:-1, None]
+    return torch.cat([before, path[start:end] + first.lerp(last, shares), after])
+
+
 @dataclass(frozen=True)
 class Planner:
     decoder: Decoder
@@ -113,6 +122,8 @@ class Planner:
         before, after, size = self._encoded(brief.opening), self._encoded(brief.closing), decoder.spec.latent_size
         if brief.missing is not None:
             return torch.cat([before, brief.missing.double(), after])
+        if o.shape == "empirical":
+            return _through(decoder.paths.draw(count, uniforms((*key, "path"), 1)[0]), before, after)
         first, last = decoder.dynamics.ends(
             torch.from_numpy(normals((*key, "ends"), 2 * size)),
             before[0] if len(before) else None,
@@ -121,12 +132,12 @@ class Planner:
         before, after = before if len(before) else first[None], after if len(after) else last[None]
         steps = count - len(before) - len(after) + 1
         noise = torch.from_numpy(normals((*key, "bridge"), max(steps, 1) * size)).view(-1, size)
-        between = decoder.dynamics.bridge(before[-1], after[0], noise * o.plan_noise * (o.plan_shape != "straight"))
+        between = decoder.dynamics.bridge(before[-1], after[0], noise * o.plan_noise * (o.shape != "straight"))
         plan, fixed = torch.cat([before, between[1:-1], after]), len(brief.opening)
         plan = plan[-count:] if brief.closing else plan[:count]
-        if o.plan_shape == "constant":
+        if o.shape == "constant":
             plan[fixed:] = before[-1]
-        elif o.plan_shape == "shuffled":
+        elif o.shape == "shuffled":
             plan[fixed:] = plan[fixed:][permutation((*key, "shuffle"), count - fixed)]
         return plan
 

@@ -32,6 +32,7 @@ class PplmBranches:
         self.settings, self.temperature = settings, temperature
         self.steered = rows.cache.clone()
         self.written = 0
+        self.gains: Tensor | None = None
         self.budget: Budget | None = None
         self.steps: FixedSteps | CalibratedSteps
         if settings.stepsize is None:
@@ -78,6 +79,21 @@ class PplmBranches:
         steered = states.detach().float() - self.rows.last_state  # h takes the place of x's plain state.
         return self.rows.pooled(steered + ahead.float().sum(1, keepdim=True), horizon)[:, 0]
 
+    def _attribute_loss(self, states: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss to descend, and the heads' cross-entropy as things stand.
+
+        The expected embedding is no token, and the LM's answer to it is a poor guide to what tokens would do. Trying
+        the likeliest ones, once for all of a token's iterations, gives the expected loss itself, at the same cost.
+        """
+        if not self.settings.tries_tokens:
+            loss = self.targets.loss(self._pooled(states, log_p))
+            return loss, loss.detach()
+        if self.gains is None:
+            with torch.no_grad():
+                self.gains = self.rows.gains(log_p, self.targets.loss)
+        so_far = self.targets.loss(self.rows.state_sum / self.rows.cache.lengths[:, None])
+        return -torch.linalg.vecdot(log_p.exp(), self.gains), so_far
+
     def _descend(self, embedded: Tensor, plain: Tensor, window: Tensor | None) -> None:
         layers = self.steered.filled()
         with torch.enable_grad():
@@ -87,9 +103,9 @@ class PplmBranches:
             loss = self.settings.kl_scale * kl(log_p, plain)
             need = torch.zeros_like(loss) + self._hunger()
             if self.targets.members:
-                shortfall = self.targets.loss(self._pooled(states, log_p))
-                loss = loss + shortfall
-                need = need.maximum(-(-shortfall.detach()).expm1())
+                attribute, shortfall = self._attribute_loss(states, log_p)
+                loss = loss + attribute
+                need = need.maximum((-2 * (-shortfall).expm1()).clamp(max=1))
             if self.bags.members:
                 loss = loss + self.bags.loss(log_p)
             gradients = torch.autograd.grad(loss.sum(), past)
@@ -103,7 +119,7 @@ class PplmBranches:
     def logits(self) -> Tensor:
         embedded, plain = self.rows.embedded, self.rows.advance()
         if self.written < self.settings.grad_length and self.steered.longest:
-            window = self._window()
+            window, self.gains = self._window(), None
             for _ in range(self.settings.num_iterations):
                 self._descend(embedded, plain, window)
         states, fresh = self.steered.run(embedded)

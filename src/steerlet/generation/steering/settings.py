@@ -21,6 +21,8 @@ class Pplm:
         decay: Scale the window's positions from 1/length up to 1.
         horizon_length: How many times a head looks ahead.
         grad_length: Take gradient steps only for this many tokens.
+        lookahead: How a head judges the next token: by trying the likeliest tokens, or by the expected embedding, as
+            the authors do. By default theirs with a stepsize or a longer horizon, and otherwise tokens.
     """
 
     stepsize: float | None = None
@@ -33,6 +35,11 @@ class Pplm:
     decay: bool = False
     horizon_length: int = 1
     grad_length: int = 10_000
+    lookahead: Literal["tokens", "embedding"] | None = None
+
+    @property
+    def tries_tokens(self) -> bool:
+        return self.lookahead == "tokens" if self.lookahead else self.stepsize is None and self.horizon_length == 1
 
     def __post_init__(self) -> None:
         names = ("stepsize", "num_iterations", "gamma", "kl_scale", "gm_scale", "window_length", "grad_length")
@@ -40,5 +47,9 @@ class Pplm:
         require_at_least(1, "pplm", horizon_length=self.horizon_length)
         if self.gm_scale > 1:
             raise UserError(f"pplm.gm_scale is {self.gm_scale}, but must be between 0 and 1.")
+        if self.lookahead not in ("tokens", "embedding", None):
+            raise UserError(f"pplm.lookahead is {self.lookahead!r}, but must be tokens or embedding.")
+        if self.tries_tokens and self.horizon_length > 1:
+            raise UserError("pplm.lookahead tokens looks one token ahead. Leave out it or pplm.horizon_length.")
         if self.window_side not in ("last", "first"):
             raise UserError(f"pplm.window_side is {self.window_side!r}, but must be last or first.")

@@ -60,5 +60,5 @@ class SteeredTrunk:
         rows = PlainRows(self.prefill, copies, new_tokens)
         if s.method == "weighted":
             return WeightedHeads(rows, appetite, s.targets, budget)
-        embeddings = s.lm.expected_embedding if s.targets.members else None
+        embeddings = s.lm.expected_embedding if s.targets.members and not s.settings.tries_tokens else None
         return PplmBranches(rows, embeddings, s.bags, s.targets, s.settings, s.strength, s.temperature)

@@ -36,8 +36,8 @@ class CalibratedSteps:
     """Steps that are measured by the KL that they cause, so that their length need not be known for any LM or head.
 
     A step of length η moves the distribution by about c · η². Each row estimates its c from the passes that it makes
-    anyway, over all its tokens so far, and takes steps that would together spend a token's budget. `need`, the
-    probability that the heads are not yet satisfied, shortens them.
+    anyway, over all its tokens so far, and takes steps that would together spend a token's budget. `need`
+    shortens them, once the heads are more likely satisfied than not, or while the word lists rest.
     """
 
     _FIRST_LENGTH = 0.02

@@ -12,8 +12,7 @@ from steerlet.generation.steering.goals import Targets
 from steerlet.generation.steering.plain import PlainRows
 from steerlet.lm.paths import Branches
 
-_TOKENS_TRIED = 10
-# The most nats by which a listed word is raised, and the most that a head's log-likelihood is multiplied by.
+# The most nats by which a listed word is raised, and the most that a head's gains are multiplied by.
 _MOST_TILT = 12.0
 
 
@@ -47,10 +46,6 @@ class WeightedHeads:
             part.select(rows)
 
     def logits(self) -> Tensor:
-        plain, cache = self.rows.advance(), self.rows.cache
-        likeliest, tried = plain.topk(min(_TOKENS_TRIED, plain.shape[1]))
-        states, _ = cache.run(self.rows.network.embedding(tried))
-        gains = -self.targets.loss(self.rows.pooled(states))
-        # A token that was not tried is taken to be as good as the mean of those that were.
-        gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
-        return self.budget.spend(plain, self.appetite.raised(plain).scatter_add_(1, tried, gains), _MOST_TILT)[0]
+        plain = self.rows.advance()
+        reward = self.appetite.raised(plain) + self.rows.gains(plain, self.targets.loss)
+        return self.budget.spend(plain, reward, _MOST_TILT)[0]
