@@ -15,8 +15,7 @@ from probes import callbacks
 import steerlet
 from steerlet.evaluation import pools as pools_module
 from steerlet.evaluation.energy_analyses import repeated
-from steerlet.evaluation.partition import bound_gain, leave_one_out, log_mean_exp, upper_estimate
-from steerlet.evaluation.perplexity import too_few
+from steerlet.evaluation.partition import bound_gain, leave_one_out, log_mean_exp, too_few, upper_estimate
 from steerlet.evaluation.pools import Pools, Window
 from steerlet.models.following import Follower
 

@@ -45,7 +45,8 @@ def command(args: list[str]) -> None:
                 words[by_hash(document.identity()) if given == "train" else given][len(document.text.split())] += 1
                 labels[document.label or ""] += 1
                 advance(1)
-    print(f"{corpus.name}: {labels.total():,} documents in {sum(map(len, splits.values())):,} files")
+    files = sum(map(len, splits.values()))
+    print(f"{corpus.name}: {labels.total():,} documents in {files:,} file{'s' * (files != 1)}")
     for split, counts in words.items():
         if counts:
             made = "" if split in corpus.splits else ", 5% by hash"

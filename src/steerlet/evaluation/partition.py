@@ -5,6 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from steerlet.generation.particles import effective_size
+
+_LEAST_EFFECTIVE_SAMPLES = 10
+
 
 def log_mean_exp(scores: Tensor) -> Tensor:
     """T_n, which is too low on average, and so flatters the model."""
@@ -33,3 +37,13 @@ def bound_gain(real: Tensor, sampled: Tensor) -> Tensor:
     passes log n.
     """
     return real - log_mean_exp(torch.cat([real[..., None], sampled], dim=-1))
+
+
+def too_few(scores: Tensor) -> bool:
+    """Whether log Z cannot be trusted. `scores` are [windows, 1 + n], with the real continuation first.
+
+    Importance sampling needs about exp KL(joint ‖ P) samples. For a good energy, the real text's gain is that KL.
+    """
+    gain = float((scores[:, 0] - log_mean_exp(scores[:, 1:])).mean())
+    is_thin = float(effective_size(scores[:, 1:]).median()) < _LEAST_EFFECTIVE_SAMPLES
+    return is_thin or gain > math.log(scores.shape[1] - 1) - 1

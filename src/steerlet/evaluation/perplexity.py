@@ -1,11 +1,9 @@
 """The perplexity of residual energy models and of their baselines, on the same held-out windows."""
 
-import heapq
 import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,25 +11,19 @@ import torch
 from torch import Tensor
 
 from steerlet.console import progress
-from steerlet.data.documents import Tally
 from steerlet.errors import UserError
 from steerlet.evaluation import energy_analyses, plots
 from steerlet.evaluation.intervals import with_intervals
-from steerlet.evaluation.partition import bound_gain, log_mean_exp, upper_estimate
-from steerlet.evaluation.pools import Pools, Window, cached, token_log_probs
+from steerlet.evaluation.partition import bound_gain, log_mean_exp, too_few, upper_estimate
+from steerlet.evaluation.pools import Pools, Window, cached, choose_windows, token_log_probs
 from steerlet.evaluation.report import Plot, Report, Table, Texts
 from steerlet.evaluation.settings import EnergyProtocol
 from steerlet.evaluation.source import Source
 from steerlet.generation.particles import effective_size
-from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM, load_lm
 from steerlet.lm.settings import Sampling
 from steerlet.models.energy import Energy
 from steerlet.models.residual_lm import ResidualLM
-from steerlet.models.windows import Windows
-
-_DOCUMENTS_FOR_EACH_WINDOW = 20
-_LEAST_EFFECTIVE_SAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -41,20 +33,6 @@ class Entry:
     name: str
     model: Energy | ResidualLM | FrozenLM
     steps: int | None
-
-
-def _windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> list[Window]:
-    """Those with the lowest hashes, so that asking for more keeps those that are cached."""
-    cutter = Windows(energy.tokens, energy.spec.prefix_tokens, energy.spec.continuation_tokens)
-    documents = islice(source.documents(protocol.split), max(protocol.prefixes * _DOCUMENTS_FOR_EACH_WINDOW, 10_000))
-    found = (
-        (integer("window", identity := document.identity(), start), identity, prefix, real)
-        for document in documents
-        for start, prefix, real in cutter.of([document], Tally())[0]
-    )
-    if chosen := heapq.nsmallest(protocol.prefixes, found):
-        return [Window(place, *window[1:]) for place, window in enumerate(chosen)]
-    raise source.lacks(protocol.split, f"document of over {energy.spec.prefix_tokens} tokens")
 
 
 def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None) -> Tensor:
@@ -82,16 +60,6 @@ def _lm_in(model: ResidualLM | FrozenLM) -> FrozenLM:
     return model.second if isinstance(model, ResidualLM) else model
 
 
-def too_few(scores: Tensor) -> bool:
-    """Whether log Z cannot be trusted. `scores` are [windows, 1 + n], with the real continuation first.
-
-    Importance sampling needs about exp KL(joint ‖ P) samples. For a good energy, the real text's gain is that KL.
-    """
-    gain = float((scores[:, 0] - log_mean_exp(scores[:, 1:])).mean())
-    is_thin = float(effective_size(scores[:, 1:]).median()) < _LEAST_EFFECTIVE_SAMPLES
-    return is_thin or gain > math.log(scores.shape[1] - 1) - 1
-
-
 class _Evaluation:
     def __init__(self, entries: list[Entry], protocol: EnergyProtocol, lm: FrozenLM | None, device: str | None) -> None:
         self.entries, self.protocol, self.device = entries, protocol, device
@@ -104,9 +72,8 @@ class _Evaluation:
             raise UserError(f"this energy has a perplexity only with {self.energy.spec.lm}, not with {lm.name}.")
         for entry in entries[1:]:
             model = entry.model
-            if (
-                model.second if isinstance(model, ResidualLM) else model
-            ).tokens.fingerprint != self.energy.tokens.fingerprint:
+            tokens = (model if isinstance(model, Energy) else _lm_in(model)).tokens
+            if tokens.fingerprint != self.energy.tokens.fingerprint:
                 raise UserError(f"{entry.name} has another tokenizer, so its perplexity does not compare.")
             if not self.has_perplexity or (isinstance(model, Energy) and model.spec.negatives != asdict(Sampling())):
                 raise UserError("an energy trained against truncated samples has no perplexity. Evaluate it by itself.")
@@ -134,10 +101,8 @@ class _Evaluation:
 
     def _rows(self, windows: list[Window], warnings: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         n, block, first = self.protocol.candidates, self.protocol.block_tokens, _nats(self.pools.lm, windows)
-        yield (
-            "headline",
-            {"model": self.pools.lm.name, "kind": "base LM", **_measured(windows, first, first), "gain": None},
-        )
+        own = {name: value for name, value in _measured(windows, first, first).items() if "gain" not in name}
+        yield "headline", {"model": self.pools.lm.name, "kind": "base LM", **own}
         for entry in self.entries:
             model = entry.model
             weights = model.network if isinstance(model, Energy) else _lm_in(model).model
@@ -233,7 +198,7 @@ def evaluate_energy(
 ) -> Report | None:
     """Under torchrun each rank fills the cache for its share of the windows, and the first then reads them all."""
     evaluation = _Evaluation(entries, protocol, lm, device)
-    windows = _windows(evaluation.energy, source, protocol)
+    windows = choose_windows(evaluation.energy, source, protocol)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if ranks > 1 and windows[rank::ranks]:
         evaluation.run(windows[rank::ranks], source)

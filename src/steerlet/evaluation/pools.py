@@ -4,26 +4,33 @@ So energies are compared on the same samples, a stopped evaluation goes on where
 no other link between them.
 """
 
+import heapq
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steerlet.data.documents import Tally
 from steerlet.evaluation.partition import bound_gain, log_mean_exp
+from steerlet.evaluation.settings import EnergyProtocol
+from steerlet.evaluation.source import Source
 from steerlet.generation.loop import decode
-from steerlet.keys import Key, digest
+from steerlet.keys import Key, digest, integer
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import weights_fingerprint
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids
 from steerlet.models.energy import Energy
+from steerlet.models.windows import Windows
 from steerlet.storage import build_once
 
 _PLAIN = Sampling()
+_MOST_DOCUMENTS = 20_000  # That windows are chosen from
 
 
 def cached(key: object, compute: Callable[[], Any]) -> Any:
@@ -39,6 +46,20 @@ class Window:
     document: int
     prefix: Ids
     real: Ids
+
+
+def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> list[Window]:
+    """Those with the lowest hashes, so that asking for more keeps those that are cached."""
+    cutter = Windows(energy.tokens, energy.spec.prefix_tokens, energy.spec.continuation_tokens)
+    documents = islice(source.documents(protocol.split), _MOST_DOCUMENTS)
+    found = (
+        (integer("window", identity := document.identity(), start), identity, prefix, real)
+        for document in documents
+        for start, prefix, real in cutter.of([document], Tally())[0]
+    )
+    if chosen := heapq.nsmallest(protocol.prefixes, found):
+        return [Window(place, *window[1:]) for place, window in enumerate(chosen)]
+    raise source.lacks(protocol.split, f"document of over {energy.spec.prefix_tokens} tokens")
 
 
 def token_log_probs(lm: FrozenLM, prefix: Ids, texts: list[Ids]) -> list[Tensor]:

@@ -105,6 +105,8 @@ class _Bench:
             ("BCR", p.strength): _ranked(steered, p.samples),
             ("WD", p.strength): self.run(aim, seed, **aim.guide, strength=p.strength, method="weighted"),
         }
+        if p.samples == 1:  # There is nothing to rank.
+            del found["BR", 0], found["BCR", p.strength]
         if fine_tuned:
             found["fine-tuned", None] = self.run(aim, seed, lm=fine_tuned)
         for strength in sorted(set(p.strengths) - {0, p.strength}):
