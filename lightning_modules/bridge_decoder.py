@@ -23,7 +23,7 @@ from steerlet.models.training_paths import TrainingPaths
 
 
 class BridgeDecoder(CausalModule):
-    default_lr = 2e-4
+    default_lr = 3e-4
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class BridgeDecoder(CausalModule):
         lm: str = DEFAULT_LM,
         conditioning: Kind = "bridge",
         lora_rank: int = 0,
+        boundary_weight: float = 8.0,
         dropout: float | None = 0.0,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
@@ -44,16 +45,19 @@ class BridgeDecoder(CausalModule):
             conditioning: The encoder's latents, or a baseline: t/T alone, the section's embedding at every token or at
                 its start, nothing, or nothing on texts in the ILM form, for infilling.
             lora_rank: Train adapters of this rank in place of the LM's weights. It needs `steerlet[lora]`.
+            boundary_weight: The weight in the loss of what follows a sentence: a tag, EOS, or another sentence. Those
+                few choices make a document's structure, and at a weight of 1 a short run does not learn them.
             dropout: The LM's dropout; null keeps its own. Within one epoch there is nothing to overfit.
             gradient_checkpointing: Save memory by computing activations twice.
             trust_remote_code: Let code that comes with a model run.
         """
         super().__init__(**kwargs)
         require_at_least(0, "model", lora_rank=lora_rank)
+        require_at_least(1, "model", boundary_weight=boundary_weight)
         if conditioning == "bridge" and encoder is None:
             raise UserError("give --model.encoder DIR. To train one: steerlet train --config bridge_encoder")
         loading = {"device": "cpu", "trust_remote_code": trust_remote_code}
-        self.kind, self.lora_rank = conditioning, lora_rank
+        self.kind, self.lora_rank, self.boundary_weight = conditioning, lora_rank, boundary_weight
         self.encoder = None if encoder is None else load_as(encoder, Encoder, **loading)
         self.train_from(load_lm(lm, device="cpu", trust_remote_code=trust_remote_code), gradient_checkpointing)
         if dropout is not None:
@@ -116,7 +120,11 @@ class BridgeDecoder(CausalModule):
         return self.network(inputs_embeds=embedded, attention_mask=present.long(), use_cache=False).logits
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
-        """Dividing by a batch's own tokens would weigh short documents more, and teach the LM to end too soon."""
-        nats, tokens = self(batch).sum(0)
-        loss = nats / (len(batch["tokens"]) * self.piece_tokens)
-        return {"loss": loss, "nats_per_token": nats.detach() / tokens, "tokens": tokens.detach()}
+        """A position's weight depends on its input alone, which leaves the best prediction at each as it was.
+
+        Dividing by a batch's own tokens would weigh short documents more, and teach the LM to end too soon.
+        """
+        nats, learned = self.token_nats(batch)
+        is_between = torch.isin(batch["tokens"][:, :-1], torch.tensor(self.marks.edges, device=nats.device))
+        loss = (nats * torch.where(is_between, self.boundary_weight, 1)).sum() / (len(nats) * self.piece_tokens)
+        return {"loss": loss, "nats_per_token": nats.detach().sum() / learned.sum(), "tokens": learned.sum()}

@@ -37,15 +37,19 @@ class CausalModule(GuideModule):
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
         return self.network(input_ids=inputs, attention_mask=present.long(), use_cache=False).logits
 
-    def forward(self, batch: dict[str, Any]) -> Tensor:
-        """Each piece's nats and its number of learned tokens."""
+    def token_nats(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Each position's nats, which are 0 where it is not learned, and which positions are."""
         tokens = batch["tokens"]
         places = torch.arange(tokens.shape[1] - 1, device=tokens.device)
         present = places < batch["lengths"][:, None] - 1
         learned = present & (places >= batch["unlearned"][:, None]) if "unlearned" in batch else present
         logits = self.logits(tokens[:, :-1], present, batch).float()
         nats = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
-        return torch.stack([(nats.view_as(learned) * learned).sum(1), learned.sum(1)], dim=1)
+        return nats.view_as(learned) * learned, learned
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        """Each piece's nats and its number of learned tokens."""
+        return torch.stack([part.sum(1) for part in self.token_nats(batch)], dim=1)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         nats, tokens = self(batch).sum(0)

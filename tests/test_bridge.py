@@ -164,7 +164,12 @@ def test_two_ranks_give_one_ranks_loss_and_gradients(cli, flags, tmp_path):
 
 def test_coherence_finds_the_jump_and_tells_of_short_texts(cli, encoder, tmp_path):
     mayor, police = ["The mayor praised the bridge."] * 3, ["A farmer denied two schools."] * 3
-    rows = [{"sentences": mayor + police}, {"text": " ".join(mayor + police)}, {"text": "One. Two."}, {"text": ""}]
+    rows = [
+        {"sentences": mayor + police},
+        {"text": f"## start\n\n{' '.join(mayor)}\n\n## end\n\n{' '.join(police)}"},
+        {"text": "One. Two."},
+        {"text": ""},
+    ]
     given, plain, short, empty = cli("score", encoder, tiny.write_rows(tmp_path / "rows.jsonl", rows), "--json").rows
     assert given == plain
     assert given["score"] == pytest.approx(sum(given["transitions"]) / 5)

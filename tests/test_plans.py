@@ -170,6 +170,16 @@ def test_a_plan_a_topic_an_energy_and_coherence_work_in_one_call(cli, decoder, t
     assert cli("generate", "--lm", decoder, "--prompt", "The", "--json").rows[0]["text"]
 
 
+def test_what_could_not_be_done_as_asked_is_told(cli, decoder):
+    said = cli(
+        "generate", "--plan", decoder, "--prompt=A ___ b.", "--last", LAST, "--max_new_tokens=3", "--coherence", decoder
+    )
+    assert "add --infill" in said.err
+    assert "ran out of tokens" in said.err
+    assert f"… {LAST}" in said.out
+    assert "three sentences" in cli("generate", "--plan", decoder, "--max_new_tokens=3", "--coherence", decoder).err
+
+
 def test_structure_and_overlap_against_counts_by_hand():
     structure = Structure([[("a", 10), ("b", 30)]] * 2, ["a", "b"])
     row = structure.measure([[("a", 15), ("b", 30)], [("a", 15)], [("a", 15), ("b", 30), ("a", 15)]])
@@ -207,6 +217,9 @@ def test_mistakes_exit_2(cli, decoder, encoder, flags, trained):
         (["generate", "--plan", decoder, "--lm=other"], "own decoder"),
         (["generate", "--plan", decoder, "--infill", "--prompt=No blank."], "___"),
         (["generate", "--plan", decoder, "--sentences=1", "--prompt", FIRST, "--last", LAST], "Raise --sentences"),
+        (["generate", "--plan", decoder, "--infill", "--prompt=It is a ___ here."], "inside a sentence"),
+        (["generate", "--plan", decoder, "--prompt=## Other\nText."], "knows: start"),
+        (["generate", "--plan", decoder, "--plan_shape=curvy"], "must be one of 'empirical'"),
         (["generate", "--plan", decoder, "--sentences=99999999"], "at most"),
         (["train", *tiny.flags({**flags, "model.encoder": "null"})], "--model.encoder"),
         (["train", *tiny.flags({**flags, "model.encoder": trained})], "not a bridge encoder"),

@@ -231,6 +231,11 @@ def test_word_lists_as_people_save_them(cli, models, tmp_path):
     assert "1 of the 3 words" in said.err
     assert "zebra crossing" in said.err
     assert list(said.rows[0]["scores"]) == ["words"]
+    (tmp_path / "list.json").write_text('["rain",\n "wet snow"]')
+    assert read_words("list.json").words == ("rain", "wet snow")
+    (tmp_path / "list.csv").write_text("word,weight\nrain,2\n")
+    with pytest.raises(steerlet.UserError, match="line 2"):
+        read_words("list.csv")
     assert len(topics()) == 7
     assert all(len(read_words(topic).words) >= 35 for topic in topics())
 

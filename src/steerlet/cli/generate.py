@@ -48,7 +48,9 @@ def command(args: list[str]) -> None:
                 writer.prompts(texts[job.rows.start : job.rows.stop], job.rows.start), job.rows.start
             )
         else:
-            outputs = fill(texts, **arguments, **loading)
+            outputs = fill(
+                texts, **{name: value for name, value in arguments.items() if name != "sentences"}, **loading
+            )
         for number, output in enumerate(outputs):
             if flags.out:
                 job.add(asdict(output))

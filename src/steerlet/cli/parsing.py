@@ -1,6 +1,7 @@
 """What the commands' parsers share."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -19,6 +20,8 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = [line.strip(" -") if i else line for i, line in enumerate(message.strip().splitlines())]
         told = " ".join(line for line in lines if not line.startswith(("Errors:", "Subtypes:", "Given value type")))
+        if choices := re.search(r'key "([\w.]+)".*?Literal\[(.*?)\]', told):
+            told = f"--{choices[1]} must be one of {choices[2]}"
         raise UserError(f"{told[:400].rstrip('.')}.{''.join(self._suggestions(message))} See `{self.prog} --help`.")
 
     def _suggestions(self, message: str) -> Iterator[str]:

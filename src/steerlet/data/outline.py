@@ -1,6 +1,7 @@
 """A document as Time Control sees it: sentences in order, some of which open a section."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
@@ -8,8 +9,10 @@ from typing import Literal
 import sentencex
 
 from steerlet.data.documents import Document
+from steerlet.errors import UserError
 
 Unit = Literal["sentence", "section"]
+_HEADING = re.compile(r"^#{1,6} +(.*)$", re.MULTILINE)
 
 
 def section_key(name: str) -> str:
@@ -63,7 +66,7 @@ class Splitter:
     language: str = "en"
 
     def pieces(self, text: str) -> list[str]:
-        found = text.splitlines() if self.unit == "section" else sentencex.segment(self.language, _unix(text))
+        found = text.splitlines() if self.unit == "section" else sentencex.segment(self.language, _prose(text))
         return _tidy(found)
 
     def __call__(self, document: Document) -> Outline:
@@ -88,14 +91,19 @@ class Splitter:
             )
             if mark and section_key(name) in names:
                 blocks.append((section_key(name), [rest]))
+            elif self.unit == "sentence" and _HEADING.match(line):
+                raise UserError(
+                    f"the decoder knows no section {name.strip()!r}. It knows: {', '.join(names) or 'none'}."
+                )
             else:
                 blocks[-1][1].append(line)
         outlines = ((name, self.pieces("\n".join(lines))) for name, lines in blocks)
         return sum((Outline(found, {} if name is None else {0: name}) for name, found in outlines if found), Outline())
 
 
-def _unix(text: str) -> str:
-    return text.replace("\r\n", "\n")
+def _prose(text: str) -> str:
+    """A Markdown heading is no sentence."""
+    return _HEADING.sub("", text.replace("\r\n", "\n"))
 
 
 def _tidy(sentences: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from steerlet.data.lines import read_utf8_lines
 from steerlet.errors import DataError
 
 _TOPICS = Path(__file__).parent / "topics"
+_NUMBER = re.compile(r"-?\d*\.?\d+")
 MAX_WORDS = 100_000
 
 
@@ -29,16 +30,22 @@ def topics() -> list[str]:
 
 
 def read_words(name: str) -> WordList:
-    """Commas, semicolons and tabs separate words too, and a line that starts with # is a comment."""
+    """Commas, semicolons and tabs separate words too, so a JSON list will do. # starts a comment line."""
     path = Path(name).expanduser()
     if not path.is_file():
         if name.casefold() not in topics():
-            raise DataError(f"{name} is no file and no built-in topic. The topics are: {', '.join(topics())}.")
+            raise DataError(
+                f"{name} is no file and no built-in topic. Put your own words in a file, one on each line, and any "
+                f"weight after it as a number: FILE:2. The topics are: {', '.join(topics())}."
+            )
         path = _TOPICS / f"{name.casefold()}.txt"
     words: dict[str, None] = {}
-    for line in read_utf8_lines(path):
+    for number, line in enumerate(read_utf8_lines(path), 1):
         if not line.lstrip().startswith("#"):
-            words.update((" ".join(word.strip(' "').split()), None) for word in re.split(r"[,;\t]", line))
+            cells = [" ".join(cell.strip().strip("[]").strip(' "').split()) for cell in re.split(r"[,;\t]", line)]
+            if "{" in line or (len(list(filter(None, cells))) > 1 and any(map(_NUMBER.fullmatch, cells))):
+                raise DataError(f"{path}, line {number}: this is a table, or has weights. Give the words alone.")
+            words.update(dict.fromkeys(cells))
         if len(words) > MAX_WORDS + 1:
             raise DataError(f"{path} has more than {MAX_WORDS:,} words, which is the most that a list may hold.")
     words.pop("", None)

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 from steerlet import console
 from steerlet.errors import UserError
 from steerlet.generation.guides import GuideArguments, gather
-from steerlet.generation.options import DEFAULT_CANDIDATES, DEFAULT_NEW_TOKENS, OptionArguments, Options
+from steerlet.generation.options import DEFAULT_NEW_TOKENS, OptionArguments, Options
 from steerlet.generation.planning.planner import Brief, Planner, Start
 from steerlet.generation.prompts import Prompt, checked, in_chat
 from steerlet.generation.resampling import Candidate, Resampler
@@ -77,9 +77,9 @@ class Writer:
         self.options = o = Options(**arguments)
         given = {name for name, value in named.items() if value not in (None, [])}
         o.check_with(pplm, given)
-        candidates = o.candidates or (DEFAULT_CANDIDATES if o.draws(given) else 1)
+        candidates = o.pool(given)
         self.guides = guides = gather(**named, can_rank=candidates > 1)
-        self.progress = progress
+        self.progress, self.told = progress, set[str]()
         if o.greedy and candidates > 1 and not guides.plan:
             console.notice("Greedy candidates are all the same, so there is nothing to choose from.")
             candidates = 1
@@ -158,11 +158,20 @@ class Writer:
             for prompt, winners in zip(prompts, resampler.run([p.ids for p in prompts], advance), strict=True):
                 yield from (self._sample(prompt, winner) for winner in winners)
 
+    def _tell(self, message: str) -> None:
+        if message not in self.told:
+            self.told.add(message)
+            console.notice(message)
+
     def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
+        if any(one.scorer.kind == "coherence" for one in self.guides.scorers) and "coherence" not in winner.scores:
+            self._tell("No candidate had three sentences, so coherence could not choose. Raise --max_new_tokens.")
+        if self.planner and not winner.ended and not self.options.force_length:
+            self._tell("A document ran out of tokens before its end. Raise --max_new_tokens.")
         found = (winner.ids, winner.scores, winner.ended)
         if not (self.planner and isinstance(prompt, Brief)):
             return Sample(prompt.text, self.guides.lm.tokens.decode(winner.ids, prompt.ids), *found)
-        whole, text = self.planner.document(prompt, winner.ids)
+        whole, text = self.planner.document(prompt, winner.ids, winner.ended)
         sections = [Section(name=name, sentences=[whole.sentences[i] for i in span]) for name, span in whole.spans()]
         return PlannedSample(prompt.text, text, *found, whole.shown(self.planner.decoder.spec.unit), sections)
 

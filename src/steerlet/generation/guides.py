@@ -86,6 +86,10 @@ def _with_weight(choice: Any) -> tuple[Any, float]:
 
 def _target(choice: AttributeChoice, loading: dict[str, Any]) -> Target:
     parts: tuple[Any, ...] = choice if isinstance(choice, tuple) else ()
+    if isinstance(choice, Attribute):
+        raise UserError(
+            f"give a head with its label, as (head, LABEL). The labels are: {', '.join(choice.spec.labels)}."
+        )
     if not parts:
         text = str(choice)
         rest, weight = split_weight(text)
@@ -93,6 +97,8 @@ def _target(choice: AttributeChoice, loading: dict[str, Any]) -> Target:
             rest, weight = text, 1.0
         name, colon, label = rest.rpartition(":")
         parts = (name, label, weight) if colon and not Path(rest).exists() else (rest, "")
+    if not parts[1] and isinstance(parts[0], str) and "/" not in parts[0] and not Path(parts[0]).exists():
+        raise UserError(f"{parts[0]} does not exist. Give a head's folder and its label, as in runs/mood:positive.")
     attribute = load_as(parts[0], Attribute, **loading)
     if not parts[1]:
         raise UserError(f"name a label, as in {parts[0]}:LABEL. The labels are: {', '.join(attribute.spec.labels)}.")

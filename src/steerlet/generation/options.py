@@ -7,7 +7,6 @@ from steerlet.errors import UserError, require_at_least
 from steerlet.generation.steering.settings import Pplm
 from steerlet.lm.settings import Sampling
 
-DEFAULT_CANDIDATES = 32
 DEFAULT_NEW_TOKENS = 40
 MAX_SENTENCES = 10_000
 
@@ -55,7 +54,7 @@ class Options:
 
     Args:
         samples: Outputs for each prompt.
-        candidates: The pool behind each output. By default 32 with an energy or a scorer.
+        candidates: The pool behind each output. By default 32 with an energy or a scorer, and 10 with coherence.
         max_new_tokens: By default the length that the energy was trained on, room for a plan, or else 40.
         top_k: Keep this many of the likeliest tokens; 0 keeps all.
         top_p: Then keep the fewest likeliest tokens that hold this much probability.
@@ -123,8 +122,13 @@ class Options:
         """Whether the named guides define a distribution over candidates, and not only a ranking."""
         return bool(guides & {"energy", "scorer"})
 
+    def pool(self, guides: set[str]) -> int:
+        return self.candidates or (32 if self.draws(guides) else 10 if "coherence" in guides else 1)
+
     def check_with(self, pplm: Pplm | None, guides: set[str]) -> None:
         """Refuse settings that contradict each other, or that the given guides would leave without effect."""
+        if not isinstance(pplm, Pplm | None):
+            raise UserError("pplm must be a Pplm, as in pplm=steerlet.Pplm(stepsize=0.03).")
         is_tuned, has_goals = pplm not in (None, Pplm()), bool(guides & {"attribute", "words"})
         if pplm and pplm.stepsize is not None and self.strength is not None:
             raise UserError("pplm.stepsize turns the automatic strength off. Give it or strength, not both.")
@@ -132,7 +136,7 @@ class Options:
             raise UserError("weighted decoding has no use for the pplm settings. Leave them out.")
         if not has_goals and (self.strength or is_tuned or self.method != "pplm"):
             raise UserError("there is nothing to steer toward. Give an attribute or words.")
-        has_pool = self.candidates > 1 if self.candidates else self.draws(guides)
+        has_pool = self.pool(guides) > 1
         if has_pool and not (has_goals or self.draws(guides) or "coherence" in guides):
             raise UserError(
                 "candidates need an energy, an attribute, words, coherence or a scorer to choose by. "

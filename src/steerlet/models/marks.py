@@ -26,7 +26,7 @@ class Marks:
 
     @classmethod
     def added_to(cls, model: Any, tokenizer: Any, sections: list[str]) -> "Marks":
-        """Give an LM the marks. Each starts between a line break and its own name, so that it is quick to learn."""
+        """Give an LM the marks. Each starts as its own name, moved toward a line break, to be quick to learn."""
         old = Tokens(tokenizer)
         names = {_BOUNDARY: ".", _BLANK: "_", _ANSWER: ":", **{_tag(i): name for i, name in enumerate(sections)}}
         known = tokenizer.get_vocab()
@@ -37,8 +37,9 @@ class Marks:
         with torch.no_grad():
             for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
                 for mark, parts in likes.items():
-                    means = [table[ids or [0]].mean(0) for ids in parts]
-                    table[tokenizer.convert_tokens_to_ids(mark)] = (means[0] + means[1]) / 2
+                    line_break, name = (table[ids or [0]].mean(0) for ids in parts)
+                    other = name if mark == _BOUNDARY else table[: len(known)].mean(0)
+                    table[tokenizer.convert_tokens_to_ids(mark)] = name + (line_break - other) / 2
         return cls(Tokens(tokenizer), sections)
 
     def _id(self, mark: str) -> int:

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from steerlet.console import notice
 from steerlet.data.outline import Outline
 from steerlet.errors import UserError
 from steerlet.generation.options import Options
@@ -37,6 +38,10 @@ class Brief(Prompt):
     is_unfinished: bool
     count: int | None
     missing: Tensor | None = None
+
+
+def _is_unfinished(text: str) -> bool:
+    return bool(last_line := text.rpartition("\n")[2].strip()) and not _FINISHED.search(last_line)
 
 
 def _through(path: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -78,11 +83,15 @@ class Planner:
             sides = _BLANK.split(text)
             if len(sides) != 2:
                 raise UserError(f"prompt {number} has {len(sides) - 1} blanks. Mark the one missing sentence with ___.")
+            if self.decoder.spec.unit == "sentence" and _is_unfinished(sides[0]):
+                raise UserError(f"in prompt {number}, ___ is inside a sentence. It stands for a whole one.")
             return self.between(text, self._parsed(sides[0]), self._parsed(sides[1].lstrip(".")))
         opening, closing = self._opened(self._parsed(text)), self._parsed(o.last or "")
-        is_unfinished = bool(opening) and not (text.endswith("\n") or _FINISHED.search(text.rstrip()))
+        is_unfinished = bool(opening) and _is_unfinished(text)
+        if _BLANK.search(text):
+            notice(f"Prompt {number} is continued as it is. To fill its blank, add --infill.")
         if o.sentences and o.sentences < len(opening) + len(closing):
-            raise UserError(f"prompt {number} and --last hold over {o.sentences} sentences. Raise --sentences.")
+            raise UserError(f"over {o.sentences} sentences are already given with prompt {number}. Raise --sentences.")
         ids = [token for sentence in self.decoder.marks.spelled(opening) for token in sentence]
         return Brief(text, ids[:-1] if is_unfinished else ids, opening, closing, is_unfinished, o.sentences)
 
@@ -150,10 +159,12 @@ class Planner:
             return count
         return count - len(brief.closing) if brief.closing or self.options.infill else NEVER
 
-    def document(self, brief: Brief, ids: Ids) -> tuple[Outline, str]:
+    def document(self, brief: Brief, ids: Ids, ended: bool) -> tuple[Outline, str]:
         """The whole document, and what a sample's `text` is: a blank's filling, or else all that follows the prompt."""
         marks, unit = self.decoder.marks, self.decoder.spec.unit
         whole = marks.outline(brief.ids + ids) if brief.is_unfinished else brief.opening + marks.outline(ids)
+        if brief.closing and whole.sentences and not ended and _is_unfinished(whole.sentences[-1]):
+            whole.sentences[-1] += "…"
         written = whole.sentences[len(brief.opening) :]
         # The decoder may have opened the section that the given ending falls in.
         tag = {0: marks.sections[marks.tags.index(ids[-1])]} if ids and ids[-1] in marks.tags and brief.closing else {}

@@ -42,11 +42,13 @@ class Bag:
             if ids[:-1] == lead and ids[-1] != unknown
         }
         if not usable:
-            raise UserError(f"no word of {listed.name} is a single token of {lm.name}. Add some short, common words.")
+            raise UserError(
+                f"no word of {listed.name} is a single token of {lm.name}. Add short, common words, one on each line."
+            )
         if longer := [word for word in listed.words if word not in usable]:
             notice(
-                f"{len(longer)} of the {len(listed.words)} words of {listed.name} are not single tokens. They count "
-                f"in ranking but not in steering: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
+                f"Only ranking counts {len(longer)} of the {len(listed.words)} words of {listed.name}, "
+                f"for not being single tokens: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
             )
         return cls(listed, torch.tensor(sorted(set(usable.values())), device=lm.device), weight)
 
