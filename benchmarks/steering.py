@@ -5,6 +5,7 @@ timed on one, and that time is multiplied by their number. Peak memory is then c
 """
 
 import argparse
+import logging
 import multiprocessing
 import resource
 import statistics
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--lm", default="openai-community/gpt2")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    logging.getLogger("steerlet").setLevel(logging.ERROR)
     for iterations in (3, 12):  # First, since a child's peak memory starts at its parent's.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             peak = pool.submit(peak_memory, args.lm, iterations).result()

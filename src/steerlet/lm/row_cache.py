@@ -1,11 +1,53 @@
 """A cache in which each row has its own copy of every key and value, so that steering can change them."""
 
 import copy
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from steerlet.lm.tuned import TunedPrefill
+
+
+@dataclass(frozen=True)
+class Tap:
+    """What one layer's attention made of the cache. Each starts with [rows, kv_heads, queries]."""
+
+    queries: Tensor
+    scores: Tensor
+    weights: Tensor
+    mixed: Tensor
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """A layer's gradient, as Σ over queries of `by_position` ⊗ `by_feature`: it is never formed, as it is cache-sized.
+
+    Both start with [keys and values, rows, kv_heads, queries].
+    """
+
+    by_position: Tensor
+    by_feature: Tensor
+
+    def norm(self) -> Tensor:
+        """For each row."""
+        a, b = self.by_position.float(), self.by_feature.float()
+        return ((a @ a.mT) * (b @ b.mT)).sum((0, 2, 3, 4)).clamp(min=0).sqrt()
+
+    def descend(self, layer: Tensor, sizes: Tensor) -> None:
+        scaled = self.by_position * sizes[:, None, None, None]
+        for a, b in zip(scaled.unbind(3), self.by_feature.unbind(3), strict=True):
+            layer.addcmul_(a[..., None], b[..., None, :], value=-1)
+
+
+def gradients(loss: Tensor, taps: list[Tap], window: Tensor | None) -> list[Gradient]:
+    """∂loss/∂K = ∂loss/∂scores ⊗ q, and ∂loss/∂V = weights ⊗ ∂loss/∂mixed. `window` [rows, positions] scales them."""
+    found = torch.autograd.grad(loss, [part for tap in taps for part in (tap.scores, tap.mixed)])
+    factor = 1 if window is None else window[:, None, None]
+    return [
+        Gradient(torch.stack([of_scores, tap.weights]) * factor, torch.stack([tap.queries, of_mixed]))
+        for tap, of_scores, of_mixed in zip(taps, found[::2], found[1::2], strict=True)
+    ]
 
 
 class RowCache:
@@ -34,14 +76,14 @@ class RowCache:
         return [layer[..., : self.longest, :] for layer in self.layers]
 
     def run(
-        self, embedded: Tensor, past: list[Tensor] | None = None, in_sequence: bool = False
+        self, embedded: Tensor, taps: list[Tap] | None = None, in_sequence: bool = False
     ) -> tuple[Tensor, list[Tensor]]:
         """States [rows, T, width] for embeddings that follow each row, and their keys and values. Nothing is stored.
 
-        The T embeddings are alternatives for the next position, or with `in_sequence` follow one another. `past` stands
-        in for `filled()`, so that gradients can be taken with respect to it.
+        The T embeddings are alternatives for the next position, or with `in_sequence` follow one another. `taps` is
+        filled for `gradients`.
         """
-        layers, device = past or self.filled(), embedded.device
+        layers, device = self.filled(), embedded.device
         rows, count = embedded.shape[:2]
         steps = torch.arange(count, device=device)
         unseen_own = steps > steps[:, None] if in_sequence else steps != steps[:, None]
@@ -53,13 +95,17 @@ class RowCache:
             keys, values = layers[layer]
             k, v = k.transpose(1, 2), v.transpose(1, 2)
             fresh.append(torch.stack([k, v]).detach())
-            q = (
-                (q * scale).unflatten(2, (k.shape[1], -1)).transpose(1, 2).flatten(2, 3)
-            )  # [rows, kv_heads, T · group, D]
-            scores = torch.cat([q @ keys.mT, q @ k.mT], dim=-1).unflatten(2, (count, -1))
+            q = (q * scale).unflatten(2, (k.shape[1], -1)).transpose(1, 2).flatten(2, 3)  # [rows, kv, T · group, D]
+            with_past = q @ keys.mT
+            if taps == []:  # Gradients start here. The later layers' scores depend on these.
+                with_past.requires_grad_()
+            scores = torch.cat([with_past, q @ k.mT], dim=-1).unflatten(2, (count, -1))
             weights = scores.masked_fill(unseen[:, None, :, None], -torch.inf).softmax(-1, dtype=torch.float32)
             on_past, on_own = weights.to(q.dtype).flatten(2, 3).split([self.longest, count], dim=-1)
-            return (on_past @ values + on_own @ v).unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
+            mixed = on_past @ values
+            if taps is not None:
+                taps.append(Tap(q.detach(), with_past, on_past.detach(), mixed))
+            return (mixed + on_own @ v).unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
 
         positions = self.lengths[:, None] + steps * in_sequence
         return self.network(embedded, positions, attend), fresh

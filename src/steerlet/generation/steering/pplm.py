@@ -14,6 +14,7 @@ from steerlet.generation.steering.plain import PlainRows
 from steerlet.generation.steering.settings import Pplm
 from steerlet.generation.steering.steps import CalibratedSteps, FixedSteps, per_row
 from steerlet.lm.linear import FrozenLinear
+from steerlet.lm.row_cache import Tap, gradients
 
 
 class PplmBranches:
@@ -60,7 +61,7 @@ class PplmBranches:
         return self.bags.need if isinstance(self.bags, Appetite) else 1.0
 
     def _window(self) -> Tensor | None:
-        """The factor of each position's gradient, shaped to multiply a layer of the cache."""
+        """The factor of each position's gradient, as [rows, positions]."""
         size, lengths = self.settings.window_length, self.steered.lengths[:, None]
         if not size:
             return None
@@ -68,7 +69,7 @@ class PplmBranches:
         place = torch.arange(self.steered.longest, device=lengths.device) - start
         inside = (place >= 0) & (place < size)
         factor = inside * ((place + 1) / size if self.settings.decay else 1.0)
-        return torch.where(lengths > size, factor, 1.0)[:, None, :, None]
+        return torch.where(lengths > size, factor, 1.0)
 
     def _pooled(self, states: Tensor, log_p: Tensor) -> Tensor:
         """(Σ plain states before x + h + h⁺) / (L + 1 + horizon), where h⁺ follows the expected embedding pᵀE."""
@@ -95,10 +96,9 @@ class PplmBranches:
         return -torch.linalg.vecdot(log_p.exp(), self.gains), so_far
 
     def _descend(self, embedded: Tensor, plain: Tensor, window: Tensor | None) -> None:
-        layers = self.steered.filled()
+        taps: list[Tap] = []
         with torch.enable_grad():
-            past = [layer.detach().requires_grad_() for layer in layers]
-            states, _ = self.steered.run(embedded, past)
+            states, _ = self.steered.run(embedded, taps)
             log_p = self.rows.log_probs(states)
             loss = self.settings.kl_scale * kl(log_p, plain)
             need = torch.zeros_like(loss) + self._hunger()
@@ -108,13 +108,10 @@ class PplmBranches:
                 need = need.maximum((-2 * (-shortfall).expm1()).clamp(max=1))
             if self.bags.members:
                 loss = loss + self.bags.loss(log_p)
-            gradients = torch.autograd.grad(loss.sum(), past)
-        if window is not None:
-            gradients = tuple(gradient.mul_(window) for gradient in gradients)
-        norms = torch.stack([torch.linalg.vector_norm(g, dim=(0, 2, 3, 4), dtype=torch.float32) for g in gradients])
-        sizes = self.steps.sizes(norms, log_p.detach(), need)
-        for layer, gradient, size in zip(layers, gradients, sizes, strict=True):
-            layer.addcmul_(gradient, per_row(size), value=-1)
+            found = gradients(loss.sum(), taps, window)
+        sizes = self.steps.sizes(torch.stack([gradient.norm() for gradient in found]), log_p.detach(), need)
+        for layer, gradient, size in zip(self.steered.filled(), found, sizes, strict=True):
+            gradient.descend(layer, size)
 
     def logits(self) -> Tensor:
         embedded, plain = self.rows.embedded, self.rows.advance()
