@@ -8,6 +8,7 @@ model:
   lm: lm
   conditioning: bridge
   lora_rank: 0
+  boundary_weight: 8.0
   dropout: 0.0
   gradient_checkpointing: false
   trust_remote_code: false
