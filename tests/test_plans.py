@@ -172,7 +172,7 @@ def test_a_plan_a_topic_an_energy_and_coherence_work_in_one_call(cli, decoder, t
 
 def test_what_could_not_be_done_as_asked_is_told(cli, decoder):
     said = cli(
-        "generate", "--plan", decoder, "--prompt=A ___ b.", "--last", LAST, "--max_new_tokens=3", "--coherence", decoder
+        "generate", "--plan", decoder, "--prompt=A ___ b.", "--last", LAST, "--max_new_tokens=1", "--coherence", decoder
     )
     assert "add --infill" in said.err
     assert "ran out of tokens" in said.err
