@@ -12,7 +12,8 @@ from steerlet.lm.paths import Trunk
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.lm.settings import Sampling
 
-# Finished rows leave the batch once they are this share of it, since leaving moves the cache.
+# Finished rows leave the batch once they are this share of it, since leaving moves the cache. Compiled steps keep
+# their shapes, and so their rows.
 _SHARE_THAT_LEAVES = 1 / 8
 # Asking which rows have finished makes a GPU wait for its work, so there it is asked only this often.
 _TOKENS_BETWEEN_LOOKS = 16
@@ -41,6 +42,7 @@ def decode(
     stops = torch.tensor(lm.stops, dtype=torch.long, device=lm.device)
     live = torch.arange(len(draws), device=lm.device)
     written = torch.zeros(len(draws), new_tokens, dtype=torch.long, device=lm.device)
+    may_leave = ancestors is None and not lm.is_compiled
     with lm.running():
         branches = prefill.branch(shape[1], new_tokens)
         for length in range(1, new_tokens + 1):
@@ -51,7 +53,7 @@ def decode(
                 going = (~torch.isin(written[live, :length], stops).any(1)).nonzero()[:, 0]
                 if not len(going):
                     break
-                if ancestors is None and len(going) <= (1 - _SHARE_THAT_LEAVES) * len(live):
+                if may_leave and len(going) <= (1 - _SHARE_THAT_LEAVES) * len(live):
                     live = live[going]
                     branches.select(going)
             if ancestors and (chosen := ancestors(written[:, :length])) is not None:

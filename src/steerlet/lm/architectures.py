@@ -1,96 +1,157 @@
-"""The forward passes of the tuned path: GPT-2 and Llama-style models, on the stock model's weights.
+"""The passes of the tuned path: GPT-2 and Llama-style models, on the stock model's weights.
 
 Attention is left to the caller, who owns the cache. That keeps these passes free of `transformers`' cache classes.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Protocol
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steerlet.lm.layers import Activation, LayerNorm, RmsNorm, Tape
 from steerlet.lm.linear import FrozenLinear
 
 # (layer, queries [rows, T, heads, D], keys and values [rows, T, kv_heads, D], scale) -> [rows, T, heads · D]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+# (layer, the gradient of what `Attend` gave, scale) -> the gradients of its queries, keys and values
+AttendBack = Callable[[int, Tensor, float], tuple[Tensor, Tensor, Tensor]]
+MakeLinear = Callable[[Tensor, Tensor | None], FrozenLinear]
+Step = TypeVar("Step", bound=Callable[..., Any])
 
 
-class Architecture(Protocol):
-    head: FrozenLinear
+@cache
+def _compiled(function: Any) -> Any:
+    return torch.compile(function)
+
+
+class Architecture:
+    """Where it `is_compiled`, callers keep every shape fixed from token to token, and mask what is not yet written."""
+
     embedding: nn.Embedding
+    products: list[list[FrozenLinear]]
 
-    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def __init__(self, model: Any, linear: MakeLinear, is_compiled: bool) -> None:
+        self.is_compiled, table = is_compiled, model.lm_head.weight
+        if table.dtype != torch.float32:
+            # GPT-2's logits lie near −100, where bf16 has steps of half a nat. A shift of all of them changes nothing.
+            table = (table.float() - table.mean(0, dtype=torch.float32)).to(table.dtype)
+        self.head = linear(table, None)
+
+    def step(self, function: Step) -> Step:
+        return _compiled(function) if self.is_compiled else function
+
+    def transposes(self) -> list[FrozenLinear]:
+        """All that `back` uses. A compiled step must find them built."""
+        return [linear.transposed for layer in self.products for linear in layer]
+
+    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend, tape: Tape | None = None) -> Tensor:
         """Embeddings [rows, T, width] at positions [rows, T], to the states after the final norm."""
+        raise NotImplementedError
+
+    def back(self, gradient: Tensor, attend: AttendBack, tape: Tape) -> None:
+        """Carry the states' gradient down through every layer's attention, which keeps what it wants of it."""
+        raise NotImplementedError
 
 
-class Gpt2:
-    def __init__(self, model: Any) -> None:
-        self.stock = model.transformer
-        self.embedding = self.stock.wte
-        self.heads = model.config.n_head
-        self.head = FrozenLinear(model.lm_head.weight)
+class Gpt2(Architecture):
+    def __init__(self, model: Any, linear: MakeLinear, is_compiled: bool) -> None:
+        super().__init__(model, linear, is_compiled)
+        stock, config = model.transformer, model.config
+        self.embedding, self.places, self.heads = stock.wte, stock.wpe, config.n_head
         self.products = [
-            [
-                FrozenLinear(conv.weight.T, conv.bias)
-                for conv in (b.attn.c_attn, b.attn.c_proj, b.mlp.c_fc, b.mlp.c_proj)
-            ]
-            for b in self.stock.h
+            [linear(conv.weight.T, conv.bias) for conv in (b.attn.c_attn, b.attn.c_proj, b.mlp.c_fc, b.mlp.c_proj)]
+            for b in stock.h
         ]
-        config = model.config
+        self.norms, self.last_norm = [(LayerNorm(b.ln_1), LayerNorm(b.ln_2)) for b in stock.h], LayerNorm(stock.ln_f)
         scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
         by_depth = config.scale_attn_by_inverse_layer_idx
         self.scales = [scale / (layer + 1 if by_depth else 1) for layer in range(config.n_layer)]
-        # The stock gelu_new is the same function, in eight passes over memory.
-        is_gelu_new = config.activation_function == "gelu_new"
-        self.activation = partial(F.gelu, approximate="tanh") if is_gelu_new else self.stock.h[0].mlp.act
+        self.activation = Activation(config.activation_function, stock.h[0].mlp.act)
 
-    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = embedded + self.stock.wpe(positions)
-        for layer, (block, (qkv, out, up, down)) in enumerate(zip(self.stock.h, self.products, strict=True)):
-            q, k, v = qkv(block.ln_1(x)).unflatten(-1, (3, self.heads, -1)).unbind(-3)
-            x = x + out(attend(layer, q, k, v, self.scales[layer]))
-            x = x + down(self.activation(up(block.ln_2(x))))
-        return self.stock.ln_f(x)
+    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend, tape: Tape | None = None) -> Tensor:
+        x = embedded + self.places(positions)
+        for layer, ((first, second), (qkv, out, up, down)) in enumerate(zip(self.norms, self.products, strict=True)):
+            q, k, v = qkv(first(x, tape)).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+            x = out.onto(x, attend(layer, q, k, v, self.scales[layer]))
+            if tape is None:
+                x = down.onto(x, up.then(self.activation, second(x, None)))
+            else:
+                tape.append(up(second(x, tape)))
+                x = down.onto(x, self.activation(tape[-1]))
+        return self.last_norm(x, tape)
+
+    def back(self, gradient: Tensor, attend: AttendBack, tape: Tape) -> None:
+        g = self.last_norm.back(gradient, tape)
+        for layer in reversed(range(len(self.products))):
+            (first, second), (qkv, out, up, down) = self.norms[layer], self.products[layer]
+            g = g + second.back(up.transposed(self.activation.back(down.transposed(g), tape.pop())), tape)
+            parts = attend(layer, out.transposed(g), self.scales[layer])
+            if layer:
+                g = g + first.back(qkv.transposed(torch.cat(parts, dim=2).flatten(2)), tape)
 
 
-def _side_by_side(*linears: Any) -> FrozenLinear:
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return FrozenLinear(torch.cat([linear.weight for linear in linears]), bias)
-
-
-class Llama:
+class Llama(Architecture):
     """Rotary positions, grouped heads and a gated MLP."""
 
-    def __init__(self, model: Any) -> None:
-        self.stock = model.model
-        self.embedding = self.stock.embed_tokens
-        self.heads = (model.config.num_attention_heads, model.config.num_key_value_heads)
-        self.head = FrozenLinear(model.lm_head.weight)
+    def __init__(self, model: Any, linear: MakeLinear, is_compiled: bool) -> None:
+        super().__init__(model, linear, is_compiled)
+        stock, config = model.model, model.config
+        self.embedding, self.rotary = stock.embed_tokens, stock.rotary_emb
+        self.heads = (config.num_attention_heads, config.num_key_value_heads)
         self.products = []
-        for block in self.stock.layers:
+        for block in stock.layers:
             attention, mlp = block.self_attn, block.mlp
+            qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
+            bias = None if qkv[0].bias is None else torch.cat([one.bias for one in qkv])
             rest = (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-            qkv = _side_by_side(attention.q_proj, attention.k_proj, attention.v_proj)
-            self.products.append([qkv, *(FrozenLinear(linear.weight, linear.bias) for linear in rest)])
+            joined = linear(torch.cat([one.weight for one in qkv]), bias)
+            self.products.append([joined, *(linear(one.weight, one.bias) for one in rest)])
+        self.norms = [(RmsNorm(b.input_layernorm), RmsNorm(b.post_attention_layernorm)) for b in stock.layers]
+        self.last_norm = RmsNorm(stock.norm)
+        self.scale = stock.layers[0].self_attn.head_dim ** -0.5
+        self.activation = Activation(config.hidden_act, stock.layers[0].mlp.act_fn)
 
-    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = embedded
-        cos, sin = (angle.unsqueeze(2) for angle in self.stock.rotary_emb(x, positions))
-        heads, kv_heads = self.heads
-        for layer, (block, (qkv, out, gate, up, down)) in enumerate(zip(self.stock.layers, self.products, strict=True)):
-            projected = qkv(block.input_layernorm(x)).unflatten(-1, (heads + 2 * kv_heads, -1))
+    def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend, tape: Tape | None = None) -> Tensor:
+        x, (heads, kv_heads) = embedded, self.heads
+        cos, sin = (angle.unsqueeze(2) for angle in self.rotary(x, positions))
+        half = sin.shape[-1] // 2
+        sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)
+        for layer, ((first, second), (qkv, out, gate, up, down)) in enumerate(
+            zip(self.norms, self.products, strict=True)
+        ):
+            projected = qkv(first(x, tape)).unflatten(-1, (heads + 2 * kv_heads, -1))
             qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
-            first, second = qk.chunk(2, dim=-1)
-            q, k = (qk * cos + torch.cat([-second, first], dim=-1) * sin).split([heads, kv_heads], dim=2)
-            x = x + out(attend(layer, q, k, v, q.shape[-1] ** -0.5))
-            normed = block.post_attention_layernorm(x)
-            x = x + down(block.mlp.act_fn(gate(normed)) * up(normed))
-        return self.stock.norm(x)
+            q, k = (qk * cos).addcmul(qk.roll(half, -1), sin).split([heads, kv_heads], dim=2)
+            x = out.onto(x, attend(layer, q, k, v, self.scale))
+            normed = second(x, tape)
+            if tape is None:
+                x = down.onto(x, gate.then(self.activation, normed) * up(normed))
+            else:
+                tape += (up(normed), gate(normed))
+                x = down.onto(x, self.activation(tape[-1]) * tape[-2])
+        states = self.last_norm(x, tape)
+        if tape is not None:
+            tape += (sin, cos)
+        return states
+
+    def back(self, gradient: Tensor, attend: AttendBack, tape: Tape) -> None:
+        cos, sin = tape.pop(), tape.pop()
+        g = self.last_norm.back(gradient, tape)
+        for layer in reversed(range(len(self.products))):
+            (first, second), (qkv, out, gate, up, down) = self.norms[layer], self.products[layer]
+            gated, raised, inner = tape.pop(), tape.pop(), down.transposed(g)
+            through_gate = gate.transposed(self.activation.back(inner * raised, gated))
+            g = g + second.back(up.transposed.onto(through_gate, inner * self.activation(gated)), tape)
+            q, k, v = attend(layer, out.transposed(g), self.scale)
+            if layer:
+                qk = torch.cat([q, k], dim=2)
+                qk = (qk * cos).addcmul(qk.roll(sin.shape[-1] // 2, -1), sin, value=-1)
+                g = g + first.back(qkv.transposed(torch.cat([qk, v], dim=2).flatten(2)), tape)
 
 
-def architecture_of(model: Any) -> Callable[[Any], Architecture] | None:
+def architecture_of(model: Any) -> type[Architecture] | None:
     """The tuned pass that computes exactly what `model` does, if there is one."""
     config = model.config
     if not type(model).__module__.startswith("transformers.") or getattr(config, "quantization_config", None):

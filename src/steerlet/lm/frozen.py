@@ -2,36 +2,30 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.lm.architectures import Architecture, architecture_of
 from steerlet.lm.general import GeneralPrefill
+from steerlet.lm.int8 import Int8Linear
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.loading import pick_device, portable_name, pretrained_weights, weights_fingerprint
 from steerlet.lm.paths import Prefill
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.lm.probe_texts import FITTING_TEXT, JUDGING_TEXT
+from steerlet.lm.reading import Reading, read
+from steerlet.lm.settings import DEFAULT_LM, Precision
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.lm.tuned import TunedPrefill
 
 _POOLED_TOKENS_AT_ONCE = 1024
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the LM makes of given continuations. Each tensor starts with [contexts, copies, T]."""
-
-    states: Tensor
-    log_probs: Tensor
-    entropies: Tensor
 
 
 def context_limit(config: Any) -> int | None:
@@ -54,6 +48,9 @@ class FrozenLM:
         self.limit = context_limit(model.config)
         self.fingerprint = {"weights": weights_fingerprint(model.parameters()), "tokenizer": tokens.fingerprint}
         self._architecture = architecture_of(model) if tuned else None
+        self.is_int8 = self.is_compiled = False
+        #: Gives the model in fp32, where it can be loaded again.
+        self.reload: Callable[[], Any] | None = None
         listed = model.generation_config.eos_token_id
         self.stops: Ids = sorted({tokens.eos, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
 
@@ -72,8 +69,58 @@ class FrozenLM:
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
                 parameter.data = parameter.data.to(dtype)
             self.model.to(device)
-            for packed in ("_network", "expected_embedding"):
-                self.__dict__.pop(packed, None)
+            self._forget()
+
+    def _forget(self) -> None:
+        for built in ("_network", "expected_embedding", "_variants"):
+            self.__dict__.pop(built, None)
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.is_int8 else str(self.model.dtype)
+
+    @cached_property
+    def _variants(self) -> dict[tuple[Precision | None, bool], "FrozenLM"]:
+        return {}
+
+    def running_as(self, precision: Precision | None, compile: bool = False) -> "FrozenLM":
+        """The same LM at another precision, or with its steps compiled. A lower precision tells its KL from fp32."""
+        wanted = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "int8": "int8", None: self.precision}[precision]
+        if wanted == self.precision and compile <= self.is_compiled:
+            return self
+        if (precision, compile) not in self._variants:
+            if (compile or precision == "int8") and not self.is_tuned:
+                raise UserError(f"int8 and compiling need a GPT-2 or Llama-style LM, and {self.name} is neither.")
+            if wanted == "int8" and (compile or self.device.type != "cpu"):
+                raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")
+            twin = copy.copy(self)
+            twin._forget()
+            twin.is_int8, twin.is_compiled = wanted == "int8", compile
+            if precision:
+                twin.model = self._model_in(torch.bfloat16 if precision == "bf16" else torch.float32)
+            if precision in ("bf16", "int8"):
+                nats = twin.kl_from(self.running_as("fp32"))
+                notice(f"In {precision}, the KL of {self.name} from fp32 is {nats:.2g} nats a token.")
+            self._variants[precision, compile] = twin
+        return self._variants[precision, compile]
+
+    def _model_in(self, dtype: torch.dtype) -> Any:
+        if dtype == self.model.dtype:
+            return self.model
+        if dtype == torch.float32 and self.reload:
+            return self.reload().to(self.device).eval().requires_grad_(False)
+        return _around_weights(self.model, dtype)
+
+    def _probe(self, text: str) -> Ids:
+        return self.tokens.context(self.tokens.encode([text])[0])[: self.limit]
+
+    def kl_from(self, exact: "FrozenLM") -> float:
+        """KL(exact ‖ this), in nats a token, over a short English text."""
+        first, *rest = self._probe(JUDGING_TEXT)
+        with self.running():
+            given = torch.tensor([[rest]], device=self.device)
+            p, q = (lm.prefill([[first]]).follow(given).row(0)[1].double().log_softmax(-1) for lm in (exact, self))
+        return float((p.exp() * (p - q)).nansum(-1).mean())
 
     @property
     def width(self) -> int:
@@ -96,7 +143,15 @@ class FrozenLM:
     @cached_property
     def _network(self) -> Architecture | None:
         with torch.inference_mode(False):  # The weights outlive the validation loop in which they may be packed.
-            return self._architecture(self.model) if self._architecture else None
+            if self._architecture is None:
+                return None
+            # The compiler cannot see into packed weights.
+            linear = Int8Linear if self.is_int8 else partial(FrozenLinear, packs=not self.is_compiled)
+            network = self._architecture(self.model, linear, self.is_compiled)
+            if self.is_int8:
+                with self.running():
+                    network.head(TunedPrefill(network, [self._probe(FITTING_TEXT)], self.device, None).states)
+            return network
 
     @cached_property
     def expected_embedding(self) -> FrozenLinear:
@@ -131,14 +186,7 @@ class FrozenLM:
     def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
         """Follow continuations [contexts, copies, T] token by token."""
         with self.running():
-            followed = self.prefill(contexts).follow(continuations)
-            rows = []
-            for index, tokens in enumerate(continuations.flatten(0, 1)):
-                states, logits = followed.row(index)
-                log_p = logits.log_softmax(-1)
-                entropy = -(log_p.exp() * log_p).nansum(-1)
-                rows.append((states.float(), log_p.gather(-1, tokens[:, None])[:, 0], entropy))
-        return Reading(*(torch.stack(part).unflatten(0, continuations.shape[:2]) for part in zip(*rows, strict=True)))
+            return read(self.prefill(contexts), continuations)
 
 
 def _dtype_on(device: torch.device) -> torch.dtype:
@@ -146,12 +194,17 @@ def _dtype_on(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
+def _around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
+    """New modules around the same weights, or around cast copies. Buffers stay: rotary frequencies need fp32."""
+    weights = {id(p): torch.nn.Parameter(p.detach().to(dtype or p.dtype), False) for p in model.parameters()}
+    return copy.deepcopy(model, weights)
+
+
 def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
-    """New modules around the same weights, so that freezing them leaves the caller's model as it was."""
+    """Freezing it leaves the caller's model as it was."""
     if tokenizer is None:
         raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
-    shared = {id(parameter): torch.nn.Parameter(parameter.detach(), False) for parameter in model.parameters()}
-    return FrozenLM(copy.deepcopy(model, shared), Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
+    return FrozenLM(_around_weights(model), Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
 
 
 def load_lm(
@@ -176,4 +229,6 @@ def load_lm(
     model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, _dtype_on(target))
     if any(kind.endswith("ForMaskedLM") for kind in model.config.architectures or []):
         raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
-    return FrozenLM(model.to(target), Tokens.load(name, trust_remote_code), name)
+    lm = FrozenLM(model.to(target), Tokens.load(name, trust_remote_code), name)
+    lm.reload = partial(pretrained_weights, AutoModelForCausalLM, name, trust_remote_code, torch.float32)
+    return lm

@@ -1,4 +1,8 @@
-"""A cache in which each row has its own copy of every key and value, so that steering can change them."""
+"""A cache in which each row has its own copy of every key and value, so that steering can change them.
+
+Rows are padded on the left, so all of them write their next token into one slot. Rows and key-value heads share one
+axis, called lanes here, which makes each half of attention a single batched product.
+"""
 
 import copy
 from dataclasses import dataclass
@@ -6,114 +10,164 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from steerlet.lm.layers import Tape
 from steerlet.lm.tuned import TunedPrefill
 
 
 @dataclass(frozen=True)
-class Tap:
-    """What one layer's attention made of the cache. Each starts with [rows, kv_heads, queries]."""
+class Trace:
+    """What a pass leaves for its gradient: the network's tape, and each layer's queries and attention weights."""
 
-    queries: Tensor
-    scores: Tensor
-    weights: Tensor
-    mixed: Tensor
+    tape: Tape
+    queries: list[Tensor]
+    weights: list[Tensor]
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """A layer's gradient, as Σ over queries of `by_position` ⊗ `by_feature`: it is never formed, as it is cache-sized.
+    """The cache's gradient, as Σ over queries of `by_slot` ⊗ `by_feature`: it is never formed, as it is cache-sized.
 
-    Both start with [keys and values, rows, kv_heads, queries].
+    ∂loss/∂K = ∂loss/∂scores ⊗ q, and ∂loss/∂V = weights ⊗ ∂loss/∂mixed. Both factors start with [layers, keys and
+    values, rows, kv_heads, queries], and the first covers only `slots`.
     """
 
-    by_position: Tensor
+    by_slot: Tensor
     by_feature: Tensor
+    slots: slice
 
-    def norm(self) -> Tensor:
-        """For each row."""
-        a, b = self.by_position.float(), self.by_feature.float()
-        return ((a @ a.mT) * (b @ b.mT)).sum((0, 2, 3, 4)).clamp(min=0).sqrt()
-
-    def descend(self, layer: Tensor, sizes: Tensor) -> None:
-        scaled = self.by_position * sizes[:, None, None, None]
-        for a, b in zip(scaled.unbind(3), self.by_feature.unbind(3), strict=True):
-            layer.addcmul_(a[..., None], b[..., None, :], value=-1)
-
-
-def gradients(loss: Tensor, taps: list[Tap], window: Tensor | None) -> list[Gradient]:
-    """∂loss/∂K = ∂loss/∂scores ⊗ q, and ∂loss/∂V = weights ⊗ ∂loss/∂mixed. `window` [rows, positions] scales them."""
-    found = torch.autograd.grad(loss, [part for tap in taps for part in (tap.scores, tap.mixed)])
-    factor = 1 if window is None else window[:, None, None]
-    return [
-        Gradient(torch.stack([of_scores, tap.weights]) * factor, torch.stack([tap.queries, of_mixed]))
-        for tap, of_scores, of_mixed in zip(taps, found[::2], found[1::2], strict=True)
-    ]
+    def norms(self) -> Tensor:
+        """[layers, rows]"""
+        a, b = self.by_slot.float(), self.by_feature.float()
+        products = [(x[..., None, :] * x[..., None, :, :]).sum(-1) for x in (a, b)]
+        return (products[0] * products[1]).sum((1, 3, 4, 5)).clamp(min=0).sqrt()
 
 
 class RowCache:
-    """It starts with all of each context but its last token. A row's positions begin at 0; padding is on the right."""
+    """It starts with all of each context but its last token. Slots before `end` are filled, and `end` is the next."""
 
     def __init__(self, prefill: TunedPrefill, copies: int, new_tokens: int) -> None:
-        self.network = prefill.network
+        self.network, self.kv_heads = prefill.network, prefill.keys[0].shape[1]
         self.lengths = prefill.lengths.repeat_interleave(copies) - 1
-        self.longest = prefill.keys[0].shape[2] - 1
-        # For each layer, [keys and values, rows, kv_heads, positions, D]
+        self.end, self.most_padding = prefill.longest - 1, prefill.longest - prefill.shortest
+        slots = torch.arange(self.end + new_tokens + 1, device=self.lengths.device)
+        self.slot = slots[self.end, None].clone()
+        positions = slots - (prefill.longest - prefill.lengths)[:, None]
+        sources = positions.clamp(0, self.end)[None, :, None, :, None]
+        # For each layer, [keys and values, lanes, slots, D]. What a slot holds before it is written is masked.
         self.layers = [
-            torch.nn.functional.pad(torch.stack(pair).repeat_interleave(copies, dim=1), (0, 0, 0, new_tokens))
+            torch.stack(pair).take_along_dim(sources, dim=3).repeat_interleave(copies, dim=1).flatten(1, 2)
             for pair in zip(prefill.keys, prefill.values, strict=True)
         ]
+        unseen = ((positions < 0) | (slots > self.end)).repeat_interleave(copies * self.kv_heads, dim=0)[:, None]
+        self.mask = torch.zeros_like(unseen, dtype=self.layers[0].dtype).masked_fill_(unseen, -torch.inf)
 
     def clone(self) -> "RowCache":
         twin = copy.copy(self)
-        twin.layers = [layer.clone() for layer in self.layers]
+        twin.layers, twin.mask = [layer.clone() for layer in self.layers], self.mask.clone()
         return twin
 
     def select(self, rows: Tensor) -> None:
-        self.layers, self.lengths = [layer[:, rows] for layer in self.layers], self.lengths[rows]
+        lanes = (rows[:, None] * self.kv_heads + torch.arange(self.kv_heads, device=rows.device)).flatten()
+        self.layers = [layer[:, lanes] for layer in self.layers]
+        self.mask, self.lengths = self.mask[lanes], self.lengths[rows]
 
-    def filled(self) -> list[Tensor]:
-        """Views of each layer, up to the longest row."""
-        return [layer[..., : self.longest, :] for layer in self.layers]
+    def commit(self) -> None:
+        """Keep the token that was last read."""
+        self.end, self.slot, self.lengths = self.end + 1, self.slot + 1, self.lengths + 1
+        self.mask.index_fill_(2, self.slot, 0)
 
-    def run(
-        self, embedded: Tensor, taps: list[Tap] | None = None, in_sequence: bool = False
-    ) -> tuple[Tensor, list[Tensor]]:
-        """States [rows, T, width] for embeddings that follow each row, and their keys and values. Nothing is stored.
+    def _span(self) -> int | None:
+        return None if self.network.is_compiled else self.end + 1
 
-        The T embeddings are alternatives for the next position, or with `in_sequence` follow one another. `taps` is
-        filled for `gradients`.
+    def read(self, embedded: Tensor, beside: "RowCache | None" = None, traces: bool = False) -> tuple[Tensor, Trace]:
+        """States [rows, 1, width] for one more token. Until `commit`, another may be read in its place.
+
+        With `beside`, that cache reads the token too, in the same pass over the weights, and its rows come second.
         """
-        layers, device = self.filled(), embedded.device
-        rows, count = embedded.shape[:2]
-        steps = torch.arange(count, device=device)
-        unseen_own = steps > steps[:, None] if in_sequence else steps != steps[:, None]
-        unseen_past = torch.arange(self.longest, device=device) >= self.lengths[:, None]
-        unseen = torch.cat([unseen_past[:, None].expand(-1, count, -1), unseen_own.expand(rows, -1, -1)], dim=-1)
-        fresh = []
+        caches = [self] if beside is None else [self, beside]
+        states, tape, queries, weights = self.network.step(_read)(caches, embedded, self._span(), traces)
+        return states, Trace(tape if beside is None else [saved[: len(embedded)] for saved in tape], queries, weights)
+
+    def gradient(self, of_states: Tensor, trace: Trace, slots: slice, factors: Tensor | None) -> Gradient:
+        """For `slots` of those that are filled, each times its one of `factors` [rows, slots]."""
+        self.network.transposes()
+        found = self.network.step(_back)(self, of_states, trace.tape, trace.queries, trace.weights, self._span())
+        by_slot, by_feature = (part.unflatten(2, (-1, self.kv_heads)) for part in found)
+        by_slot = by_slot[..., slots]
+        return Gradient(by_slot if factors is None else by_slot * factors[:, None, None], by_feature, slots)
+
+    def descend(self, gradient: Gradient, sizes: Tensor) -> None:
+        """`sizes` are [layers, rows]."""
+        by_slot = (gradient.by_slot * sizes[:, None, :, None, None, None]).flatten(2, 3)[..., None]
+        by_feature = gradient.by_feature.flatten(2, 3)[..., None, :]
+        for query in range(by_slot.shape[3]):
+            for layer, a, b in zip(self.layers, by_slot[:, :, :, query], by_feature[:, :, :, query], strict=True):
+                layer[:, :, gradient.slots].addcmul_(a, b, value=-1)
+
+    def approach(self, other: "RowCache", shares: Tensor) -> None:
+        """Move each row that share of the way to `other`."""
+        shares = shares[:, None].expand(-1, self.kv_heads).reshape(-1, 1, 1).to(self.mask.dtype)
+        for own, target in zip(self.layers, other.layers, strict=True):
+            own[:, :, : self.end].lerp_(target[:, :, : self.end], shares)
+
+    def look_ahead(self, embedded: Tensor, in_sequence: bool = False) -> Tensor:
+        """States [rows, T, width] for embeddings that follow each row. Nothing is stored, and autograd can follow it.
+
+        The T embeddings are alternatives for the next position, or with `in_sequence` follow one another.
+        """
+        count, steps = embedded.shape[1], torch.arange(embedded.shape[1], device=embedded.device)
+        unseen = (steps > steps[:, None] if in_sequence else steps != steps[:, None])[:, None]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            keys, values = layers[layer]
-            k, v = k.transpose(1, 2), v.transpose(1, 2)
-            fresh.append(torch.stack([k, v]).detach())
-            q = (q * scale).unflatten(2, (k.shape[1], -1)).transpose(1, 2).flatten(2, 3)  # [rows, kv, T · group, D]
-            with_past = q @ keys.mT
-            if taps == []:  # Gradients start here. The later layers' scores depend on these.
-                with_past.requires_grad_()
-            scores = torch.cat([with_past, q @ k.mT], dim=-1).unflatten(2, (count, -1))
-            weights = scores.masked_fill(unseen[:, None, :, None], -torch.inf).softmax(-1, dtype=torch.float32)
-            on_past, on_own = weights.to(q.dtype).flatten(2, 3).split([self.longest, count], dim=-1)
-            mixed = on_past @ values
-            if taps is not None:
-                taps.append(Tap(q.detach(), with_past, on_past.detach(), mixed))
-            return (mixed + on_own @ v).unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
+            keys, values = self.layers[layer][:, :, : self.end]
+            k, v = (part.transpose(1, 2).flatten(0, 1) for part in (k, v))
+            q = (q * scale).unflatten(2, (self.kv_heads, -1)).transpose(1, 2).reshape(len(k), -1, k.shape[-1])
+            on_own = (q @ k.mT).unflatten(1, (count, -1)).masked_fill(unseen, -torch.inf).flatten(1, 2)
+            weights = torch.cat([q @ keys.mT + self.mask[..., : self.end], on_own], dim=-1).softmax(-1)
+            mixed = weights[..., : self.end] @ values + weights[..., self.end :] @ v
+            return mixed.view(len(embedded), self.kv_heads, count, -1).transpose(1, 2).flatten(2)
 
-        positions = self.lengths[:, None] + steps * in_sequence
-        return self.network(embedded, positions, attend), fresh
+        return self.network(embedded, self.lengths[:, None] + steps * in_sequence, attend)
 
-    def append(self, fresh: list[Tensor]) -> None:
-        """Store the keys and values that `run` gave for one position."""
-        rows = torch.arange(len(self.lengths), device=self.lengths.device)
-        for layer, pair in zip(self.layers, fresh, strict=True):
-            layer.permute(1, 3, 0, 2, 4)[rows, self.lengths] = pair[..., 0, :].transpose(0, 1)
-        self.lengths = self.lengths + 1
-        self.longest += 1
+
+def _read(
+    caches: list[RowCache], embedded: Tensor, span: int | None, traces: bool
+) -> tuple[Tensor, Tape, list[Tensor], list[Tensor]]:
+    own, rows = caches[0], len(embedded)
+    mask, tape, queries, weights = own.mask[..., :span], Tape(), [], []
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        lanes = (len(caches), len(mask), -1, q.shape[-1])
+        q, fresh, mixed = q.reshape(lanes), torch.stack([k, v]).view(2, *lanes), []
+        for place, cache in enumerate(caches):
+            pair = cache.layers[layer].index_copy_(2, own.slot, fresh[:, place])
+            shares = torch.baddbmm(mask, q[place], pair[0, :, :span].mT, alpha=scale).softmax(-1)
+            mixed.append(shares.bmm(pair[1, :, :span]))
+            if traces and not place:
+                queries.append(q[0])
+                weights.append(shares)
+        return (torch.cat(mixed) if len(caches) > 1 else mixed[0]).view(len(caches) * rows, 1, -1)
+
+    positions = own.lengths.repeat(len(caches))[:, None]
+    states = own.network(embedded.repeat(len(caches), 1, 1), positions, attend, tape if traces else None)
+    return states, tape, queries, weights
+
+
+def _back(
+    cache: RowCache, of_states: Tensor, tape: Tape, queries: list[Tensor], weights: list[Tensor], span: int | None
+) -> tuple[Tensor, Tensor]:
+    by_slot, by_feature = [], []
+
+    def attend(layer: int, gradient: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        pair, q, shares = cache.layers[layer], queries[layer], weights[layer]
+        of_mixed = gradient.view_as(q)
+        of_shares = of_mixed.bmm(pair[1, :, :span].mT)
+        of_scores = torch._softmax_backward_data(of_shares, shares, -1, shares.dtype).mul_(scale)
+        by_slot.append(torch.stack([of_scores, shares]))
+        by_feature.append(torch.stack([q, of_mixed]))
+        heads = (len(gradient), 1, -1, q.shape[-1])
+        own = (by_slot[-1].index_select(3, cache.slot) * by_feature[-1]).sum(2).view(2, *heads)
+        return of_scores.bmm(pair[0, :, :span]).view(heads), own[0], own[1]
+
+    cache.network.back(of_states, attend, list(tape))
+    return torch.stack(by_slot[::-1]), torch.stack(by_feature[::-1])

@@ -1,5 +1,6 @@
 """From logits to tokens: filter, then draw by the inverse CDF with given uniforms."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,17 +33,36 @@ def _draw_index(weights: Tensor, uniforms: Tensor) -> Tensor:
     return members.gather(1, _invert(inside, uniforms[:, 1]))
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
-    """One token for each row of logits [rows, vocabulary], which are overwritten. Uniforms are [rows, 2], in fp64."""
-    ids = None
-    if 0 < sampling.top_k < logits.shape[1]:
-        logits, ids = logits.topk(sampling.top_k)
-    elif sampling.top_p < 1:
-        logits, ids = logits.sort(descending=True)
+def _descending(logits: Tensor) -> Tensor:
+    """Values alone. NumPy sorts them with vector instructions, many times as fast as torch does on a CPU."""
+    if logits.device.type == "cpu":
+        return torch.from_numpy(np.sort(logits.numpy())).flip(-1)
+    return logits.sort(descending=True).values
+
+
+def _token_at(rank: Tensor, logits: Tensor, ordered: Tensor) -> Tensor:
+    """The token that has `rank` [rows, 1] in a stable sort."""
+    value = ordered.gather(1, rank)
+    among_equals = rank - (ordered > value).sum(-1, keepdim=True)
+    return torch.searchsorted((logits == value).cumsum(-1), among_equals + 1).clamp_(max=logits.shape[1] - 1)
+
+
+def _draw_place(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
+    """Under top-p, the logits must be in descending order."""
     logits.sub_(logits.amax(-1, keepdim=True))
     weights = (logits if sampling.temperature == 1 else logits.div_(sampling.temperature)).exp_()
     if sampling.top_p < 1:
         cdf = weights.cumsum(-1)
         weights.masked_fill_(cdf - weights >= sampling.top_p * cdf[:, -1:], 0)
-    index = _draw_index(weights, uniforms)
-    return (index if ids is None else ids.gather(1, index))[:, 0]
+    return _draw_index(weights, uniforms)
+
+
+def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
+    """One token for each row of logits [rows, vocabulary], which are overwritten. Uniforms are [rows, 2], in fp64."""
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits, ids = logits.topk(sampling.top_k)
+        return ids.gather(1, _draw_place(logits, uniforms, sampling))[:, 0]
+    if sampling.top_p < 1:
+        ordered = _descending(logits)
+        return _token_at(_draw_place(ordered.clone(), uniforms, sampling), logits, ordered)[:, 0]
+    return _draw_place(logits, uniforms, sampling)[:, 0]

@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from steerlet.errors import UserError, require_at_least
 
 DEFAULT_LM = "distilbert/distilgpt2"
+
+Precision = Literal["fp32", "bf16", "int8"]
 
 
 @dataclass(frozen=True)

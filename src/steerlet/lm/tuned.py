@@ -5,6 +5,7 @@ keys and one with the branch's own, under one softmax. The first is a real matri
 queries meet the same keys.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,30 +15,46 @@ from steerlet.lm.paths import shifted
 from steerlet.lm.tokens import Ids
 
 
+def _room(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """NumPy asks Linux for huge pages, which spares most of the page faults of filling a new cache."""
+    is_plain = like.device.type == "cpu" and like.dtype == torch.float32
+    return torch.from_numpy(np.zeros(shape, np.float32)) if is_plain else like.new_zeros(shape)
+
+
 class TunedPrefill:
+    """Only attention sees padding. The matrix products are given the real tokens, end to end."""
+
     def __init__(self, network: Architecture, contexts: list[Ids], device: torch.device, added: Tensor | None) -> None:
         self.network = network
-        longest = max(map(len, contexts))
-        self.lengths = torch.tensor([len(context) for context in contexts], device=device)
+        lengths = torch.tensor([len(context) for context in contexts])
+        self.shortest, self.longest = int(lengths.min()), int(lengths.max())
         # Padding goes on the right, where causal attention never looks, so the prefill needs no mask.
-        tokens = torch.tensor([context + [0] * (longest - len(context)) for context in contexts], device=device)
-        positions = torch.arange(longest, device=device)
-        is_ragged = min(map(len, contexts)) < longest
-        self.padding = (positions >= self.lengths[:, None])[:, None, None] if is_ragged else None
+        is_real = torch.arange(self.longest) < lengths[:, None]
+        self.lengths, self.real = lengths.to(device), is_real.flatten().nonzero()[:, 0].to(device)
+        self.padding = (~is_real)[:, None, None].to(device) if self.shortest < self.longest else None
         self.keys: list[Tensor] = []  # For each layer, [contexts, kv_heads, longest, D]
         self.values: list[Tensor] = []
-        embedded = shifted(network.embedding(tokens), added)
-        states = network(embedded, positions.expand_as(tokens), self._attend)
-        self.state_sums = (states.float() * (positions < self.lengths[:, None])[..., None]).sum(1)
-        last = (torch.arange(len(contexts), device=device), self.lengths - 1)
-        self.last_state, self.last_embedded = states[last], embedded[last]
+        tokens = torch.tensor([[token for context in contexts for token in context]], device=device)
+        embedded = shifted(network.embedding(tokens), None if added is None else self._packed(added))
+        states = self.states = network(embedded, self.real[None] % self.longest, self._attend)
+        self.state_sums = self._padded(states).float().sum(1)
+        last = self.lengths.cumsum(0) - 1
+        self.last_state, self.last_embedded = states[0, last], embedded[0, last]
+
+    def _packed(self, x: Tensor) -> Tensor:
+        return (x.flatten(0, 1) if self.padding is None else x.flatten(0, 1)[self.real])[None]
+
+    def _padded(self, x: Tensor) -> Tensor:
+        if self.padding is not None:
+            x = x.new_zeros((1, len(self.lengths) * self.longest, *x.shape[2:])).index_copy_(1, self.real, x)
+        return x[0].unflatten(0, (-1, self.longest))
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        q, k, v = (part.transpose(1, 2).contiguous() for part in (q, k, v))
+        q, k, v = (self._padded(part).transpose(1, 2).contiguous() for part in (q, k, v))
         self.keys.append(k)
         self.values.append(v)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        return mixed.transpose(1, 2).flatten(2)
+        return self._packed(mixed.transpose(1, 2).flatten(2))
 
     def branch(self, copies: int, new_tokens: int) -> "TunedBranches":
         return TunedBranches(self, copies, new_tokens)
@@ -61,8 +78,9 @@ class TunedBranches:
         self.slots: Tensor | None = None
         self.written = 0
         self.state: Tensor | None = None
-        # [layers, keys and values, rows, kv_heads, positions, D]
-        self.cache = prefill.keys[0].new_empty((len(prefill.keys), 2, contexts * copies, kv_heads, new_tokens, size))
+        # For each layer, the keys and the values [rows, kv_heads, positions, D]
+        shape = (contexts * copies, kv_heads, new_tokens, size)
+        self.cache = [[_room(keys, shape), _room(keys, shape)] for keys in prefill.keys]
 
     def logits(self) -> Tensor:
         head = self.prefill.network.head
@@ -72,9 +90,9 @@ class TunedBranches:
         self.state = self.read(tokens[:, None], None if added is None else added[:, None])[:, 0]
 
     def select(self, rows: Tensor) -> None:
-        for part in self.cache[..., : self.written, :].flatten(0, 1):
+        for part in (part[:, :, : self.written] for pair in self.cache for part in pair):
             part[: len(rows)] = part[rows]
-        self.cache, self.owners = self.cache[:, :, : len(rows)], self.owners[rows]
+        self.cache, self.owners = [[part[: len(rows)] for part in pair] for pair in self.cache], self.owners[rows]
         ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(self.owners, self.owners)
         self.copies = int(ranks.max()) + 1
         is_full = len(rows) == self.copies * len(self.prefill.lengths)
@@ -84,10 +102,36 @@ class TunedBranches:
         """Append tokens [rows, T], and give their states [rows, T, width]."""
         network, count = self.prefill.network, tokens.shape[1]
         steps = torch.arange(self.written, self.written + count, device=tokens.device)
-        positions = self.prefill.lengths[self.owners, None] + steps
-        states = network(shifted(network.embedding(tokens), added), positions, self._attend)
         self.written += count
-        return states
+        embedded = shifted(network.embedding(tokens), added)
+        if network.is_compiled and count == 1:
+            return network.step(TunedBranches._states)(self, embedded, steps, None)
+        return self._states(embedded, steps, self.written)
+
+    def _states(self, embedded: Tensor, steps: Tensor, span: int | None) -> Tensor:
+        """Attention reads the first `span` of each row's own positions, or with None all of them."""
+        prefill, future = self.prefill, None
+        if span is None or len(steps) > 1:
+            future = (torch.arange(span or self.cache[0][0].shape[2], device=steps.device) > steps[:, None])[:, None]
+        padding = None if prefill.padding is None else prefill.padding[self.owners]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            keys, values = (
+                part.index_copy_(2, steps, new.transpose(1, 2))[:, :, :span]
+                for part, new in zip(self.cache[layer], (k, v), strict=True)
+            )
+            count, kv_heads = k.shape[1:3]
+            q = (q * scale).unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)  # [rows, kv_heads, T · group, D]
+            on_shared, on_own = self._with_shared(q, prefill.keys[layer].mT), q @ keys.mT
+            if padding is not None:
+                on_shared = on_shared.masked_fill(padding, -torch.inf)
+            if future is not None:
+                on_own = on_own.unflatten(2, (count, -1)).masked_fill(future, -torch.inf).flatten(2, 3)
+            weights, shared = torch.cat([on_shared, on_own], dim=-1).softmax(-1), on_shared.shape[-1]
+            mixed = self._with_shared(weights[..., :shared], prefill.values[layer]) + weights[..., shared:] @ values
+            return mixed.unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
+
+        return prefill.network(embedded, prefill.lengths[self.owners, None] + steps, attend)
 
     def _with_shared(self, x: Tensor, shared: Tensor) -> Tensor:
         """x [rows, kv_heads, queries, A] times each row's context's matrix of shared [contexts, kv_heads, A, B]."""
@@ -96,28 +140,6 @@ class TunedBranches:
         product = x.unflatten(0, (-1, self.copies)).transpose(1, 2).flatten(2, 3) @ shared
         product = product.unflatten(2, (self.copies, -1)).transpose(1, 2).flatten(0, 1)
         return product if self.slots is None else product[self.slots]
-
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        shared_keys, shared_values = self.prefill.keys[layer], self.prefill.values[layer]
-        _, kv_heads, shared, _ = shared_keys.shape
-        count = q.shape[1]
-        end = self.written + count
-        keys, values = self.cache[layer, ..., :end, :]
-        keys[..., self.written :, :] = k.transpose(1, 2)
-        values[..., self.written :, :] = v.transpose(1, 2)
-        q = (q * scale).unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)  # [rows, kv_heads, T · group, D]
-
-        on_shared = self._with_shared(q, shared_keys.mT)
-        if self.prefill.padding is not None:
-            on_shared.masked_fill_(self.prefill.padding[self.owners], -torch.inf)
-        on_own = q @ keys.mT
-        if count > 1:
-            future = torch.ones(count, end, dtype=torch.bool, device=q.device).triu(self.written + 1)
-            on_own.unflatten(2, (count, -1)).masked_fill_(future[:, None], -torch.inf)
-        weights = torch.cat([on_shared, on_own], dim=-1).softmax(-1, dtype=torch.float32).to(q.dtype)
-
-        mixed = self._with_shared(weights[..., :shared], shared_values) + weights[..., shared:] @ values
-        return mixed.unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
 
 
 class TunedFollowed:

@@ -15,14 +15,16 @@ _RESTING_TOKENS = 4
 
 
 class Appetite:
-    def __init__(self, bags: Bags, strength: float, rows: int, device: torch.device) -> None:
-        self.members, self.recovery = bags.members, strength / _RESTING_TOKENS
+    """With no strength it is the authors' loss, which is always as hungry."""
+
+    def __init__(self, bags: Bags, strength: float | None, rows: int, device: torch.device) -> None:
+        self.members, self.recovery = bags.members, (strength or 0) / _RESTING_TOKENS
         self.used = [torch.zeros(rows, len(bag.ids), dtype=torch.bool, device=device) for bag in self.members]
         self.credits = [torch.ones(rows, device=device) for _ in self.members]
 
     def step(self, tokens: Tensor) -> None:
         for bag, used, credit in zip(self.members, self.used, self.credits, strict=True):
-            if bag.weight > 0:
+            if bag.weight > 0 and self.recovery:
                 written = tokens[:, None] == bag.ids
                 used |= written
                 used &= ~used.all(1, keepdim=True)  # A list that has run out starts again.
@@ -35,15 +37,16 @@ class Appetite:
         return list(zip(self.members, self.used, (credit.clamp(min=0) for credit in self.credits), strict=True))
 
     @property
-    def need(self) -> Tensor:
+    def need(self) -> Tensor | float:
         """From 0 to 1, for each row's hungriest list."""
-        return torch.stack(self.credits).amax(0).clamp(min=0)
+        return torch.stack(self.credits).amax(0).clamp(min=0) if self.members else 0.0
 
     def loss(self, log_p: Tensor) -> Tensor:
+        """−log Σ p(w) over a list's words, or for a negative weight over all the others."""
         losses = [
-            -bag.weight * want * log_p[:, bag.ids].masked_fill(used, -torch.inf).logsumexp(-1)
+            -bag.weight * want * log_p.index_select(1, bag.ids).masked_fill(used, -torch.inf).logsumexp(-1)
             if bag.weight > 0
-            else Bags([bag]).loss(log_p)
+            else bag.weight * log_p.index_fill(1, bag.ids, -torch.inf).logsumexp(-1)
             for bag, used, want in self._wants()
         ]
         return torch.stack(losses).sum(0)

@@ -33,7 +33,7 @@ class Budget:
             """KL = λ · E_q[direction] − log Z. It works in one buffer, since each pass is over the whole vocabulary."""
             peak = torch.addcmul(plain, scale[:, None], direction, out=weights).amax(-1, keepdim=True)
             total = weights.sub_(peak).exp_().sum(-1)
-            return scale * weights.mul_(direction).sum(-1) / total - total.log() - peak[:, 0]
+            return scale * weights[:, None].bmm(direction[:, None].mT)[:, 0, 0] / total - total.log() - peak[:, 0]
 
         # KL grows with λ. The first trial is `most` itself, which a row that can afford it keeps.
         low, high = torch.zeros_like(allowed), torch.ones_like(allowed) * most

@@ -1,6 +1,6 @@
 """What steering aims at: classes of heads, and word lists. A negative weight steers away.
 
-Each is a loss for the gradient, and a score for ranking finished candidates.
+Each scores finished candidates, for ranking. The loss of word lists is in appetite.py.
 """
 
 import math
@@ -16,13 +16,6 @@ from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.models.attribute import Attribute, pooled_features
-
-
-def _log_mass(log_p: Tensor, members: Tensor, weight: float) -> Tensor:
-    """log Σ p over the members, or over all the others for a negative weight."""
-    if weight >= 0:
-        return log_p.index_select(-1, members).logsumexp(-1)
-    return log_p.index_fill(-1, members, -torch.inf).logsumexp(-1)
 
 
 @dataclass(frozen=True)
@@ -58,10 +51,6 @@ class Bags:
     members: Sequence[Bag]
     kind: str = "words"
 
-    def loss(self, log_p: Tensor) -> Tensor:
-        """−log Σ_{w in bag} p(w), for each row."""
-        return -torch.stack([abs(bag.weight) * _log_mass(log_p, bag.ids, bag.weight) for bag in self.members]).sum(0)
-
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         """log(1 + the number of different words used), so that repeating one earns nothing."""
 
@@ -83,8 +72,11 @@ class Target:
     weight: float
 
     def log_likelihood(self, features: Tensor) -> Tensor:
-        label = torch.tensor([self.label], device=features.device)
-        return _log_mass(self.attribute.head(features).log_softmax(-1), label, self.weight)
+        """Of the class, or for a negative weight of all the others."""
+        log_p = self.attribute.head(features).log_softmax(-1)
+        if self.weight >= 0:
+            return log_p[..., self.label]
+        return torch.cat([log_p[..., : self.label], log_p[..., self.label + 1 :]], dim=-1).logsumexp(-1)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class PlainRows:
         row has written as no better, or the text would repeat its best word.
         """
         likeliest, tried = log_p.topk(min(_TOKENS_TRIED, log_p.shape[1]))
-        states, _ = self.cache.run(self.network.embedding(tried))
+        states = self.cache.look_ahead(self.network.embedding(tried))
         gains = -loss(self.pooled(states)) * (self.cache.lengths[:, None] + 1)
         gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
         is_repeat = (tried[..., None] == self.written[:, None]).any(-1)
@@ -50,9 +50,12 @@ class PlainRows:
     def log_probs(self, states: Tensor) -> Tensor:
         return self.network.head(states[:, 0]).float().log_softmax(-1)
 
+    def commit(self, states: Tensor) -> None:
+        """The plain cache has read each row's last token, and found these states."""
+        self.cache.commit()
+        self.last_state, self.state_sum = states, self.state_sum + states[:, 0]
+
     def advance(self) -> Tensor:
         """Read each row's last token, and give log p₀."""
-        states, fresh = self.cache.run(self.embedded)
-        self.cache.append(fresh)
-        self.last_state, self.state_sum = states, self.state_sum + states[:, 0]
-        return self.log_probs(states)
+        self.commit(self.cache.read(self.embedded)[0])
+        return self.log_probs(self.last_state)

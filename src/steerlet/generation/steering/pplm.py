@@ -1,20 +1,21 @@
 """PPLM (Dathathri et al., ICLR 2020, arXiv 1912.02164): gradient steps on the LM's cache, before each token.
 
 Rows never mix: every loss, norm and step size is a row's own, so a sample does not depend on its neighbours. Δ is added
-to the steered cache in place, and each iteration's graph is freed before the next, so memory does not grow with them.
+to the steered cache in place, and each iteration's trace replaces the last, so memory does not grow with them. Autograd
+takes the loss only as far as log p; the way back through the LM is the architecture's own.
 """
 
 import torch
 from torch import Tensor
 
 from steerlet.generation.steering.appetite import Appetite
-from steerlet.generation.steering.budget import Budget, kl
-from steerlet.generation.steering.goals import Bags, Targets
+from steerlet.generation.steering.budget import Budget
+from steerlet.generation.steering.goals import Targets
 from steerlet.generation.steering.plain import PlainRows
 from steerlet.generation.steering.settings import Pplm
-from steerlet.generation.steering.steps import CalibratedSteps, FixedSteps, per_row
+from steerlet.generation.steering.steps import CalibratedSteps, FixedSteps
 from steerlet.lm.linear import FrozenLinear
-from steerlet.lm.row_cache import Tap, gradients
+from steerlet.lm.row_cache import Trace
 
 
 class PplmBranches:
@@ -22,62 +23,52 @@ class PplmBranches:
         self,
         rows: PlainRows,
         embeddings: FrozenLinear | None,
-        bags: Bags,
+        appetite: Appetite,
         targets: Targets,
+        budget: Budget,
         settings: Pplm,
-        strength: float,
         temperature: float,
     ) -> None:
-        self.rows, self.embeddings, self.targets = rows, embeddings, targets
-        self.bags: Bags | Appetite = bags
-        self.settings, self.temperature = settings, temperature
+        self.rows, self.embeddings, self.appetite, self.targets = rows, embeddings, appetite, targets
+        self.budget, self.settings, self.temperature = budget, settings, temperature
         self.steered = rows.cache.clone()
         self.written = 0
-        self.gains: Tensor | None = None
-        self.budget: Budget | None = None
+        self.tried: tuple[Tensor, Tensor] | None = None
         self.steps: FixedSteps | CalibratedSteps
         if settings.stepsize is None:
-            self.budget = Budget(strength, len(rows.embedded), rows.embedded.device)
-            self.bags = Appetite(bags, strength, len(rows.embedded), rows.embedded.device)
-            self.steps = CalibratedSteps(self.budget.nats, settings.num_iterations)
+            self.steps = CalibratedSteps(budget.nats, settings.num_iterations)
         else:
             self.steps = FixedSteps(settings.stepsize, settings.gamma, keeps_largest_norm=not targets.members)
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         self.rows.step(tokens, added)
+        self.appetite.step(tokens)
         self.written += 1
-        if isinstance(self.bags, Appetite):
-            self.bags.step(tokens)
 
     def select(self, rows: Tensor) -> None:
-        for part in (self.rows, self.steered, self.steps, self.budget, self.bags):
-            if part is not None and not isinstance(part, Bags):
-                part.select(rows)
+        for part in (self.rows, self.steered, self.steps, self.budget, self.appetite):
+            part.select(rows)
 
-    def _hunger(self) -> Tensor | float:
-        """How much the word lists want steering now."""
-        if not self.bags.members:
-            return 0.0
-        return self.bags.need if isinstance(self.bags, Appetite) else 1.0
-
-    def _window(self) -> Tensor | None:
-        """The factor of each position's gradient, as [rows, positions]."""
-        size, lengths = self.settings.window_length, self.steered.lengths[:, None]
+    def _window(self) -> tuple[slice, Tensor | None]:
+        """The slots that any row's window covers, and the factor of each one's gradient, as [rows, slots]."""
+        size, end, lengths = self.settings.window_length, self.steered.end, self.steered.lengths[:, None]
         if not size:
-            return None
-        start = lengths - size if self.settings.window_side == "last" else 0
-        place = torch.arange(self.steered.longest, device=lengths.device) - start
-        inside = (place >= 0) & (place < size)
-        factor = inside * ((place + 1) / size if self.settings.decay else 1.0)
-        return torch.where(lengths > size, factor, 1.0)
+            return slice(end), None
+        if self.settings.window_side == "last":
+            first, last, starts = max(end - size, 0), end, torch.full_like(lengths, end - size)
+        else:
+            first, last, starts = 0, min(self.steered.most_padding + size, end), end - lengths
+        place = torch.arange(first, last, device=lengths.device) - starts
+        factor = ((place >= 0) & (place < size)) * ((place + 1) / size if self.settings.decay else 1.0)
+        return slice(first, last), torch.where(lengths > size, factor, 1.0)
 
     def _pooled(self, states: Tensor, log_p: Tensor) -> Tensor:
         """(Σ plain states before x + h + h⁺) / (L + 1 + horizon), where h⁺ follows the expected embedding pᵀE."""
         assert self.embeddings is not None
         horizon = self.settings.horizon_length
         expected = self.embeddings(log_p.exp().to(states.dtype))[:, None].expand(-1, horizon, -1)
-        ahead, _ = self.rows.cache.run(expected, in_sequence=True)
-        steered = states.detach().float() - self.rows.last_state  # h takes the place of x's plain state.
+        ahead = self.rows.cache.look_ahead(expected, in_sequence=True)
+        steered = states.float() - self.rows.last_state  # h takes the place of x's plain state.
         return self.rows.pooled(steered + ahead.float().sum(1, keepdim=True), horizon)[:, 0]
 
     def _attribute_loss(self, states: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,47 +80,53 @@ class PplmBranches:
         if not self.settings.tries_tokens:
             loss = self.targets.loss(self._pooled(states, log_p))
             return loss, loss.detach()
-        if self.gains is None:
+        if self.tried is None:
             with torch.no_grad():
-                self.gains = self.rows.gains(log_p, self.targets.loss)
-        so_far = self.targets.loss(self.rows.state_sum / self.rows.cache.lengths[:, None])
-        return -torch.linalg.vecdot(log_p.exp(), self.gains), so_far
+                so_far = self.targets.loss(self.rows.state_sum / self.rows.cache.lengths[:, None])
+                self.tried = (self.rows.gains(log_p, self.targets.loss), so_far)
+        return -torch.linalg.vecdot(log_p.exp(), self.tried[0]), self.tried[1]
 
-    def _descend(self, embedded: Tensor, plain: Tensor, window: Tensor | None) -> None:
-        taps: list[Tap] = []
+    def _of_logits(self, states: Tensor, log_p: Tensor, plain: Tensor) -> tuple[Tensor, Tensor]:
+        """∂loss/∂logits, and how much each row needs steering, from 0 to 1."""
+        need = torch.zeros_like(log_p[:, 0]) + self.appetite.need
         with torch.enable_grad():
-            states, _ = self.steered.run(embedded, taps)
-            log_p = self.rows.log_probs(states)
-            loss = self.settings.kl_scale * kl(log_p, plain)
-            need = torch.zeros_like(loss) + self._hunger()
+            leaf = log_p.detach().requires_grad_()
+            losses = [self.appetite.loss(leaf)] if self.appetite.members else []
             if self.targets.members:
-                attribute, shortfall = self._attribute_loss(states, log_p)
-                loss = loss + attribute
+                loss, shortfall = self._attribute_loss(states, leaf)
+                losses.append(loss)
                 need = need.maximum((-2 * (-shortfall).expm1()).clamp(max=1))
-            if self.bags.members:
-                loss = loss + self.bags.loss(log_p)
-            found = gradients(loss.sum(), taps, window)
-        sizes = self.steps.sizes(torch.stack([gradient.norm() for gradient in found]), log_p.detach(), need)
-        for layer, gradient, size in zip(self.steered.filled(), found, sizes, strict=True):
-            gradient.descend(layer, size)
+            (of_log_p,) = torch.autograd.grad(torch.cat(losses).sum(), leaf)
+        # ∂KL/∂log p = p · (log p − log p₀ + 1)
+        of_log_p.addcmul_(log_p.exp(), (log_p - plain).add_(1), value=self.settings.kl_scale)
+        # The kernel that autograd would use. Where p is near 1, a more exact sum leaves the authors' traces.
+        return torch.ops.aten._log_softmax_backward_data(of_log_p, log_p, 1, log_p.dtype), need
+
+    def _descend(self, states: Tensor, trace: Trace, log_p: Tensor, plain: Tensor) -> None:
+        of_logits, need = self._of_logits(states, log_p, plain)
+        of_states = self.rows.network.head.transposed(of_logits.to(states.dtype))[:, None]
+        gradient = self.steered.gradient(of_states, trace, *self._window())
+        self.steered.descend(gradient, self.steps.sizes(gradient.norms(), log_p, need))
 
     def logits(self) -> Tensor:
-        embedded, plain = self.rows.embedded, self.rows.advance()
-        if self.written < self.settings.grad_length and self.steered.longest:
-            window, self.gains = self._window(), None
-            for _ in range(self.settings.num_iterations):
-                self._descend(embedded, plain, window)
-        states, fresh = self.steered.run(embedded)
-        self.steered.append(fresh)
-        log_p, share = self.rows.log_probs(states), self.settings.gm_scale
-        if self.budget is None:
+        is_steered = self.written < self.settings.grad_length and self.steered.end > 0
+        iterations, embedded = self.settings.num_iterations * is_steered, self.rows.embedded
+        both, trace = self.steered.read(embedded, beside=self.rows.cache, traces=iterations > 0)
+        (states, plain_states), (log_p, plain) = both.chunk(2), self.rows.log_probs(both).chunk(2)
+        self.rows.commit(plain_states)
+        self.tried = None
+        for left in reversed(range(iterations)):
+            self._descend(states, trace, log_p, plain)
+            states, trace = self.steered.read(embedded, traces=left > 0)
+            log_p = self.rows.log_probs(states)
+        self.steered.commit()
+        share = self.settings.gm_scale
+        if isinstance(self.steps, FixedSteps):
             # p^gm · p₀^(1 − gm), where only p is to feel the temperature that the sampler divides by.
             return share * log_p + (1 - share) * self.temperature * plain
         self.steps.observe(log_p)
-        most = share if self.targets.members else share * self._hunger()
+        most = share if self.targets.members else share * self.appetite.need
         fused, afforded = self.budget.spend(plain, log_p - plain, most)
         # Δ shrinks as the fusion had to, or it would pile up until the steered cache means nothing.
-        kept = per_row(afforded / share if share else afforded)
-        for steered, original in zip(self.steered.filled(), self.rows.cache.filled(), strict=True):
-            steered.lerp_(original, (1 - kept).to(steered.dtype))
+        self.steered.approach(self.rows.cache, 1 - (afforded / share if share else afforded))
         return fused

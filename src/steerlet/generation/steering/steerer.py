@@ -51,14 +51,14 @@ class SteeredTrunk:
     prefill: Prefill
 
     def branch(self, copies: int, new_tokens: int) -> Branches:
-        s = self.steerer
-        budget = Budget(s.strength, len(self.contexts) * copies, s.lm.device)
-        appetite = Appetite(s.bags, s.strength, len(self.contexts) * copies, s.lm.device)
+        s, rows = self.steerer, (len(self.contexts) * copies, self.steerer.lm.device)
+        is_fixed = s.settings.stepsize is not None
+        appetite, budget = Appetite(s.bags, None if is_fixed else s.strength, *rows), Budget(s.strength, *rows)
         if not s.copies_cache:
             return WeightedWords(self.prefill.branch(copies, new_tokens), appetite, budget)
         assert isinstance(self.prefill, TunedPrefill)
-        rows = PlainRows(self.prefill, copies, new_tokens)
+        plain = PlainRows(self.prefill, copies, new_tokens)
         if s.method == "weighted":
-            return WeightedHeads(rows, appetite, s.targets, budget)
+            return WeightedHeads(plain, appetite, s.targets, budget)
         embeddings = s.lm.expected_embedding if s.targets.members and not s.settings.tries_tokens else None
-        return PplmBranches(rows, embeddings, s.bags, s.targets, s.settings, s.strength, s.temperature)
+        return PplmBranches(plain, embeddings, appetite, s.targets, budget, s.settings, s.temperature)

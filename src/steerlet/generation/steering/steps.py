@@ -8,20 +8,12 @@ from steerlet.generation.steering.budget import kl
 _TINY = 1e-15
 
 
-def per_row(values: Tensor) -> Tensor:
-    """[rows], shaped to multiply a layer of the cache."""
-    return values[:, None, None, None]
-
-
 class FixedSteps:
     """The authors' rule: stepsize / ‖g‖^gamma. With bags alone, the norm is the largest that the sample has seen."""
 
     def __init__(self, stepsize: float, gamma: float, keeps_largest_norm: bool) -> None:
         self.stepsize, self.gamma, self.keeps_largest_norm = stepsize, gamma, keeps_largest_norm
         self.largest: Tensor | None = None
-
-    def observe(self, log_p: Tensor) -> None:
-        """A fixed step learns nothing from what it did."""
 
     def select(self, rows: Tensor) -> None:
         self.largest = None if self.largest is None else self.largest[:, rows]

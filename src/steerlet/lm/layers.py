@@ -1,0 +1,67 @@
+"""The small layers of the tuned path, each with its derivative.
+
+A forward pass that is given a tape pushes what the derivative needs, and `back` pops it. Every tensor on a tape starts
+with the rows, so the way back can be taken for some of them alone, which autograd cannot do.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Tape = list[Tensor]
+
+_GELU = (partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh"))
+# By the name in a config: the function, its derivative, and oneDNN's name for it.
+_KNOWN: dict[str, tuple[Any, ...]] = {
+    "gelu_new": (*_GELU, ("gelu", "tanh")),
+    "gelu_pytorch_tanh": (*_GELU, ("gelu", "tanh")),
+    "silu": (F.silu, torch.ops.aten.silu_backward, ("swish", "")),
+}
+
+
+class Activation:
+    def __init__(self, name: str, stock: Callable[[Tensor], Tensor]) -> None:
+        self.function, self.derivative, self.fused = _KNOWN.get(name, (stock, None, None))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    def back(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return self.derivative(gradient, x) if self.derivative else torch.func.vjp(self.function, x)[1](gradient)[0]
+
+
+class LayerNorm:
+    def __init__(self, stock: Any) -> None:
+        self.shape, self.weight, self.bias, self.eps = stock.normalized_shape, stock.weight, stock.bias, stock.eps
+
+    def __call__(self, x: Tensor, tape: Tape | None) -> Tensor:
+        normed, mean, scale = torch.native_layer_norm(x, self.shape, self.weight, self.bias, self.eps)
+        if tape is not None:
+            tape += (scale, mean, x)
+        return normed
+
+    def back(self, gradient: Tensor, tape: Tape) -> Tensor:
+        x, mean, scale = tape.pop(), tape.pop(), tape.pop()
+        known = (self.shape, mean, scale, self.weight, self.bias)
+        return torch.ops.aten.native_layer_norm_backward(gradient, x, *known, [True, False, False])[0]
+
+
+class RmsNorm:
+    def __init__(self, stock: Any) -> None:
+        self.weight, self.eps = stock.weight, stock.variance_epsilon
+
+    def __call__(self, x: Tensor, tape: Tape | None) -> Tensor:
+        wide = x.float()
+        scale = (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        unit = wide * scale
+        if tape is not None:
+            tape += (scale, unit)
+        return self.weight * unit.to(x.dtype)
+
+    def back(self, gradient: Tensor, tape: Tape) -> Tensor:
+        unit, scale, of_unit = tape.pop(), tape.pop(), (gradient * self.weight).float()
+        return (scale * of_unit.addcmul(unit, (of_unit * unit).mean(-1, keepdim=True), value=-1)).to(gradient.dtype)

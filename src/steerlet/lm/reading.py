@@ -1,0 +1,68 @@
+"""What the LM makes of continuations: read from given tokens, or noted while it writes them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steerlet.lm.paths import Prefill
+from steerlet.lm.tuned import TunedBranches, TunedPrefill
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Each tensor starts with [contexts, copies, T]."""
+
+    states: Tensor
+    log_probs: Tensor
+    entropies: Tensor
+
+    def beside(self, other: "Reading") -> "Reading":
+        """This one's copies, and then the other's."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Reading(*(torch.cat(pair, dim=1) for pair in pairs))
+
+
+def _statistics(log_p: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    return log_p.gather(-1, tokens[:, None])[:, 0], -log_p.exp().mul_(log_p).nansum(-1)
+
+
+def read(prefill: Prefill, continuations: Tensor) -> Reading:
+    followed, rows = prefill.follow(continuations), []
+    for index, tokens in enumerate(continuations.flatten(0, 1)):
+        states, logits = followed.row(index)
+        rows.append((states.float(), *_statistics(logits.log_softmax(-1), tokens)))
+    return Reading(*(torch.stack(part).unflatten(0, continuations.shape[:2]) for part in zip(*rows, strict=True)))
+
+
+class Recorder:
+    """A trunk whose samples need no second pass to be read. Its rows must all write to the end."""
+
+    inner: TunedBranches
+
+    def __init__(self, prefill: TunedPrefill) -> None:
+        self.prefill = prefill
+        self.steps: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def branch(self, copies: int, new_tokens: int) -> "Recorder":
+        self.inner, self.steps = self.prefill.branch(copies, new_tokens), []
+        return self
+
+    def logits(self) -> Tensor:
+        logits = self.inner.logits()
+        self.log_p = logits.log_softmax(-1)
+        return logits
+
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.inner.step(tokens, added)
+        assert self.inner.state is not None
+        self.steps.append((self.inner.state.float(), *_statistics(self.log_p, tokens)))
+
+    def select(self, rows: Tensor) -> None:
+        raise NotImplementedError
+
+    def reading(self, written: Tensor) -> Reading:
+        """`written` is what the decoding loop gave, whose last tokens it had no need to read."""
+        self.step(written[..., -1].flatten())
+        parts = zip(*self.steps, strict=True)
+        return Reading(*(torch.stack(part, dim=1).unflatten(0, written.shape[:2]) for part in parts))
