@@ -1,17 +1,36 @@
 """The generation callback: it adds the frozen LM's samples to each batch, just before the batch is used."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
 from steerlet.errors import require_at_least
 from steerlet.generation.loop import decode
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Sampling
+from steerlet.lm.reading import Reading, Recorder, read
+from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.tokens import Ids
+from steerlet.lm.tuned import TunedPrefill
 
-Cache = dict[tuple[int, int], list[Ids]]
+Window = tuple[int, int]
+Cache = dict[Window, list[Ids]]
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Each window's negatives, and for the light energy what the LM made of its real continuation and of them."""
+
+    negatives: list[list[Ids]]
+    reading: Reading | None = None
+
+
+def _windows(batch: dict[str, Any]) -> list[Window]:
+    return list(zip(batch["ids"], batch["refreshes"], strict=True))
 
 
 class Negatives(Callback):
@@ -21,7 +40,15 @@ class Negatives(Callback):
     """
 
     def __init__(
-        self, count: int = 2, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, seed: int = 0
+        self,
+        count: int = 2,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        precision: Precision | None = None,
+        compile: bool = False,
+        overlap: bool | None = None,
     ) -> None:
         """The LM's samples that the energy learns to tell from real text.
 
@@ -33,30 +60,74 @@ class Negatives(Callback):
             top_k: Sample among this many of the likeliest tokens; 0 is all.
             top_p: Sample among the fewest likeliest tokens that hold this much probability.
             seed: Keys the draws.
+            precision: Of the LM while it samples. By default fp32 on a CPU, and bf16 on a GPU.
+            compile: Compile the LM's decoding step, for a GPU.
+            overlap: Sample the next batch's negatives while this one trains. By default, on a GPU.
         """
         require_at_least(1, "negatives", count=count)
         self.count, self.seed = count, seed
         self.sampling = Sampling(temperature, top_k, top_p)
+        self.precision, self.compile, self.overlap = precision, compile, overlap
         self.training: Cache = {}
         self.validation: Cache = {}
+        self.worker: ThreadPoolExecutor | None = None
+        self.stream: torch.cuda.Stream | None = None
+        self.coming: dict[tuple[Window, ...], Future[Drawn]] = {}
 
-    def add(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, cache: Cache) -> None:
-        windows = list(zip(batch["ids"], batch["refreshes"], strict=True))
+    def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
+        """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
+        keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
+        sampler = lm.running_as(self.precision, self.compile)
+        prefill = sampler.prefill([lm.tokens.context(prefix) for prefix in batch["prefixes"]])
+        if not (reads and sampler is lm and isinstance(prefill, TunedPrefill)):
+            return Drawn(decode(sampler, prefill, keys, new_tokens, self.sampling).tolist())
+        recorder = Recorder(prefill)
+        written = decode(lm, recorder, keys, new_tokens, self.sampling)
+        real = torch.tensor([[ids + [0] * (new_tokens - len(ids))] for ids in batch["real"]], device=lm.device)
+        with lm.running():
+            reading = read(prefill, real).beside(recorder.reading(written))
+        return Drawn(written.tolist(), reading)
+
+    def _draw_aside(self, *arguments: Any) -> Drawn:
+        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            drawn = self.draw(*arguments)
+        if self.stream:
+            self.stream.synchronize()
+            for part in vars(drawn.reading).values() if drawn.reading else ():
+                part.record_stream(torch.cuda.default_stream(part.device))
+        return drawn
+
+    def add(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, cache: Cache, reads: bool = False) -> None:
+        windows = _windows(batch)
+        coming = self.coming.pop(tuple(windows), None) if cache is self.training else None
         if any(window not in cache for window in windows):
-            # The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes.
-            keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in windows]
-            prefill = lm.prefill([lm.tokens.context(prefix) for prefix in batch["prefixes"]])
-            for window, drawn in zip(
-                windows, decode(lm, prefill, keys, new_tokens, self.sampling).tolist(), strict=True
-            ):
-                cache.setdefault(window, drawn)
+            drawn = coming.result() if coming else self.draw(lm, batch, new_tokens, reads)
+            batch.update({"reading": drawn.reading} if drawn.reading else {})
+            for window, negatives in zip(windows, drawn.negatives, strict=True):
+                cache.setdefault(window, negatives)
         batch["negatives"] = [cache[window] for window in windows]
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        device = trainer.strategy.root_device
+        if stage == "fit" and (device.type == "cuda" if self.overlap is None else self.overlap):
+            trainer.datamodule.looks_ahead, self.worker = True, ThreadPoolExecutor(1, "negatives")
+            self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if self.worker:
+            self.worker.shutdown(cancel_futures=True)
+        self.worker, self.coming = None, {}
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        data = trainer.datamodule
-        self.add(pl_module.lm, batch, data.continuation_tokens, self.training)
+        data, following = trainer.datamodule, batch.pop("following", None)
+        # Readings are not cached, and a resumed run must round as an unbroken one does.
+        reads = pl_module.kind == "light" and data.reuse == 1
+        self.add(pl_module.lm, batch, data.continuation_tokens, self.training, reads)
         while len(self.training) > (data.reuse_span if data.reuse > 1 else 0):
             del self.training[next(iter(self.training))]
+        if self.worker and following and any(window not in self.training for window in _windows(following)):
+            arguments = (pl_module.lm, following, data.continuation_tokens, reads)
+            self.coming = {tuple(_windows(following)): self.worker.submit(self._draw_aside, *arguments)}
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -66,4 +137,4 @@ class Negatives(Callback):
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.add(pl_module.lm, batch, pl_module.spec.continuation_tokens, {})
+        self.add(pl_module.lm, batch, pl_module.spec.continuation_tokens, {}, pl_module.kind == "light")

@@ -36,6 +36,8 @@ class CorpusDataModule(LightningDataModule):
     features: dict[str, Any]
     #: What is read when no source is given.
     default: Shard = LanguageReference()
+    #: Whether a training batch holds the next one, as `following`.
+    looks_ahead = False
 
     def __init__(
         self,
@@ -236,7 +238,7 @@ class CorpusDataModule(LightningDataModule):
         rank, ranks = self._ranks()
         visits = partial(batches, self._blocks, self.position, self.batch_size * ranks, self.reuse, self.reuse_span)
         workers = min(self.num_workers, 1) if self.streaming else self.num_workers
-        self._feed = Feed(visits, self.collate, rank, ranks, workers)
+        self._feed = Feed(visits, self.collate, rank, ranks, workers, self.looks_ahead)
         return self._feed
 
     def _held_out_batches(self, split: Split) -> Ready:

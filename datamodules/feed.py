@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Generator, Iterator
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -46,6 +46,12 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
+def _with_following(batches: Iterator[Batch]) -> Iterator[Batch]:
+    for batch, following in pairwise(chain(batches, [None])):
+        assert batch is not None
+        yield {**batch, "following": following} if following and "error" not in following else batch
+
+
 class Feed:
     """An endless iterable. It has no length, so Lightning sees the whole run as one epoch."""
 
@@ -56,10 +62,11 @@ class Feed:
         rank: int,
         ranks: int,
         workers: int,
+        looks_ahead: bool = False,
     ) -> None:
         # Strided shares give a reused example to the same rank each time, whose cache holds its negatives.
         self.batches = _Batches(visits, collate, slice(rank, None, ranks))
-        self.workers = workers
+        self.workers, self.looks_ahead = workers, looks_ahead
         self.running: list[Generator[Batch]] = []
 
     def _run(self) -> Generator[Batch]:
@@ -80,7 +87,7 @@ class Feed:
 
     def __iter__(self) -> Iterator[Batch]:
         self.running.append(self._run())
-        return self.running[-1]
+        return _with_following(self.running[-1]) if self.looks_ahead else self.running[-1]
 
     def close(self) -> None:
         """End the workers. They ignore SIGTERM, so Python's own clean-up at exit would wait for ever."""

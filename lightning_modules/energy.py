@@ -109,8 +109,11 @@ class ResidualEnergy(FrozenLmModule):
     def _groups(self, batch: dict[str, Any]) -> list[list[Ids]]:
         return [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
 
+    def _known(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {"reading": batch["reading"]} if "reading" in batch else {}
+
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        return self.network(batch["prefixes"], self._groups(batch))
+        return self.network(batch["prefixes"], self._groups(batch), **self._known(batch))
 
     def _prefix_scores(self, batch: dict[str, Any]) -> Tensor:
         """A row of scores for each window and length. An encoder needs a pass for each length, so it draws one."""
@@ -119,7 +122,7 @@ class ResidualEnergy(FrozenLmModule):
             ends = [1 + integer("prefix", *key) % size for key in zip(batch["ids"], batch["refreshes"], strict=True)]
             cut = [[ids[:end] for ids in group] for group, end in zip(groups, ends, strict=True)]
             return self.network(batch["prefixes"], cut)
-        running = self.network.running(batch["prefixes"], groups)
+        running = self.network.running(batch["prefixes"], groups, **self._known(batch))
         return running[..., torch.arange(size).clamp(max=running.shape[2] - 1)].mT.flatten(0, 1)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:

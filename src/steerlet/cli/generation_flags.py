@@ -16,6 +16,7 @@ _SWITCHES = {
     "infill": "Write the sentence that ___ stands for in the prompt.",
     "force_length": "Ban EOS, and stretch the plan over --max_new_tokens.",
     "chat": "Give each prompt as a user's turn, in the LM's chat template.",
+    "compile": "Compile the LM's steps with fixed shapes. It is meant for long jobs on a GPU.",
 }
 
 

@@ -32,6 +32,10 @@ class Job:
     def __init__(self, prompts: list[str], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
         self.rows, self.path, self.samples = _shard(shard, len(prompts)), path, arguments["samples"]
         settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None}
+        # A file that was begun by a version without these two must still be found to be this job's.
+        del settings["compile"]
+        if settings["precision"] is None:
+            del settings["precision"]
         self.record = {"job": digest([prompts, settings, shard])}
         self.stack, self.pending, self.kept_bytes = ExitStack(), list[str](), 0
 

@@ -66,9 +66,9 @@ def run_comparison(
     common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat")
     plain = {name: getattr(first.options, name) for name in common}
     plain["max_new_tokens"] = first.resampler.new_tokens
-    lm = load_lm(first.guides.plan.spec.lm, device=device) if first.guides.plan else first.guides.lm
+    lm = load_lm(first.guides.plan.spec.lm, device=device) if first.guides.plan else first.guides.lm.usual
     writers = {(_PLAIN, None): Writer(lm=lm, **plain), **writers}
-    hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device)
+    hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device).running_as("fp32")
     if any(fluency.fingerprint == writer.guides.lm.fingerprint for writer in writers.values()):
         raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
 

@@ -44,7 +44,7 @@ def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None)
             first, second = (one.prefill(context).follow(real).row(0)[1] for one in (lm, residual))
         return float(torch.nn.functional.cross_entropy(first + second, real[0, 0], reduction="sum"))
 
-    key = [lm.fingerprint, str(lm.model.dtype), residual and residual.fingerprint]
+    key = [lm.fingerprint, lm.precision, residual and residual.fingerprint]
     values = [cached([key, w.prefix, w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
     return torch.tensor(values, dtype=torch.float64)
 
@@ -68,7 +68,7 @@ class _Evaluation:
         self.energy = entries[0].model
         self.pools = Pools(self._lm_of(self.energy), self.energy, protocol.seed)
         self.has_perplexity = self.energy.spec.negatives == asdict(Sampling())
-        if lm and lm is not self.pools.lm:
+        if lm and lm.fingerprint != self.pools.lm.fingerprint:
             raise UserError(f"this energy has a perplexity only with {self.energy.spec.lm}, not with {lm.name}.")
         for entry in entries[1:]:
             model = entry.model
@@ -89,7 +89,7 @@ class _Evaluation:
                     f"{guide.spec.lm} is no longer the model that was trained against. Give that with --lm."
                 )
             self.lms[wanted["weights"]] = lm
-        return self.lms[wanted["weights"]]
+        return self.lms[wanted["weights"]].running_as(self.protocol.precision)
 
     def _scores(self, pools: Pools, windows: list[Window]) -> Tensor:
         rows = []
@@ -112,12 +112,14 @@ class _Evaluation:
                 "parameters": sum(p.numel() for p in weights.parameters()),
             }
             if isinstance(model, FrozenLM):
-                yield "headline", {**row, "kind": "LM", **_measured(windows, _nats(model, windows), first)}
+                nats = _nats(model.running_as(self.protocol.precision), windows)
+                yield "headline", {**row, "kind": "LM", **_measured(windows, nats, first)}
                 continue
             lm = self._lm_of(model)
             base, row["over"] = _nats(lm, windows), lm.name
             if isinstance(model, ResidualLM):
-                yield "headline", {**row, "kind": "RALM", **_measured(windows, _nats(lm, windows, model.second), base)}
+                nats = _nats(lm, windows, model.second.running_as(self.protocol.precision))
+                yield "headline", {**row, "kind": "RALM", **_measured(windows, nats, base)}
                 continue
             pools, kind = Pools(lm, model, self.protocol.seed), f"{model.spec.network} energy"
             scores = self._scores(pools, windows)
@@ -188,6 +190,7 @@ class _Evaluation:
         facts = {
             "Corpus": source.name,
             "Prefixes": spread,
+            "Precision": p.precision,
             "Tokens in a continuation": self.energy.spec.continuation_tokens,
         }
         return Report("Residual energy", facts, parts, warnings)

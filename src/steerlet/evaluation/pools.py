@@ -77,7 +77,7 @@ class Pools:
 
     @cached_property
     def lm_key(self) -> list[Any]:
-        return [self.lm.fingerprint, str(self.lm.model.dtype), self.seed]
+        return [self.lm.fingerprint, self.lm.precision, self.seed]
 
     @cached_property
     def energy_key(self) -> list[Any]:

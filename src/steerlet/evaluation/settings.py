@@ -1,9 +1,10 @@
 """The settings of an evaluation. They import no torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from steerlet.errors import UserError, require_at_least
+from steerlet.lm.settings import Precision
 
 FLUENCY_LM = "openai-community/gpt2"
 
@@ -66,6 +67,7 @@ class EnergyProtocol(Shared):
         position_candidates: Completions at each position, for per-token probabilities.
         top_k: Refused, as a perplexity under truncation means nothing.
         top_p: The same.
+        precision: Of the LMs, on any device.
     """
 
     prefixes: int = 100
@@ -76,6 +78,7 @@ class EnergyProtocol(Shared):
     position_candidates: int = 8
     top_k: int = 0
     top_p: float = 1.0
+    precision: Precision = "fp32"
 
     def __post_init__(self) -> None:
         if self.top_k or self.top_p != 1:
@@ -83,6 +86,8 @@ class EnergyProtocol(Shared):
                 "there is no perplexity under top-k or top-p: a real token that is cut off has no probability at all. "
                 "Leave them out. The analysis of repetition uses top-k 10 by itself."
             )
+        if self.precision not in get_args(Precision):
+            raise UserError(f"precision is {self.precision!r}, but must be {' or '.join(get_args(Precision))}.")
         require_at_least(2, candidates=self.candidates)
         require_at_least(1, prefixes=self.prefixes, block_tokens=self.block_tokens)
         require_at_least(1, position_candidates=self.position_candidates)

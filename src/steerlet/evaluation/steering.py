@@ -171,7 +171,7 @@ def evaluate_steering(
 
     model = gather(lm, **aims[0].guide, device=device).lm
     baselines = [load_lm(name, device=device) for name in fine_tuned]
-    bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device), texts, protocol)
+    bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device).running_as("fp32"), texts, protocol)
     if bench.fluency.fingerprint == model.fingerprint:
         raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
     runs: Runs = {}

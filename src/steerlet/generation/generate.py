@@ -78,7 +78,8 @@ class Writer:
         given = {name for name, value in named.items() if value not in (None, [])}
         o.check_with(pplm, given)
         candidates = o.pool(given)
-        self.guides = guides = gather(**named, can_rank=candidates > 1)
+        guides = gather(**named, can_rank=candidates > 1)
+        self.guides = guides = replace(guides, lm=guides.lm.running_as(o.precision, o.compile))
         self.progress, self.told = progress, set[str]()
         if o.greedy and candidates > 1 and not guides.plan:
             console.notice("Greedy candidates are all the same, so there is nothing to choose from.")

@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, get_args
 
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.steering.settings import Pplm
-from steerlet.lm.settings import Sampling
+from steerlet.lm.settings import Precision, Sampling
 
 DEFAULT_NEW_TOKENS = 40
 MAX_SENTENCES = 10_000
@@ -17,6 +17,7 @@ _CHOICES = {
     "pick": ("draw", "best", None),
     "resample": ("whole", "blocks", "smc"),
     "plan_shape": (*get_args(PlanShape), None),
+    "precision": (*get_args(Precision), None),
 }
 _OF_PLANS = ("sentences", "last", "infill", "force_length", "plan_noise", "plan_shape")
 
@@ -46,6 +47,8 @@ class OptionArguments(TypedDict, total=False):
     plan_noise: float
     plan_shape: PlanShape | None
     chat: bool
+    precision: Precision | None
+    compile: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +81,9 @@ class Options:
         plan_shape: A training document's path; the paper's bridge; or a control: the bridge with no noise, its start
             held, or its latents shuffled. By default the first, or the bridge for infilling and with a plan_noise.
         chat: Give each prompt as a user's turn, in the LM's chat template.
+        precision: Of the LM that writes. By default fp32 on a CPU, and bf16 on a GPU. A lower one tells its KL from
+            fp32.
+        compile: Compile the LM's steps with fixed shapes. It is meant for long jobs on a GPU.
     """
 
     samples: int = 1
@@ -102,6 +108,8 @@ class Options:
     plan_noise: float = 1.0
     plan_shape: PlanShape | None = None
     chat: bool = False
+    precision: Precision | None = None
+    compile: bool = False
 
     def __post_init__(self) -> None:
         counts = ("samples", "candidates", "max_new_tokens", "batch_size", "block_tokens", "sentences")

@@ -49,6 +49,7 @@ class FrozenLM:
         self.fingerprint = {"weights": weights_fingerprint(model.parameters()), "tokenizer": tokens.fingerprint}
         self._architecture = architecture_of(model) if tuned else None
         self.is_int8 = self.is_compiled = False
+        self._origin: FrozenLM | None = None
         #: Gives the model in fp32, where it can be loaded again.
         self.reload: Callable[[], Any] | None = None
         listed = model.generation_config.eos_token_id
@@ -76,8 +77,15 @@ class FrozenLM:
             self.__dict__.pop(built, None)
 
     @property
-    def precision(self) -> str:
-        return "int8" if self.is_int8 else str(self.model.dtype)
+    def precision(self) -> Any:
+        """A model that the user loaded may be in another one than those that can be asked for."""
+        named = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+        return "int8" if self.is_int8 else named.get(self.model.dtype, str(self.model.dtype))
+
+    @property
+    def usual(self) -> "FrozenLM":
+        """As it was loaded."""
+        return self._origin or self
 
     @cached_property
     def _variants(self) -> dict[tuple[Precision | None, bool], "FrozenLM"]:
@@ -85,9 +93,11 @@ class FrozenLM:
 
     def running_as(self, precision: Precision | None, compile: bool = False) -> "FrozenLM":
         """The same LM at another precision, or with its steps compiled. A lower precision tells its KL from fp32."""
-        wanted = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "int8": "int8", None: self.precision}[precision]
+        wanted = precision or self.precision
         if wanted == self.precision and compile <= self.is_compiled:
             return self
+        if self._origin:
+            return self._origin.running_as(precision or self.precision, compile)
         if (precision, compile) not in self._variants:
             if (compile or precision == "int8") and not self.is_tuned:
                 raise UserError(f"int8 and compiling need a GPT-2 or Llama-style LM, and {self.name} is neither.")
@@ -95,6 +105,7 @@ class FrozenLM:
                 raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")
             twin = copy.copy(self)
             twin._forget()
+            twin._origin = self
             twin.is_int8, twin.is_compiled = wanted == "int8", compile
             if precision:
                 twin.model = self._model_in(torch.bfloat16 if precision == "bf16" else torch.float32)

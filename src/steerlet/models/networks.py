@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.general import CachedRows
+from steerlet.lm.reading import Reading
 from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.backbones import fuse_activations
 from steerlet.models.encoder_input import EncoderInput
 
 
@@ -65,8 +68,10 @@ class TransformerEnergy(nn.Module):
         starts, ends = torch.tensor([(len(read), len(read + pooled)) for read, pooled in rows], device=device).T
         positions = torch.arange(ids.shape[1], device=device)
         present = positions < ends[:, None]
-        states = self.backbone(input_ids=ids, attention_mask=present.long()).last_hidden_state
-        return states, present & (positions >= starts[:, None])
+        return self._top_layer(ids, present, len(continuations[0])), present & (positions >= starts[:, None])
+
+    def _top_layer(self, ids: Tensor, present: Tensor, group_size: int) -> Tensor:
+        return self.backbone(input_ids=ids, attention_mask=present.long()).last_hidden_state
 
     def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         states, pooled = self._states(prefixes, continuations)
@@ -95,12 +100,29 @@ class BidirectionalEnergy(TransformerEnergy):
 class CausalEnergy(TransformerEnergy):
     """The paper's UniT: a copy of the LM, without its output layer."""
 
+    _LEAST_SHARING = 4
+
     def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, sums: bool = False) -> None:
         backbone.config.use_cache = False
-        super().__init__(backbone, tokens, context_tokens, sums)
+        super().__init__(fuse_activations(backbone), tokens, context_tokens, sums)
 
     def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
         return [(self.tokens.context(prefix), ids) for ids in continuations]
+
+    def _top_layer(self, ids: Tensor, present: Tensor, group_size: int) -> Tensor:
+        """In scoring, what a prefix's candidates all start with is read once. Padding comes last, and is never seen."""
+        if torch.is_grad_enabled() or group_size < self._LEAST_SHARING:
+            return super()._top_layer(ids, present, group_size)
+        groups = []
+        for rows in ids.split(group_size):
+            shared, reader = int((rows == rows[0]).all(0)[:-1].cumprod(0).sum()), CachedRows(self.backbone)
+            parts = []
+            if shared:
+                parts.append(reader.read(rows[:1, :shared]).last_hidden_state.expand(len(rows), -1, -1))
+                reader.select(rows.new_zeros(len(rows)))
+            parts.append(reader.read(rows[:, shared:]).last_hidden_state[:, shared - rows.shape[1] :])
+            groups.append(torch.cat(parts, dim=1))
+        return torch.cat(groups)
 
     def running(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         """With `sums`, s after each token, as [prefixes, continuations, T]. It stays as it is past a text's end."""
@@ -136,21 +158,22 @@ class LightEnergy(nn.Module):
             seen.update(filter(None, grams))
         return flags[len(prefix) :]
 
-    def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        return self._per_token(prefixes, continuations).sum(-1)
+    def forward(self, prefixes: list[Ids], continuations: list[list[Ids]], reading: Reading | None = None) -> Tensor:
+        """`reading` is what the LM made of the continuations, where that is known already."""
+        return self._per_token(prefixes, continuations, reading).sum(-1)
 
-    def running(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+    def running(self, prefixes: list[Ids], continuations: list[list[Ids]], reading: Reading | None = None) -> Tensor:
         """s after each token, as [prefixes, continuations, T]. It stays as it is past a text's end."""
-        return self._per_token(prefixes, continuations).cumsum(-1)
+        return self._per_token(prefixes, continuations, reading).cumsum(-1)
 
-    def _per_token(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+    def _per_token(self, prefixes: list[Ids], continuations: list[list[Ids]], reading: Reading | None) -> Tensor:
         device = self.projection.weight.device
         cut = [[self.tokens.through_eos(ids) for ids in group] for group in continuations]
         lengths = torch.tensor([[len(ids) for ids in group] for group in cut], device=device)
-        longest = max(len(ids) for group in cut for ids in group)
+        longest = reading.states.shape[2] if reading else max(len(ids) for group in cut for ids in group)
         padded = [[ids + [0] * (longest - len(ids)) for ids in group] for group in cut]
         contexts = [self.tokens.context(prefix) for prefix in prefixes]
-        reading = self.lm.read(contexts, torch.tensor(padded, device=device))
+        reading = reading or self.lm.read(contexts, torch.tensor(padded, device=device))
         repeats = [
             [self._repeats(prefix, ids) for ids in group] for prefix, group in zip(prefixes, padded, strict=True)
         ]

@@ -11,6 +11,7 @@ from steerlet.errors import UserError
 _CIRCUMSTANCES = (
     *("wandb.*", "checkpoint.*", "samples.*", "plot.*", "trainer.*"),
     *("data.num_workers", "data.on_bad_row", "model.gradient_checkpointing", "model.trust_remote_code"),
+    *("negatives.compile", "negatives.overlap"),
 )
 # These name a new default folder, as a sweep needs. Within one --run_dir they are applied from the next step on.
 _TUNING = (
