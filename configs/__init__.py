@@ -11,10 +11,14 @@ def names() -> list[str]:
     return sorted(path.relative_to(_HOME).with_suffix("").as_posix() for path in _HOME.rglob("*.yaml"))
 
 
+def packaged(name: str) -> Path:
+    return _HOME / f"{name}.yaml"
+
+
 def find(name: str) -> Path:
     """A file of that name, or else the recipe or overlay."""
     if Path(name).expanduser().is_file():
         return Path(name).expanduser()
     if name.removesuffix(".yaml") in names():
-        return _HOME / f"{name.removesuffix('.yaml')}.yaml"
+        return packaged(name.removesuffix(".yaml"))
     raise UserError(f"--config {name} is no file, recipe or overlay. The names are: {', '.join(names())}.")

@@ -5,6 +5,7 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", OMP_NUM_
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
 
 import json
+import logging
 from dataclasses import dataclass
 
 import hypothesis
@@ -22,6 +23,17 @@ pytest.register_assert_rewrite("jobs")
 def _own_folders(tmp_path_factory):
     for name in ("STEERLET_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(autouse=True)
+def _nothing_deprecated():
+    """transformers logs most of its deprecations, so no filter of warnings sees them."""
+    told, handler = [], logging.Handler()
+    handler.emit = lambda record: told.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+    yield
+    logging.getLogger("transformers").removeHandler(handler)
+    assert not [message for message in told if "deprecat" in message.lower()]
 
 
 @pytest.fixture(scope="session")

@@ -45,9 +45,14 @@ def test_every_public_name_loads():
 
 def test_commands_import_only_what_they_need(trained, corpus):
     script = f"""
-import sys
-from steerlet.cli.main import run
+import contextlib, sys
+from steerlet.cli.main import COMMANDS, run
 assert run(["inspect", {str(corpus)!r}]) == 0 and run(["generate", "--top_p", "7"]) == 2
+assert run(["train", "--config", "smok"]) == run(["prepare", "--config", "smok"]) == 2
+for command in COMMANDS.keys() - {{"train", "prepare"}}:
+    assert run([command, "--wrong"]) == 2
+    with contextlib.suppress(SystemExit):
+        run([command, "--help"])
 assert "torch" not in sys.modules
 assert run(["generate", "--energy", {str(trained)!r}, "--prompt", "The"]) == 0
 assert not {{"lightning", "wandb", "datasets"}} & set(sys.modules)

@@ -145,6 +145,7 @@ def test_score_prints_a_line_for_each_row_in_order(cli, trained, tmp_path):
     source = tiny.write_jsonl(tmp_path / "texts.jsonl", texts)
     source.write_text(source.read_text() + "\n{broken\n")
     assert "line 6" in cli("score", trained, source, code=2).err
+    assert "guide comes first" in cli("score", source, trained, code=2).err
     rows = cli("score", trained, source, "--json", "--data.on_bad_row", "skip").rows
     assert [row["score"] for row in rows] == pytest.approx([s.score for s in steerlet.score(trained, texts)] + [None])
     assert [row.get("reason") for row in rows] == [None, "the text is empty", None, None, "the row is broken"]

@@ -13,6 +13,9 @@ import transformers
 from exact import distance, enumerate_lm, tilted
 
 import steerlet
+from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
+from steerlet.cli.jobs import Job
+from steerlet.cli.parsing import new_parser
 from steerlet.data.words import WordList
 from steerlet.generation.generate import Writer
 from steerlet.generation.shifts import shaded
@@ -107,6 +110,11 @@ def test_a_batch_goes_on_after_a_kill_and_its_shards_add_up(cli, models, tmp_pat
         cli(*args, f"--out={shard}.jsonl", f"--shard={shard}/3")
     assert b"".join((tmp_path / f"{shard}.jsonl").read_bytes() for shard in (1, 2, 3)) == whole
     assert "I/N" in cli(*args, "--shard=0/3", code=2).err
+
+
+def test_a_jobs_digest_is_the_one_that_stopped_jobs_hold():
+    add_generation_flags(parser := new_parser("generate", None))
+    assert Job(["A"], generation_arguments(parser.parse_args([])), "1/1", None).record == {"job": "be6dd6cb9f0e9ab6"}
 
 
 def test_compare_gives_a_row_for_each_arm_and_strength(cli, models, trained, tmp_path):

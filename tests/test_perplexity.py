@@ -3,13 +3,16 @@
 import itertools
 import json
 import math
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 import tiny
 import torch
 from exact import PROMPT, Lookup, distance, enumerate_lm, tilted
-from jobs import assert_same_run, curve
+from jobs import assert_same_run, curve, free_port
 from probes import callbacks
 
 import steerlet
@@ -216,12 +219,15 @@ def test_evaluate_sets_baselines_beside_the_energy_and_shares_its_cache(cli, lm_
         *SMALL,
         "--block_tokens=3",
         "--report=r.html",
+        "--device=cpu",
         "--json",
     ]
-    with monkeypatch.context() as second_of_two:
-        second_of_two.setenv("WORLD_SIZE", "2"), second_of_two.setenv("RANK", "1")
-        assert not cli(*args).out
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    command = [*launcher, f"--master_port={free_port()}", "-m", "steerlet", *map(str, args)]
+    own_cache = {**os.environ, "STEERLET_CACHE": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    on_two_ranks = subprocess.run(command, env=own_cache, capture_output=True, text=True, check=True).stdout
     said = cli(*args)
+    assert on_two_ranks == said.out
     base, whole, blocks, ralm, balm = (row for row in said.rows if row["table"] == "Perplexity")
     assert 0 < whole["gain"] < 1 - math.exp(-math.log(4) / 5)
     assert whole["gain"] < blocks["gain"]

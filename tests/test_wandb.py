@@ -70,6 +70,21 @@ def test_one_run_over_restarts_holds_the_config_the_curves_the_table_and_the_exp
     assert "weights.safetensors" in [entry["path"] for entry in export["manifest"]["contents"]]
 
 
+def test_an_encoders_trajectories_and_its_report_reach_wandb(cli, models, sections, tmp_path):
+    given = {**tiny.time_control_settings(models, sections, "bridge_encoder"), "trainer.max_steps": 2, "run_dir": "run"}
+    cli("train", *tiny.flags(given))
+    history = [record["item"] for record in read_back(tmp_path / "run")["history"]]
+    (plot,) = (row["trajectories.path"] for row in history if "trajectories.path" in row)
+    (file,) = (tmp_path / "run/wandb").glob(f"offline-run-*/files/{plot}")
+    assert file.read_bytes().startswith(b"\x89PNG")
+
+    rows = cli("evaluate", "run", "--pooled=[]", "--probe_documents=10", "--wandb=p", "--report=r.html", "--json").rows
+    (files,) = tmp_path.glob("r-*/wandb/offline-run-*/files/media")
+    (page,), (table,) = files.glob("html/*"), files.glob("table/Order*")
+    assert page.read_text() == (tmp_path / "r.html").read_text()
+    assert len(json.loads(table.read_text())["data"]) == sum(row["table"] == "Order" for row in rows)
+
+
 @pytest.mark.parametrize("failing", ["init", "log"])
 def test_a_failure_of_wandb_never_ends_training(train, tmp_path, monkeypatch, failing):
     def fail(*_, **__):

@@ -11,6 +11,15 @@ from filelock import FileLock
 
 from steerlet.errors import SteerletError, UserError, first_line
 
+#: The file that makes a folder an export. It is written last.
+MANIFEST = "steerlet.json"
+
+
+def is_export(name: object) -> bool:
+    """Whether `name` is an export or a run's folder on this machine."""
+    places = (".", "export") if isinstance(name, str | os.PathLike) else ()
+    return any(Path(str(name), place, MANIFEST).expanduser().is_file() for place in places)
+
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)

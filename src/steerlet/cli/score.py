@@ -11,6 +11,8 @@ from steerlet.console import notice, printable
 from steerlet.data.corpus import describe
 from steerlet.data.documents import Document, Tally
 from steerlet.data.rows import Skipped
+from steerlet.errors import UserError
+from steerlet.storage import is_export
 
 
 def command(args: list[str]) -> None:
@@ -19,6 +21,8 @@ def command(args: list[str]) -> None:
     add_source_flags(parser)
     add_model_flags(parser)
     flags = parser.parse_args(args)
+    if is_export(flags.source) and not is_export(flags.guide):
+        raise UserError(f"the guide comes first: steerlet score {flags.source} {flags.guide}")
     corpus, splits = open_source(flags, keep_empty=True)
 
     def documents(tally: Tally) -> Iterator[Document | None]:

@@ -24,9 +24,9 @@ from steerlet.models.attribute import Attribute
 from steerlet.models.decoder import Decoder
 from steerlet.models.encoder import Encoder
 from steerlet.models.energy import Energy
-from steerlet.models.export import is_export
 from steerlet.models.guides import Guide, load, load_as, manifest_of
 from steerlet.models.residual_lm import ResidualLM
+from steerlet.storage import is_export
 
 _PROTOCOLS: dict[type, Any] = {Energy: EnergyProtocol, Encoder: EncoderProtocol, Decoder: DecoderProtocol}
 

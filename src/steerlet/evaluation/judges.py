@@ -8,8 +8,8 @@ from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.attribute import Attribute
 from steerlet.models.classifier import Classifier, Embedder
-from steerlet.models.export import is_export
 from steerlet.models.guides import load
+from steerlet.storage import is_export
 
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TOPIC_JUDGE = "sentence-transformers/all-MiniLM-L6-v2"

@@ -15,11 +15,14 @@ from steerlet.lm.settings import Sampling
 # Finished rows leave the batch once they are this share of it, since leaving moves the cache. Compiled steps keep
 # their shapes, and so their rows.
 _SHARE_THAT_LEAVES = 1 / 8
-# Asking which rows have finished makes a GPU wait for its work, so there it is asked only this often.
-_TOKENS_BETWEEN_LOOKS = 16
 
 # Given the tokens so far [rows, T], the row that each row is to go on from, or None to leave them as they are.
 Ancestors = Callable[[Tensor], Tensor | None]
+
+
+def _tokens_between_looks(device: torch.device) -> int:
+    """Asking which rows have finished makes the host wait for a GPU, so there it is seldom asked."""
+    return 1 if device.type == "cpu" else 16
 
 
 def decode(
@@ -49,7 +52,7 @@ def decode(
             written[live, length - 1] = draw(branches.logits(), draws[live, length - 1], sampling)
             if length == new_tokens:
                 break
-            if stop_at_eos and (lm.device.type == "cpu" or length % _TOKENS_BETWEEN_LOOKS == 0):
+            if stop_at_eos and length % _tokens_between_looks(lm.device) == 0:
                 going = (~torch.isin(written[live, :length], stops).any(1)).nonzero()[:, 0]
                 if not len(going):
                     break

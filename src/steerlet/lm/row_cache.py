@@ -134,7 +134,8 @@ def _read(
     caches: list[RowCache], embedded: Tensor, span: int | None, traces: bool
 ) -> tuple[Tensor, Tape, list[Tensor], list[Tensor]]:
     own, rows = caches[0], len(embedded)
-    mask, tape, queries, weights = own.mask[..., :span], Tape(), [], []
+    tape: Tape = []
+    mask, queries, weights = own.mask[..., :span], [], []
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         lanes = (len(caches), len(mask), -1, q.shape[-1])

@@ -83,10 +83,10 @@ class Attribute(export.Exported):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+        spec = cls.read_spec(AttributeSpec, folder, manifest)
         try:
-            spec = AttributeSpec(**manifest["attribute"])
             head = nn.Linear(spec.width, len(spec.labels), dtype=torch.float32)
-        except (KeyError, TypeError, RuntimeError) as error:
+        except (TypeError, RuntimeError) as error:
             raise export.damaged(folder / export.MANIFEST, error) from error
         export.load_weights(folder, head)
         return cls(head, spec, device=device, trust_remote_code=trust_remote_code)

@@ -69,10 +69,7 @@ class Decoder(export.Exported):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
-        try:
-            spec = DecoderSpec(**manifest[cls.kind])
-        except (KeyError, TypeError) as error:
-            raise export.damaged(folder / export.MANIFEST, error) from error
+        spec = cls.read_spec(DecoderSpec, folder, manifest)
         encoder = None
         if spec.conditioning == "bridge":
             own = export.read_manifest(folder / _ENCODER)

@@ -104,12 +104,12 @@ class Encoder(export.Exported):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+        spec = cls.read_spec(EncoderSpec, folder, manifest)
         try:
-            spec = EncoderSpec(**manifest[cls.kind])
             with torch.random.fork_rng([]):  # Loading must not move the draws of whoever loads.
                 network = EncoderNetwork(spec.width, spec.hidden_size, spec.latent_size)
             dynamics = Dynamics(spec.latent_size)
-        except (KeyError, TypeError, RuntimeError) as error:
+        except (TypeError, RuntimeError) as error:
             raise export.damaged(folder / export.MANIFEST, error) from error
         export.load_weights(folder, nn.ModuleDict({"network": network, "dynamics": dynamics}))
         encoder = cls(network, dynamics, spec, device=device, trust_remote_code=trust_remote_code)

@@ -136,10 +136,7 @@ class Energy(export.Exported):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
-        try:
-            spec = EnergySpec(**manifest["energy"])
-        except (KeyError, TypeError) as error:
-            raise export.damaged(folder / export.MANIFEST, error) from error
+        spec = cls.read_spec(EnergySpec, folder, manifest)
         network: EnergyNetwork
         if spec.network == "light":
             lm = load_lm(spec.lm, device=device, trust_remote_code=trust_remote_code)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import huggingface_hub
 from safetensors import SafetensorError
@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
-from steerlet.storage import replacing, write_json, write_text
+from steerlet.storage import MANIFEST, replacing, write_json, write_text
 
 FORMAT_VERSION = 1
-MANIFEST = "steerlet.json"
 WEIGHTS = "weights.safetensors"
+
+Spec = TypeVar("Spec")
 
 
 class Exported:
@@ -26,6 +27,13 @@ class Exported:
 
     kind: ClassVar[str]
     manifest: Mapping[str, Any] = MappingProxyType({})
+
+    @classmethod
+    def read_spec(cls, spec: type[Spec], folder: Path, manifest: dict[str, Any]) -> Spec:
+        try:
+            return spec(**manifest[cls.kind])
+        except (KeyError, TypeError) as error:
+            raise damaged(folder / MANIFEST, error) from error
 
 
 def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
@@ -54,12 +62,6 @@ def write_export(
     save_weights(folder / WEIGHTS, weights)
     write_text(folder / "README.md", card)
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
-
-
-def is_export(name: object) -> bool:
-    """Whether `name` is an export or a run's folder on this machine."""
-    places = (".", "export") if isinstance(name, str | os.PathLike) else ()
-    return any(Path(str(name), place, MANIFEST).expanduser().is_file() for place in places)
 
 
 def find_export(name: str | os.PathLike[str]) -> Path:

@@ -24,8 +24,5 @@ class ResidualLM(export.Exported):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
-        try:
-            spec = ResidualSpec(**manifest[cls.kind])
-        except (KeyError, TypeError) as error:
-            raise export.damaged(folder / export.MANIFEST, error) from error
+        spec = cls.read_spec(ResidualSpec, folder, manifest)
         return cls(load_lm(folder, device=device, trust_remote_code=trust_remote_code), spec)

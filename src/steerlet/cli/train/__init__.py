@@ -1,7 +1,11 @@
 """Train a guide. The same command again goes on from the last checkpoint."""
 
+from steerlet.cli.train.layers import read_layers
+
 
 def command(args: list[str]) -> None:
+    read_layers(args)
+
     from steerlet.cli.train.ranks import as_one_rank
     from steerlet.cli.train.run import train
     from steerlet.cli.train.settings import parse_settings

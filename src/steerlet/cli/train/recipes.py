@@ -30,7 +30,6 @@ from steerlet.models.sentence_features import SentenceReader
 if TYPE_CHECKING:
     from steerlet.cli.train.settings import Settings
 
-DEFAULT_RECIPE = "energy"
 _PROMPT = '--prompt "Some text"'
 
 

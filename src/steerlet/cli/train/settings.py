@@ -14,8 +14,8 @@ from steerlet.callbacks.run_folder import CONFIG_HEADING
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.cli.parsing import Parser, new_parser
 from steerlet.cli.train.changes import defines_run
-from steerlet.cli.train.recipes import DEFAULT_RECIPE, RECIPES
-from steerlet.errors import UserError, first_line
+from steerlet.cli.train.layers import read_layers
+from steerlet.cli.train.recipes import RECIPES
 from steerlet.keys import digest
 
 # These would work against the run's folder or its clock.
@@ -82,32 +82,6 @@ def _flat(tree: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _read_layer(path: Path) -> dict[str, Any]:
-    try:
-        layer = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        line = getattr(getattr(error, "problem_mark", None), "line", None)
-        where = "" if line is None else f", line {line + 1}"
-        raise UserError(
-            f"{path}{where} is not valid YAML: {getattr(error, 'problem', None) or first_line(error)}."
-        ) from None
-    if not isinstance(layer, dict):
-        raise UserError(f"{path} must map settings to values. `--print_config` prints such a file.")
-    return layer
-
-
-def _take_configs(args: list[str]) -> tuple[list[Path], list[str]]:
-    names, flags, remaining = [], [], iter(args)
-    for arg in remaining:
-        if arg in ("--config", "-c"):
-            names.append(next(remaining, ""))
-        elif arg.startswith("--config="):
-            names.append(arg.removeprefix("--config="))
-        else:
-            flags.append(arg)
-    return [configs.find(name) for name in names], flags
-
-
 def _layered(layers: list[dict[str, Any]], flags: list[str]) -> list[str]:
     steps = [(_flat(layer), [f"--config={yaml.safe_dump(layer)}"]) for layer in layers if layer]
     steps.append((dict.fromkeys(flag.partition("=")[0].removeprefix("--") for flag in flags), flags))
@@ -116,13 +90,10 @@ def _layered(layers: list[dict[str, Any]], flags: list[str]) -> list[str]:
 
 
 def parse_settings(args: list[str], command: str, description: str | None) -> Settings:
-    paths, flags = _take_configs(args)
-    layers = [_read_layer(path) for path in paths]
-    recipe = next((str(layer["recipe"]) for layer in reversed(layers) if "recipe" in layer), DEFAULT_RECIPE)
-    if recipe not in RECIPES:
-        raise UserError(f"there is no recipe {recipe!r}. The recipes are: {', '.join(RECIPES)}.")
-    parser, base = _parser(recipe, command, description), _read_layer(configs.find(recipe))
-    parsed = parser.parse_args(_layered([base, *layers], flags))
+    layers = read_layers(args)
+    recipe, base = layers.recipe, layers.base
+    parser = _parser(recipe, command, description)
+    parsed = parser.parse_args(_layered([base, *layers.overlays], layers.flags))
     run_dir, ckpt_path = parsed.run_dir, parsed.ckpt_path
     parsed.ckpt_path = None  # It is this start's, not the run's.
 

@@ -32,6 +32,7 @@ class PlannedBranches:
         self.decoder, self.start, self.plans, self.bans_eos = decoder, start, plans, bans_eos
         self.stops = torch.tensor(stops, device=decoder.lm.device) if min(stops) < NEVER else None
         self.edges = torch.tensor(decoder.marks.edges, device=decoder.lm.device)
+        self.endings = torch.tensor(decoder.lm.stops, dtype=torch.long, device=decoder.lm.device)
         self.texts, self.forgotten = texts, [0] * len(texts)
         self.since: list[Tensor] = []  # What was written after `texts`
         self.remaining = new_tokens
@@ -68,13 +69,13 @@ class PlannedBranches:
         logits[:, tags] = logits[:, tags].masked_fill(~is_between[:, None], -torch.inf)
         logits[:, self.decoder.marks.boundary].masked_fill_(is_between | torch.isin(self.last, tags), -torch.inf)
         if self.bans_eos:
-            logits[:, lm.stops] = -torch.inf
+            logits.index_fill_(1, self.endings, -torch.inf)
         if self.stops is not None:
             # A row that has reached the given ending may still open that ending's section. All else ends it.
             ending = torch.full_like(logits, -torch.inf)
             ending[:, tags] = logits[:, tags]
             ending[:, lm.stops[0]] = logits.index_fill(1, tags, -torch.inf).logsumexp(1)
-            logits[:, lm.stops] = -torch.inf
+            logits.index_fill_(1, self.endings, -torch.inf)
             logits = torch.where((self.cursor.sentence >= self.stops)[:, None], ending, logits)
         return logits
 

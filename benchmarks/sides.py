@@ -1,0 +1,134 @@
+"""The two sides of each workload that writes text. A side is set up, and gives the work that is timed.
+
+Every side writes all of its tokens: EOS ends nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from plain_pplm import plain_pplm
+from transformers import AutoModelForCausalLM
+
+import steerlet
+from steerlet.generation.generate import Writer
+from steerlet.generation.loop import decode
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.settings import Precision, Sampling
+from steerlet.models.attribute import Attribute, AttributeSpec
+from steerlet.models.bridge import Dynamics
+from steerlet.models.decoder import Decoder, DecoderSpec
+from steerlet.models.encoder import Encoder, EncoderNetwork, EncoderSpec
+from steerlet.models.energy import Energy, EnergySpec
+from steerlet.models.marks import Marks
+from steerlet.models.networks import LightEnergy
+from steerlet.models.training_paths import TrainingPaths
+
+# Given the number of new tokens. It may give the seconds that count, where those are not all.
+Work = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`precision` and `compile` apply to our side of sampling and steering. `folder` is for a side's files."""
+
+    name: str
+    device: str
+    folder: Path
+    precision: Precision | None = None
+    compile: bool = False
+
+    def lm(self) -> FrozenLM:
+        lm = steerlet.load_lm(self.name, device=self.device).running_as(self.precision, self.compile)
+        lm.stops = []
+        return lm
+
+    def stock(self) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(self.name, dtype=self.dtype).to(self.device)
+        model.generation_config.eos_token_id = None
+        return model
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.device == "cpu" else torch.bfloat16
+
+
+def _prefixes(count: int, length: int) -> torch.Tensor:
+    return torch.randint(2, 200, (count, length), generator=torch.Generator().manual_seed(0))
+
+
+def stock_samples(model: Any, given: torch.Tensor, samples: int, tokens: int, top_k: int = 0) -> torch.Tensor:
+    options = {"do_sample": True, "top_k": top_k, "num_return_sequences": samples, "max_new_tokens": tokens}
+    written = model.generate(given, attention_mask=torch.ones_like(given), **options)[:, given.shape[1] :]
+    assert written.shape == (len(given) * samples, tokens)
+    return written
+
+
+def stock(bench: Bench, prefixes: int, length: int, samples: int, top_k: int) -> Work:
+    model, given = bench.stock(), _prefixes(prefixes, length).to(bench.device)
+    return lambda tokens: stock_samples(model, given, samples, tokens, top_k)
+
+
+def negatives(bench: Bench) -> Work:
+    lm, prefixes = bench.lm(), _prefixes(4, 120).tolist()
+    keys = [[(row, sample) for sample in range(16)] for row in range(4)]
+    return lambda tokens: decode(lm, lm.prefill(prefixes), keys, tokens, Sampling())
+
+
+def _writing(prompts: list[str], **arguments: Any) -> Work:
+    def write(tokens: int) -> None:
+        samples = list(Writer(max_new_tokens=tokens, progress=False, **arguments).write(prompts))
+        assert {len(sample.token_ids) for sample in samples} == {tokens}
+
+    return write
+
+
+def generate(bench: Bench, length: int, prompts: int = 1, **arguments: Any) -> Work:
+    lm = bench.lm()
+    return _writing([" the" * (length - len(lm.tokens.start))] * prompts, lm=lm, **arguments)
+
+
+def with_head(bench: Bench) -> Work:
+    lm = bench.lm()
+    head = Attribute(torch.nn.Linear(lm.width, 2), AttributeSpec(lm.name, lm.fingerprint, ["a", "b"], lm.width, 64))
+    return _writing([" the" * 4], lm=lm, attribute=(head, "a"), samples=10)
+
+
+def one_at_a_time(bench: Bench) -> Work:
+    """One sample of the plain PPLM, which only a CPU runs."""
+    model, settings, bags = bench.stock().cpu().float(), steerlet.Pplm(stepsize=0.02), [(list(range(3, 43)), 1.0)]
+    model.requires_grad_(False)
+    return lambda tokens: plain_pplm(model, [0, 2, 2, 2, 2], tokens, settings, lambda p: int(p.multinomial(1)), bags)
+
+
+def _energy(lm: FrozenLM) -> Energy:
+    spec = EnergySpec("light", lm.name, lm.fingerprint, 120, 40, None, asdict(Sampling()))
+    return Energy(LightEnergy(lm).to(lm.device), spec)
+
+
+def resample(bench: Bench, candidates: int) -> Work:
+    lm = bench.lm()
+    return _writing([" the" * 8], lm=lm, energy=_energy(lm), candidates=candidates)
+
+
+def score(bench: Bench, documents: int) -> Work:
+    energy = _energy(bench.lm())
+    return lambda tokens: steerlet.score(energy, [" the" * tokens] * documents, progress=False)
+
+
+def planned(bench: Bench, has_plan: bool) -> Work:
+    own, sections = bench.lm(), ["first", "second"]
+    marks = Marks.added_to(own.model, own.tokens.tokenizer, sections)
+    lm = FrozenLM(own.model, marks.tokens, own.name).running_as(bench.precision, bench.compile)
+    if not has_plan:
+        lm.stops = []
+        return _writing([""], lm=lm, samples=16)
+    paths, sizes = list(torch.randn(64, 12, 16)), (lm.width, 128, 16)
+    spec = EncoderSpec(lm.name, lm.fingerprint, "bridge", *sizes, "sentence", "en", 64)
+    encoder = Encoder(EncoderNetwork(*sizes), Dynamics.of(paths), spec, lm)
+    about = DecoderSpec(lm.name, lm.fingerprint, "bridge", 16, sections, "sentence", "en", 1.0, 512, 20.0)
+    decoder = Decoder(lm, about, encoder)
+    decoder.dynamics, decoder.paths = encoder.dynamics, TrainingPaths.of(paths)
+    return _writing([""], plan=decoder, samples=16, force_length=True)

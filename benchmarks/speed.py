@@ -1,0 +1,172 @@
+"""Time each workload beside its baseline: the ratio, peak memory, and our share of the machine's matrix peak.
+
+Each side runs in a process of its own, so that its peak memory is its own. The two take turns, so that a machine whose
+speed drifts treats them alike, and figures are medians over the pairs. Prefills count; loading and a first, short call
+do not. A GPU runs both sides in bf16, and its memory is what torch allocated there.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import sides
+import stand_ins
+import torch
+import training_sides
+from sides import Bench, Work
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from steerlet import Pplm
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`size` is what the sides' work is given. With `is_cost` the ratio is ours over theirs, and less is better."""
+
+    model: str
+    size: int
+    ours: Callable[[Bench], Work]
+    baseline: Callable[[Bench], Work]
+    is_cost: bool = False
+
+
+def _sampling(model: str) -> dict[str, Workload]:
+    stock, many = partial(sides.stock, length=120), partial(sides.generate, length=120, samples=64)
+    return {
+        f"negatives_{model}": Workload(model, 40, sides.negatives, partial(stock, prefixes=4, samples=16, top_k=0)),
+        f"generate_{model}": Workload(model, 40, many, partial(stock, prefixes=1, samples=64, top_k=10)),
+    }
+
+
+def _pair(side: Callable[..., Work], name: str, ours: object, baseline: object) -> tuple[Any, Any]:
+    return partial(side, **{name: ours}), partial(side, **{name: baseline})
+
+
+_WORDS = partial(sides.generate, length=5, words="weather", samples=10)
+_UNSTEERED = partial(sides.stock, prefixes=1, length=5, samples=10, top_k=10)
+WORKLOADS = {
+    **_sampling("distilgpt2"),
+    **_sampling("smol"),
+    "pplm_words": Workload("gpt2", 50, _WORDS, _UNSTEERED, True),
+    "pplm_head": Workload("gpt2", 50, sides.with_head, _UNSTEERED, True),
+    "pplm_10_against_1": Workload("gpt2", 20, _WORDS, sides.one_at_a_time, True),
+    "light_step": Workload("distilgpt2", 40, *_pair(training_sides.light_step, "is_stock", False, True)),
+    "planned": Workload("distilgpt2", 80, *_pair(sides.planned, "has_plan", True, False), True),
+    "encoder_epoch": Workload("distilgpt2", 256, *_pair(training_sides.encoder_epoch, "is_cached", True, False)),
+    "candidates_10x": Workload("distilgpt2", 4, *_pair(sides.resample, "candidates", 640, 64), True),
+    "prompts_10x": Workload("distilgpt2", 4, *_pair(partial(sides.generate, length=4), "prompts", 640, 64), True),
+    "documents_10x": Workload("distilgpt2", 4, *_pair(sides.score, "documents", 640, 64), True),
+    "iterations_10x": Workload("distilgpt2", 2, *_pair(_WORDS, "pplm", Pplm(num_iterations=30), Pplm()), True),
+}
+
+
+class Flops(TorchDispatchMode):
+    """Counts the arithmetic of matrix products. torch's own counter does not know the packed ones."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        if name in ("mm", "bmm", "_linear_pointwise", "qlinear_pointwise", "addmm", "baddbmm"):
+            self.total += 2 * result.numel() * args[name in ("addmm", "baddbmm")].shape[-1]
+        return result
+
+
+def _seconds(work: Callable[[], object], device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    counted = work()
+    wait()
+    return counted if isinstance(counted, float) else time.perf_counter() - start
+
+
+def matrix_peak(bench: Bench) -> float:
+    """FLOP/s of the best of several large square products."""
+    size = 2048 if bench.device == "cpu" else 8192
+    a, out = torch.randn(2, size, size, device=bench.device, dtype=bench.dtype)
+    return 2 * size**3 / min(_seconds(lambda: torch.mm(a, a, out=out), bench.device) for _ in range(6))
+
+
+def _serve(side: Callable[[Bench], Work], bench: Bench, size: int, pipe: Connection) -> None:
+    for name in ("lightning.pytorch", "lightning.fabric", "transformers", "steerlet"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    work = side(bench)
+    work(size if bench.compile else 2)
+    pipe.send("ready")
+    while pipe.recv() == "time":
+        seconds = _seconds(partial(work, size), bench.device)
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        pipe.send((seconds, host if bench.device == "cpu" else torch.cuda.max_memory_allocated() / 2**20))
+    with Flops() as flops:
+        work(size)
+    pipe.send((flops.total, matrix_peak(bench)))
+
+
+def measure(workload: Workload, bench: Bench, repeats: int) -> list[str]:
+    context, pipes, processes = multiprocessing.get_context("forkserver"), [], []
+    context.set_forkserver_preload(["training_sides"])
+    for side in (workload.ours, workload.baseline):
+        pipe, far_end = context.Pipe()
+        processes.append(context.Process(target=_serve, args=(side, bench, workload.size, far_end), daemon=True))
+        processes[-1].start()
+        far_end.close()
+        pipe.recv()
+        pipes.append(pipe)
+
+    def ask(pipe: Connection, what: str) -> tuple[float, float]:
+        pipe.send(what)
+        return pipe.recv()
+
+    pairs = [[ask(pipe, "time") for pipe in pipes] for _ in range(repeats)]
+    flops, peak = ask(pipes[0], "count")
+    for process in processes:
+        process.kill()
+        process.join()
+    ours, theirs = (statistics.median(seconds for seconds, _ in side) for side in zip(*pairs, strict=True))
+    ratios = sorted(a / b if workload.is_cost else b / a for (a, _), (b, _) in pairs)
+    ratio = f"{statistics.median(ratios):.2f}× {'the time' if workload.is_cost else 'as fast'}"
+    memory = " / ".join(f"{most:,.0f}" for _, most in pairs[-1])
+    share = f"{flops / ours / peak:.0%} of {peak / 1e9:,.0f}"
+    return [f"{ours:.3g}", f"{theirs:.3g}", f"{ratio} ({ratios[0]:.2f}–{ratios[-1]:.2f})", memory, share]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"By default all of: {', '.join(WORKLOADS)}.")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--from_config", action="store_true", help="Build the models, with random weights.")
+    parser.add_argument("--precision", choices=("fp32", "bf16", "int8"), help="Of our side's LM.")
+    parser.add_argument("--compile", action="store_true", help="Compile our side's steps.")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    if args.repeats < 1 or not set(args.workloads) <= set(WORKLOADS):
+        parser.error(f"give one repeat or more, and workloads among {', '.join(WORKLOADS)}")
+    chosen = {name: WORKLOADS[name] for name in args.workloads or WORKLOADS}
+    columns = ["Workload", "Ours, s", "Baseline, s", "Ratio (range)", "Peak MiB, ours / baseline", "Peak GFLOP/s"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    with tempfile.TemporaryDirectory() as root:
+        os.environ.update(STEERLET_CACHE=f"{root}/cache", HF_HUB_DISABLE_PROGRESS_BARS="1")
+        needed = {workload.model for workload in chosen.values()}
+        names = {name: stand_ins.build(name, Path(root)) for name in needed} if args.from_config else stand_ins.NAMES
+        for name, workload in chosen.items():
+            folder = Path(tempfile.mkdtemp(dir=root))
+            bench = Bench(names[workload.model], args.device, folder, args.precision, args.compile)
+            print(f"| {' | '.join([name, *measure(workload, bench, args.repeats)])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
