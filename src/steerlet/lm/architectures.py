@@ -38,6 +38,8 @@ class Architecture:
             # GPT-2's logits lie near −100, where bf16 has steps of half a nat. A shift of all of them changes nothing.
             table = (table.float() - table.mean(0, dtype=torch.float32)).to(table.dtype)
         self.head = linear(table, None)
+        #: Reads contexts, where that takes other arithmetic than writing does.
+        self.for_contexts = self
 
     def step(self, function: Step) -> Step:
         return _compiled(function) if self.is_compiled else function

@@ -160,8 +160,10 @@ class FrozenLM:
             linear = Int8Linear if self.is_int8 else partial(FrozenLinear, packs=not self.is_compiled)
             network = self._architecture(self.model, linear, self.is_compiled)
             if self.is_int8:
+                network.for_contexts = self._architecture(self.model, partial(FrozenLinear, packs=False), False)
+                first, *rest = self._probe(FITTING_TEXT)
                 with self.running():
-                    network.head(TunedPrefill(network, [self._probe(FITTING_TEXT)], self.device, None).states)
+                    TunedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
             return network
 
     @cached_property

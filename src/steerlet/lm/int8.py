@@ -3,6 +3,7 @@
 Weights are rounded for each output, and inputs for each row, so a sample still does not depend on its batch. A few of
 an LM's input features dwarf the rest. So each is centred, and half of its spread is moved into the weights (as in
 SmoothQuant, arXiv 2211.10438), by the statistics of the first input, which the builder supplies. Gradients stay fp32.
+So do contexts: a text's first position has activations that 8 bits cannot hold, and all later ones attend to it.
 """
 
 import torch
@@ -25,7 +26,7 @@ class Int8Linear(FrozenLinear):
         self.rounded: Tensor | None = None
 
     def _fit(self, x: Tensor) -> None:
-        x = x.flatten(0, -2)[1:]  # A text's first position is unlike all others.
+        x = x.flatten(0, -2)
         spread = x.std(0)
         self.gain = (self.plain.std(0).clamp(min=_TINY) / (spread + 0.1 * spread.mean() + _TINY)).sqrt()
         self.shift, weight = -x.mean(0) * self.gain, self.plain / self.gain

@@ -46,7 +46,8 @@ class RowCache:
     """It starts with all of each context but its last token. Slots before `end` are filled, and `end` is the next."""
 
     def __init__(self, prefill: TunedPrefill, copies: int, new_tokens: int) -> None:
-        self.network, self.kv_heads = prefill.network, prefill.keys[0].shape[1]
+        self.network, self.later_network = prefill.network.for_contexts, prefill.network
+        self.kv_heads = prefill.keys[0].shape[1]
         self.lengths = prefill.lengths.repeat_interleave(copies) - 1
         self.end, self.most_padding = prefill.longest - 1, prefill.longest - prefill.shortest
         slots = torch.arange(self.end + new_tokens + 1, device=self.lengths.device)
@@ -75,6 +76,7 @@ class RowCache:
         """Keep the token that was last read."""
         self.end, self.slot, self.lengths = self.end + 1, self.slot + 1, self.lengths + 1
         self.mask.index_fill_(2, self.slot, 0)
+        self.network = self.later_network
 
     def _span(self) -> int | None:
         return None if self.network.is_compiled else self.end + 1

@@ -36,7 +36,7 @@ class TunedPrefill:
         self.values: list[Tensor] = []
         tokens = torch.tensor([[token for context in contexts for token in context]], device=device)
         embedded = shifted(network.embedding(tokens), None if added is None else self._packed(added))
-        states = self.states = network(embedded, self.real[None] % self.longest, self._attend)
+        states = network.for_contexts(embedded, self.real[None] % self.longest, self._attend)
         self.state_sums = self._padded(states).float().sum(1)
         last = self.lengths.cumsum(0) - 1
         self.last_state, self.last_embedded = states[0, last], embedded[0, last]
