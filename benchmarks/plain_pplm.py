@@ -1,6 +1,6 @@
 """PPLM as its description reads: one sample at a time, on stock `transformers`, with nothing shared or packed.
 
-It is the slow side of `steering.py`, and what the tests hold the batched version to.
+It is a slow side in `speed.py`, and what the tests hold the batched version to.
 """
 
 import inspect

@@ -13,7 +13,13 @@ from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
 from steerlet.lm.tokens import Ids, Tokens
-from steerlet.models.backbones import fresh_encoder, pretrained_backbone, save_activations, set_dropout
+from steerlet.models.backbones import (
+    fresh_encoder,
+    pretrained_backbone,
+    save_activations,
+    set_dropout,
+    standardise_states,
+)
 from steerlet.models.energy import Energy, EnergySpec
 from steerlet.models.nce import nce_loss, nce_metrics
 from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
@@ -82,6 +88,7 @@ class ResidualEnergy(FrozenLmModule):
             save_activations(backbone, name)
         self.default_lr = 2e-4 if is_fresh else 5e-5
         if network == "causal":
+            standardise_states(backbone, self.tokens)
             self.network = CausalEnergy(backbone, self.tokens, context_tokens, every_prefix)
         else:
             self.network = BidirectionalEnergy(backbone, self.tokens, context_tokens, encoder_tokens, every_prefix)

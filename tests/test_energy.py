@@ -10,6 +10,7 @@ import torch
 
 import steerlet
 from steerlet.lightning_modules.energy import ResidualEnergy
+from steerlet.lm.probe_texts import FITTING_TEXT
 from steerlet.lm.settings import Sampling
 from steerlet.models.nce import nce_loss, nce_metrics
 
@@ -58,6 +59,14 @@ def test_a_score_depends_on_its_own_text_up_to_eos_and_on_nothing_else(models, k
     torch.testing.assert_close(together, torch.tensor(alone), atol=1e-3, rtol=1e-4)
     assert together[0, 2].item() == pytest.approx(together[0, 3].item(), abs=1e-4)
     assert len({round(score, 3) for score in [*alone[0][:3], *alone[1][:2]]}) == 5
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_causal_energy_starts_from_features_of_unit_size(models, kind):
+    network = ResidualEnergy(models[kind], "causal").network.eval()
+    ids = network.tokens.context(network.tokens.encode([FITTING_TEXT])[0])[:96]
+    states = network.backbone(torch.tensor([ids])).last_hidden_state[0, 1:]
+    torch.testing.assert_close(states.square().mean(0), torch.ones(32), atol=0.01, rtol=0)
 
 
 def test_ids_are_mapped_where_tokens_are_shared_and_go_through_text_elsewhere(models):

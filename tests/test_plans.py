@@ -1,5 +1,7 @@
 """Time Control's decoders: training, planned generation, infilling, and their experiments."""
 
+import itertools
+
 import pytest
 import tiny
 import torch
@@ -15,8 +17,9 @@ from steerlet.evaluation.infilling import overlap
 from steerlet.evaluation.structure import Structure
 from steerlet.generation.generate import Writer
 from steerlet.generation.planning.branches import NEVER, PlannedBranches
+from steerlet.generation.planning.pace import Pace
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.conditioning import Plans
+from steerlet.models.conditioning import Cursor, Plans
 
 FIRST, LAST = "The mayor praised the bridge.", "A farmer denied two schools."
 
@@ -71,7 +74,7 @@ def test_generation_gives_each_position_what_training_does(cli, flags, models, t
     for loaded.lm in (loaded.lm, FrozenLM(loaded.lm.model, loaded.lm.tokens, "general", tuned=False)):  # noqa: B020
         plans, opening = Plans(batch["latents"], batch["counts"]), inputs[0, 1:4].tolist()
         with loaded.lm.running():
-            branches, found = PlannedBranches(loaded, loaded.lm.prefill, [opening], plans, [NEVER], 90, False), []
+            branches, found = PlannedBranches(loaded, loaded.lm.prefill, [opening], plans, [NEVER], 90, None), []
             for token in inputs[0, 4:]:
                 found.append(branches.logits()[0])
                 branches.step(token[None])
@@ -130,6 +133,17 @@ def test_given_sentences_are_kept_and_pin_the_plan(cli, decoder, plan):
     assert sentences(steerlet.generate("The mayor praised", plan=plan, greedy=True)[0])[0].startswith(
         "The mayor praised "
     )
+
+
+def test_a_forced_plan_waits_for_short_sentences_and_skips_no_latent_after_a_long_one():
+    """Four latents over 40 tokens, after one given sentence."""
+    pace, ends = Pace([1, 1], [4, 4], 40, 4.0, torch.device("cpu")), [range(4, 41, 4), [30, 33, 36, 39]]
+    counts = torch.tensor([[1 + sum(end <= written for end in own) for own in ends] for written in range(41)])
+    for before, now in itertools.pairwise(counts):
+        pace.step(before, now)
+    found = pace(Cursor(torch.arange(10).expand(2, -1), None)).sentence.tolist()
+    assert found[0] == [0, 1, 1, 2, 2, 2, 3, 3, 4, 4]
+    assert found[1][:5] == [0, 1, 2, 3, 4]
 
 
 def test_forced_text_runs_past_the_context_and_no_sample_depends_on_its_neighbours(plan):

@@ -1,4 +1,4 @@
-"""The texts by which a lower precision is fitted and judged. Both are model-written."""
+"""Texts on which a model's statistics are taken, and on which a lower precision is judged. Both are model-written."""
 
 FITTING_TEXT = (
     'The council met on Tuesday, and voted 7-2 to repair the old bridge. "We can\'t wait any longer," said the mayor, '

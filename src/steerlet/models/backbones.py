@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.loading import portable_name, pretrained, pretrained_weights
+from steerlet.lm.probe_texts import FITTING_TEXT
 from steerlet.lm.tokens import Tokens
 
 
@@ -60,6 +61,30 @@ def fuse_activations(model: Any) -> Any:
             if type(child).__name__ == "NewGELUActivation":
                 setattr(parent, name, torch.nn.GELU(approximate="tanh"))
     return model
+
+
+def standardise_states(backbone: Any, tokens: Tokens) -> None:
+    """Change the last norm so that each feature of the top layer has unit spread, over a short English text.
+
+    A few of a causal LM's features are hundreds of times the rest. A new head on them learns next to nothing in a
+    short run. A model whose last norm is of no known kind is left as it is.
+    """
+    named = (getattr(backbone, name, None) for name in ("ln_f", "norm", "final_layer_norm"))
+    norm: Any = next(
+        (one for one in named if isinstance(one, torch.nn.LayerNorm) or hasattr(one, "variance_epsilon")), None
+    )
+    if norm is None:
+        return
+    ids = tokens.context(tokens.encode([FITTING_TEXT])[0])[: context_limit(backbone.config)]
+    with torch.no_grad():
+        states = backbone.eval()(input_ids=torch.tensor([ids]), use_cache=False).last_hidden_state[0, 1:]
+        has_bias = getattr(norm, "bias", None) is not None
+        spread = (states - has_bias * states.mean(0)).square().mean(0).sqrt()
+        spread = spread.clamp(min=0.1 * spread.median())
+        norm.weight /= spread
+        if has_bias:
+            norm.bias.sub_(states.mean(0)).div_(spread)
+    backbone.train()
 
 
 def with_lora(model: Any, rank: int, new_tokens: list[int]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from steerlet.generation.planning.pace import Pace
 from steerlet.lm.paths import Trunk
 from steerlet.lm.tokens import Ids
 from steerlet.models.conditioning import Cursor, Plans
@@ -27,9 +28,10 @@ class PlannedBranches:
         plans: Plans,
         stops: list[int],
         new_tokens: int,
-        bans_eos: bool,
+        pace: Pace | None,
     ) -> None:
-        self.decoder, self.start, self.plans, self.bans_eos = decoder, start, plans, bans_eos
+        """With a `pace` the length is forced, and EOS is banned."""
+        self.decoder, self.start, self.plans, self.pace = decoder, start, plans, pace
         self.stops = torch.tensor(stops, device=decoder.lm.device) if min(stops) < NEVER else None
         self.edges = torch.tensor(decoder.marks.edges, device=decoder.lm.device)
         self.endings = torch.tensor(decoder.lm.stops, dtype=torch.long, device=decoder.lm.device)
@@ -37,6 +39,9 @@ class PlannedBranches:
         self.since: list[Tensor] = []  # What was written after `texts`
         self.remaining = new_tokens
         self._read()
+
+    def _added(self, tokens: Tensor, places: Cursor) -> Tensor | None:
+        return self.decoder.conditioning(tokens, self.pace(places) if self.pace else places, self.plans)
 
     def _read(self) -> None:
         decoder, limit, device = self.decoder, self.decoder.spec.max_tokens, self.decoder.lm.device
@@ -59,7 +64,7 @@ class PlannedBranches:
         tokens = pad_sequence([torch.tensor(ids) for ids in contexts], True).to(device)
         shown = Cursor(places.sentence.gather(1, window), places.section.gather(1, window))
         self.room = limit - longest
-        trunk = self.start(contexts, decoder.conditioning(tokens, shown, self.plans))
+        trunk = self.start(contexts, self._added(tokens, shown))
         self.inner = trunk.branch(1, min(self.remaining, self.room + 1))
 
     def logits(self) -> Tensor:
@@ -68,7 +73,7 @@ class PlannedBranches:
         is_between = torch.isin(self.last, self.edges)
         logits[:, tags] = logits[:, tags].masked_fill(~is_between[:, None], -torch.inf)
         logits[:, self.decoder.marks.boundary].masked_fill_(is_between | torch.isin(self.last, tags), -torch.inf)
-        if self.bans_eos:
+        if self.pace:
             logits.index_fill_(1, self.endings, -torch.inf)
         if self.stops is not None:
             # A row that has reached the given ending may still open that ending's section. All else ends it.
@@ -82,15 +87,19 @@ class PlannedBranches:
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         self.since.append(tokens)
         self.remaining, self.room = self.remaining - 1, self.room - 1
+        places = self.decoder.conditioning.locate(tokens[:, None], self.cursor)
+        if self.pace:
+            self.pace.step(self.cursor.sentence, places.sentence[:, 0])
         if self.room < 0:
             return self._read()
-        places = self.decoder.conditioning.locate(tokens[:, None], self.cursor)
         self.cursor, self.last = Cursor(places.sentence[:, 0], places.section[:, 0]), tokens
-        given = self.decoder.conditioning(tokens[:, None], places, self.plans)
+        given = self._added(tokens[:, None], places)
         self.inner.step(tokens, None if given is None else given[:, 0])
 
     def select(self, rows: Tensor) -> None:
         self.inner.select(rows)
+        if self.pace:
+            self.pace.select(rows)
         self.plans = Plans(self.plans.latents[rows], self.plans.counts[rows])
         self.cursor = Cursor(self.cursor.sentence[rows], self.cursor.section[rows])
         self.stops = None if self.stops is None else self.stops[rows]

@@ -13,6 +13,7 @@ from steerlet.data.outline import Outline
 from steerlet.errors import UserError
 from steerlet.generation.options import Options
 from steerlet.generation.planning.branches import NEVER, PlannedBranches
+from steerlet.generation.planning.pace import LATENTS_PER_SENTENCE, Pace
 from steerlet.generation.prompts import Prompt
 from steerlet.keys import Key, normals, permutation, uniforms
 from steerlet.lm.paths import Branches, Trunk
@@ -123,7 +124,7 @@ class Planner:
         o, decoder, given = self.options, self.decoder, len(brief.opening) + len(brief.closing)
         count = brief.count
         if count is None and o.force_length:
-            count = given + max(round(new_tokens / decoder.spec.sentence_tokens), 1)
+            count = given + max(round(LATENTS_PER_SENTENCE * new_tokens / decoder.spec.sentence_tokens), 1)
         elif count is None:
             count = max(decoder.dynamics.length(uniforms((*key, "length"), 1)[0]), given + 1)
         if not decoder.encoder:
@@ -187,4 +188,9 @@ class _PlannedTrunk:
         plans = Plans.of(paths, [NEVER if is_forced else len(path) for path in paths], decoder.lm.device)
         stops = [planner.stop(brief, len(path)) for (brief, _), path in zip(self.rows, paths, strict=True)]
         texts = [brief.ids for brief, _ in self.rows]
-        return PlannedBranches(decoder, planner.start, texts, plans, stops, new_tokens, is_forced)
+        pace = None
+        if is_forced:
+            given = [ids.count(decoder.marks.boundary) for ids in texts]
+            planned = [len(path) - count for path, count in zip(paths, given, strict=True)]
+            pace = Pace(given, planned, new_tokens, decoder.spec.sentence_tokens, decoder.lm.device)
+        return PlannedBranches(decoder, planner.start, texts, plans, stops, new_tokens, pace)
