@@ -21,9 +21,18 @@ from steerlet.models.backbones import (
     standardise_states,
 )
 from steerlet.models.energy import Energy, EnergySpec
+from steerlet.models.guides import load_as
 from steerlet.models.nce import nce_loss, nce_metrics
 from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.models.windows import SEPARATOR
+from steerlet.storage import is_export
+
+
+def _earlier_energy(name: str, trust_remote_code: bool) -> Any:
+    energy = load_as(name, Energy, device="cpu", trust_remote_code=trust_remote_code)
+    if not isinstance(energy.network, BidirectionalEnergy):
+        raise UserError(f"{name} is a {energy.spec.network} energy. Only a bidirectional one can be started from.")
+    return energy
 
 
 class ResidualEnergy(FrozenLmModule):
@@ -48,6 +57,7 @@ class ResidualEnergy(FrozenLmModule):
             lm: The frozen causal LM: a Hugging Face id or a folder.
             network: An encoder, a copy of the LM, or a small head on the frozen LM's own states.
             encoder: The bidirectional network: any Hugging Face encoder. With `pretrained` off, a config will do.
+                Or the run of another bidirectional energy, to start from it.
             pretrained: Start the encoder from its weights. Otherwise it is built from its config.
             encoder_config: Changes to that config, such as {num_hidden_layers: 4}.
             context_tokens: How much of the prefix's end a transformer network reads; null is all of it. The LM and the
@@ -74,7 +84,13 @@ class ResidualEnergy(FrozenLmModule):
             return
         is_fresh = network == "bidirectional" and not pretrained
         name = self.lm.name if network == "causal" else portable_name(encoder)
-        if is_fresh:
+        start = (
+            _earlier_energy(name, trust_remote_code) if network != "causal" and pretrained and is_export(name) else None
+        )
+        if start:
+            backbone, encoder_tokens = start.network.backbone.train(), start.network.input.target
+            backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
+        elif is_fresh:
             backbone, encoder_tokens = fresh_encoder(name, encoder_config or {}, self.tokens, trust_remote_code)
         else:
             backbone, encoder_tokens = (
@@ -92,6 +108,8 @@ class ResidualEnergy(FrozenLmModule):
             self.network = CausalEnergy(backbone, self.tokens, context_tokens, every_prefix)
         else:
             self.network = BidirectionalEnergy(backbone, self.tokens, context_tokens, encoder_tokens, every_prefix)
+            if start:
+                self.network.score_like(start.network, start.spec.continuation_tokens)
 
     def set_task(
         self, prefix_tokens: int, continuation_tokens: int, negatives: Sampling, is_conditional: bool = False

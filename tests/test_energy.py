@@ -114,6 +114,17 @@ def test_saved_equals_loaded(models, kind, tmp_path):
     assert loaded.tokens.fingerprint == energy.tokens.fingerprint
 
 
+def test_an_energy_of_prefixes_starts_from_a_whole_ones_scores(models, trained, tmp_path):
+    earlier, texts = steerlet.load(trained, device="cpu"), [[list(range(n, n + 6)) for n in (40, 90, 200)]]
+    network = ResidualEnergy(models["gpt2"], encoder=str(trained), every_prefix=True).network.eval()
+    expected = earlier.network([[5, 6]], texts)
+    assert expected.abs().max() > 0.01
+    torch.testing.assert_close(network([[5, 6]], texts), expected * 7 / 6)  # The closing mark is summed too.
+    build(models, "causal").save(tmp_path, {"data": "made up", "best_step": 0})
+    with pytest.raises(steerlet.UserError, match="Only a bidirectional"):
+        ResidualEnergy(models["gpt2"], encoder=str(tmp_path))
+
+
 def test_a_light_energy_refuses_an_lm_that_has_changed(models, tmp_path):
     lm = shutil.copytree(models["gpt2"], tmp_path / "lm")
     build({"gpt2": str(lm)}, "light").save(tmp_path / "export", {"data": "made up", "best_step": 0})

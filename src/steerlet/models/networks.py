@@ -50,6 +50,11 @@ class TransformerEnergy(nn.Module):
         """For each continuation, the backbone's ids that are only read, and those that are pooled as well."""
         raise NotImplementedError
 
+    def score_like(self, other: "TransformerEnergy", tokens: int) -> None:
+        """Take its projection, scaled so that continuations of so many tokens keep their scores."""
+        own, theirs = (self._GAIN_PER_TOKEN * tokens if one.sums else self._GAIN for one in (self, other))
+        self.projection.load_state_dict({name: p * theirs / own for name, p in other.projection.state_dict().items()})
+
     def seen(self, prefix: Ids) -> Ids:
         return prefix if self.context_tokens is None else prefix[max(len(prefix) - self.context_tokens, 0) :]
 
