@@ -31,6 +31,18 @@ def test_a_source_given_as_in_training_is_told_how_to_give_it(cli, corpus):
     assert "with no flag" in cli("inspect", "--data.source", corpus, code=2).err
 
 
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        (["generate", "The soup"], "with --prompt"),
+        (["generate", "--promt=A"], "mean --prompt?"),
+        (["evaluate", "run", "--resample", "blocks"], "--block_tokens"),
+    ],
+)
+def test_a_slip_is_pointed_to_its_flag(cli, args, told):
+    assert told in cli(*args, code=2).err
+
+
 def test_print_config_shows_every_group(cli):
     printed = cli("train", "--config", "smoke", "--print_config").out
     assert {"model", "data", "negatives", "checkpoint", "wandb", "trainer"} <= set(

@@ -182,7 +182,12 @@ def test_a_sheet_is_blind_balanced_and_tallied(cli, sheet):
     assert "already exists" in cli("sheet", "ours.jsonl", "theirs.jsonl", code=2).err
 
 
-def test_a_sheet_that_cannot_be_counted_says_why(cli, sheet):
+def test_a_sheet_that_cannot_be_counted_says_why(cli, sheet, tmp_path):
+    assert "does not exist" in cli("tally", "sheet.csv", "--key=lost.json", code=2).err
+    assert "is a key" in cli("tally", "sheet.key.json", code=2).err
+    (tmp_path / "prompts.txt").write_text("".join(f"={n}+1\n" for n in range(14)))
+    assert "no samples" in cli("sheet", "ours.jsonl", "prompts.txt", "--out=2.csv", code=2).err
+    assert "14 of 14 pairs" in cli("sheet", "ours.jsonl", "ours.jsonl", "--out=2.csv").err
     assert "no preference yet" in cli("tally", "sheet.csv", code=2).err
     for rows, told in [([{**sheet[0], "choice": "left"}], "'left'"), ([{**sheet[0], "choice": "A"}] * 2, "twice")]:
         save(rows)

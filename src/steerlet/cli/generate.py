@@ -59,3 +59,5 @@ def command(args: list[str]) -> None:
             else:
                 text = getattr(output, "document", None) or getattr(output, "prompt", "") + output.text
                 print(("\n---\n" if number else "") + printable(output.text if flags.chat else text), flush=True)
+        if flags.out:
+            notice(f"The samples are in {flags.out}.")

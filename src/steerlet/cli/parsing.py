@@ -27,12 +27,17 @@ class Parser(ArgumentParser):
     def _suggestions(self, message: str) -> Iterator[str]:
         known = list(self._option_string_actions)
         if "nrecognized" in message:
+            if "--" not in message and "--prompt" in known:
+                yield " Give a text with --prompt."
             for flag in (word.partition("=")[0] for word in message.split() if word.startswith("--")):
                 if flag == "--data.source":
                     yield " Give the source by itself, with no flag."
                     continue
+                if flag == "--resample" and "--block_tokens" in known:
+                    yield " To measure resampling in blocks, give --block_tokens."
+                    continue
                 close = [name for name in known if name.endswith(f".{flag.lstrip('-').rpartition('.')[2]}")]
-                for name in (close or difflib.get_close_matches(flag, known))[:1]:
+                for name in (close or difflib.get_close_matches(flag, known, cutoff=0.75))[:1]:
                     yield f" Did you mean {name}?"
 
 

@@ -31,6 +31,8 @@ def deliver(report: Any, flags: Namespace, path: Path) -> None:
     """The tables come first, so that they are not lost if the file cannot be written."""
     if flags.json:
         print("\n".join(map(json.dumps, report.rows)))
+    else:
+        print(printable("; ".join(f"{name}: {fact}" for name, fact in report.facts.items())), end="\n\n")
     for table in (table for table in report.tables if not table.is_detail and not flags.json):
         shown = Table(*(Column(name, no_wrap=True) for name in table.columns), box=box.SIMPLE)
         for row in table.rows:

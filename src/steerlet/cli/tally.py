@@ -20,6 +20,6 @@ def command(args: list[str]) -> None:
     (first, second), (low, high), (won, lost) = found["systems"], found["rate_interval"], found["wins"]
     told = (
         f"{first} beat {second} in {won} of {won + lost} pairs: {found['rate']:.1%} ({low:.1%}–{high:.1%}), "
-        f"p = {found['p_value']:.3g} (sign test). Left out: {found['ties']} ties, {found['unanswered']} unanswered."
+        f"p = {found['p_value']:.3g} (sign test). Left out: {found['ties']} tied, {found['unanswered']} unanswered."
     )
     print(json.dumps(found) if flags.json else printable(told))

@@ -41,6 +41,8 @@ def read_prompts(path: Path) -> list[str]:
                 tally["blank lines skipped"] += 1
     if not prompts:
         raise DataError(f"{path} holds no prompts. Write one on each line.")
+    if spaced := sum(prompt.endswith(" ") for prompt in prompts):
+        tally["prompts end in a space, which is kept, though an LM seldom continues one well"] = spaced
     if tally:
         notice(f"{path}: {describe(tally)}.")
     return prompts

@@ -25,6 +25,8 @@ from steerlet.lm.settings import Sampling
 from steerlet.models.energy import Energy
 from steerlet.models.residual_lm import ResidualLM
 
+_LEAST_DOCUMENTS = 20
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -140,7 +142,7 @@ class _Evaluation:
             if too_few(scores):
                 warnings.append(
                     f"For {entry.name}, {n} samples are too few to estimate log Z, so both of the paper's estimates "
-                    "flatter the model. Publish the bound."
+                    "flatter the model. Publish the bound of the sampler that you use."
                 )
 
     def _against_n(self, windows: list[Window]) -> Plot:
@@ -186,7 +188,10 @@ class _Evaluation:
         parts += energy_analyses.repetition(self.pools, analysed, p.candidates) if analysed else []
         if closely and p.block_tokens:
             parts.append(energy_analyses.diversity(self.pools, closely, p.candidates, p.block_tokens))
-        spread = f"{len(windows)}, from {len({window.document for window in windows})} {p.split} documents"
+        documents = len({window.document for window in windows})
+        if documents < _LEAST_DOCUMENTS:
+            warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are too narrow. Raise --prefixes.")
+        spread = f"{len(windows)}, from {documents} {p.split} documents"
         facts = {
             "Corpus": source.name,
             "Prefixes": spread,

@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from steerlet.console import notice
 from steerlet.data.corpus import Corpus
 from steerlet.data.documents import Document, Tally
 from steerlet.data.settings import ReadSettings
@@ -42,6 +43,11 @@ def write_sheet(first: Path, second: Path, sheet: Path, seed: int) -> int:
     prompts, others = ([row.text for row in _rows(path, text_column="prompt")] for path in (first, second))
     if prompts != others or not prompts:
         raise DataError(f"{first} and {second} must hold the same prompts in the same order.")
+    for path, own in zip((first, second), texts, strict=True):
+        if own == prompts:
+            raise DataError(f"{path} holds prompts and no samples. Give what `steerlet generate --out` wrote.")
+    if same := sum(a == b for a, b in zip(*texts, strict=True)):
+        notice(f"The two sides are the same text in {same:,} of {len(prompts):,} pairs.")
     swapped = permutation((seed, "sides"), len(prompts)) % 2
     out, key = io.StringIO(), {}
     writer = csv.writer(out)
@@ -63,11 +69,14 @@ def sign_test(wins: int, trials: int) -> float:
 
 def read_sheet(sheet: Path, key: Path, encoding: str = "utf-8") -> dict[str, Any]:
     """The first system's share of the pairs in which one was preferred, with Wilson's 95% interval."""
+    if sheet.name.endswith(".key.json"):
+        raise UserError(f"{sheet} is a key. Give the filled-in sheet, and its key with --key.")
     try:
         stored = json.loads(key.read_bytes())
         systems, sides = list(stored["systems"]), dict(stored["shown_as_a"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        raise UserError(f"{key} is no key to a sheet. Name the one that was written with it, with --key.") from None
+        problem = "is no key to a sheet" if key.exists() else "does not exist"
+        raise UserError(f"{key} {problem}. Name the key that was written with the sheet, with --key.") from None
     wins, ties, seen = [0, 0], 0, set()
     for row in _rows(sheet, encoding, text_column="id", label_column="choice"):
         name, answer = row.text.strip(), (row.label or "").casefold()

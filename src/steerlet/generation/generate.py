@@ -168,11 +168,15 @@ class Writer:
         if any(one.scorer.kind == "coherence" for one in self.guides.scorers) and "coherence" not in winner.scores:
             self._tell("No candidate had three sentences, so coherence could not choose. Raise --max_new_tokens.")
         if self.planner and not winner.ended and not self.options.force_length:
-            self._tell("A document ran out of tokens before its end. Raise --max_new_tokens.")
+            self._tell(
+                "A document ran out of tokens before its end. Raise --max_new_tokens, or train its decoder more."
+            )
         found = (winner.ids, winner.scores, winner.ended)
         if not (self.planner and isinstance(prompt, Brief)):
             return Sample(prompt.text, self.guides.lm.tokens.decode(winner.ids, prompt.ids), *found)
         whole, text = self.planner.document(prompt, winner.ids, winner.ended)
+        if prompt.count and winner.ended and abs(len(whole) - prompt.count) > prompt.count / 4:
+            self._tell("A document ended far from the asked number of sentences. Its decoder needs more training.")
         sections = [Section(name=name, sentences=[whole.sentences[i] for i in span]) for name, span in whole.spans()]
         return PlannedSample(prompt.text, text, *found, whole.shown(self.planner.decoder.spec.unit), sections)
 

@@ -21,6 +21,7 @@ from steerlet.models.encoder import Encoder
 from steerlet.models.energy import Energy
 from steerlet.models.guides import Guide, load_as
 from steerlet.models.residual_lm import ResidualLM
+from steerlet.storage import is_export
 
 Name = str | os.PathLike[str]
 # "DIR:LABEL[:WEIGHT]", or (guide, label) or (guide, label, weight)
@@ -97,6 +98,8 @@ def _target(choice: AttributeChoice, loading: dict[str, Any]) -> Target:
             rest, weight = text, 1.0
         name, colon, label = rest.rpartition(":")
         parts = (name, label, weight) if colon and not Path(rest).exists() else (rest, "")
+    if parts[1] and is_export(parts[1]) and not is_export(parts[0]):
+        raise UserError(f"the head's folder comes first, and then its label: {parts[1]}:{parts[0]}")
     if not parts[1] and isinstance(parts[0], str) and "/" not in parts[0] and not Path(parts[0]).exists():
         raise UserError(f"{parts[0]} does not exist. Give a head's folder and its label, as in runs/mood:positive.")
     attribute = load_as(parts[0], Attribute, **loading)

@@ -31,7 +31,7 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         if results[splits[-1]]["rows"] < _FEW_ROWS:
             print("With so few rows, these figures are mostly noise.")
     if confusion := results.get("confusion"):
-        table = Table(*(Column(Text(printable(name))) for name in confusion[0]), box=box.SIMPLE)
+        table = Table(*(Column(Text(printable(name))) for name in confusion[0]), title="Test", box=box.SIMPLE)
         for counts in confusion:
             table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
         console.print(table)
