@@ -17,6 +17,7 @@ from steerlet.generation.generate import Writer
 from steerlet.generation.loop import decode
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Precision, Sampling
+from steerlet.lm.variants import running_as
 from steerlet.models.attribute import Attribute, AttributeSpec
 from steerlet.models.bridge import Dynamics
 from steerlet.models.decoder import Decoder, DecoderSpec
@@ -41,7 +42,7 @@ class Bench:
     compile: bool = False
 
     def lm(self) -> FrozenLM:
-        lm = steerlet.load_lm(self.name, device=self.device).running_as(self.precision, self.compile)
+        lm = running_as(steerlet.load_lm(self.name, device=self.device), self.precision, self.compile)
         lm.stops = []
         return lm
 
@@ -121,7 +122,7 @@ def score(bench: Bench, documents: int) -> Work:
 def planned(bench: Bench, has_plan: bool) -> Work:
     own, sections = bench.lm(), ["first", "second"]
     marks = Marks.added_to(own.model, own.tokens.tokenizer, sections)
-    lm = FrozenLM(own.model, marks.tokens, own.name).running_as(bench.precision, bench.compile)
+    lm = running_as(FrozenLM(own.model, marks.tokens, own.name), bench.precision, bench.compile)
     if not has_plan:
         lm.stops = []
         return _writing([""], lm=lm, samples=16)

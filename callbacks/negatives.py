@@ -16,6 +16,7 @@ from steerlet.lm.reading import Reading, Recorder, read
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.tokens import Ids
 from steerlet.lm.tuned import TunedPrefill
+from steerlet.lm.variants import running_as
 
 Window = tuple[int, int]
 Cache = dict[Window, list[Ids]]
@@ -77,7 +78,7 @@ class Negatives(Callback):
     def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
         keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
-        sampler = lm.running_as(self.precision, self.compile)
+        sampler = running_as(lm, self.precision, self.compile)
         prefill = sampler.prefill([lm.tokens.context(prefix) for prefix in batch["prefixes"]])
         if not (reads and sampler is lm and isinstance(prefill, TunedPrefill)):
             return Drawn(decode(sampler, prefill, keys, new_tokens, self.sampling).tolist())

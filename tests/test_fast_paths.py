@@ -19,6 +19,7 @@ import steerlet
 from steerlet.generation import loop
 from steerlet.lm import architectures
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.variants import kl_between, running_as
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -38,7 +39,7 @@ def test_compiled_steps_are_whole_graphs_of_fixed_shapes_and_give_the_same_text(
     assert plain == compiled
     assert counter.frame_count == 1
     guides = {"words": WORDS, "pplm": steerlet.Pplm(stepsize=0.1, num_iterations=1, window_length=3)}
-    found = greedy_distributions(lm.running_as(None, compile=True), PROMPTS, 6, **guides)
+    found = greedy_distributions(running_as(lm, None, compile=True), PROMPTS, 6, **guides)
     torch.testing.assert_close(found, greedy_distributions(lm, PROMPTS, 6, **guides), atol=3e-4, rtol=0)
     assert counter.frame_count == 4  # PPLM's first pass, its way back, and its last pass
 
@@ -60,13 +61,13 @@ def test_the_way_back_through_any_activation_equals_autograd(models, kind, chang
 def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precision, caplog):
     lm = steerlet.load_lm(models[kind], device="cpu")
     with caplog.at_level(logging.WARNING):
-        low = lm.running_as(precision)
-    assert f"{low.kl_from(lm):.2g} nats" in caplog.text
-    assert 0 == lm.kl_from(lm) < low.kl_from(lm) < 0.02
+        low = running_as(lm, precision)
+    assert f"{kl_between(lm, low):.2g} nats" in caplog.text
+    assert 0 == kl_between(lm, lm) < kl_between(lm, low) < 0.02
     given = torch.tensor([[[9, 8, 7, 6]]])
     stock = lm.model(torch.tensor([[0, 5, 9, 8, 7]])).logits[0, 1:].log_softmax(-1).gather(1, given[0].T)[:, 0]
     torch.testing.assert_close(low.read([[0, 5]], given).log_probs[0, 0], stock, atol=0.4, rtol=0)
-    assert (lm.precision, low.precision, low.running_as("fp32")) == ("fp32", precision, lm)
+    assert (lm.precision, low.precision, running_as(low, "fp32")) == ("fp32", precision, lm)
     assert steerlet.generate("A", lm=lm, precision=precision, words=WORDS, max_new_tokens=3)[0].token_ids
     if precision == "int8":
         many, one = (steerlet.generate(PROMPTS, lm=low, max_new_tokens=4, batch_size=size) for size in (64, 1))
@@ -76,7 +77,7 @@ def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precisi
 def test_int8_and_compiling_are_refused_where_they_cannot_run(models):
     tokens = steerlet.load_lm(models["gpt2"]).tokens
     with pytest.raises(steerlet.UserError, match="neither"):
-        FrozenLM(tiny.causal_model("gpt_neox", 50), tokens, "neox").running_as("int8")
+        running_as(FrozenLM(tiny.causal_model("gpt_neox", 50), tokens, "neox"), "int8")
     with pytest.raises(steerlet.UserError, match="not compiled"):
         steerlet.generate("A", lm=models["gpt2"], precision="int8", compile=True)
 

@@ -16,6 +16,7 @@ from steerlet.generation.generate import Writer
 from steerlet.generation.prompts import checked
 from steerlet.generation.shifts import shaded
 from steerlet.lm.frozen import load_lm
+from steerlet.lm.variants import running_as
 
 _PLAIN = "plain"
 _PROMPTS_SHOWN = 4
@@ -66,9 +67,10 @@ def run_comparison(
     common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat")
     plain = {name: getattr(first.options, name) for name in common}
     plain["max_new_tokens"] = first.resampler.new_tokens
-    lm = load_lm(first.guides.plan.spec.lm, device=device) if first.guides.plan else first.guides.lm.usual
+    lm = load_lm(first.guides.plan.spec.lm, device=device) if first.guides.plan else first.guides.lm
+    lm = lm.origin or lm
     writers = {(_PLAIN, None): Writer(lm=lm, **plain), **writers}
-    hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device).running_as("fp32")
+    hits, fluency = _hits(target, judge, topic, device), running_as(load_lm(fluency_lm, device=device), "fp32")
     if any(fluency.fingerprint == writer.guides.lm.fingerprint for writer in writers.values()):
         raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
 

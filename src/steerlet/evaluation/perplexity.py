@@ -22,6 +22,7 @@ from steerlet.evaluation.source import Source
 from steerlet.generation.particles import effective_size
 from steerlet.lm.frozen import FrozenLM, load_lm
 from steerlet.lm.settings import Sampling
+from steerlet.lm.variants import running_as
 from steerlet.models.energy import Energy
 from steerlet.models.residual_lm import ResidualLM
 
@@ -91,7 +92,7 @@ class _Evaluation:
                     f"{guide.spec.lm} is no longer the model that was trained against. Give that with --lm."
                 )
             self.lms[wanted["weights"]] = lm
-        return self.lms[wanted["weights"]].running_as(self.protocol.precision)
+        return running_as(self.lms[wanted["weights"]], self.protocol.precision)
 
     def _scores(self, pools: Pools, windows: list[Window]) -> Tensor:
         rows = []
@@ -114,13 +115,13 @@ class _Evaluation:
                 "parameters": sum(p.numel() for p in weights.parameters()),
             }
             if isinstance(model, FrozenLM):
-                nats = _nats(model.running_as(self.protocol.precision), windows)
+                nats = _nats(running_as(model, self.protocol.precision), windows)
                 yield "headline", {**row, "kind": "LM", **_measured(windows, nats, first)}
                 continue
             lm = self._lm_of(model)
             base, row["over"] = _nats(lm, windows), lm.name
             if isinstance(model, ResidualLM):
-                nats = _nats(lm, windows, model.second.running_as(self.protocol.precision))
+                nats = _nats(lm, windows, running_as(model.second, self.protocol.precision))
                 yield "headline", {**row, "kind": "RALM", **_measured(windows, nats, base)}
                 continue
             pools, kind = Pools(lm, model, self.protocol.seed), f"{model.spec.network} energy"

@@ -16,6 +16,7 @@ from steerlet.generation.generate import generate
 from steerlet.generation.guides import Name, gather, split_weight, weighted_list
 from steerlet.generation.options import Options
 from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.variants import running_as
 from steerlet.models.attribute import Attribute
 
 _PROMPTS_SHOWN = 3
@@ -171,7 +172,7 @@ def evaluate_steering(
 
     model = gather(lm, **aims[0].guide, device=device).lm
     baselines = [load_lm(name, device=device) for name in fine_tuned]
-    bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device).running_as("fp32"), texts, protocol)
+    bench = _Bench(model, judge, running_as(load_lm(protocol.fluency_lm, device=device), "fp32"), texts, protocol)
     if bench.fluency.fingerprint == model.fingerprint:
         raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
     runs: Runs = {}

@@ -16,6 +16,7 @@ from steerlet.generation.steering.settings import Pplm
 from steerlet.generation.steering.steerer import Steerer
 from steerlet.keys import digest
 from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.variants import running_as
 
 # Under steering each row has caches of its own, so long texts get smaller batches.
 _STEERED_TOKENS_PER_ROW = 96
@@ -79,7 +80,7 @@ class Writer:
         o.check_with(pplm, given)
         candidates = o.pool(given)
         guides = gather(**named, can_rank=candidates > 1)
-        self.guides = guides = replace(guides, lm=guides.lm.running_as(o.precision, o.compile))
+        self.guides = guides = replace(guides, lm=running_as(guides.lm, o.precision, o.compile))
         self.progress, self.told = progress, set[str]()
         if o.greedy and candidates > 1 and not guides.plan:
             console.notice("Greedy candidates are all the same, so there is nothing to choose from.")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.lm.architectures import Architecture, architecture_of
 from steerlet.lm.general import GeneralPrefill
@@ -19,9 +18,9 @@ from steerlet.lm.int8 import Int8Linear
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.loading import pick_device, portable_name, pretrained_weights, weights_fingerprint
 from steerlet.lm.paths import Prefill
-from steerlet.lm.probe_texts import FITTING_TEXT, JUDGING_TEXT
+from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
-from steerlet.lm.settings import DEFAULT_LM, Precision
+from steerlet.lm.settings import DEFAULT_LM
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.lm.tuned import TunedPrefill
 
@@ -49,8 +48,9 @@ class FrozenLM:
         self.fingerprint = {"weights": weights_fingerprint(model.parameters()), "tokenizer": tokens.fingerprint}
         self._architecture = architecture_of(model) if tuned else None
         self.is_int8 = self.is_compiled = False
-        self._origin: FrozenLM | None = None
-        #: Gives the model in fp32, where it can be loaded again.
+        # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
+        self.origin: FrozenLM | None = None
+        self.variants: dict[tuple[str, bool], FrozenLM] = {}
         self.reload: Callable[[], Any] | None = None
         listed = model.generation_config.eos_token_id
         self.stops: Ids = sorted({tokens.eos, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
@@ -70,10 +70,12 @@ class FrozenLM:
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
                 parameter.data = parameter.data.to(dtype)
             self.model.to(device)
-            self._forget()
+            self.forget()
 
-    def _forget(self) -> None:
-        for built in ("_network", "expected_embedding", "_variants"):
+    def forget(self) -> None:
+        """Drop all that was built from the weights."""
+        self.variants = {}
+        for built in ("_network", "expected_embedding"):
             self.__dict__.pop(built, None)
 
     @property
@@ -81,57 +83,6 @@ class FrozenLM:
         """A model that the user loaded may be in another one than those that can be asked for."""
         named = {torch.float32: "fp32", torch.bfloat16: "bf16"}
         return "int8" if self.is_int8 else named.get(self.model.dtype, str(self.model.dtype))
-
-    @property
-    def usual(self) -> "FrozenLM":
-        """As it was loaded."""
-        return self._origin or self
-
-    @cached_property
-    def _variants(self) -> dict[tuple[Precision | None, bool], "FrozenLM"]:
-        return {}
-
-    def running_as(self, precision: Precision | None, compile: bool = False) -> "FrozenLM":
-        """The same LM at another precision, or with its steps compiled. A lower precision tells its KL from fp32."""
-        wanted = precision or self.precision
-        if wanted == self.precision and compile <= self.is_compiled:
-            return self
-        if self._origin:
-            return self._origin.running_as(precision or self.precision, compile)
-        if (precision, compile) not in self._variants:
-            if (compile or precision == "int8") and not self.is_tuned:
-                raise UserError(f"int8 and compiling need a GPT-2 or Llama-style LM, and {self.name} is neither.")
-            if wanted == "int8" and (compile or self.device.type != "cpu"):
-                raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")
-            twin = copy.copy(self)
-            twin._forget()
-            twin._origin = self
-            twin.is_int8, twin.is_compiled = wanted == "int8", compile
-            if precision:
-                twin.model = self._model_in(torch.bfloat16 if precision == "bf16" else torch.float32)
-            if precision in ("bf16", "int8"):
-                nats = twin.kl_from(self.running_as("fp32"))
-                notice(f"In {precision}, the KL of {self.name} from fp32 is {nats:.2g} nats a token.")
-            self._variants[precision, compile] = twin
-        return self._variants[precision, compile]
-
-    def _model_in(self, dtype: torch.dtype) -> Any:
-        if dtype == self.model.dtype:
-            return self.model
-        if dtype == torch.float32 and self.reload:
-            return self.reload().to(self.device).eval().requires_grad_(False)
-        return _around_weights(self.model, dtype)
-
-    def _probe(self, text: str) -> Ids:
-        return self.tokens.context(self.tokens.encode([text])[0])[: self.limit]
-
-    def kl_from(self, exact: "FrozenLM") -> float:
-        """KL(exact ‖ this), in nats a token, over a short English text."""
-        first, *rest = self._probe(JUDGING_TEXT)
-        with self.running():
-            given = torch.tensor([[rest]], device=self.device)
-            p, q = (lm.prefill([[first]]).follow(given).row(0)[1].double().log_softmax(-1) for lm in (exact, self))
-        return float((p.exp() * (p - q)).nansum(-1).mean())
 
     @property
     def width(self) -> int:
@@ -161,7 +112,7 @@ class FrozenLM:
             network = self._architecture(self.model, linear, self.is_compiled)
             if self.is_int8:
                 network.for_contexts = self._architecture(self.model, partial(FrozenLinear, packs=False), False)
-                first, *rest = self._probe(FITTING_TEXT)
+                first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
                 with self.running():
                     TunedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
             return network
@@ -207,7 +158,7 @@ def _dtype_on(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
-def _around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
+def around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
     """New modules around the same weights, or around cast copies. Buffers stay: rotary frequencies need fp32."""
     weights = {id(p): torch.nn.Parameter(p.detach().to(dtype or p.dtype), False) for p in model.parameters()}
     return copy.deepcopy(model, weights)
@@ -217,7 +168,7 @@ def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
     """Freezing it leaves the caller's model as it was."""
     if tokenizer is None:
         raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
-    return FrozenLM(_around_weights(model), Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
+    return FrozenLM(around_weights(model), Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
 
 
 def load_lm(

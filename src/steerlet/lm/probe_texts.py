@@ -1,5 +1,7 @@
 """Texts on which a model's statistics are taken, and on which a lower precision is judged. Both are model-written."""
 
+from steerlet.lm.tokens import Ids, Tokens
+
 FITTING_TEXT = (
     'The council met on Tuesday, and voted 7-2 to repair the old bridge. "We can\'t wait any longer," said the mayor, '
     "who has led the town since 2014.\n\nWater boils at a lower temperature in the mountains (about 90 degrees at "
@@ -12,3 +14,7 @@ JUDGING_TEXT = (
     'asked, "Where is everyone?" Nobody answered. The team scored twice in the second half, and will play again on '
     "Saturday."
 )
+
+
+def probe(text: str, tokens: Tokens, limit: int | None) -> Ids:
+    return tokens.context(tokens.encode([text])[0])[:limit]

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from steerlet.errors import UserError, first_line
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.loading import portable_name, pretrained, pretrained_weights
-from steerlet.lm.probe_texts import FITTING_TEXT
+from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.tokens import Tokens
 
 
@@ -75,7 +75,7 @@ def standardise_states(backbone: Any, tokens: Tokens) -> None:
     )
     if norm is None:
         return
-    ids = tokens.context(tokens.encode([FITTING_TEXT])[0])[: context_limit(backbone.config)]
+    ids = probe(FITTING_TEXT, tokens, context_limit(backbone.config))
     with torch.no_grad():
         states = backbone.eval()(input_ids=torch.tensor([ids]), use_cache=False).last_hidden_state[0, 1:]
         has_bias = getattr(norm, "bias", None) is not None
