@@ -35,8 +35,8 @@ def main() -> None:
         found = share("mean", enumerate(counts))
         return "{:{f}} ({:{f}} to {:{f}})".format(found["mean"], *found["mean_interval"], f=form)
 
-    print(f"| Guides | Ends after {args.sentences} sentences | Sentences on topic | The second energy's s |")
-    print("|---" * 4 + "|")
+    print(f"| Guides | Ends after {args.sentences} sentences | Sentences on topic | The energy's s | The judge's s |")
+    print("|---" * 5 + "|")
     for name, guides in arms.items():
         samples: Any = steerlet.generate(
             samples=args.documents, max_new_tokens=args.max_new_tokens, batch_size=32, **guides
@@ -44,8 +44,9 @@ def main() -> None:
         texts = [[text for section in sample.sections for text in section["sentences"]] for sample in samples]
         ends = [[sample.ended and len(own) == args.sentences, 1] for sample, own in zip(samples, texts, strict=True)]
         on_topic = [[by_topic(own).count(args.topic), len(own)] for own in texts]
-        real = [[result.score, 1] for result in steerlet.score(judge, [" ".join(own) for own in texts])]
-        print(f"| {name} | {cell(ends, '.0%')} | {cell(on_topic, '.0%')} | {cell(real, '.2f')} |", flush=True)
+        whole = [" ".join(own) for own in texts]
+        real = [cell([[one.score, 1] for one in steerlet.score(by, whole)], ".1f") for by in (energy["energy"], judge)]
+        print(f"| {name} | {cell(ends, '.0%')} | {cell(on_topic, '.0%')} | {' | '.join(real)} |", flush=True)
 
 
 if __name__ == "__main__":
