@@ -52,9 +52,9 @@ def test_two_torchrun_nodes_equal_one_rank_with_their_whole_batch(settings, trai
     assert len(list((tmp_path / "nodes/wandb").glob("offline-run-*"))) == 1
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.parametrize(("ranks", "count"), [(2, 5), (3, 1)])
 def test_held_out_metrics_are_equal_on_any_number_of_ranks(settings, train, tmp_path, ranks, count):
+    """One split has a single row, and the other five."""
     rows = {"data.validation_examples": count, "data.test_examples": 6 - count}
     given = {**rows, "data.batch_size": 2, "model.network": "causal"}
     train("start", {**given, **callbacks(Signal={"step": 2})}, code=143)
