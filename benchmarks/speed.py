@@ -79,7 +79,7 @@ class Flops(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
-        if name in ("mm", "bmm", "_linear_pointwise", "qlinear_pointwise", "addmm", "baddbmm"):
+        if name in ("mm", "bmm", "_mkl_linear", "_linear_pointwise", "qlinear_pointwise", "addmm", "baddbmm"):
             self.total += 2 * result.numel() * args[name in ("addmm", "baddbmm")].shape[-1]
         return result
 

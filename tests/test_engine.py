@@ -6,8 +6,9 @@ import torch
 
 import steerlet
 from steerlet.generation.loop import decode
-from steerlet.lm import linear
+from steerlet.lm import packed
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Tokens
 
@@ -94,10 +95,24 @@ def test_general_path_uses_its_cache(tokens):
     assert lengths == [(1, 3), (2, 1), (2, 1)]
 
 
-def test_plain_products_serve_where_packing_fails(tokens, monkeypatch):
-    monkeypatch.setattr(linear, "can_pack", lambda: False)
-    model = tiny.causal_model("gpt2", 50)
-    assert_matches_stock(FrozenLM(model, tokens, "gpt2"), model)
+@pytest.mark.parametrize("product", [FrozenLinear, packed.OneDnnLinear, packed.MklLinear])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_every_kind_of_product_gives_the_stock_logits(tokens, monkeypatch, kind, product):
+    if not getattr(torch.backends, "mkl" if product is packed.MklLinear else "mkldnn").is_available():
+        pytest.skip("not in this build of torch")
+    assert packed.works(product)
+    monkeypatch.setattr(packed, "quickest_kind", lambda: product)
+    model = tiny.causal_model(kind, 50)
+    assert_matches_stock(FrozenLM(model, tokens, kind), model)
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda self, x: self.missing, lambda self, x: x @ self.plain.T], ids=["fails", "errs"]
+)
+def test_plain_products_serve_where_packing_does_not_work(monkeypatch, fault):
+    for product in (packed.OneDnnLinear, packed.MklLinear):
+        monkeypatch.setattr(product, "product", fault)
+    assert packed.quickest_kind.__wrapped__() is FrozenLinear
 
 
 def test_a_trainers_autocast_does_not_reach_the_lm(models):

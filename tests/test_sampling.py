@@ -6,7 +6,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from steerlet import keys
-from steerlet.lm.sampling import draw
+from steerlet.lm.sampling import draw, top
 from steerlet.lm.settings import Sampling
 
 
@@ -32,6 +32,15 @@ def test_the_extreme_uniforms_never_draw_an_impossible_token(uniform):
     logits = torch.full((1, 600), -torch.inf)
     logits[0, 300] = 0
     assert draw(logits, torch.full((1, 2), uniform, dtype=torch.float64), Sampling()).item() == 300
+
+
+@pytest.mark.parametrize("vocabulary", [100, 10_240, 10_300])
+def test_the_search_by_blocks_finds_the_top_tokens(vocabulary):
+    logits = torch.randn(4, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[1, -7:] += 9
+    logits[2, 40:60] += 9
+    logits[3, 10:] = -torch.inf
+    assert all(map(torch.equal, top(logits, 10), logits.topk(10)))
 
 
 def test_keyed_draws_are_the_hash_that_stored_runs_depend_on():

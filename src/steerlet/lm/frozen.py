@@ -17,6 +17,7 @@ from steerlet.lm.general import GeneralPrefill
 from steerlet.lm.int8 import Int8Linear
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.loading import pick_device, portable_name, pretrained_weights, weights_fingerprint
+from steerlet.lm.packed import packed
 from steerlet.lm.paths import Prefill
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
@@ -108,10 +109,10 @@ class FrozenLM:
             if self._architecture is None:
                 return None
             # The compiler cannot see into packed weights.
-            linear = Int8Linear if self.is_int8 else partial(FrozenLinear, packs=not self.is_compiled)
+            linear = Int8Linear if self.is_int8 else FrozenLinear if self.is_compiled else packed
             network = self._architecture(self.model, linear, self.is_compiled)
             if self.is_int8:
-                network.for_contexts = self._architecture(self.model, partial(FrozenLinear, packs=False), False)
+                network.for_contexts = self._architecture(self.model, FrozenLinear, False)
                 first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
                 with self.running():
                     TunedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
@@ -123,7 +124,7 @@ class FrozenLM:
         table = self.model.get_input_embeddings().weight
         if self._network and self._network.head.plain is table:
             return self._network.head.transposed
-        return FrozenLinear(table.T)
+        return packed(table.T)
 
     def prefill(self, contexts: list[Ids], added: Tensor | None = None) -> Prefill:
         """Read each context once. They come from `tokens.context`, and may differ in length.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from steerlet.lm.linear import FrozenLinear
+from steerlet.lm.packed import packed
 
 _TINY = 1e-8
 
@@ -21,9 +22,12 @@ def _top_level() -> int:
 
 class Int8Linear(FrozenLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__(weight, bias, packs=False)
-        self.packs, self.top = True, _top_level()
+        super().__init__(weight, bias)
+        self.top = _top_level()
         self.rounded: Tensor | None = None
+
+    def _backward_of(self, weight: Tensor) -> FrozenLinear:
+        return packed(weight)
 
     def _fit(self, x: Tensor) -> None:
         x = x.flatten(0, -2)
@@ -49,3 +53,13 @@ class Int8Linear(FrozenLinear):
         levels, weight = x.div_(step).round_().to(torch.uint8), (self.rounded, self.scales, self.zeros, None)
         y = torch.ops.onednn.qlinear_pointwise(levels, 1.0, 0, *weight, 1.0, 0, torch.float32, "none", [], "")
         return torch.addcmul(common, y, step, out=y).addcmul_(low, self.sums).add_(self.offset)
+
+
+def has_int8() -> bool:
+    """Its operators are private to torch, and not in every build."""
+    values = torch.arange(16 * 64, dtype=torch.float32).square().sin().view(16, 64)
+    try:
+        linear = Int8Linear(values)
+        return torch.allclose(linear(values), linear(values), atol=1)  # The first call is in fp32.
+    except (AttributeError, RuntimeError, TypeError):
+        return False

@@ -4,6 +4,7 @@ A forward pass that is given a tape pushes what the derivative needs, and `back`
 with the rows, so the way back can be taken for some of them alone, which autograd cannot do.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +15,17 @@ from torch import Tensor
 
 Tape = list[Tensor]
 
-_GELU = (partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh"))
+_ROOT = math.sqrt(8 / math.pi)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """The tanh form, as x · σ(√(8/π) · (x + 0.044715 x³)). On a CPU that takes half the time of torch's kernel."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    return torch.addcmul(x.new_full((), _ROOT), x, x, value=0.044715 * _ROOT).mul_(x).sigmoid_().mul_(x)
+
+
+_GELU = (_gelu, partial(torch.ops.aten.gelu_backward, approximate="tanh"))
 # By the name in a config: the function, its derivative, and oneDNN's name for it.
 _KNOWN: dict[str, tuple[Any, ...]] = {
     "gelu_new": (*_GELU, ("gelu", "tanh")),
@@ -53,8 +64,12 @@ class LayerNorm:
 class RmsNorm:
     def __init__(self, stock: Any) -> None:
         self.weight, self.eps = stock.weight, stock.variance_epsilon
+        root = len(self.weight) ** 0.5
+        self.gain, self.floor = self.weight * root, self.weight.new_full((), self.eps**0.5 * root)
 
     def __call__(self, x: Tensor, tape: Tape | None) -> Tensor:
+        if tape is None and x.dtype == torch.float32:  # The same, in half as many kernels
+            return x * self.gain / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(self.floor)
         wide = x.float()
         scale = (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         unit = wide * scale

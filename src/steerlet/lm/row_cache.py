@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steerlet.lm.layers import Tape
-from steerlet.lm.tuned import TunedPrefill
+from steerlet.lm.tuned import TunedPrefill, as_mask, lanes_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Gradient:
     def norms(self) -> Tensor:
         """[layers, rows]"""
         a, b = self.by_slot.float(), self.by_feature.float()
-        products = [(x[..., None, :] * x[..., None, :, :]).sum(-1) for x in (a, b)]
+        products = [x.square().sum(-1, keepdim=True) if x.shape[-2] == 1 else x @ x.mT for x in (a, b)]
         return (products[0] * products[1]).sum((1, 3, 4, 5)).clamp(min=0).sqrt()
 
 
@@ -60,7 +60,7 @@ class RowCache:
             for pair in zip(prefill.keys, prefill.values, strict=True)
         ]
         unseen = ((positions < 0) | (slots > self.end)).repeat_interleave(copies * self.kv_heads, dim=0)[:, None]
-        self.mask = torch.zeros_like(unseen, dtype=self.layers[0].dtype).masked_fill_(unseen, -torch.inf)
+        self.mask = as_mask(unseen, self.layers[0])
 
     def clone(self) -> "RowCache":
         twin = copy.copy(self)
@@ -68,7 +68,7 @@ class RowCache:
         return twin
 
     def select(self, rows: Tensor) -> None:
-        lanes = (rows[:, None] * self.kv_heads + torch.arange(self.kv_heads, device=rows.device)).flatten()
+        lanes = lanes_of(rows, self.kv_heads)
         self.layers = [layer[:, lanes] for layer in self.layers]
         self.mask, self.lengths = self.mask[lanes], self.lengths[rows]
 
@@ -92,7 +92,8 @@ class RowCache:
 
     def gradient(self, of_states: Tensor, trace: Trace, slots: slice, factors: Tensor | None) -> Gradient:
         """For `slots` of those that are filled, each times its one of `factors` [rows, slots]."""
-        self.network.transposes()
+        if self.network.is_compiled:
+            self.network.transposes()
         found = self.network.step(_back)(self, of_states, trace.tape, trace.queries, trace.weights, self._span())
         by_slot, by_feature = (part.unflatten(2, (-1, self.kv_heads)) for part in found)
         by_slot = by_slot[..., slots]

@@ -8,6 +8,7 @@ from steerlet.lm.settings import Sampling
 
 UNIFORMS_PER_DRAW = 2
 _BLOCK = 256
+_SEARCHED_BLOCK = 128
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -31,6 +32,19 @@ def _draw_index(weights: Tensor, uniforms: Tensor) -> Tensor:
     members = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
     inside = weights.gather(1, members.clamp(max=size - 1)) * (members < size)
     return members.gather(1, _invert(inside, uniforms[:, 1]))
+
+
+def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`logits.topk(count)`, which a CPU finds far sooner among the `count` blocks that have the highest peaks."""
+    size = logits.shape[1]
+    if not logits.is_cpu or size < 8 * count * _SEARCHED_BLOCK:
+        return logits.topk(count)
+    whole = size - size % _SEARCHED_BLOCK
+    blocks = logits[:, :whole].unflatten(1, (-1, _SEARCHED_BLOCK)).amax(-1).topk(count).indices
+    members = (blocks[..., None] * _SEARCHED_BLOCK + torch.arange(_SEARCHED_BLOCK)).flatten(1)
+    members = torch.cat([members, torch.arange(whole, size).expand(len(logits), -1)], dim=1)
+    values, places = logits.gather(1, members).topk(count)
+    return values, members.gather(1, places)
 
 
 def _descending(logits: Tensor) -> Tensor:
@@ -60,7 +74,7 @@ def _draw_place(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     """One token for each row of logits [rows, vocabulary], which are overwritten. Uniforms are [rows, 2], in fp64."""
     if 0 < sampling.top_k < logits.shape[1]:
-        logits, ids = logits.topk(sampling.top_k)
+        logits, ids = top(logits, sampling.top_k)
         return ids.gather(1, _draw_place(logits, uniforms, sampling))[:, 0]
     if sampling.top_p < 1:
         ordered = _descending(logits)

@@ -21,6 +21,15 @@ def _room(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(np.zeros(shape, np.float32)) if is_plain else like.new_zeros(shape)
 
 
+def as_mask(unseen: Tensor, like: Tensor) -> Tensor:
+    """What to add to attention's scores."""
+    return torch.zeros_like(unseen, dtype=like.dtype).masked_fill_(unseen, -torch.inf)
+
+
+def lanes_of(rows: Tensor, kv_heads: int) -> Tensor:
+    return (rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)).flatten()
+
+
 class TunedPrefill:
     """Only attention sees padding. The matrix products are given the real tokens, end to end."""
 
@@ -31,7 +40,7 @@ class TunedPrefill:
         # Padding goes on the right, where causal attention never looks, so the prefill needs no mask.
         is_real = torch.arange(self.longest) < lengths[:, None]
         self.lengths, self.real = lengths.to(device), is_real.flatten().nonzero()[:, 0].to(device)
-        self.padding = (~is_real)[:, None, None].to(device) if self.shortest < self.longest else None
+        self.is_padded = self.shortest < self.longest
         self.keys: list[Tensor] = []  # For each layer, [contexts, kv_heads, longest, D]
         self.values: list[Tensor] = []
         tokens = torch.tensor([[token for context in contexts for token in context]], device=device)
@@ -42,10 +51,10 @@ class TunedPrefill:
         self.last_state, self.last_embedded = states[0, last], embedded[0, last]
 
     def _packed(self, x: Tensor) -> Tensor:
-        return (x.flatten(0, 1) if self.padding is None else x.flatten(0, 1)[self.real])[None]
+        return (x.flatten(0, 1)[self.real] if self.is_padded else x.flatten(0, 1))[None]
 
     def _padded(self, x: Tensor) -> Tensor:
-        if self.padding is not None:
+        if self.is_padded:
             x = x.new_zeros((1, len(self.lengths) * self.longest, *x.shape[2:])).index_copy_(1, self.real, x)
         return x[0].unflatten(0, (-1, self.longest))
 
@@ -69,17 +78,24 @@ class TunedPrefill:
 
 
 class TunedBranches:
-    """Queries meet the shared keys in a grid of [contexts, copies]. Once rows have left, `slots` are their places."""
+    """Queries meet the shared keys in a grid of [contexts, copies]. Once rows have left, `slots` are their places.
+
+    Rows and key-value heads share one axis, called lanes, which makes each part of attention one batched product.
+    """
 
     def __init__(self, prefill: TunedPrefill, copies: int, new_tokens: int) -> None:
         self.prefill, self.copies = prefill, copies
-        contexts, kv_heads, _, size = prefill.keys[0].shape
-        self.owners = torch.arange(contexts, device=prefill.lengths.device).repeat_interleave(copies)
+        self.contexts, self.kv_heads, _, size = prefill.keys[0].shape
+        self.owners = torch.arange(self.contexts, device=prefill.lengths.device).repeat_interleave(copies)
         self.slots: Tensor | None = None
         self.written = 0
         self.state: Tensor | None = None
-        # For each layer, the keys and the values [rows, kv_heads, positions, D]
-        shape = (contexts * copies, kv_heads, new_tokens, size)
+        pairs = zip(prefill.keys, prefill.values, strict=True)
+        self.shared = [(keys.flatten(0, 1).mT, values.flatten(0, 1)) for keys, values in pairs]
+        unseen = torch.arange(prefill.longest, device=self.owners.device) >= prefill.lengths[:, None, None]
+        self.mask = as_mask(unseen.repeat_interleave(self.kv_heads, dim=0), prefill.keys[0])
+        # For each layer, the keys and the values [positions, lanes, D]. So what is written is one run of memory.
+        shape = (new_tokens, len(self.owners) * self.kv_heads, size)
         self.cache = [[_room(keys, shape), _room(keys, shape)] for keys in prefill.keys]
 
     def logits(self) -> Tensor:
@@ -90,13 +106,13 @@ class TunedBranches:
         self.state = self.read(tokens[:, None], None if added is None else added[:, None])[:, 0]
 
     def select(self, rows: Tensor) -> None:
-        for part in (part[:, :, : self.written] for pair in self.cache for part in pair):
-            part[: len(rows)] = part[rows]
-        self.cache, self.owners = [[part[: len(rows)] for part in pair] for pair in self.cache], self.owners[rows]
+        lanes = lanes_of(rows, self.kv_heads)
+        for part in (part[: self.written] for pair in self.cache for part in pair):
+            part[:, : len(lanes)] = part.index_select(1, lanes)
+        self.cache, self.owners = [[part[:, : len(lanes)] for part in pair] for pair in self.cache], self.owners[rows]
         ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(self.owners, self.owners)
         self.copies = int(ranks.max()) + 1
-        is_full = len(rows) == self.copies * len(self.prefill.lengths)
-        self.slots = None if is_full else self.owners * self.copies + ranks
+        self.slots = None if len(rows) == self.copies * self.contexts else self.owners * self.copies + ranks
 
     def read(self, tokens: Tensor, added: Tensor | None = None) -> Tensor:
         """Append tokens [rows, T], and give their states [rows, T, width]."""
@@ -110,36 +126,42 @@ class TunedBranches:
 
     def _states(self, embedded: Tensor, steps: Tensor, span: int | None) -> Tensor:
         """Attention reads the first `span` of each row's own positions, or with None all of them."""
-        prefill, future = self.prefill, None
-        if span is None or len(steps) > 1:
-            future = (torch.arange(span or self.cache[0][0].shape[2], device=steps.device) > steps[:, None])[:, None]
-        padding = None if prefill.padding is None else prefill.padding[self.owners]
+        (rows, count), known = embedded.shape[:2], self.prefill.longest
+        lanes, grid = rows * self.kv_heads, (self.contexts, self.kv_heads, self.copies)
+        future = None
+        if span is None or count > 1:
+            future = (torch.arange(span or len(self.cache[0][0]), device=steps.device) > steps[:, None])[:, None]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            keys, values = (
-                part.index_copy_(2, steps, new.transpose(1, 2))[:, :, :span]
-                for part, new in zip(self.cache[layer], (k, v), strict=True)
-            )
-            count, kv_heads = k.shape[1:3]
-            q = (q * scale).unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)  # [rows, kv_heads, T · group, D]
-            on_shared, on_own = self._with_shared(q, prefill.keys[layer].mT), q @ keys.mT
-            if padding is not None:
-                on_shared = on_shared.masked_fill(padding, -torch.inf)
+            (keys, values), (shared_keys, shared_values), size = self.cache[layer], self.shared[layer], q.shape[-1]
+            for part, new in ((keys, k), (values, v)):
+                if future is None:
+                    part[self.written - 1].view_as(new).copy_(new)
+                else:
+                    part.index_copy_(0, steps, new.transpose(0, 1).flatten(1, 2))
+            q = (q * scale).reshape(rows, count, self.kv_heads, -1).transpose(1, 2).reshape(lanes, -1, size)
+            on_own = q.bmm(keys[:span].permute(1, 2, 0))  # [lanes, T · group, span]
             if future is not None:
-                on_own = on_own.unflatten(2, (count, -1)).masked_fill(future, -torch.inf).flatten(2, 3)
-            weights, shared = torch.cat([on_shared, on_own], dim=-1).softmax(-1), on_shared.shape[-1]
-            mixed = self._with_shared(weights[..., :shared], prefill.values[layer]) + weights[..., shared:] @ values
-            return mixed.unflatten(2, (count, -1)).transpose(1, 2).flatten(2)
+                on_own = on_own.unflatten(1, (count, -1)).masked_fill(future, -torch.inf).flatten(1, 2)
+            on_shared = self.mask.baddbmm(self._to_grid(q).reshape(len(shared_keys), -1, size), shared_keys)
+            weights = torch.cat([on_shared.view(*grid, -1, known), self._to_grid(on_own)], dim=-1).softmax(-1)
+            from_shared = weights.view(*on_shared.shape[:2], -1)[..., :known].bmm(shared_values)
+            mixed = self._to_rows(weights[..., known:]).bmm(values[:span].transpose(0, 1))
+            mixed += self._to_rows(from_shared.view(*grid, -1, size))
+            return mixed.view(rows, self.kv_heads, count, -1).transpose(1, 2).flatten(2)
 
-        return prefill.network(embedded, prefill.lengths[self.owners, None] + steps, attend)
+        return self.prefill.network(embedded, self.prefill.lengths[self.owners, None] + steps, attend)
 
-    def _with_shared(self, x: Tensor, shared: Tensor) -> Tensor:
-        """x [rows, kv_heads, queries, A] times each row's context's matrix of shared [contexts, kv_heads, A, B]."""
+    def _to_grid(self, x: Tensor) -> Tensor:
+        """[lanes, A, B] to [contexts, kv_heads, copies, A, B], with zeros for the rows that have left."""
+        inner = (self.kv_heads, *x.shape[1:])
         if self.slots is not None:
-            x = x.new_zeros((len(shared) * self.copies, *x.shape[1:])).index_copy_(0, self.slots, x)
-        product = x.unflatten(0, (-1, self.copies)).transpose(1, 2).flatten(2, 3) @ shared
-        product = product.unflatten(2, (self.copies, -1)).transpose(1, 2).flatten(0, 1)
-        return product if self.slots is None else product[self.slots]
+            x = x.new_zeros((self.contexts * self.copies, *inner)).index_copy_(0, self.slots, x.view(-1, *inner))
+        return x.view(self.contexts, self.copies, *inner).transpose(1, 2)
+
+    def _to_rows(self, x: Tensor) -> Tensor:
+        x = x.transpose(1, 2)
+        return x.flatten(0, 2) if self.slots is None else x.flatten(0, 1)[self.slots].flatten(0, 1)
 
 
 class TunedFollowed:

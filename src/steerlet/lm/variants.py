@@ -8,6 +8,7 @@ import torch
 from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM, around_weights
+from steerlet.lm.int8 import has_int8
 from steerlet.lm.probe_texts import JUDGING_TEXT, probe
 from steerlet.lm.settings import Precision
 
@@ -41,6 +42,8 @@ def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False)
             raise UserError(f"int8 and compiling need a GPT-2 or Llama-style LM, and {lm.name} is neither.")
         if wanted == "int8" and (compile or lm.device.type != "cpu"):
             raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")
+        if wanted == "int8" and not has_int8():
+            raise UserError("this build of torch has no 8-bit products that work on this CPU. Use fp32.")
         twin = copy.copy(lm)
         twin.forget()
         twin.origin, twin.is_int8, twin.is_compiled = lm, wanted == "int8", compile

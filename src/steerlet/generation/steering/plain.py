@@ -7,6 +7,7 @@ from torch import Tensor
 
 from steerlet.lm.paths import shifted
 from steerlet.lm.row_cache import RowCache
+from steerlet.lm.sampling import top
 from steerlet.lm.tuned import TunedPrefill
 
 _TOKENS_TRIED = 10
@@ -40,7 +41,7 @@ class PlainRows:
         Only the likeliest tokens are tried. Any other is taken to be as good as their mean, and a token that the
         row has written as no better, or the text would repeat its best word.
         """
-        likeliest, tried = log_p.topk(min(_TOKENS_TRIED, log_p.shape[1]))
+        likeliest, tried = top(log_p, min(_TOKENS_TRIED, log_p.shape[1]))
         states = self.cache.look_ahead(self.network.embedding(tried))
         gains = -loss(self.pooled(states)) * (self.cache.lengths[:, None] + 1)
         gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
