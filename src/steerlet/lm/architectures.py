@@ -42,7 +42,8 @@ class Architecture:
         self.for_contexts = self
 
     def step(self, function: Step) -> Step:
-        return _compiled(function) if self.is_compiled else function
+        """A step has thousands of small operators, and inference mode spares each some bookkeeping."""
+        return _compiled(function) if self.is_compiled else torch.inference_mode()(function)
 
     def transposes(self) -> list[FrozenLinear]:
         """All that `back` uses. A compiled step must find them built."""

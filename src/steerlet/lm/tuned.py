@@ -120,8 +120,9 @@ class TunedBranches:
         steps = torch.arange(self.written, self.written + count, device=tokens.device)
         self.written += count
         embedded = shifted(network.embedding(tokens), added)
-        if network.is_compiled and count == 1:
-            return network.step(TunedBranches._states)(self, embedded, steps, None)
+        if count == 1:
+            span = None if network.is_compiled else self.written
+            return network.step(TunedBranches._states)(self, embedded, steps, span)
         return self._states(embedded, steps, self.written)
 
     def _states(self, embedded: Tensor, steps: Tensor, span: int | None) -> Tensor:

@@ -12,8 +12,13 @@ _MOST_TOKENS_SAVED = 6
 _BISECTIONS = 8
 
 
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    """For each row. `vecdot` would write out every product first."""
+    return a[:, None].bmm(b[:, None].mT)[:, 0, 0]
+
+
 def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
+    return _dot(log_p.exp(), log_p - log_q)
 
 
 class Budget:
@@ -33,7 +38,7 @@ class Budget:
             """KL = λ · E_q[direction] − log Z. It works in one buffer, since each pass is over the whole vocabulary."""
             peak = torch.addcmul(plain, scale[:, None], direction, out=weights).amax(-1, keepdim=True)
             total = weights.sub_(peak).exp_().sum(-1)
-            return scale * weights[:, None].bmm(direction[:, None].mT)[:, 0, 0] / total - total.log() - peak[:, 0]
+            return scale * _dot(weights, direction) / total - total.log() - peak[:, 0]
 
         # KL grows with λ. The first trial is `most` itself, which a row that can afford it keeps.
         low, high = torch.zeros_like(allowed), torch.ones_like(allowed) * most
