@@ -8,6 +8,7 @@ import argparse
 from typing import Any
 
 import steerlet
+from steerlet.evaluation.energy_analyses import repeated
 from steerlet.evaluation.intervals import share
 from steerlet.evaluation.judges import TOPIC_JUDGE, TopicJudge
 
@@ -27,6 +28,7 @@ def main() -> None:
         "Plan": plan,
         "Topic": plain | topic,
         "Energy": plain | energy,
+        "Plan and topic": plan | topic,
         "All three": plan | topic | energy,
     }
     by_topic, judge = TopicJudge(TOPIC_JUDGE, [args.topic], None), steerlet.load(args.judge)
@@ -35,8 +37,8 @@ def main() -> None:
         found = share("mean", enumerate(counts))
         return "{:{f}} ({:{f}} to {:{f}})".format(found["mean"], *found["mean_interval"], f=form)
 
-    print(f"| Guides | Ends after {args.sentences} sentences | Sentences on topic | The energy's s | The judge's s |")
-    print("|---" * 5 + "|")
+    columns = [f"Ends after {args.sentences} sentences", "Sentences on topic", "The energy's s", "The judge's s"]
+    print(f"| Guides | {' | '.join(columns)} | Repeated 4-grams |\n{'|---' * 6}|")
     for name, guides in arms.items():
         samples: Any = steerlet.generate(
             samples=args.documents, max_new_tokens=args.max_new_tokens, batch_size=32, **guides
@@ -46,7 +48,9 @@ def main() -> None:
         on_topic = [[by_topic(own).count(args.topic), len(own)] for own in texts]
         whole = [" ".join(own) for own in texts]
         real = [cell([[one.score, 1] for one in steerlet.score(by, whole)], ".1f") for by in (energy["energy"], judge)]
-        print(f"| {name} | {cell(ends, '.0%')} | {cell(on_topic, '.0%')} | {' | '.join(real)} |", flush=True)
+        repeats = [[repeated([], sample.token_ids), len(sample.token_ids)] for sample in samples]
+        cells = [name, cell(ends, ".0%"), cell(on_topic, ".0%"), *real, cell(repeats, ".1%")]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

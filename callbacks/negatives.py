@@ -122,7 +122,7 @@ class Negatives(Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         data, following = trainer.datamodule, batch.pop("following", None)
         # Readings are not cached, and a resumed run must round as an unbroken one does.
-        reads = pl_module.kind == "light" and data.reuse == 1
+        reads = pl_module.takes_readings and data.reuse == 1
         self.add(pl_module.lm, batch, data.continuation_tokens, self.training, reads)
         while len(self.training) > (data.reuse_span if data.reuse > 1 else 0):
             del self.training[next(iter(self.training))]
@@ -138,4 +138,4 @@ class Negatives(Callback):
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.add(pl_module.lm, batch, pl_module.spec.continuation_tokens, {}, pl_module.kind == "light")
+        self.add(pl_module.lm, batch, pl_module.spec.continuation_tokens, {}, pl_module.takes_readings)

@@ -128,6 +128,11 @@ class ResidualEnergy(FrozenLmModule):
         task = (asdict(negatives), self.every_prefix, SEPARATOR if is_conditional else "")
         self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task)
 
+    @property
+    def takes_readings(self) -> bool:
+        """Whether it scores from the LM's own states, which the sampler can hand over."""
+        return self.kind == "light"
+
     def guide(self) -> Energy:
         return Energy(self.network, self.spec)
 

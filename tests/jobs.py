@@ -1,20 +1,28 @@
 """Real `train.py` processes, and what they leave in a run's folder."""
 
 import csv
+import multiprocessing
 import os
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+import tiny
 import torch
 
 TRAIN = str(Path(__file__).parent.parent / "train.py")
 PATIENCE = 240
+
+# Imports take far longer than a tiny run, so jobs are forked from a process that has made the slow ones. Lightning and
+# steerlet are not among them, since those read a rank's variables as they are imported.
+_FORKS = multiprocessing.get_context("forkserver")
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "roberta")]
+_FORKS.set_forkserver_preload(["torchmetrics", "datasets", "wandb", "matplotlib.figure", *_MODELS])
 
 
 def free_port():
@@ -23,38 +31,43 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _become(command, env, log):
+    os.setsid()
+    os.chdir(log.parent)
+    os.environ.clear()
+    os.environ.update(env)
+    with log.open("a") as out:
+        for stream in (1, 2):
+            os.dup2(out.fileno(), stream)
+    if command[0] == sys.executable:
+        os.execv(sys.executable, command)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = command
+    runpy.run_path(command[0], run_name="__main__")
+
+
 class Job:
-    """A process group, which is killed when the `with` block ends."""
+    """A process group, which is killed when the `with` block ends. A `launcher` gets a new interpreter."""
 
     def __init__(self, args, log, launcher=(), env=None, script=TRAIN):
         self.log = log
         loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         if sys.platform == "linux":
             loopback["GLOO_SOCKET_IFNAME"] = "lo"
-        env = {
-            **os.environ,
-            **loopback,
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
-            **(env or {}),
-        }
-        with log.open("w") as out:
-            command = [sys.executable, *launcher, script, *args]
-            self.process = subprocess.Popen(
-                command,
-                env=env,
-                cwd=log.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=out,
-                start_new_session=True,
-            )
+        paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+        env = {**os.environ, **loopback, "PYTHONPATH": paths, **(env or {})}
+        command = [sys.executable, *launcher, script, *args] if launcher else [script, *args]
+        log.write_text("")
+        self.process = _FORKS.Process(target=_become, args=(command, env, log))
+        self.process.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.signal_group(signal.SIGKILL)
-        self.process.wait()
+        self.process.kill()
+        self.process.join()
 
     @property
     def output(self):
@@ -67,7 +80,7 @@ class Job:
     def wait_until(self, condition, pause=0.02):
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            assert self.process.poll() is None, self.output
+            assert self.process.is_alive(), self.output
             assert time.monotonic() < deadline, self.output
             time.sleep(pause)
 
@@ -75,9 +88,23 @@ class Job:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def expect(self, exit_code):
-        assert self.process.wait(PATIENCE) == exit_code, self.output
+        self.process.join(PATIENCE)
+        assert self.process.exitcode == exit_code, self.output
         assert "Traceback" not in self.output, self.output
         return self.output
+
+
+def slurm(args, folder, ranks, exit_code):
+    """Start the ranks as srun does."""
+    job = {"SLURM_NTASKS": ranks, "SLURM_NTASKS_PER_NODE": ranks, "SLURM_JOB_ID": 1, "SLURM_JOB_NAME": "test"}
+    job.update(SLURM_NODELIST="127.0.0.1", SLURM_NODEID=0, MASTER_PORT=free_port())
+    with ExitStack() as stack:
+        tasks = []
+        for rank in range(ranks):
+            env = {name: str(value) for name, value in {**job, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}.items()}
+            flags = ["--config=ddp", f"--trainer.devices={ranks}", *tiny.flags(args)]
+            tasks.append(stack.enter_context(Job(flags, folder / f"log{rank}", env=env)))
+        return next(iter([task.expect(exit_code) for task in tasks]))
 
 
 def survivors(processes, seconds=10):

@@ -91,7 +91,7 @@ def test_a_head_resumes_exactly_and_computes_no_feature_twice(cli, head, head_fl
 def test_two_ranks_train_the_head_that_one_does(head, head_flags, tmp_path):
     given = {**head_flags, "run_dir": "run", "data.batch_size": 32, "trainer.devices": 2, "trainer.strategy": "ddp"}
     with Job(tiny.flags(given), tmp_path / "log") as job:
-        job.expect(0)
+        assert job.expect(0).count("Try it") == 1
     assert dict(curve(tmp_path / "run", "val/loss")) == pytest.approx(dict(curve(head, "val/loss")), rel=1e-2)
     assert results(tmp_path / "run")["test"]["rows"] == results(head)["test"]["rows"]
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import tiny
-from jobs import Job, assert_same_run, checkpoint, survivors
+from jobs import Job, assert_same_run, checkpoint, slurm, survivors
 from probes import callbacks
 
 
@@ -24,8 +24,8 @@ def test_after_sigterm_and_sigkill_a_run_is_bit_identical(settings, train, tmp_p
     }
     hold = tmp_path / "hold"
 
-    def start(run_dir, hold_at=None):
-        probe = callbacks(Hold={"step": hold_at, "path": hold}) if hold_at else {}
+    def start(run_dir, hold_at):
+        probe = callbacks(Hold={"step": hold_at, "path": hold})
         overlay = ["--config", "ddp"] if ranks > 1 else []
         return Job([*overlay, *tiny.flags({**settings, **hard, "run_dir": run_dir, **probe})], tmp_path / "log")
 
@@ -51,6 +51,5 @@ def test_after_sigterm_and_sigkill_a_run_is_bit_identical(settings, train, tmp_p
         if ranks == 1:
             train(run_dir, hard)
         else:
-            with start(run_dir) as job:
-                assert job.expect(0).count("Try it") == 1
+            assert slurm({**settings, **hard, "run_dir": run_dir}, tmp_path, ranks, 0).count("Try it") == 1
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")

@@ -7,21 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 import tiny
-from jobs import Job, assert_same_run, checkpoint, curve, free_port
+from jobs import Job, assert_same_run, checkpoint, curve, free_port, slurm
 from probes import callbacks, recorded
-
-
-def slurm(args, folder, ranks, exit_code):
-    """Start the ranks as srun does."""
-    job = {"SLURM_NTASKS": ranks, "SLURM_NTASKS_PER_NODE": ranks, "SLURM_JOB_ID": 1, "SLURM_JOB_NAME": "test"}
-    job.update(SLURM_NODELIST="127.0.0.1", SLURM_NODEID=0, MASTER_PORT=free_port())
-    with ExitStack() as stack:
-        tasks = []
-        for rank in range(ranks):
-            env = {name: str(value) for name, value in {**job, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}.items()}
-            flags = ["--config=ddp", f"--trainer.devices={ranks}", *tiny.flags(args)]
-            tasks.append(stack.enter_context(Job(flags, folder / f"log{rank}", env=env)))
-        return next(iter([task.expect(exit_code) for task in tasks]))
 
 
 def test_two_torchrun_nodes_equal_one_rank_with_their_whole_batch(settings, train, tmp_path):

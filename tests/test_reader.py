@@ -140,7 +140,7 @@ BROKEN_ROWS = [
     ("a.jsonl", '{"text": "ok"}\n{"text": "x", "m": ' + "[" * 70 + "]" * 70 + '}\n{"text": "ok"}\n', "line 2.*nested"),
     ("a.jsonl", '{"text": "ok"}\n' + "[" * 10**6 + '\n{"text": "ok"}\n', "line 2.*nested"),
     ("a.csv", 'text,id\nok,1\n"never closed,2\nok,3\n', "line 3.*quote"),
-    ("a.csv", "text,id\nok,1\nno id\nok,3\n", "line 3.*1 cells"),
+    ("a.csv", "text,id\nok,1\nno id\nok,3\n", "line 3.*1 cell "),
     ("a.csv", "text\nok\nslow, noisy\nok\n", "line 3.*2 cells"),
     ("a.txt", b"ok\ncaf\xe9\nok\n", "line 2"),
 ]
@@ -191,9 +191,9 @@ def test_inspect_tells_counts_labels_lengths_and_skips(cli, tmp_path):
     assert cli("inspect", ".").out.splitlines() == [
         ".: 4 documents in 3 files",
         "train: 2 documents, 4 words (shortest 1, median 1, longest 3)",
-        "validation: 1 documents, 2 words (shortest 2, median 2, longest 2)",
-        "test: 1 documents, 1 words (shortest 1, median 1, longest 1)",
+        "validation: 1 document, 2 words (shortest 2, median 2, longest 2)",
+        "test: 1 document, 1 word (shortest 1, median 1, longest 1)",
         "labels: a 2, b 2",
-        "1 blank rows skipped; 1 labels changed to the case in which they first came; "
-        "1 lines above the header skipped; 1 rows with no text skipped",
+        "1 blank row skipped; 1 label changed to the case in which they first came; "
+        "1 line above the header skipped; 1 row with no text skipped",
     ]

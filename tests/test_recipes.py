@@ -1,6 +1,7 @@
 """Every recipe, shrunk by `smoke`, trains on one rank and on two, resumes, exports, and is used."""
 
 import json
+import shlex
 from contextlib import ExitStack
 
 import pytest
@@ -8,7 +9,6 @@ import tiny
 from jobs import Job, checkpoint, free_port
 
 from steerlet import configs
-from steerlet.cli.train.recipes import RECIPES
 from steerlet.cli.train.settings import parse_settings
 
 NAMES = [name for name in configs.names() if name not in ("ddp", "smoke")]
@@ -63,11 +63,10 @@ def test_two_ranks_start_every_recipe_and_one_rank_resumes_and_uses_it(cli, comm
     assert (said.count("Try it"), said.count("Resuming from step 2")) == (len(runs), 3)
 
     for name in NAMES:
-        assert "ranks changed from 2 to 1" in cli(*command(name, 1, 4)).err
+        said = cli(*command(name, 1, 4))
+        assert "ranks changed from 2 to 1" in said.err
         assert checkpoint(tmp_path / name)["global_step"] == 4
-        usage = (
-            RECIPES[recipe_of(name)].usage.format(name).replace("LABEL", "positive").partition(" --prompt")[0].split()
-        )
+        usage = shlex.split(said.out.partition("Try it: steerlet")[2].partition(" --prompt")[0])
         use = (
             [*usage, "--prompt=A", "--max_new_tokens=3"]
             if usage[0] == "generate"

@@ -208,6 +208,6 @@ def test_a_broken_row_deep_in_a_stream_loses_no_work(train, tmp_path, workers):
     stream["trainer.max_steps"] = 9
     assert "train.jsonl, line 8" in train("run", stream, code=2).err
     assert checkpoint(tmp_path / "run")["global_step"] == curve(tmp_path / "run")[-1][0] > 1
-    assert "1 broken rows skipped" in train("run", {**stream, "data.on_bad_row": "skip"}).err
+    assert "1 broken row skipped" in train("run", {**stream, "data.on_bad_row": "skip"}).err
     train("unbroken", {**stream, "data.on_bad_row": "skip"})
     assert_same_run(tmp_path / "unbroken", tmp_path / "run")

@@ -1,6 +1,7 @@
 """PPLM and weighted decoding, against the authors' traces and a plain one-at-a-time version."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -220,6 +221,16 @@ def test_other_architectures_take_weighted_words_and_refuse_gradients(models):
     assert steerlet.generate("A", lm=neox, words=WORDS, method="weighted", strength=9)[0].scores["words"] > 0
     with pytest.raises(steerlet.UserError, match="--method weighted"):
         steerlet.generate("A", lm=neox, words=WORDS)
+
+
+def test_a_list_of_phrases_ranks_but_cannot_steer(models):
+    options = {"lm": models["gpt2"], "max_new_tokens": 6, "top_k": 0}
+    first = steerlet.generate("A", **options)[0].text
+    phrases = WordList("phrases", (" ".join(first.lower().split()[:2]),))
+    with pytest.raises(steerlet.UserError, match="--candidates"):
+        steerlet.generate("A", words=phrases, **options)
+    (best,) = steerlet.generate("A", words=phrases, candidates=3, min_dist=0, **options)
+    assert (best.text, best.scores) == (first, {"words": pytest.approx(math.log(2))})
 
 
 def test_word_lists_as_people_save_them(cli, models, tmp_path):

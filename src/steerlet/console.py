@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 log = logging.getLogger("steerlet")
 
 _SECONDS_BETWEEN_LINES = 15
+_PLURAL = re.compile(r"(?<=x)es\b|s\b")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -41,6 +42,11 @@ def quiet_repeats() -> Iterator[None]:
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that it cannot drive a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def counted(count: int, things: str) -> str:
+    """As in "3 blank rows skipped". For one thing, the first word that ends in s loses it."""
+    return f"{count:,} {_PLURAL.sub('', things, count=1) if count == 1 else things}"
 
 
 @contextmanager

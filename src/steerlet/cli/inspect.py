@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import accumulate
 
 from steerlet.cli.parsing import add_source_flags, new_parser, open_source
-from steerlet.console import notice, printable, progress
+from steerlet.console import counted, notice, printable, progress
 from steerlet.data.corpus import describe
 from steerlet.data.documents import Tally
 from steerlet.data.settings import SPLITS
@@ -19,7 +19,7 @@ def _lengths(words: Counter[int]) -> str:
     so_far = zip(sizes, accumulate(words[size] for size in sizes), strict=True)
     median = next(size for size, count in so_far if 2 * count >= words.total())
     total = sum(size * count for size, count in words.items())
-    return f"{total:,} words (shortest {sizes[0]:,}, median {median:,}, longest {sizes[-1]:,})"
+    return f"{counted(total, 'words')} (shortest {sizes[0]:,}, median {median:,}, longest {sizes[-1]:,})"
 
 
 def command(args: list[str]) -> None:
@@ -46,11 +46,11 @@ def command(args: list[str]) -> None:
                 labels[document.label or ""] += 1
                 advance(1)
     files = sum(map(len, splits.values()))
-    print(f"{corpus.name}: {labels.total():,} documents in {files:,} file{'s' * (files != 1)}")
+    print(f"{corpus.name}: {counted(labels.total(), 'documents')} in {counted(files, 'files')}")
     for split, counts in words.items():
         if counts:
             made = "" if split in corpus.splits else ", 5% by hash"
-            print(f"{split}{made}: {counts.total():,} documents, {_lengths(counts)}")
+            print(f"{split}{made}: {counted(counts.total(), 'documents')}, {_lengths(counts)}")
     if set(labels) - {""}:
         shown = ", ".join(f"{label or '(none)'} {count:,}" for label, count in labels.most_common(_MOST_LABELS_SHOWN))
         more = f", and {len(labels) - _MOST_LABELS_SHOWN:,} more" if len(labels) > _MOST_LABELS_SHOWN else ""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from steerlet.console import counted
 from steerlet.data.documents import BadRow, Document, Tally, to_document
 from steerlet.data.files import find_files, is_folder_of_articles, sort_into_splits
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
@@ -116,4 +117,4 @@ class Corpus:
 
 
 def describe(tally: Tally | dict[str, int]) -> str:
-    return "; ".join(f"{count:,} {what}" for what, count in sorted(tally.items()) if count)
+    return "; ".join(counted(count, what) for what, count in sorted(tally.items()) if count)

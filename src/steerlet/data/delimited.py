@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from steerlet.console import counted
 from steerlet.data.documents import BadRow, column_key, needed_columns
 from steerlet.data.lines import Line, read_lines, too_long
 from steerlet.data.rows import BLANK, Row, Skipped
@@ -126,7 +127,7 @@ class _Records:
             cells = self._quoted(line) if '"' in line[1] else self._plain(line[1])
             if isinstance(cells, list) and "".join(cells).strip() and not self._fits(cells):
                 cells = BadRow(
-                    f"it has {len(cells)} cells where the header names {self.named}. "
+                    f"it has {counted(len(cells), 'cells')} where the header names {self.named}. "
                     f"A cell that holds {self.layout.separator!r} needs double quotes around it"
                 )
             yield line[0], cells

@@ -42,7 +42,7 @@ def read_prompts(path: Path) -> list[str]:
     if not prompts:
         raise DataError(f"{path} holds no prompts. Write one on each line.")
     if spaced := sum(prompt.endswith(" ") for prompt in prompts):
-        tally["prompts end in a space, which is kept, though an LM seldom continues one well"] = spaced
+        tally["prompts ending in a space, which is kept, though an LM seldom continues one well"] = spaced
     if tally:
         notice(f"{path}: {describe(tally)}.")
     return prompts

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steerlet.console import counted
 from steerlet.evaluation import plots
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.pools import Pools, Window, cached, token_log_probs
@@ -71,8 +72,8 @@ def repetition(pools: Pools, windows: list[Window], count: int) -> list[Table]:
         **{f"unique_{n}": ".0%" for n in (1, 2, 3, 4)},
     }
     note = (
-        f"Samples use top-k {_TOP_K.top_k}, on {len(windows)} prefixes. A 4-gram is repeated if it came before, in the "
-        "continuation or its prefix. Unique n-grams are counted within each continuation."
+        f"Samples use top-k {_TOP_K.top_k}, on {counted(len(windows), 'prefixes')}. A 4-gram is repeated if it came "
+        "before, in the continuation or its prefix. Unique n-grams are counted within each continuation."
     )
 
     rates = {name: Counter[tuple[int, ...]]() for name in found[0]}
@@ -120,7 +121,7 @@ def likelihoods(pools: Pools, windows: list[Window], count: int) -> list[Plot | 
     spread = {"Real": (real, None), "Base LM": (sampled, None), "Joint": (sampled, weights)}
     figure = plots.histograms(spread, "Log-likelihood for each token, under the base LM")
     return [
-        Plot("Log-likelihoods", figure, f"Continuations of {len(windows)} prefixes, with no top-k."),
+        Plot("Log-likelihoods", figure, f"Continuations of {counted(len(windows), 'prefixes')}, with no top-k."),
         Texts("Best and worst candidates", groups[:_SHOWN], "By the energy, with no top-k."),
     ]
 
@@ -133,9 +134,8 @@ def positions(pools: Pools, windows: list[Window], count: int) -> list[Table | P
         padded = torch.nn.utils.rnn.pad_sequence(rows, True, torch.nan)
         return list(range(1, padded.shape[1] + 1)), (-padded.nanmean(0)).exp().tolist()
 
-    note = (
-        f"From {count} completions at each position of {len(windows)} prefixes. The estimate flatters the joint model."
-    )
+    prefixes = counted(len(windows), "prefixes")
+    note = f"From {count} completions at each position of {prefixes}. The estimate flatters the joint model."
     figure = plots.lines({"Base LM": curve(base), "Joint": curve(joint)}, "Position", "Perplexity")
     figure.axes[0].set_yscale("log")
     tokens = [
@@ -168,5 +168,7 @@ def diversity(pools: Pools, windows: list[Window], count: int, block: int) -> Ta
             grams = [gram for ids in texts for gram in _grams(ids, 2)]
             counts.append((window.document, [len(set(grams)), max(len(grams), 1)]))
         rows.append({"sampler": name, **with_intervals(counts, lambda sums: {"distinct_2grams": sums[0] / sums[1]})})
-    note = f"Over {_OUTPUTS} outputs together, for each of {len(windows)} prefixes, with top-k {_TOP_K.top_k}."
+    note = (
+        f"Over {_OUTPUTS} outputs together, for each of {counted(len(windows), 'prefixes')}, with top-k {_TOP_K.top_k}."
+    )
     return Table("Diversity", rows, {"sampler": "", "distinct_2grams": ".1%"}, note)

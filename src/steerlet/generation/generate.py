@@ -90,7 +90,7 @@ class Writer:
         self.steerer = None
         if guides.steers and o.strength != 0:
             knobs = (pplm or Pplm(), o.strength or 1.0, o.temperature or 1.0)
-            start = self.steerer = Steerer(guides.lm, guides.bags, guides.targets, o.method, *knobs)
+            start = self.steerer = Steerer(guides.lm, guides.bags.steering, guides.targets, o.method, *knobs)
         if guides.residual:
             start = WithResidual(start, guides.residual.second)
         self.planner = guides.plan and Planner(guides.plan, o, start)

@@ -57,7 +57,7 @@ class Guides:
 
     @property
     def steers(self) -> bool:
-        return bool(self.bags.members or self.targets.members)
+        return bool(self.bags.steering.members or self.targets.members)
 
     @property
     def has_goals(self) -> bool:
@@ -191,6 +191,6 @@ def gather(
             f"This energy was trained against {energy.spec.lm}, and {lm.name} is another model. "
             "It scores the text all the same; one trained against this LM would do better."
         )
-    bags = Bags([Bag.of(listed, weight, lm) for listed, weight in lists if weight])
+    bags = Bags([Bag.of(listed, weight, lm, can_rank) for listed, weight in lists if weight])
     scorers += [Weighted(group) for group in (Targets(targets), bags) if group.members]
     return Guides(lm, plan, residual, energy, bags, Targets(steering), scorers)

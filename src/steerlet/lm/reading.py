@@ -59,7 +59,7 @@ class Recorder:
         self.steps.append((self.inner.state.float(), *_statistics(self.log_p, tokens)))
 
     def select(self, rows: Tensor) -> None:
-        raise NotImplementedError
+        raise NotImplementedError("A reading needs every row, so none may leave or be resampled.")
 
     def reading(self, written: Tensor) -> Reading:
         """`written` is what the decoding loop gave, whose last tokens it had no need to read."""

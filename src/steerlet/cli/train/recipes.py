@@ -41,7 +41,7 @@ class Recipe:
     data: type[CorpusDataModule]
     callbacks: dict[str, Callable[..., Callback]]
     connect: Callable[[Any, Any, dict[str, Any]], None]
-    usage: str  # A command that uses a run's folder
+    usage: str  # A command that uses a run's guide
 
 
 def _connect_energy(module: ResidualEnergy, data: WindowDataModule, callbacks: dict[str, Any]) -> None:
@@ -77,7 +77,7 @@ RECIPES = {
         f"generate --energy {{}} {_PROMPT}",
     ),
     "attribute": Recipe(
-        AttributeHead, LabelledDataModule, {}, _connect_attribute, f"generate --attribute {{}}:LABEL {_PROMPT}"
+        AttributeHead, LabelledDataModule, {}, _connect_attribute, f"generate --attribute {{}} {_PROMPT}"
     ),
     "language_model": Recipe(LanguageModel, TextDataModule, {}, _connect_causal, f"generate --lm {{}} {_PROMPT}"),
     "residual_lm": Recipe(

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.console import printable
+from steerlet.models.export import read_manifest
 
 _PREFIX_CHARACTERS = 160
 _FEW_ROWS = 10
@@ -35,4 +36,6 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         for counts in confusion:
             table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
         console.print(table)
-    print(f"Try it: steerlet {usage.format(shlex.quote(str(folder.path)))}")
+    labels = read_manifest(folder.export).get("attribute", {}).get("labels", [])
+    guide = ":".join([str(folder.path), *labels[-1:]])
+    print(printable(f"Try it: steerlet {usage.format(shlex.quote(guide))}"))

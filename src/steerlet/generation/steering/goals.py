@@ -25,7 +25,7 @@ class Bag:
     weight: float
 
     @classmethod
-    def of(cls, listed: WordList, weight: float, lm: FrozenLM) -> "Bag":
+    def of(cls, listed: WordList, weight: float, lm: FrozenLM, can_rank: bool) -> "Bag":
         """Each word is encoded as it is after another word, with its leading space."""
         lead, *encoded = lm.tokens.encode(["the", *(f"the {word}" for word in listed.words)])
         unknown = lm.tokens.tokenizer.unk_token_id
@@ -34,22 +34,28 @@ class Bag:
             for word, ids in zip(listed.words, encoded, strict=True)
             if ids[:-1] == lead and ids[-1] != unknown
         }
-        if not usable:
+        if not usable and not can_rank:
             raise UserError(
-                f"no word of {listed.name} is a single token of {lm.name}. Add short, common words, one on each line."
+                f"no word of {listed.name} is a single token of {lm.name}, so it cannot steer. Add short, common "
+                "words, or rank by it with --candidates 10."
             )
         if longer := [word for word in listed.words if word not in usable]:
             notice(
                 f"Only ranking counts {len(longer)} of the {len(listed.words)} words of {listed.name}, "
                 f"for not being single tokens: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
             )
-        return cls(listed, torch.tensor(sorted(set(usable.values())), device=lm.device), weight)
+        return cls(listed, torch.tensor(sorted(set(usable.values())), dtype=torch.long, device=lm.device), weight)
 
 
 @dataclass(frozen=True)
 class Bags:
     members: Sequence[Bag]
     kind: str = "words"
+
+    @property
+    def steering(self) -> "Bags":
+        """The others hold only phrases and long words, and so only rank."""
+        return Bags([bag for bag in self.members if len(bag.ids)])
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         """log(1 + the number of different words used), so that repeating one earns nothing."""
