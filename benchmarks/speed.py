@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -140,7 +141,7 @@ def measure(workload: Workload, bench: Bench, repeats: int) -> list[str]:
     ratios = sorted(a / b if workload.is_cost else b / a for (a, _), (b, _) in pairs)
     ratio = f"{statistics.median(ratios):.2f}× {'the time' if workload.is_cost else 'as fast'}"
     memory = " / ".join(f"{most:,.0f}" for _, most in pairs[-1])
-    share = f"{flops / ours / peak:.0%} of {peak / 1e9:,.0f}"
+    share = f"{flops / ours / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s"
     return [f"{ours:.3g}", f"{theirs:.3g}", f"{ratio} ({ratios[0]:.2f}–{ratios[-1]:.2f})", memory, share]
 
 
@@ -156,12 +157,13 @@ def main() -> None:
     if args.repeats < 1 or not set(args.workloads) <= set(WORKLOADS):
         parser.error(f"give one repeat or more, and workloads among {', '.join(WORKLOADS)}")
     chosen = {name: WORKLOADS[name] for name in args.workloads or WORKLOADS}
-    columns = ["Workload", "Ours, s", "Baseline, s", "Ratio (range)", "Peak MiB, ours / baseline", "Peak GFLOP/s"]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    columns = ["Workload", "Ours, s", "Baseline, s", "Ratio (range)", "Peak MiB, ours / baseline", "Share of the peak"]
     with tempfile.TemporaryDirectory() as root:
         os.environ.update(STEERLET_CACHE=f"{root}/cache", HF_HUB_DISABLE_PROGRESS_BARS="1")
         needed = {workload.model for workload in chosen.values()}
         names = {name: stand_ins.build(name, Path(root)) for name in needed} if args.from_config else stand_ins.NAMES
+        print("docs/speed.md names each baseline. A row takes a few minutes.", file=sys.stderr)
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
         for name, workload in chosen.items():
             folder = Path(tempfile.mkdtemp(dir=root))
             bench = Bench(names[workload.model], args.device, folder, args.precision, args.compile)

@@ -72,7 +72,7 @@ class Curves(Callback):
         if not trainer.sanity_checking:
             metrics = held_out_metrics(trainer, "val")
             self._log(trainer, "val", metrics)
-            shown = ", ".join(f"{name} {value:.3f}" for name, value in list(metrics.items())[:4])
+            shown = ", ".join(f"{name} {value:.3f}" for name, value in list(metrics.items())[:4] if name != "rows")
             notice(f"Step {trainer.global_step}, validation: {shown}")
             self.started = time.monotonic()
 

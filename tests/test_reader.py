@@ -197,3 +197,10 @@ def test_inspect_tells_counts_labels_lengths_and_skips(cli, tmp_path):
         "1 blank row skipped; 1 label changed to the case in which they first came; "
         "1 line above the header skipped; 1 row with no text skipped",
     ]
+
+
+def test_inspect_tells_of_splits_that_the_hash_leaves_empty(cli, tmp_path):
+    (tmp_path / "train.txt").write_text("one\n")
+    (tmp_path / "validation.txt").write_text("two\n")
+    assert "leaves test empty" in cli("inspect", ".").out
+    assert "empty" not in cli("inspect", ".", "--split", "validation").out

@@ -21,15 +21,18 @@ onload = () => document.querySelector("pre").textContent = JSON.stringify(
   title: page.title, text: page.body.innerText,
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   images: [...page.images].map(image => image.naturalWidth > 0), shaded: page.querySelectorAll("span").length,
+  hidden: [...page.querySelectorAll(".wide")].map(table => table.scrollWidth > table.clientWidth),
   rows: new Set([...page.querySelectorAll(".group div")].map(card => card.offsetTop)).size
 }})))</script>"""
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_report_fits_narrow_and_wide_windows_and_text_stays_text(tmp_path):
-    row = {f"measure_{n}": 0.5 for n in range(12)}
+    row = {f"measure_{n}": 0.5 for n in range(8)}
+    ends = {f"{name}_interval": [0.25, 0.75] for name in row}
     parts = [
         Table(SLY, [{"method": SLY, **row}], {"method": "", **dict.fromkeys(row, ".1%")}),
+        Table("Intervals", [{**row, **ends}], dict.fromkeys(row, ".1%")),
         Plot(SLY, plots.lines({SLY: ([1, 2], [3, 4])}, "x", "y"), SLY),
         Texts(SLY, [[Passage(SLY, SLY, [("w" * 300, 0), (SLY, 2.0)])] * 3]),
     ]
@@ -47,3 +50,5 @@ def test_the_report_fits_narrow_and_wide_windows_and_text_stays_text(tmp_path):
         assert (seen["title"], seen["overflow"], seen["images"], seen["shaded"]) == ("Title", 0, [True], 3)
         assert seen["text"].count(SLY) == 15
     assert (narrow["rows"], wide["rows"]) == (3, 1)
+    assert (narrow["hidden"][1], wide["hidden"][1]) == (True, False)
+    assert wide["text"].count("50.0% (25.0%–75.0%)") == 8

@@ -267,7 +267,7 @@ def test_a_skeletons_sentences_stay_in_order_with_text_between(cli, models, tmp_
     ("args", "told"),
     [
         (["--words", "wether"], "weather"),
-        (["--words", "long.txt"], "no word of long"),
+        (["--words", "long.txt"], "no word of the list 'long'"),
         (["--words", "empty.txt"], "holds no words"),
         (["--words", "weather:nan"], "weight"),
         (["--words", "weather", "--strength", "1", "--pplm.stepsize", "0.1"], "not both"),

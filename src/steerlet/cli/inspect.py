@@ -51,6 +51,8 @@ def command(args: list[str]) -> None:
         if counts:
             made = "" if split in corpus.splits else ", 5% by hash"
             print(f"{split}{made}: {counted(counts.total(), 'documents')}, {_lengths(counts)}")
+    if not flags.split and (empty := [split for split in SPLITS[1:] if by_hash.makes(split) and not words[split]]):
+        print(f"The hash leaves {' and '.join(empty)} empty. Where it can, training moves a document there.")
     if set(labels) - {""}:
         shown = ", ".join(f"{label or '(none)'} {count:,}" for label, count in labels.most_common(_MOST_LABELS_SHOWN))
         more = f", and {len(labels) - _MOST_LABELS_SHOWN:,} more" if len(labels) > _MOST_LABELS_SHOWN else ""

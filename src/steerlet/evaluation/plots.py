@@ -57,7 +57,7 @@ def trade_off(rows: list[dict[str, Any]], plain: str, y: str = "on_target") -> A
             if len(points) > 1:
                 place = (row["perplexity"], row[y])
                 axes.annotate(f"{row['strength']:g}", place, xytext=(5, -11), textcoords="offset points")
-    axes.set(xlabel="Perplexity (lower is more fluent)", ylabel=y.replace("_", " ").capitalize(), ylim=(0, 1.02))
+    axes.set(xlabel="Perplexity (lower is more fluent)", ylabel=y.replace("_", " ").capitalize(), ylim=(-0.08, 1.03))
     _legend(axes)
     return figure
 

@@ -25,10 +25,15 @@ class Table:
     def columns(self) -> list[str]:
         return [name for name in self.formats if any(row.get(name) is not None for row in self.rows)]
 
+    def value(self, row: dict[str, Any], name: str) -> str:
+        return "" if row.get(name) is None else f"{row[name]:{self.formats[name]}}"
+
+    def interval(self, row: dict[str, Any], name: str) -> str:
+        ends = "–".join(f"{end:{self.formats[name]}}" for end in row.get(f"{name}_interval", []))
+        return f"({ends})" if ends and row.get(name) is not None else ""
+
     def cell(self, row: dict[str, Any], name: str) -> str:
-        value, form = row.get(name), self.formats[name]
-        ends = "–".join(f"{end:{form}}" for end in row.get(f"{name}_interval", []))
-        return "" if value is None else f"{value:{form}}" + (f" ({ends})" if ends else "")
+        return " ".join(filter(None, (self.value(row, name), self.interval(row, name))))
 
 
 @dataclass(frozen=True)

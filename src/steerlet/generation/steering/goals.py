@@ -36,13 +36,13 @@ class Bag:
         }
         if not usable and not can_rank:
             raise UserError(
-                f"no word of {listed.name} is a single token of {lm.name}, so it cannot steer. Add short, common "
-                "words, or rank by it with --candidates 10."
+                f"no word of the list {listed.name!r} is a single token of {lm.name}, so it cannot steer. Add short, "
+                "common words, or rank by it with --candidates 10."
             )
         if longer := [word for word in listed.words if word not in usable]:
             notice(
-                f"Only ranking counts {len(longer)} of the {len(listed.words)} words of {listed.name}, "
-                f"for not being single tokens: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
+                f"Only single tokens are steered. That leaves {len(longer)} of the {len(listed.words)} words of the "
+                f"list {listed.name!r} to ranking alone: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
             )
         return cls(listed, torch.tensor(sorted(set(usable.values())), dtype=torch.long, device=lm.device), weight)
 
