@@ -60,15 +60,17 @@ def works(kind: type[FrozenLinear]) -> bool:
 
     try:
         with torch.autocast("cpu", enabled=False):
-            return torch.allclose(*(results(one(values, values[:, 0] * 2)) for one in (kind, FrozenLinear)), atol=1e-2)
+            found, expected = (results(one(values, values[:, 0] * 2)) for one in (kind, FrozenLinear))
     except (AttributeError, RuntimeError, TypeError):
         return False
+    return torch.allclose(found, expected, atol=1e-2)
 
 
 @cache
 def quickest_kind() -> type[FrozenLinear]:
     """Chosen by the processor, not by timing: a resumed run must round as it did before."""
-    is_intel = "intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "").lower()
+    about = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    is_intel = "intel" in about.get("cpu_name", "").lower()
     return next(filter(works, (MklLinear, OneDnnLinear) if is_intel else (OneDnnLinear,)), FrozenLinear)
 
 
