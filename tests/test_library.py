@@ -5,12 +5,15 @@ import csv
 import json
 import math
 import random
+import shutil
 
 import pytest
+import safetensors.torch
 import tiny
 import torch
 import transformers
 from exact import distance, enumerate_lm, tilted
+from store_runs import HOME
 
 import steerlet
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
@@ -110,6 +113,40 @@ def test_a_batch_goes_on_after_a_kill_and_its_shards_add_up(cli, models, tmp_pat
         cli(*args, f"--out={shard}.jsonl", f"--shard={shard}/3")
     assert b"".join((tmp_path / f"{shard}.jsonl").read_bytes() for shard in (1, 2, 3)) == whole
     assert "I/N" in cli(*args, "--shard=0/3", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("flag", "file"),
+    [
+        ("--energy=energy", "energy/export/weights.safetensors"),
+        ("--attribute=attribute:odd", "attribute/export/weights.safetensors"),
+        ("--coherence=bridge_encoder", "bridge_encoder/export/weights.safetensors"),
+        ("--scorer=judge:LABEL_1", "judge/model.safetensors"),
+    ],
+)
+def test_a_batch_does_not_go_on_under_a_retrained_ranker(cli, models, tmp_path, flag, file):
+    shutil.copytree(HOME, tmp_path, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["roberta"])
+    config = transformers.RobertaConfig(vocab_size=len(tokenizer), **tiny.SIZES)
+    tiny.save(tmp_path / "judge", transformers.RobertaForSequenceClassification(config), tokenizer)
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    args = ["generate", "--lm", models["gpt2"], flag, "--candidates=2", "--max_new_tokens=2", "--prompts=prompts.txt"]
+    cli(*args, "--out=out.jsonl")
+    path, sidecar = tmp_path / "out.jsonl", tmp_path / "out.jsonl.job"
+    whole = path.read_bytes()
+    first = whole.splitlines(keepends=True)[0]
+
+    path.write_bytes(first)
+    sidecar.write_text(json.dumps({name: json.loads(sidecar.read_text())[name] for name in ("job", "weights")}))
+    cli(*args, "--out=out.jsonl")  # As a version that recorded no rankers left it
+    assert path.read_bytes() == whole
+
+    path.write_bytes(first)
+    weights = {name: values * 2 for name, values in safetensors.torch.load_file(file).items()}
+    safetensors.torch.save_file(weights, "doubled")
+    shutil.move("doubled", file)
+    assert "has changed" in cli(*args, "--out=out.jsonl", code=2).err
+    assert path.read_bytes() == first
 
 
 def test_a_jobs_digest_is_the_one_that_stopped_jobs_hold():

@@ -43,7 +43,7 @@ def command(args: list[str]) -> None:
         outputs: Any
         if flags.skeleton is None:
             writer = Writer(**arguments, **loading)
-            job.begin(writer.fingerprint)
+            job.begin(writer.guides.fingerprints())
             outputs = writer.follow(
                 writer.prompts(texts[job.rows.start : job.rows.stop], job.rows.start), job.rows.start
             )

@@ -74,10 +74,10 @@ class Job:
         notice(f"{path} has the samples of {done:,} of {len(self.rows):,} prompts.")
         self.rows = self.rows[done:]
 
-    def begin(self, weights: str) -> None:
+    def begin(self, fingerprints: dict[str, str]) -> None:
         """What a kill left of an unfinished prompt is dropped."""
         if self.path:
-            if self.record.setdefault("weights", weights) != weights:
+            if any(self.record.setdefault(name, value) != value for name, value in fingerprints.items()):
                 raise UserError(f"a guide or the LM has changed since {self.path} was begun. Give another --out.")
             write_json(self.sidecar, self.record)
             self.file = self.stack.enter_context(self.path.open("ab", buffering=0))

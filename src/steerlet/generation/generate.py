@@ -14,8 +14,6 @@ from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.residual import WithResidual
 from steerlet.generation.steering.settings import Pplm
 from steerlet.generation.steering.steerer import Steerer
-from steerlet.keys import digest
-from steerlet.lm.loading import weights_fingerprint
 from steerlet.lm.variants import running_as
 
 # Under steering each row has caches of its own, so long texts get smaller batches.
@@ -113,19 +111,6 @@ class Writer:
             block_tokens=o.block_tokens,
         )
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the weights and words that decide the text."""
-        g = self.guides
-        networks = [
-            g.energy and g.energy.network,
-            g.plan and g.plan.conditioning,
-            *(t.attribute.head for t in g.targets.members),
-        ]
-        weights = [weights_fingerprint(network.parameters()) for network in networks if network]
-        lms = [g.lm.fingerprint, g.residual and g.residual.second.fingerprint]
-        return digest([lms, weights, [bag.listed.words for bag in g.bags.members]])
-
     def prompts(self, given: str | Iterable[str], first_row: int = 0) -> list[Prompt]:
         texts, lm, energy = checked(given), self.guides.lm, self.guides.energy
         if self.planner:
@@ -177,7 +162,7 @@ class Writer:
             return Sample(prompt.text, self.guides.lm.tokens.decode(winner.ids, prompt.ids), *found)
         whole, text = self.planner.document(prompt, winner.ids, winner.ended)
         if prompt.count and winner.ended and abs(len(whole) - prompt.count) > prompt.count / 4:
-            self._tell("A document ended far from the asked number of sentences. Its decoder needs more training.")
+            self._tell("A document missed the asked number of sentences by over a quarter. Train its decoder more.")
         sections = [Section(name=name, sentences=[whole.sentences[i] for i in span]) for name, span in whole.spans()]
         return PlannedSample(prompt.text, text, *found, whole.shown(self.planner.decoder.spec.unit), sections)
 

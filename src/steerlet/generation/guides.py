@@ -12,7 +12,9 @@ from steerlet.data.words import WordList, read_words
 from steerlet.errors import UserError
 from steerlet.generation.scorers import Coherence, TextScorer, Weighted
 from steerlet.generation.steering.goals import Bag, Bags, Target, Targets
+from steerlet.keys import digest
 from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.loading import weights_fingerprint
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.models.attribute import Attribute
 from steerlet.models.classifier import Classifier
@@ -62,6 +64,23 @@ class Guides:
     @property
     def has_goals(self) -> bool:
         return any(isinstance(one.scorer, Bags | Targets) for one in self.scorers)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the weights and words that decide the text. Stopped jobs hold them, so a new one needs a new name."""
+        heads = [target.attribute.head for target in self.targets.members]
+        networks = [self.energy and self.energy.network, self.plan and self.plan.conditioning, *heads]
+        weights = [weights_fingerprint(network.parameters()) for network in networks if network]
+        lms = [self.lm.fingerprint, self.residual and self.residual.second.fingerprint]
+        rankers = []
+        for scorer in (one.scorer for one in self.scorers):
+            if isinstance(scorer, Targets):
+                rankers += [weights_fingerprint(target.attribute.head.parameters()) for target in scorer.members]
+            elif isinstance(scorer, Coherence):
+                rankers.append(scorer.encoder.fingerprint)
+            elif isinstance(scorer, TextScorer) and scorer.network:
+                rankers.append(weights_fingerprint(scorer.network.parameters()))
+        words = [bag.listed.words for bag in self.bags.members]
+        return {"weights": digest([lms, weights, words]), "rankers": digest(rankers)}
 
 
 def split_weight(text: str) -> tuple[str, float]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steerlet.errors import SteerletError, UserError
 from steerlet.lm.tokens import Ids, Tokens
@@ -46,6 +46,7 @@ class Weighted:
 class TextScorer:
     kind: str
     score: Callable[[str, list[str]], Sequence[float]]
+    network: nn.Module | None = None  # Where it is known
 
     @classmethod
     def of(cls, guide: Any) -> "TextScorer":
@@ -65,7 +66,7 @@ class TextScorer:
             logits = classifier.logits([prompt + text for text in texts])
             return (logits if len(classifier.labels) == 1 else logits.log_softmax(-1))[:, index].tolist()
 
-        return cls(f"{classifier.name}:{label}" if label else classifier.name, score)
+        return cls(f"{classifier.name}:{label}" if label else classifier.name, score, classifier.model)
 
     def checked(self, prompt: str, texts: list[str]) -> list[float]:
         given = self.score(prompt, texts)
