@@ -82,9 +82,8 @@ def main() -> None:
         texts = [[text for section in sample.sections for text in section["sentences"]] for sample in samples]
         ends = [[sample.ended and len(own) == args.sentences, 1] for sample, own in zip(samples, texts, strict=True)]
         on_topic = [[by_topic(own).count(args.topic), len(own)] for own in texts]
-        whole = [
-            guides["plan"].lm.tokens.decode(sample.token_ids) for sample in samples
-        ]  # As the witness is shown them
+        # As the witness is shown them
+        whole = [guides["plan"].lm.tokens.decode(sample.token_ids) for sample in samples]
         real = [part for by in (energy["energy"], judge) for part in realism_cells(by, whole, witness.texts)]
         repeats = [[repeated([], sample.token_ids), len(sample.token_ids)] for sample in samples]
         cells = [name, cell(ends, ".0%"), cell(on_topic, ".0%"), *real, cell(repeats, ".1%")]
