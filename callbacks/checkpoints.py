@@ -48,6 +48,10 @@ class Checkpoints(Callback):
         self.saved_step, self.saved_at = 0, time.monotonic()
         self.former_handlers: dict[int, Any] = {}
 
+    def provenance(self, data: Any) -> dict[str, Any]:
+        """What an export says of its run's corpus, and of the Hub commits of its models."""
+        return {**data.provenance, **({"commits": self.header["commits"]} if "commits" in self.header else {})}
+
     def _flag(self, signum: int, _: FrameType | None) -> None:
         if not self.signum and log.isEnabledFor(logging.WARNING):
             with suppress(OSError):  # Not through logging, whose lock the interrupted code may hold.
@@ -132,8 +136,8 @@ class Checkpoints(Callback):
         self.best_loss = min(self.best_loss, self.validation["loss"])
         self._save(trainer, is_best)
         if is_best and trainer.is_global_zero:  # So that a guide can be tried while it trains.
-            training = {**pl_module.data.provenance, "best_step": trainer.global_step, "validation": self.validation}
-            pl_module.export(self.folder.export, training)
+            best = {"best_step": trainer.global_step, "validation": self.validation}
+            pl_module.export(self.folder.export, {**self.provenance(pl_module.data), **best})
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save_if_new(trainer)

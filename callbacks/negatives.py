@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from steerlet.errors import require_at_least
 from steerlet.generation.loop import decode
 from steerlet.keys import Key
+from steerlet.lm.devices import selected
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.reading import Reading, Recorder, read
 from steerlet.lm.settings import Precision, Sampling
@@ -89,9 +90,9 @@ class Negatives(Callback):
             reading = read(prefill, real).beside(recorder.reading(written))
         return Drawn(written.tolist(), reading)
 
-    def _draw_aside(self, *arguments: Any) -> Drawn:
-        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            drawn = self.draw(*arguments)
+    def _draw_aside(self, lm: FrozenLM, *arguments: Any) -> Drawn:
+        with selected(lm.device), torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            drawn = self.draw(lm, *arguments)
         if self.stream:
             self.stream.synchronize()
             for part in vars(drawn.reading).values() if drawn.reading else ():

@@ -68,7 +68,7 @@ class Wandb(Logger):
             write_text(self.folder.wandb_id, f"{os.environ.get('WANDB_RUN_ID') or secrets.token_hex(6)}\n")
         self.run = wandb.init(
             id=self.folder.wandb_id.read_text().strip(),
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # Offline too, or each start's folder would overwrite the one before when they are synced.
             mode=mode,
             dir=self.folder.path,
             config=config,
@@ -79,20 +79,30 @@ class Wandb(Logger):
         self.run.define_metric(_STEP)
         self.run.define_metric("*", step_metric=_STEP, step_sync=True)
 
+    def _why_offline(self) -> str | None:
+        if self.mode in ("offline", "dryrun"):
+            return "as asked"
+        return None if wandb.login(prompt=False, verify=False) else "as you are not logged in (`wandb login` does that)"
+
+    def forecast(self) -> str:
+        """What `start` will do, as far as is known with no network."""
+        if self.mode == "disabled":
+            return "It is off. metrics.csv will have the curves."
+        if reason := self._why_offline():
+            return f"It will be offline, {reason}. `wandb sync` uploads a run later."
+        return f"It will log to the project {self.name}, or go offline if it cannot be reached."
+
     @rank_zero_only
     def start(self, config: dict[str, Any]) -> None:
         if self.mode == "disabled":
             return
-        reason = "as asked"
-        if self.mode not in ("offline", "dryrun"):
-            try:
-                if wandb.login(prompt=False, verify=False):
-                    self._init("online", config)
-                    notice(f"W&B: {self.run.url}")
-                    return
-                reason = "as you are not logged in (`wandb login` does that)"
-            except Exception as error:
-                reason = f"as going online failed ({first_line(error)})"
+        try:
+            if not (reason := self._why_offline()):
+                self._init("online", config)
+                notice(f"W&B: {self.run.url}")
+                return
+        except Exception as error:
+            reason = f"as going online failed ({first_line(error)})"
         try:
             self._init("offline", config)
             notice(f"W&B is offline, {reason}. To upload later: wandb sync {self.folder.path / 'wandb'}/offline-run-*")

@@ -78,7 +78,7 @@ class LabelledDataModule(CorpusDataModule):
         return counts
 
     def cut_settings(self) -> dict[str, Any]:
-        lm = {"lm": self.lm.fingerprint, "dtype": str(self.lm.model.dtype)}
+        lm = {"lm": self.lm.key, "dtype": str(self.lm.model.dtype)}
         return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts)}
 
     def mend_too_short(self) -> str:

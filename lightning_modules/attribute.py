@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from steerlet.console import notice
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.classification import classification_metrics, confusion_rows
 from steerlet.evaluation.held_out import HeldOut
@@ -40,6 +41,11 @@ class AttributeHead(FrozenLmModule):
         """
         super().__init__(**kwargs)
         self.hold(lm, trust_remote_code)
+        if not self.lm.has_keys_and_values:
+            notice(
+                f"{self.lm.name} has no cache of keys and values for PPLM. Its head will steer by --method weighted."
+            )
+            self.advice = {"method": "weighted"}
         self.class_weights = class_weights
         self.held_out = HeldOut(lambda values: classification_metrics(values, self.weights))
         self.register_buffer("mean", torch.zeros(self.lm.width))

@@ -10,8 +10,8 @@ from torch import nn
 
 from steerlet.errors import require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.lm.frozen import load_lm
-from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.loading import load_lm
+from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.tokens import Tokens
 
 Schedule = Literal["cosine", "linear", "constant"]
@@ -47,6 +47,7 @@ class GuideModule(LightningModule):
         schedule: Schedule = "cosine",
         warmup_steps: int = 20,
         weight_decay: float = 0.01,
+        load_on: str = "cpu",
     ) -> None:
         """The optimiser, AdamW.
 
@@ -55,12 +56,16 @@ class GuideModule(LightningModule):
             schedule: How the rate falls to 0 after warm-up, over the run's length.
             warmup_steps: Steps over which the rate rises. At most half of a run is warm-up.
             weight_decay: Applies to matrices, not to biases or norms.
+            load_on: The device that pretrained weights are loaded onto. A trainer moves them if it has another.
         """
         super().__init__()
         require_at_least(0, "model", lr=lr, warmup_steps=warmup_steps, weight_decay=weight_decay)
         self.lr, self.schedule, self.warmup_steps, self.weight_decay = lr, schedule, warmup_steps, weight_decay
+        self.load_on = load_on
         self.total_steps: int | None = None
         self.gradient_norm = torch.zeros(())
+        #: Settings of `generate` that its guide cannot do without, for results.json.
+        self.advice: dict[str, str] = {}
         #: What the test found beside its metrics, as rows for results.json and W&B.
         self.tables: dict[str, list[dict[str, Any]]] = {}
 
@@ -142,7 +147,7 @@ class FrozenLmModule(GuideModule):
     """A guide that is trained beside a frozen LM."""
 
     def hold(self, lm: str, trust_remote_code: bool) -> None:
-        self.lm = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
+        self.lm = load_lm(lm, device=self.load_on, trust_remote_code=trust_remote_code)
         self.tokens = self.lm.tokens
 
     def guide(self) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steerlet.errors import UserError, require_at_least
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.frozen import load_lm
+from steerlet.lm.loading import trainable_lm
 from steerlet.lm.paths import shifted
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.models.backbones import set_dropout, with_lora
@@ -56,10 +56,10 @@ class BridgeDecoder(CausalModule):
         require_at_least(1, "model", boundary_weight=boundary_weight)
         if conditioning == "bridge" and encoder is None:
             raise UserError("give --model.encoder DIR. To train one: steerlet train --config bridge_encoder")
-        loading = {"device": "cpu", "trust_remote_code": trust_remote_code}
+        loading = {"device": self.load_on, "trust_remote_code": trust_remote_code}
         self.kind, self.lora_rank, self.boundary_weight = conditioning, lora_rank, boundary_weight
         self.encoder = None if encoder is None else load_as(encoder, Encoder, **loading)
-        self.train_from(load_lm(lm, device="cpu", trust_remote_code=trust_remote_code), gradient_checkpointing)
+        self.train_from(trainable_lm(lm, self.load_on, trust_remote_code), gradient_checkpointing)
         if dropout is not None:
             set_dropout(self.network, dropout)
 

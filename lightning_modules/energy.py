@@ -10,10 +10,11 @@ from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.loading import portable_name
+from steerlet.lm.names import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.models.backbones import (
+    causal_backbone,
     fresh_encoder,
     pretrained_backbone,
     save_activations,
@@ -83,7 +84,7 @@ class ResidualEnergy(FrozenLmModule):
             self.network, self.default_lr = LightEnergy(self.lm), 5e-4
             return
         is_fresh = network == "bidirectional" and not pretrained
-        name = self.lm.name if network == "causal" else portable_name(encoder)
+        name = portable_name(lm if network == "causal" else encoder)
         start = (
             _earlier_energy(name, trust_remote_code) if network != "causal" and pretrained and is_export(name) else None
         )
@@ -93,10 +94,8 @@ class ResidualEnergy(FrozenLmModule):
         elif is_fresh:
             backbone, encoder_tokens = fresh_encoder(name, encoder_config or {}, self.tokens, trust_remote_code)
         else:
-            backbone, encoder_tokens = (
-                pretrained_backbone(name, trust_remote_code),
-                Tokens.load(name, trust_remote_code),
-            )
+            load = causal_backbone if network == "causal" else pretrained_backbone
+            backbone, encoder_tokens = load(name, trust_remote_code, self.load_on), Tokens.load(name, trust_remote_code)
             backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
         if dropout is not None:
             set_dropout(backbone, dropout)

@@ -5,7 +5,7 @@ from typing import Any
 
 from steerlet.errors import UserError
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.frozen import load_lm
+from steerlet.lm.loading import trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.models.backbones import fresh_lm
 from steerlet.models.cards import language_model_card
@@ -35,7 +35,7 @@ class LanguageModel(CausalModule):
         if lm_config and pretrained:
             raise UserError("model.lm_config builds a new LM, so it needs --model.pretrained false.")
         if pretrained:
-            start = load_lm(lm, device="cpu", trust_remote_code=trust_remote_code)
+            start = trainable_lm(lm, self.load_on, trust_remote_code)
         else:
             start, self.default_lr = fresh_lm(lm, lm_config or {}, trust_remote_code), 6e-4
         self.train_from(start, gradient_checkpointing)

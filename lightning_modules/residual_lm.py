@@ -1,6 +1,5 @@
 """RALM: a second causal LM, trained so that its logits and the frozen LM's together predict the corpus."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
 from steerlet.models.cards import residual_lm_card
 from steerlet.models.lm_export import write_lm_export
@@ -32,7 +31,7 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
         """
         super().__init__(**kwargs)
         self.hold(lm, trust_remote_code)
-        self.train_from(FrozenLM(copy.deepcopy(self.lm.model), self.tokens, self.lm.name), gradient_checkpointing)
+        self.train_from(trainable_lm(lm, self.load_on, trust_remote_code), gradient_checkpointing)
         self.network.config.tie_word_embeddings = False
         head = self.network.get_output_embeddings()
         for name, parameter in list(head.named_parameters()):

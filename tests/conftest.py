@@ -10,13 +10,29 @@ from dataclasses import dataclass
 
 import hypothesis
 import pytest
+import simulated
 import tiny
+import torch
 
 from steerlet.cli.main import run
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
 pytest.register_assert_rewrite("jobs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="Run test_on_device.py on the simulated device.")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated"):
+        simulated.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not (torch.cuda.is_available() or item.config.getoption("--simulated")):
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

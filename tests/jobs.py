@@ -94,17 +94,21 @@ class Job:
         return self.output
 
 
-def slurm(args, folder, ranks, exit_code):
-    """Start the ranks as srun does."""
+def srun(command, folder, ranks, exit_code, script=TRAIN, **changes):
+    """Start tasks as srun does, and give what each said. A variable that is changed to None is left out."""
     job = {"SLURM_NTASKS": ranks, "SLURM_NTASKS_PER_NODE": ranks, "SLURM_JOB_ID": 1, "SLURM_JOB_NAME": "test"}
     job.update(SLURM_NODELIST="127.0.0.1", SLURM_NODEID=0, MASTER_PORT=free_port())
     with ExitStack() as stack:
         tasks = []
         for rank in range(ranks):
-            env = {name: str(value) for name, value in {**job, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}.items()}
-            flags = ["--config=ddp", f"--trainer.devices={ranks}", *tiny.flags(args)]
-            tasks.append(stack.enter_context(Job(flags, folder / f"log{rank}", env=env)))
-        return next(iter([task.expect(exit_code) for task in tasks]))
+            env = {**job, "SLURM_PROCID": rank, "SLURM_LOCALID": rank, **changes}
+            env = {name: str(value) for name, value in env.items() if value is not None}
+            tasks.append(stack.enter_context(Job(command, folder / f"log{rank}", env=env, script=script)))
+        return [task.expect(exit_code) for task in tasks]
+
+
+def slurm(args, folder, ranks, exit_code):
+    return srun(["--config=ddp", f"--trainer.devices={ranks}", *tiny.flags(args)], folder, ranks, exit_code)[0]
 
 
 def survivors(processes, seconds=10):
@@ -121,7 +125,7 @@ def survivors(processes, seconds=10):
 
 
 def checkpoint(run_dir, name="last"):
-    return torch.load(run_dir / "checkpoints" / f"{name}.ckpt", weights_only=True)
+    return torch.load(run_dir / "checkpoints" / f"{name}.ckpt", "cpu", weights_only=True)
 
 
 def curve(run_dir, column="train/loss"):

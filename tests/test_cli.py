@@ -60,8 +60,8 @@ def test_commands_import_only_what_they_need(trained, corpus):
 import contextlib, sys
 from steerlet.cli.main import COMMANDS, run
 assert run(["inspect", {str(corpus)!r}]) == 0 and run(["generate", "--top_p", "7"]) == 2
-assert run(["train", "--config", "smok"]) == run(["prepare", "--config", "smok"]) == 2
-for command in COMMANDS.keys() - {{"train", "prepare"}}:
+assert [run([command, "--config", "smok"]) for command in ("train", "prepare", "doctor")] == [2] * 3
+for command in COMMANDS.keys() - {{"train", "prepare", "doctor"}}:
     assert run([command, "--wrong"]) == 2
     with contextlib.suppress(SystemExit):
         run([command, "--help"])

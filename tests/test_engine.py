@@ -141,7 +141,7 @@ def test_a_continuation_keeps_the_space_that_joins_it(models):
     assert Tokens.load(models["letters"]).decode([2, 3], after=[1]) == " b c"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox"])
 def test_on_a_gpu_logits_are_near_those_of_fp32(tokens, kind):
     lm = FrozenLM(tiny.causal_model(kind, 50), tokens, kind)

@@ -21,8 +21,6 @@ from steerlet.lm import architectures
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.variants import kl_between, running_as
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
 
 def changed(models, kind, **changes):
     tokens = steerlet.load_lm(models[kind], device="cpu").tokens
@@ -76,7 +74,7 @@ def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precisi
 
 def test_int8_and_compiling_are_refused_where_they_cannot_run(models):
     tokens = steerlet.load_lm(models["gpt2"]).tokens
-    with pytest.raises(steerlet.UserError, match="neither"):
+    with pytest.raises(steerlet.UserError, match="fused back end"):
         running_as(FrozenLM(tiny.causal_model("gpt_neox", 50), tokens, "neox"), "int8")
     with pytest.raises(steerlet.UserError, match="not compiled"):
         steerlet.generate("A", lm=models["gpt2"], precision="int8", compile=True)
@@ -128,7 +126,7 @@ def test_the_token_loop_has_no_traffic_with_the_host(models, case, request, monk
     assert counts[1] == counts[2] != Counter()
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("guides", [{}, {"words": WORDS}])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_on_a_gpu_compiled_steps_write_what_plain_ones_do(models, kind, guides):

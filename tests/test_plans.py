@@ -37,7 +37,7 @@ def plan(decoder):
 def built(flags):
     settings = parse_settings(tiny.flags(flags), "train", "")
     data = build_data(settings)
-    module, _ = build_module(settings, data)
+    module = build_module(settings, data, torch.device("cpu"))[0]
     data.prepare(module.tokens)
     return module, data
 

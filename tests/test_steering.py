@@ -7,7 +7,6 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-import tiny
 import torch
 from plain_pplm import plain_pplm
 
@@ -62,7 +61,9 @@ def distilgpt2():
 
 
 @pytest.mark.parametrize("case", TRACES, ids=lambda case: case["name"])
-def test_the_authors_traces(distilgpt2, case):
+@pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "autograd"])
+def test_the_authors_traces(distilgpt2, case, is_fused):
+    distilgpt2 = FrozenLM(distilgpt2.model, distilgpt2.tokens, distilgpt2.name, tuned=is_fused)
     settings = dict(case["settings"])
     top_k, temperature = settings.pop("top_k"), settings.pop("temperature")
     guides = {
@@ -213,14 +214,6 @@ def test_ranking_keeps_the_best_candidate_that_is_not_repetitive(lm):
     sample = best(4, 0)[0]
     text = lm.tokens.encode([sample.prompt])[0] + sample.token_ids
     assert sample.scores["attribute"] == pytest.approx(head.log_probs([text])[0, 1].item(), abs=1e-4)
-
-
-def test_other_architectures_take_weighted_words_and_refuse_gradients(models):
-    own = steerlet.load_lm(models["gpt2"], device="cpu")
-    neox = FrozenLM(tiny.causal_model("gpt_neox", own.model.config.vocab_size), own.tokens, "neox")
-    assert steerlet.generate("A", lm=neox, words=WORDS, method="weighted", strength=9)[0].scores["words"] > 0
-    with pytest.raises(steerlet.UserError, match="--method weighted"):
-        steerlet.generate("A", lm=neox, words=WORDS)
 
 
 def test_a_list_of_phrases_ranks_but_cannot_steer(models):

@@ -50,6 +50,7 @@ def test_one_run_over_restarts_holds_the_config_the_curves_the_table_and_the_exp
     run_id = (tmp_path / "run/wandb_id.txt").read_text().strip()
     starts = [[run[key] for key in ("run_id", "project", "entity", "display_name", "tags")] for run in records["run"]]
     assert starts == [[run_id, "p", "e", "n", ["a", "b"]]] * 2
+    assert [run.get("resume") for run in records["run"]] == [True] * 2
     assert records["run"][0]["config"]["update"]["data.prefix_tokens"] == 8
 
     history = [record["item"] for record in records["history"]]
@@ -108,7 +109,7 @@ def test_a_logged_in_user_goes_online_and_falls_back_to_offline(train, tmp_path,
     monkeypatch.setattr(wandb, "init", unreachable)
     assert "no network" in train("run").err
     run_id = (tmp_path / "run/wandb_id.txt").read_text().strip()
-    assert asked == [("online", "allow", run_id), ("offline", None, run_id)]
+    assert asked == [("online", "allow", run_id), ("offline", "allow", run_id)]
 
 
 def test_wandb_mode_is_obeyed(train, tmp_path, monkeypatch):

@@ -143,3 +143,10 @@ def time_control_settings(made, source, recipe):
     if recipe == "bridge_encoder":
         return {**given, "model.latent_size": 4, "data.batch_size": 32, "trainer.max_steps": 80}
     return {**given, "model.lr": 0.01, "data.max_tokens": 90, "data.batch_size": 8, "trainer.max_steps": 6}
+
+
+def classifier(folder, encoder, labels):
+    """A random classifier on a tiny encoder."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(encoder, id2label=dict(enumerate(labels)))
+    return save(folder, model, transformers.AutoTokenizer.from_pretrained(encoder))

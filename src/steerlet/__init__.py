@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from steerlet.generation.scorers import check_scorer
     from steerlet.generation.skeleton import Story, fill
     from steerlet.generation.steering.settings import Pplm
-    from steerlet.lm.frozen import load_lm
+    from steerlet.lm.loading import load_lm
     from steerlet.models.guides import load
     from steerlet.models.pplm_import import import_pplm
 
@@ -55,7 +55,7 @@ _HOMES = {
     "generate": "generation.generate",
     "import_pplm": "models.pplm_import",
     "load": "models.guides",
-    "load_lm": "lm.frozen",
+    "load_lm": "lm.loading",
     "score": "generation.score",
     "stream": "generation.generate",
 }

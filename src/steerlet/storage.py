@@ -21,12 +21,35 @@ def is_export(name: object) -> bool:
     return any(Path(str(name), place, MANIFEST).expanduser().is_file() for place in places)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def local_path(given: str | os.PathLike[str], flag: str) -> Path:
+    """`Path` would take s3://bucket/run for a folder named s3: in this one."""
+    if "://" in str(given):
+        raise UserError(
+            f"{flag} is {given}, but must be a path on this machine. Mount that storage, or copy afterwards."
+        )
+    return Path(given).expanduser()
+
+
+def _fsync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync_entries(folder: Path) -> None:
+    with suppress(OSError):  # Windows cannot, and nor can every filesystem.
+        _fsync(folder, os.O_RDONLY)
+
+
+def _sync(path: Path) -> None:
+    """A file, or a folder with all that is in it. Windows syncs only a file that is open for writing."""
+    if not path.is_dir():
+        return _fsync(path, os.O_RDWR)
+    for inner in path.iterdir():
+        _sync(inner)
+    _sync_entries(path)
 
 
 @contextmanager
@@ -43,8 +66,7 @@ def replacing(target: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         if keep_old_as and target.exists():
             target.replace(keep_old_as)
         partial.replace(target)
-        with suppress(OSError):  # Not every filesystem can sync a folder.
-            _sync(target.parent)
+        _sync_entries(target.parent)
     except Exception as error:
         # torch reports a full disk as a RuntimeError, with the OSError behind it.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -85,8 +107,7 @@ def build_once(name: str, build: Callable[[Path], object]) -> Path:
                 partial.mkdir()
                 try:
                     build(partial)
-                    for file in partial.iterdir():
-                        _sync(file)
+                    _sync(partial)
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)

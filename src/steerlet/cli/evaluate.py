@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from steerlet.cli.parsing import new_parser
+from steerlet.cli.parsing import DEVICE_HELP, new_parser
 from steerlet.cli.reports import add_report_flags, deliver, report_path
 from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
@@ -31,7 +31,7 @@ def command(args: list[str]) -> None:
     corpus = "The corpus; by default the guide's own. For steering, prompts are cut from it."
     parser.add_argument("--data.source", help=corpus)
     add_report_flags(parser, "report.html, in the guide's folder if there is one")
-    parser.add_argument("--device", help="Where models run. By default, a CUDA GPU if there is one.")
+    parser.add_argument("--device", help=DEVICE_HELP)
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each row of every table.")
     flags = parser.parse_args(args)
     settings = {}

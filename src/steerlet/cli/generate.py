@@ -11,6 +11,7 @@ from steerlet.cli.parsing import add_model_flags, new_parser
 from steerlet.console import notice, printable
 from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError
+from steerlet.storage import local_path
 
 
 def command(args: list[str]) -> None:
@@ -33,7 +34,7 @@ def command(args: list[str]) -> None:
     texts = [flags.prompt or ""] if file is None else read_prompts(Path(file).expanduser())
     loading = {"device": flags.device, "trust_remote_code": flags.trust_remote_code}
 
-    with Job(texts, arguments, flags.shard, flags.out and Path(flags.out).expanduser()) as job:
+    with Job(texts, arguments, flags.shard, flags.out and local_path(flags.out, "--out")) as job:
         if not job.rows:
             return notice("No prompt is left to write.")
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "tally": "give the preference rate of a filled-in sheet",
     "import-pplm": "turn a head from the PPLM authors' trainer into an export",
     "inspect": "show what would be read from a source",
+    "doctor": "try this machine and this launch, before a job is queued",
     "prepare": "fetch a run's models and data and build its caches, for nodes with no network",
 }
 _USAGE = "usage: steerlet COMMAND [--help]\n\n" + "\n".join(f"  {name:13}{what}" for name, what in COMMANDS.items())

@@ -13,6 +13,8 @@ from steerlet.data.settings import SPLITS, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.errors import UserError
 
+DEVICE_HELP = "Where models run. By default, a CUDA GPU if there is one. `auto` spreads an LM over all of them."
+
 
 class Parser(ArgumentParser):
     """A mistake is a UserError of a line or two, not a page of usage."""
@@ -47,7 +49,7 @@ def new_parser(command: str, description: str | None, **options: Any) -> Parser:
 
 
 def add_model_flags(parser: Parser) -> None:
-    parser.add_argument("--device", type=str, help="Where models run. By default, a CUDA GPU if there is one.")
+    parser.add_argument("--device", type=str, help=DEVICE_HELP)
     parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with a model run.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object a line.")
 

@@ -11,15 +11,13 @@ def command(args: list[str]) -> None:
 
     from steerlet.cli.train.recipes import build_data, build_module
     from steerlet.cli.train.settings import parse_settings
-    from steerlet.lm.loading import pick_device
+    from steerlet.lm.devices import pick_device
 
     settings = parse_settings(args, "prepare", __doc__)
     data = build_data(settings)
-    module, _ = build_module(settings, data)
     if data.corpus.is_on_hub:
         copy_from_hub(data.corpus.name, data.corpus.settings)
         data = build_data(settings)
-        module, _ = build_module(settings, data)
-    module.place(pick_device(None))
+    module = build_module(settings, data, pick_device(None))[0]
     data.prepare(module.tokens)
     notice(f"Ready. Nodes that share {cache_root()} and the Hugging Face cache can train with HF_HUB_OFFLINE=1.")

@@ -13,6 +13,7 @@ from rich.text import Text
 from steerlet.cli.parsing import Parser
 from steerlet.console import notice, printable
 from steerlet.errors import UserError
+from steerlet.storage import local_path
 
 
 def add_report_flags(parser: Parser, default: str) -> None:
@@ -21,7 +22,7 @@ def add_report_flags(parser: Parser, default: str) -> None:
 
 
 def report_path(flags: Namespace, home: Path) -> Path:
-    path = Path(flags.report).expanduser() if flags.report else home / "report.html"
+    path = local_path(flags.report, "--report") if flags.report else home / "report.html"
     if path.is_dir():
         raise UserError(f"--report {path} is a folder. Name a file, such as {path / 'report.html'}.")
     return path

@@ -5,6 +5,7 @@ from pathlib import Path
 from steerlet.cli.parsing import new_parser
 from steerlet.console import notice
 from steerlet.evaluation.sheets import key_of, write_sheet
+from steerlet.storage import local_path
 
 
 def command(args: list[str]) -> None:
@@ -14,7 +15,11 @@ def command(args: list[str]) -> None:
     parser.add_argument("--out", metavar="FILE", default="sheet.csv", help="The sheet. Its key is written beside it.")
     parser.add_argument("--seed", type=int, default=0, help="Keys the order of the pairs, and their sides.")
     flags = parser.parse_args(args)
-    first, second, sheet = (Path(flags[name]).expanduser() for name in ("first", "second", "out"))
+    first, second, sheet = (
+        Path(flags.first).expanduser(),
+        Path(flags.second).expanduser(),
+        local_path(flags.out, "--out"),
+    )
     pairs = write_sheet(first, second, sheet, flags.seed)
     notice(
         f"{sheet} has {pairs:,} pairs. Ask for A, B or tie in its choice column, and keep {key_of(sheet)} to yourself."

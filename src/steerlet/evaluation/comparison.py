@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from steerlet.console import notice, quiet_repeats
@@ -15,8 +14,10 @@ from steerlet.evaluation.settings import FLUENCY_LM
 from steerlet.generation.generate import Writer
 from steerlet.generation.prompts import checked
 from steerlet.generation.shifts import shaded
-from steerlet.lm.frozen import load_lm
+from steerlet.lm.devices import usual_precision
+from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import running_as
+from steerlet.storage import local_path
 
 _PLAIN = "plain"
 _PROMPTS_SHOWN = 4
@@ -39,6 +40,7 @@ def _hits(
     return lambda texts: [verdict == label for verdict in by_class(texts)]
 
 
+@sharing_lms()
 def run_comparison(
     prompts: str | Sequence[str],
     arms: Mapping[str, Mapping[str, Any]],
@@ -67,10 +69,12 @@ def run_comparison(
     common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat")
     plain = {name: getattr(first.options, name) for name in common}
     plain["max_new_tokens"] = first.resampler.new_tokens
-    lm = load_lm(first.guides.plan.spec.lm, device=device) if first.guides.plan else first.guides.lm
+    lm = load_lm(first.guides.plan.lm_name, device=device) if first.guides.plan else first.guides.lm
     lm = lm.origin or lm
+    if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
+        lm = running_as(lm, usual_precision(lm.device))
     writers = {(_PLAIN, None): Writer(lm=lm, **plain), **writers}
-    hits, fluency = _hits(target, judge, topic, device), running_as(load_lm(fluency_lm, device=device), "fp32")
+    hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device, precision="fp32")
     if any(fluency.fingerprint == writer.guides.lm.fingerprint for writer in writers.values()):
         raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
 
@@ -123,5 +127,5 @@ def compare(
     with quiet_repeats():
         found = run_comparison(prompts, arms, **arguments)
     if report is not None:
-        found.write(Path(report).expanduser())
+        found.write(local_path(report, "report"))
     return found.rows

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,14 +18,16 @@ from steerlet.evaluation.source import Source
 from steerlet.evaluation.steering import evaluate_steering
 from steerlet.evaluation.structure import evaluate_decoders
 from steerlet.generation.guides import Name
-from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm, sharing_lms
+from steerlet.lm.settings import held_in
 from steerlet.models.attribute import Attribute
 from steerlet.models.decoder import Decoder
 from steerlet.models.encoder import Encoder
 from steerlet.models.energy import Energy
 from steerlet.models.guides import Guide, load, load_as, manifest_of
 from steerlet.models.residual_lm import ResidualLM
-from steerlet.storage import is_export
+from steerlet.storage import is_export, local_path
 
 _PROTOCOLS: dict[type, Any] = {Energy: EnergyProtocol, Encoder: EncoderProtocol, Decoder: DecoderProtocol}
 
@@ -40,14 +41,15 @@ def _protocol(kind: Any, settings: dict[str, Any], unused: dict[str, Any]) -> An
     return kind(**settings)
 
 
-def _entry(name: str, given: Any, device: str | None) -> Entry:
+def _entry(name: str, given: Any, **loading: Any) -> Entry:
     manifest = manifest_of(given) if isinstance(given, Guide) or is_export(given) else {}
     is_lm = not isinstance(given, Guide) and manifest.get("kind", "language_model") == "language_model"
-    model: Any = given if isinstance(given, Guide | FrozenLM) else (load_lm if is_lm else load)(given, device=device)
+    model: Any = given if isinstance(given, Guide | FrozenLM) else (load_lm if is_lm else load)(given, **loading)
     model = model if isinstance(model, FrozenLM | ResidualLM) else load_as(model, Energy)
     return Entry(name, model, manifest.get("training", {}).get("best_step"))
 
 
+@sharing_lms()
 def run_evaluation(
     guide: Name | Guide | None = None,
     *,
@@ -67,7 +69,10 @@ def run_evaluation(
         raise UserError("give either a guide's folder or --words.")
     if device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         device = f"cuda:{os.environ['LOCAL_RANK']}"
-    loaded = guide if guide is None or isinstance(guide, Guide) else load(guide, device=device)
+    loading: dict[str, Any] = {"device": device}
+    if guide is not None and manifest_of(guide).get("kind", getattr(guide, "kind", None)) == Energy.kind:
+        loading["precision"] = held_in(settings.get("precision", EnergyProtocol.precision))
+    loaded = guide if guide is None or isinstance(guide, Guide) else load(guide, **loading)
     if isinstance(loaded, ResidualLM):
         raise UserError(f"a residual LM is measured beside an energy: steerlet evaluate ENERGY --compare {guide}")
     is_rank_of_many = int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -100,8 +105,8 @@ def run_evaluation(
         return evaluate_decoders(
             {k: load_as(one, Decoder, device=device) for k, one in named.items()}, corpus, protocol
         )
-    own = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, device=device)
-    return evaluate_energy([_entry(name, one, device) for name, one in named.items()], corpus, protocol, own, device)
+    own = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, **loading)
+    return evaluate_energy([_entry(name, one, **loading) for name, one in named.items()], corpus, protocol, own, device)
 
 
 def evaluate(
@@ -127,5 +132,5 @@ def evaluate(
     for warning in found.warnings:
         notice(warning)
     if report is not None:
-        found.write(Path(report).expanduser())
+        found.write(local_path(report, "report"))
     return found.rows

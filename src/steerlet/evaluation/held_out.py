@@ -31,4 +31,4 @@ class HeldOut(Metric):
         rows, order = dim_zero_cat(self.rows).sort()
         values = dim_zero_cat(self.values)[order[rows != PADDING_ROW]]
         self.gathered = values
-        return {**self.summarise(values), "rows": torch.tensor(float(len(values)))}
+        return {**self.summarise(values), "rows": values.new_tensor(len(values))}

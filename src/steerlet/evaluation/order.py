@@ -19,7 +19,7 @@ from steerlet.evaluation.report import Plot, Report, Table
 from steerlet.evaluation.settings import EncoderProtocol
 from steerlet.evaluation.source import Source
 from steerlet.keys import integer, permutation
-from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.models.classifier import Embedder
 from steerlet.models.encoder import MIN_SENTENCES, Encoder, EncoderNetwork
 from steerlet.models.sentence_features import Featured, store, stored

@@ -20,7 +20,8 @@ from steerlet.evaluation.report import Plot, Report, Table, Texts
 from steerlet.evaluation.settings import EnergyProtocol
 from steerlet.evaluation.source import Source
 from steerlet.generation.particles import effective_size
-from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
 from steerlet.lm.settings import Sampling
 from steerlet.lm.variants import running_as
 from steerlet.models.energy import Energy
@@ -47,7 +48,7 @@ def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None)
             first, second = (one.prefill(context).follow(real).row(0)[1] for one in (lm, residual))
         return float(torch.nn.functional.cross_entropy(first + second, real[0, 0], reduction="sum"))
 
-    key = [lm.fingerprint, lm.precision, residual and residual.fingerprint]
+    key = [lm.key, lm.precision, residual and residual.fingerprint]
     values = [cached([key, w.prefix, w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
     return torch.tensor(values, dtype=torch.float64)
 
@@ -86,7 +87,9 @@ class _Evaluation:
     def _lm_of(self, guide: Energy | ResidualLM) -> FrozenLM:
         wanted = guide.spec.fingerprint
         if wanted["weights"] not in self.lms:
-            lm = getattr(guide, "lm", None) or load_lm(guide.spec.lm, device=self.device)
+            lm = getattr(guide, "lm", None) or load_lm(
+                guide.lm_name, device=self.device, precision=self.protocol.precision
+            )
             if lm.fingerprint != wanted:
                 raise UserError(
                     f"{guide.spec.lm} is no longer the model that was trained against. Give that with --lm."

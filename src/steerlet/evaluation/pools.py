@@ -22,7 +22,7 @@ from steerlet.evaluation.source import Source
 from steerlet.generation.loop import decode
 from steerlet.keys import Key, digest, integer
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids
 from steerlet.models.energy import Energy
@@ -77,7 +77,7 @@ class Pools:
 
     @cached_property
     def lm_key(self) -> list[Any]:
-        return [self.lm.fingerprint, self.lm.precision, self.seed]
+        return [self.lm.key, self.lm.precision, self.seed]
 
     @cached_property
     def energy_key(self) -> list[Any]:

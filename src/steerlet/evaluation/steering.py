@@ -15,8 +15,8 @@ from steerlet.generation.diversity import is_varied
 from steerlet.generation.generate import generate
 from steerlet.generation.guides import Name, gather, split_weight, weighted_list
 from steerlet.generation.options import Options
-from steerlet.lm.frozen import FrozenLM, load_lm
-from steerlet.lm.variants import running_as
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
 from steerlet.models.attribute import Attribute
 
 _PROMPTS_SHOWN = 3
@@ -98,20 +98,19 @@ class _Bench:
 
     def methods(self, aim: Aim, seed: int, fine_tuned: FrozenLM | None) -> Runs:
         p = self.protocol
-        plain, steered = (self.run(aim, seed, **aim.guide, strength=strength) for strength in (0, p.strength))
-        found: Runs = {
-            ("B", 0): plain,
-            ("BR", 0): _ranked(plain, p.samples),
-            ("BC", p.strength): steered,
-            ("BCR", p.strength): _ranked(steered, p.samples),
-            ("WD", p.strength): self.run(aim, seed, **aim.guide, strength=p.strength, method="weighted"),
-        }
+        plain = self.run(aim, seed, **aim.guide, strength=0)
+        found: Runs = {("B", 0): plain, ("BR", 0): _ranked(plain, p.samples)}
+        methods = {**({"BC": "pplm"} if self.lm.has_keys_and_values else {}), "WD": "weighted"}
+        for name, method in methods.items():
+            found[name, p.strength] = self.run(aim, seed, **aim.guide, strength=p.strength, method=method)
+            if name == "BC":
+                found["BCR", p.strength] = _ranked(found[name, p.strength], p.samples)
         if p.samples == 1:  # There is nothing to rank.
-            del found["BR", 0], found["BCR", p.strength]
+            found = {key: samples for key, samples in found.items() if key[0] not in ("BR", "BCR")}
         if fine_tuned:
             found["fine-tuned", None] = self.run(aim, seed, lm=fine_tuned)
         for strength in sorted(set(p.strengths) - {0, p.strength}):
-            for name, method in {"BC": "pplm", "WD": "weighted"}.items():
+            for name, method in methods.items():
                 few = {"strength": strength, "method": method, "samples": p.curve_samples}
                 found[name, strength] = self.run(aim, seed, **aim.guide, **few)
         return found
@@ -172,9 +171,11 @@ def evaluate_steering(
 
     model = gather(lm, **aims[0].guide, device=device).lm
     baselines = [load_lm(name, device=device) for name in fine_tuned]
-    bench = _Bench(model, judge, running_as(load_lm(protocol.fluency_lm, device=device), "fp32"), texts, protocol)
+    bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device, precision="fp32"), texts, protocol)
     if bench.fluency.fingerprint == model.fingerprint:
         raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+    if not model.has_keys_and_values:
+        notice(f"{model.name} has no cache of keys and values, so PPLM's rows are left out.")
     runs: Runs = {}
     for number, aim in enumerate(aims):
         notice(f"Target {number + 1} of {len(aims)}: {aim.name}")

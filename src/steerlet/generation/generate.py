@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict, Unpack
 
+import torch
+
 from steerlet import console
 from steerlet.errors import UserError
 from steerlet.generation.guides import GuideArguments, gather
@@ -69,6 +71,7 @@ class PlannedSample(Sample):
 class Writer:
     """Guides and settings, loaded and checked once. `stream` documents the arguments."""
 
+    @torch.inference_mode(False)
     def __init__(self, *, pplm: Pplm | None = None, progress: bool = True, **arguments: Any) -> None:
         named = {name: arguments.pop(name) for name in GuideArguments.__annotations__ if name in arguments}
         if unknown := arguments.keys() - {field.name for field in fields(Options)}:
@@ -77,7 +80,7 @@ class Writer:
         given = {name for name, value in named.items() if value not in (None, [])}
         o.check_with(pplm, given)
         candidates = o.pool(given)
-        guides = gather(**named, can_rank=candidates > 1)
+        guides = gather(**named, can_rank=candidates > 1, precision=o.precision)
         self.guides = guides = replace(guides, lm=running_as(guides.lm, o.precision, o.compile))
         self.progress, self.told = progress, set[str]()
         if o.greedy and candidates > 1 and not guides.plan:
@@ -129,6 +132,7 @@ class Writer:
     def write(self, prompts: str | Iterable[str], first_row: int = 0) -> Iterator[Sample]:
         return self.follow(self.prompts(prompts), first_row)
 
+    @torch.inference_mode(False)  # A caller's would leave PPLM with no gradients.
     def follow(self, prompts: Sequence[Any], first_row: int = 0) -> Iterator[Sample]:
         resampler, planner = replace(self.resampler, first_row=first_row), self.planner
         length = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens

@@ -13,9 +13,10 @@ from steerlet.errors import UserError
 from steerlet.generation.scorers import Coherence, TextScorer, Weighted
 from steerlet.generation.steering.goals import Bag, Bags, Target, Targets
 from steerlet.keys import digest
-from steerlet.lm.frozen import FrozenLM, load_lm
-from steerlet.lm.loading import weights_fingerprint
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm, sharing_lms
+from steerlet.lm.pretrained import weights_fingerprint
+from steerlet.lm.settings import DEFAULT_LM, Precision, held_in
 from steerlet.models.attribute import Attribute
 from steerlet.models.classifier import Classifier
 from steerlet.models.decoder import Decoder
@@ -164,6 +165,7 @@ def _steering(targets: list[Target], lm: FrozenLM, can_rank: bool) -> list[Targe
     return own
 
 
+@sharing_lms()
 def gather(
     lm: Name | FrozenLM | None = None,
     plan: Any = None,
@@ -174,17 +176,19 @@ def gather(
     coherence: Any = None,
     scorer: Any = None,
     can_rank: bool = False,
+    precision: Precision | None = None,
     **loading: Any,
 ) -> Guides:
-    """What is quick to check comes first, and the LM last."""
+    """What is quick to check comes first, and the LM last. `precision` is that of the LM that writes."""
+    writing = {**loading, "precision": held_in(precision)}
     lists = [weighted_list(choice) for choice in _listed(words)]
-    targets = [_target(choice, loading) for choice in _listed(attribute)]
+    targets = [_target(choice, writing) for choice in _listed(attribute)]
     scorers = []
     if energy is not None:
         energy, weight = _with_weight(energy)
-        scorers.append(Weighted(energy := load_as(energy, Energy, **loading), weight))
+        scorers.append(Weighted(energy := load_as(energy, Energy, **writing), weight))
     residual = None if residual is None else load_as(residual, ResidualLM, **loading)
-    plan = None if plan is None else load_as(plan, Decoder, **loading)
+    plan = None if plan is None else load_as(plan, Decoder, **writing)
     if coherence is not None:
         coherence, weight = _with_weight(coherence)
         scorers.append(Weighted(Coherence(load_as(coherence, Encoder, **loading), plan and plan.marks), -weight))
@@ -193,11 +197,11 @@ def gather(
     if plan:
         lm = plan.lm
     elif lm is None and (residual or targets):
-        lm = residual.spec.lm if residual else targets[0].attribute.lm
+        lm = residual.lm_name if residual else targets[0].attribute.lm
     elif lm is None:
-        lm = (energy.lm or energy.spec.lm) if energy else DEFAULT_LM
+        lm = (energy.lm or energy.lm_name) if energy else DEFAULT_LM
     if not isinstance(lm, FrozenLM):
-        lm = load_lm(lm, **loading)
+        lm = load_lm(lm, **writing)
     if residual and residual.spec.fingerprint != lm.fingerprint:
         raise UserError(
             f"this residual LM was trained beside {residual.spec.lm}, and {lm.name} is another model. Train one: "

@@ -37,7 +37,8 @@ def decode(
     """Write one continuation for each of `keys[context][branch]`, as tokens [contexts, branches, T].
 
     A continuation depends on its context and its key alone, unless `ancestors` resamples them. EOS is an ordinary
-    token, and rows go on past it. With `stop_at_eos`, what follows a row's EOS means nothing, and T may be smaller.
+    token, and rows go on past it. `stop_at_eos` is for users' text: what follows a row's EOS means nothing, T may be
+    smaller, and no id is drawn that the tokenizer lacks.
     """
     shape = (len(keys), len(keys[0]))
     randomness = np.stack([uniforms(key, new_tokens * UNIFORMS_PER_DRAW) for row in keys for key in row])
@@ -49,7 +50,10 @@ def decode(
     with lm.running():
         branches = prefill.branch(shape[1], new_tokens)
         for length in range(1, new_tokens + 1):
-            written[live, length - 1] = draw(branches.logits(), draws[live, length - 1], sampling)
+            logits = branches.logits()
+            if stop_at_eos and len(lm.unspellable):
+                logits.index_fill_(1, lm.unspellable, -torch.inf)
+            written[live, length - 1] = draw(logits, draws[live, length - 1], sampling)
             if length == new_tokens:
                 break
             if stop_at_eos and length % _tokens_between_looks(lm.device) == 0:

@@ -39,4 +39,5 @@ def in_chat(tokens: Tokens, texts: list[str]) -> list[Ids]:
     end = min((after.find(mark) for mark in special if mark in after), default=len(after))
     opening, closing = (tokenizer.encode(part, add_special_tokens=False) for part in (before[:start], after[end:]))
     opening = opening[1:] if opening[:1] == tokens.start != [] else opening
-    return [opening + ids + closing for ids in tokens.encode([before[start:] + text + after[:end] for text in texts])]
+    turns = tokens.encode([before[start:] + text + after[:end] for text in texts])
+    return [tokens.checked(opening + ids + closing) for ids in turns]

@@ -4,6 +4,7 @@ Attention is left to the caller, who owns the cache. That keeps these passes fre
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from steerlet.lm.layers import Activation, LayerNorm, RmsNorm, Tape
-from steerlet.lm.linear import FrozenLinear
+from steerlet.lm.linear import FrozenLinear, Stacked
 
 # (layer, queries [rows, T, heads, D], keys and values [rows, T, kv_heads, D], scale) -> [rows, T, heads · D]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -20,10 +21,33 @@ AttendBack = Callable[[int, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 MakeLinear = Callable[[Tensor, Tensor | None], FrozenLinear]
 Step = TypeVar("Step", bound=Callable[..., Any])
 
+_COLUMNS_AT_ONCE = 32
+
 
 @cache
 def _compiled(function: Any) -> Any:
     return torch.compile(function)
+
+
+@dataclass(frozen=True)
+class Description:
+    """A family of LMs: the pass that serves it, and what it adds to that pass's plainest form."""
+
+    architecture: "type[Architecture]"
+    qk_norm: bool = False  # An RMS norm on each head's queries and keys, before they are rotated
+    joins: bool = True  # Q, K and V are one product, at the cost of a copy of their weights
+
+    def build(self, model: Any, linear: MakeLinear, is_compiled: bool) -> "Architecture":
+        return self.architecture(model, self, linear, is_compiled)
+
+
+def _centred(table: Tensor) -> Tensor:
+    """GPT-2's logits lie near −100, where bf16 has steps of half a nat. A shift of all of them changes nothing."""
+    centred = torch.empty_like(table)
+    for part, place in zip(table.split(_COLUMNS_AT_ONCE, 1), centred.split(_COLUMNS_AT_ONCE, 1), strict=True):
+        wide = part.to(torch.float32, copy=True)
+        place.copy_(wide.sub_(wide.mean(0)))
+    return centred
 
 
 class Architecture:
@@ -32,12 +56,9 @@ class Architecture:
     embedding: nn.Embedding
     products: list[list[FrozenLinear]]
 
-    def __init__(self, model: Any, linear: MakeLinear, is_compiled: bool) -> None:
+    def __init__(self, model: Any, description: Description, linear: MakeLinear, is_compiled: bool) -> None:
         self.is_compiled, table = is_compiled, model.lm_head.weight
-        if table.dtype != torch.float32:
-            # GPT-2's logits lie near −100, where bf16 has steps of half a nat. A shift of all of them changes nothing.
-            table = (table.float() - table.mean(0, dtype=torch.float32)).to(table.dtype)
-        self.head = linear(table, None)
+        self.head = linear(table if table.dtype == torch.float32 else _centred(table), None)
         #: Reads contexts, where that takes other arithmetic than writing does.
         self.for_contexts = self
 
@@ -59,8 +80,8 @@ class Architecture:
 
 
 class Gpt2(Architecture):
-    def __init__(self, model: Any, linear: MakeLinear, is_compiled: bool) -> None:
-        super().__init__(model, linear, is_compiled)
+    def __init__(self, model: Any, description: Description, linear: MakeLinear, is_compiled: bool) -> None:
+        super().__init__(model, description, linear, is_compiled)
         stock, config = model.transformer, model.config
         self.embedding, self.places, self.heads = stock.wte, stock.wpe, config.n_head
         self.products = [
@@ -98,23 +119,35 @@ class Gpt2(Architecture):
 class Llama(Architecture):
     """Rotary positions, grouped heads and a gated MLP."""
 
-    def __init__(self, model: Any, linear: MakeLinear, is_compiled: bool) -> None:
-        super().__init__(model, linear, is_compiled)
-        stock, config = model.model, model.config
+    def __init__(self, model: Any, description: Description, linear: MakeLinear, is_compiled: bool) -> None:
+        super().__init__(model, description, linear, is_compiled)
+        stock, config, eps = model.model, model.config, model.config.rms_norm_eps
         self.embedding, self.rotary = stock.embed_tokens, stock.rotary_emb
         self.heads = (config.num_attention_heads, config.num_key_value_heads)
         self.products = []
         for block in stock.layers:
             attention, mlp = block.self_attn, block.mlp
             qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
-            bias = None if qkv[0].bias is None else torch.cat([one.bias for one in qkv])
             rest = (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-            joined = linear(torch.cat([one.weight for one in qkv]), bias)
+            if description.joins:
+                bias = None if qkv[0].bias is None else torch.cat([one.bias for one in qkv])
+                joined = linear(torch.cat([one.weight for one in qkv]), bias)
+            else:
+                joined = Stacked([linear(one.weight, one.bias) for one in qkv])
             self.products.append([joined, *(linear(one.weight, one.bias) for one in rest)])
-        self.norms = [(RmsNorm(b.input_layernorm), RmsNorm(b.post_attention_layernorm)) for b in stock.layers]
-        self.last_norm = RmsNorm(stock.norm)
+        self.norms = [
+            (RmsNorm(b.input_layernorm.weight, eps), RmsNorm(b.post_attention_layernorm.weight, eps))
+            for b in stock.layers
+        ]
+        self.last_norm = RmsNorm(stock.norm.weight, eps)
+        self.head_norms = [self._head_norm(b.self_attn, eps) for b in stock.layers] if description.qk_norm else None
         self.scale = stock.layers[0].self_attn.head_dim ** -0.5
         self.activation = Activation(config.hidden_act, stock.layers[0].mlp.act_fn)
+
+    def _head_norm(self, attention: Any, eps: float) -> RmsNorm:
+        """One norm for the queries and the keys, with a row of weights for each head."""
+        weights = (attention.q_norm.weight, attention.k_norm.weight)
+        return RmsNorm(torch.cat([one.expand(count, -1) for one, count in zip(weights, self.heads, strict=True)]), eps)
 
     def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend, tape: Tape | None = None) -> Tensor:
         x, (heads, kv_heads) = embedded, self.heads
@@ -126,6 +159,7 @@ class Llama(Architecture):
         ):
             projected = qkv(first(x, tape)).unflatten(-1, (heads + 2 * kv_heads, -1))
             qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
+            qk = self.head_norms[layer](qk, tape) if self.head_norms else qk
             q, k = (qk * cos).addcmul(qk.roll(half, -1), sin).split([heads, kv_heads], dim=2)
             x = out.onto(x, attend(layer, q, k, v, self.scale))
             normed = second(x, tape)
@@ -151,18 +185,5 @@ class Llama(Architecture):
             if layer:
                 qk = torch.cat([q, k], dim=2)
                 qk = (qk * cos).addcmul(qk.roll(sin.shape[-1] // 2, -1), sin, value=-1)
+                qk = self.head_norms[layer].back(qk, tape) if self.head_norms else qk
                 g = g + first.back(qkv.transposed(torch.cat([qk, v], dim=2).flatten(2)), tape)
-
-
-def architecture_of(model: Any) -> type[Architecture] | None:
-    """The tuned pass that computes exactly what `model` does, if there is one."""
-    config = model.config
-    if not type(model).__module__.startswith("transformers.") or getattr(config, "quantization_config", None):
-        return None
-    if type(model).__name__ == "GPT2LMHeadModel":
-        return None if config.add_cross_attention else Gpt2
-    if type(model).__name__ in ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM"):
-        # These two kinds of rotary embedding depend on the longest row in the batch.
-        by_length = config.rope_parameters.get("rope_type") in ("dynamic", "longrope")
-        return None if by_length or getattr(config, "sliding_window", None) else Llama
-    return None

@@ -1,31 +1,34 @@
 """The frozen LM that every method samples from."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from steerlet.errors import UserError
-from steerlet.lm.architectures import Architecture, architecture_of
+from steerlet.lm.adapters import has_adapter
+from steerlet.lm.architectures import Architecture
+from steerlet.lm.devices import dtype_of, usual_precision
+from steerlet.lm.families import describe, is_spread
 from steerlet.lm.general import GeneralPrefill
 from steerlet.lm.int8 import Int8Linear
 from steerlet.lm.linear import FrozenLinear
-from steerlet.lm.loading import pick_device, portable_name, pretrained_weights, weights_fingerprint
 from steerlet.lm.packed import packed
 from steerlet.lm.paths import Prefill
+from steerlet.lm.pretrained import weights_fingerprint, weights_of
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.lm.stock_cache import has_keys_and_values
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.lm.tuned import TunedPrefill
 
 _POOLED_TOKENS_AT_ONCE = 1024
+_OFFLOADED = ("weights_map", "tied_params_map")
 
 
 def context_limit(config: Any) -> int | None:
@@ -43,11 +46,11 @@ class FrozenLM:
 
     def __init__(self, model: Any, tokens: Tokens, name: str, tuned: bool = True) -> None:
         self.model = model.eval().requires_grad_(False)
-        self.tokens = tokens
+        self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight))
         self.name = name
         self.limit = context_limit(model.config)
-        self.fingerprint = {"weights": weights_fingerprint(model.parameters()), "tokenizer": tokens.fingerprint}
-        self._architecture = architecture_of(model) if tuned else None
+        self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
+        self._description = describe(model) if tuned else None
         self.is_int8 = self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
@@ -58,16 +61,36 @@ class FrozenLM:
 
     @property
     def is_tuned(self) -> bool:
-        return self._architecture is not None
+        return self._description is not None
+
+    @cached_property
+    def has_keys_and_values(self) -> bool:
+        """Whether it has a cache that PPLM can take gradient steps on."""
+        return self.is_tuned or has_keys_and_values(self.model)
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """Names its results in caches. Some hold, under an adapter's fingerprint alone, what its base model gave."""
+        return {**self.fingerprint, **({"adapter": True} if has_adapter(self.model) else {})}
+
+    @cached_property
+    def unspellable(self) -> Tensor:
+        """The ids that the output layer has and the tokenizer lacks, as where a vocabulary is padded."""
+        ids = set(range(len(self.model.get_output_embeddings().weight))) - {*self.tokens.ids, *self.stops}
+        return torch.tensor(sorted(ids), dtype=torch.long, device=self.device)
 
     @property
     def device(self) -> torch.device:
-        return self.model.device
+        """Where its inputs go and its outputs arrive."""
+        spread = getattr(self.model, "hf_device_map", None)
+        if not (spread and is_spread(self.model)):
+            return self.model.device
+        return torch.empty(0, device=next((one for one in spread.values() if one not in ("cpu", "disk")), "cpu")).device
 
     def to(self, device: torch.device) -> None:
         """Move the LM. On a GPU that has it, it runs in bf16."""
         if device != self.device:
-            dtype = _dtype_on(device)
+            dtype = dtype_of(usual_precision(device))
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
                 parameter.data = parameter.data.to(dtype)
             self.model.to(device)
@@ -76,7 +99,7 @@ class FrozenLM:
     def forget(self) -> None:
         """Drop all that was built from the weights."""
         self.variants = {}
-        for built in ("_network", "expected_embedding"):
+        for built in ("_network", "expected_embedding", "unspellable"):
             self.__dict__.pop(built, None)
 
     @property
@@ -106,13 +129,15 @@ class FrozenLM:
     @cached_property
     def _network(self) -> Architecture | None:
         with torch.inference_mode(False):  # The weights outlive the validation loop in which they may be packed.
-            if self._architecture is None:
+            if self._description is None:
                 return None
             # The compiler cannot see into packed weights.
             linear = Int8Linear if self.is_int8 else FrozenLinear if self.is_compiled else packed
-            network = self._architecture(self.model, linear, self.is_compiled)
+            # An LM is loaded in bf16 on a CPU to save memory.
+            is_lean = self.device.type == "cpu" and self.precision == "bf16" and self.origin is None
+            network = replace(self._description, joins=not is_lean).build(self.model, linear, self.is_compiled)
             if self.is_int8:
-                network.for_contexts = self._architecture(self.model, FrozenLinear, False)
+                network.for_contexts = self._description.build(self.model, FrozenLinear, False)
                 first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
                 with self.running():
                     TunedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
@@ -121,10 +146,11 @@ class FrozenLM:
     @cached_property
     def expected_embedding(self) -> FrozenLinear:
         """p ↦ pᵀE. Where the output layer is tied to the embeddings, its packed weights serve."""
-        table = self.model.get_input_embeddings().weight
-        if self._network and self._network.head.plain is table:
-            return self._network.head.transposed
-        return packed(table.T)
+        embedding = self.model.get_input_embeddings()
+        if self._network is None:  # Through the module, since some scale their rows.
+            return packed(embedding(torch.arange(len(embedding.weight), device=self.device)).to(self.device).T)
+        is_tied = self._network.head.plain is embedding.weight
+        return self._network.head.transposed if is_tied else packed(embedding.weight.T)
 
     def prefill(self, contexts: list[Ids], added: Tensor | None = None) -> Prefill:
         """Read each context once. They come from `tokens.context`, and may differ in length.
@@ -154,46 +180,13 @@ class FrozenLM:
             return read(self.prefill(contexts), continuations)
 
 
-def _dtype_on(device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bf16 else torch.float32
-
-
 def around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
     """New modules around the same weights, or around cast copies. Buffers stay: rotary frequencies need fp32."""
-    weights = {id(p): torch.nn.Parameter(p.detach().to(dtype or p.dtype), False) for p in model.parameters()}
-    return copy.deepcopy(model, weights)
-
-
-def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
-    """Freezing it leaves the caller's model as it was."""
-    if tokenizer is None:
-        raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
-    return FrozenLM(around_weights(model), Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
-
-
-def load_lm(
-    name: str | os.PathLike[str] | torch.nn.Module = DEFAULT_LM,
-    *,
-    tokenizer: Any = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-) -> FrozenLM:
-    """Load a causal LM once, to pass as `lm` to many calls.
-
-    Args:
-        name: A Hugging Face id or a folder. Or a model that you have loaded, which stays as and where it is. Call this
-            again after changing its weights.
-        tokenizer: That model's tokenizer.
-        device: Where it runs. By default, a CUDA GPU if there is one.
-        trust_remote_code: Let code that comes with the model run.
-    """
-    if isinstance(name, torch.nn.Module):
-        return _borrowed(name, tokenizer)
-    name, target = portable_name(name), pick_device(device)
-    model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, _dtype_on(target))
-    if any(kind.endswith("ForMaskedLM") for kind in model.config.architectures or []):
-        raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
-    lm = FrozenLM(model.to(target), Tokens.load(name, trust_remote_code), name)
-    lm.reload = partial(pretrained_weights, AutoModelForCausalLM, name, trust_remote_code, torch.float32)
-    return lm
+    known: dict[int, Any] = {
+        id(p): torch.nn.Parameter(p.detach().to(dtype or p.dtype), False) for p in model.parameters()
+    }
+    for module in model.modules():  # What `device_map` offloaded lies in its hooks.
+        hook = getattr(module, "_hf_hook", None)
+        for one in getattr(hook, "hooks", [hook]):
+            known.update({id(part): part for part in (getattr(one, name, None) for name in _OFFLOADED)})
+    return copy.deepcopy(model, known)

@@ -18,6 +18,15 @@ Tape = list[Tensor]
 _ROOT = math.sqrt(8 / math.pi)
 
 
+def as_mask(unseen: Tensor, like: Tensor) -> Tensor:
+    """What to add to attention's scores."""
+    return torch.zeros_like(unseen, dtype=like.dtype).masked_fill_(unseen, -torch.inf)
+
+
+def lanes_of(rows: Tensor, kv_heads: int) -> Tensor:
+    return (rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)).flatten()
+
+
 def _gelu(x: Tensor) -> Tensor:
     """The tanh form, as x · σ(√(8/π) · (x + 0.044715 x³)). On a CPU that takes half the time of torch's kernel."""
     if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
@@ -62,9 +71,9 @@ class LayerNorm:
 
 
 class RmsNorm:
-    def __init__(self, stock: Any) -> None:
-        self.weight, self.eps = stock.weight, stock.variance_epsilon
-        root = len(self.weight) ** 0.5
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self.weight, self.eps = weight, eps
+        root = weight.shape[-1] ** 0.5
         self.gain, self.floor = self.weight * root, self.weight.new_full((), self.eps**0.5 * root)
 
     def __call__(self, x: Tensor, tape: Tape | None) -> Tensor:

@@ -43,6 +43,20 @@ class FrozenLinear:
         return residual + self(x)
 
 
+class Stacked(FrozenLinear):
+    """Several products of one input, side by side, with no joined copy of their weights."""
+
+    def __init__(self, parts: list[FrozenLinear]) -> None:
+        self.parts = parts
+
+    @cached_property
+    def transposed(self) -> FrozenLinear:
+        return FrozenLinear(torch.cat([part.plain for part in self.parts]).T)
+
+    def product(self, x: Tensor) -> Tensor:
+        return torch.cat([part.product(x) for part in self.parts], dim=-1)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, linear: FrozenLinear) -> Tensor:

@@ -1,71 +1,112 @@
-"""Loading from the Hugging Face Hub or a folder, with errors that say what to mend."""
+"""`load_lm`: from a name or a live model to a frozen LM, held once, in the precision and on the device of its use."""
 
-import hashlib
+import copy
 import os
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, get_args
 
 import torch
-from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from steerlet.errors import UserError, first_line
-from steerlet.keys import digest
+from steerlet.errors import UserError
+from steerlet.lm.adapters import base_of, merged
+from steerlet.lm.devices import Device, dtype_of, pick_device, usual_precision
+from steerlet.lm.frozen import FrozenLM, around_weights
+from steerlet.lm.names import commit_of, portable_name, split_revision
+from steerlet.lm.pretrained import pretrained, pretrained_weights
+from steerlet.lm.settings import DEFAULT_LM, Precision
+from steerlet.lm.tokens import Tokens
+from steerlet.lm.variants import running_as, tell_kl
+
+_shared: ContextVar[dict[tuple[Any, ...], FrozenLM] | None] = ContextVar("shared", default=None)
 
 
-def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
-    """`auto_class.from_pretrained`. Code that comes with a model runs only when asked for, and nothing prompts."""
-    if name.startswith((".", os.sep, "~")) and not Path(name).exists():
-        raise UserError(f"the model folder {name} does not exist. Give a folder or a Hugging Face id.")
+@contextmanager
+def sharing_lms() -> Iterator[None]:
+    """Meanwhile, guides and judges that name the same LM get one copy of it."""
+    outer = _shared.get()
+    token = _shared.set({} if outer is None else outer)
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # Each of transformers, the Hub client and safetensors raises its own kinds.
-        raise UserError(
-            f"could not load the model {name!r}: {first_line(error)}\n"
-            "Give a Hugging Face id such as distilbert/distilgpt2, or a folder written by save_pretrained. "
-            "For a node with no network, run `steerlet prepare` first."
-        ) from error
+        yield
+    finally:
+        _shared.reset(token)
 
 
-def pretrained_weights(auto_class: Any, name: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
-    """A model whose weights all come from `name`: transformers would fill a missing one at random."""
-    model, report = pretrained(auto_class, name, trust_remote_code, dtype=dtype, output_loading_info=True)
-    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
-    if missing:
-        raise UserError(
-            f"{name!r} has no weights for {missing[0]} ({len(missing)} tensors in all), "
-            f"so it is not a whole {type(model).__name__}. Give a model of that kind."
-        )
+def _causal_model(name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device) -> Any:
+    model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, dtype, device)
+    if any(kind.endswith("ForMaskedLM") for kind in model.config.architectures or []):
+        raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
     return model
 
 
-def portable_name(name: str | os.PathLike[str]) -> str:
-    """A name that finds the same model from any working folder. A run's folder means the LM that it exported."""
-    path = Path(name).expanduser()
-    if (path / "export" / "config.json").exists() and not (path / "config.json").exists():
-        path = path / "export"
-    return str(path.resolve()) if str(name) and path.exists() else str(name)
+def _wraps_layers(model: Any) -> bool:
+    if not hasattr(model, "get_base_model"):
+        return False
+    if model.active_peft_config.is_prompt_learning:
+        raise UserError("an adapter that learns a prompt cannot be the LM. Give one that adapts layers, as LoRA does.")
+    return True
 
 
-def pick_device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"the device {str(device)!r} cannot be used: {first_line(error)}. Try cpu or cuda.") from error
+def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
+    """Freezing it leaves the caller's model as it was."""
+    if tokenizer is None:
+        raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
+    # A PEFT model only hands on its arguments, and the model inside holds the adapter.
+    twin = around_weights(model.get_base_model() if _wraps_layers(model) else model)
+    if getattr(twin, "use_kernels", False):
+        twin.use_kernels = False
+    return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
 
 
-def weights_fingerprint(tensors: Iterable[Tensor]) -> str:
-    """Names weights by a spread of values from each tensor, whatever their names, order and device.
+def _named(name: str, device: Device, precision: Precision, trust_remote_code: bool) -> FrozenLM:
+    model = _causal_model(name, trust_remote_code, dtype_of(precision), device)
+    lm = FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
+    lm.reload = partial(_causal_model, name, trust_remote_code, torch.float32, device)
+    if precision == "bf16" != usual_precision(pick_device(device)):
+        is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
+        tell_kl(lm, None if is_stored_so else FrozenLM(lm.reload(), lm.tokens, lm.name, tuned=False))
+    return lm
 
-    Values are rounded to bf16 first, so that a model has one fingerprint in fp32 and in bf16.
+
+@torch.inference_mode(False)
+def load_lm(
+    name: str | os.PathLike[str] | torch.nn.Module = DEFAULT_LM,
+    *,
+    tokenizer: Any = None,
+    device: Device = None,
+    precision: Precision | None = None,
+    trust_remote_code: bool = False,
+) -> FrozenLM:
+    """Load a causal LM once, to pass as `lm` to many calls.
+
+    Args:
+        name: A Hugging Face id, perhaps as ID@REVISION, or a folder. Either may hold a PEFT adapter. Or a model that
+            you have loaded, which stays as and where it is. Call this again after changing its weights.
+        tokenizer: That model's tokenizer.
+        device: Where it runs. By default, a CUDA GPU if there is one. `auto` spreads it over all of them.
+        precision: fp32, bf16 or int8. By default fp32 on a CPU, and bf16 on a GPU that has it.
+        trust_remote_code: Let code that comes with the model run.
     """
-    parts = []
-    for tensor in tensors:
-        flat = tensor.detach().flatten()
-        spread = flat[:: (len(flat) // 1024) | 1].to("cpu", torch.bfloat16).contiguous()
-        parts.append(hashlib.sha256(spread.view(torch.int16).numpy().tobytes()).hexdigest())
-    return digest(sorted(parts))
+    if precision not in (*get_args(Precision), None):
+        raise UserError(f"precision is {precision!r}, but must be {' or '.join(get_args(Precision))}.")
+    if isinstance(name, torch.nn.Module):
+        return running_as(_borrowed(name, tokenizer), precision)
+    name, target, shared = portable_name(name), pick_device(device), _shared.get()
+    precision, shared = precision or usual_precision(target), {} if shared is None else shared
+
+    def key() -> tuple[Any, ...]:
+        return (commit_of(name) or name, target, dtype_of(precision))
+
+    lm = shared.get(key()) or _named(name, device, precision, trust_remote_code)
+    shared[key()] = lm  # Only now may its commit be known.
+    return running_as(lm, precision)
+
+
+def trainable_lm(name: str, device: Device, trust_remote_code: bool) -> FrozenLM:
+    """A copy of its own in fp32, for a module to thaw. It has the fingerprint that `load_lm` gives."""
+    lm = _named(portable_name(name), device, "fp32", trust_remote_code)
+    merged(lm.model)
+    return lm

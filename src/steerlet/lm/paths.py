@@ -1,6 +1,7 @@
 """What the tuned and the general path both offer: one prefill for each context, then any number of branches."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
@@ -18,6 +19,61 @@ class Branches(Protocol):
         """Go on with these rows alone, between `logits` and `step`. They may repeat, but contexts keep their order."""
 
 
+class Gradient(Protocol):
+    """A loss's gradient by a cache's keys and values."""
+
+    def norms(self) -> Tensor:
+        """[layers, rows]"""
+
+
+class SteerableCache(Protocol):
+    """A cache in which each row has its own keys and values, so that steering can change them.
+
+    It starts with all of each context but the last token, which has been fed.
+
+    Attributes:
+        lengths: Each row's tokens in the cache.
+        end: The slots before it are filled. Rows are padded on the left, by `most_padding` at most.
+        earlier_states: The sum of each row's last hidden states at the start, in fp32.
+    """
+
+    lengths: Tensor
+    end: int
+    most_padding: int
+    earlier_states: Tensor
+
+    def feed(self, tokens: Tensor, added: Tensor | None) -> None:
+        """Name each row's next token. `added` [rows, width] is added to its embedding."""
+
+    def read(self, beside: Any = None, traces: bool = False) -> tuple[Tensor, Tensor, Any]:
+        """The fed tokens' states [rows, 1, width] and logits, and with `traces` what `gradient` needs.
+
+        Until `commit`, they may be read again. The cache `beside` reads them too, and its rows come second.
+        """
+
+    def commit(self) -> None:
+        """Keep what was last read."""
+
+    def gradient(self, of_logits: Tensor, trace: Any, slots: slice, factors: Tensor | None) -> Gradient:
+        """For `slots` of those that are filled, each times its one of `factors` [rows, slots]."""
+
+    def descend(self, gradient: Any, sizes: Tensor) -> None:
+        """`sizes` are [layers, rows]."""
+
+    def approach(self, other: Any, shares: Tensor) -> None:
+        """Move each row that share of the way to `other`."""
+
+    def tried(self, tokens: Tensor) -> Tensor:
+        """The state that each of tokens [rows, T] would have as the next one. Nothing is stored."""
+
+    def followed(self, embedded: Tensor) -> Tensor:
+        """The states of embeddings [rows, T, width] that come next in turn. Autograd can follow; nothing is stored."""
+
+    def select(self, rows: Tensor) -> None: ...
+
+    def clone(self) -> Self: ...
+
+
 class Trunk(Protocol):
     """What the decoding loop starts from. Branching leaves it as it is, so it can be done again and again."""
 
@@ -27,6 +83,9 @@ class Trunk(Protocol):
 
 class Prefill(Trunk, Protocol):
     """Contexts that the LM has read."""
+
+    def steered(self, copies: int, new_tokens: int, steer: Callable[[SteerableCache], Branches]) -> Branches:
+        """As `branch`, where `steer` makes the branches. It may be called for several groups of rows."""
 
     def mean_states(self) -> Tensor:
         """The mean of each context's last hidden states [contexts, width], in fp32."""

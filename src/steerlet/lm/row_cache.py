@@ -1,4 +1,4 @@
-"""A cache in which each row has its own copy of every key and value, so that steering can change them.
+"""The fused back end's `SteerableCache`, whose gradient is taken by hand.
 
 Rows are padded on the left, so all of them write their next token into one slot. Rows and key-value heads share one
 axis, called lanes here, which makes each half of attention a single batched product.
@@ -6,12 +6,16 @@ axis, called lanes here, which makes each half of attention a single batched pro
 
 import copy
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from steerlet.lm.layers import Tape
-from steerlet.lm.tuned import TunedPrefill, as_mask, lanes_of
+from steerlet.lm.layers import Tape, as_mask, lanes_of
+from steerlet.lm.paths import shifted
+
+if TYPE_CHECKING:
+    from steerlet.lm.tuned import TunedPrefill
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,13 @@ class Gradient:
     slots: slice
 
     def norms(self) -> Tensor:
-        """[layers, rows]"""
         a, b = self.by_slot.float(), self.by_feature.float()
         products = [x.square().sum(-1, keepdim=True) if x.shape[-2] == 1 else x @ x.mT for x in (a, b)]
         return (products[0] * products[1]).sum((1, 3, 4, 5)).clamp(min=0).sqrt()
 
 
 class RowCache:
-    """It starts with all of each context but its last token. Slots before `end` are filled, and `end` is the next."""
-
-    def __init__(self, prefill: TunedPrefill, copies: int, new_tokens: int) -> None:
+    def __init__(self, prefill: "TunedPrefill", copies: int, new_tokens: int) -> None:
         self.network, self.later_network = prefill.network.for_contexts, prefill.network
         self.kv_heads = prefill.keys[0].shape[1]
         self.lengths = prefill.lengths.repeat_interleave(copies) - 1
@@ -61,6 +62,11 @@ class RowCache:
         ]
         unseen = ((positions < 0) | (slots > self.end)).repeat_interleave(copies * self.kv_heads, dim=0)[:, None]
         self.mask = as_mask(unseen, self.layers[0])
+        self.embedded = prefill.last_embedded.repeat_interleave(copies, dim=0)[:, None]
+        self.earlier_states = (prefill.state_sums - prefill.last_state).repeat_interleave(copies, dim=0)
+
+    def feed(self, tokens: Tensor, added: Tensor | None) -> None:
+        self.embedded = shifted(self.network.embedding(tokens), added)[:, None]
 
     def clone(self) -> "RowCache":
         twin = copy.copy(self)
@@ -73,7 +79,6 @@ class RowCache:
         self.mask, self.lengths = self.mask[lanes], self.lengths[rows]
 
     def commit(self) -> None:
-        """Keep the token that was last read."""
         self.end, self.slot, self.lengths = self.end + 1, self.slot + 1, self.lengths + 1
         self.mask.index_fill_(2, self.slot, 0)
         self.network = self.later_network
@@ -81,17 +86,15 @@ class RowCache:
     def _span(self) -> int | None:
         return None if self.network.is_compiled else self.end + 1
 
-    def read(self, embedded: Tensor, beside: "RowCache | None" = None, traces: bool = False) -> tuple[Tensor, Trace]:
-        """States [rows, 1, width] for one more token. Until `commit`, another may be read in its place.
-
-        With `beside`, that cache reads the token too, in the same pass over the weights, and its rows come second.
-        """
+    def read(self, beside: "RowCache | None" = None, traces: bool = False) -> tuple[Tensor, Tensor, Trace]:
+        """Both caches are read in one pass over the weights."""
         caches = [self] if beside is None else [self, beside]
-        states, tape, queries, weights = self.network.step(_read)(caches, embedded, self._span(), traces)
-        return states, Trace(tape if beside is None else [saved[: len(embedded)] for saved in tape], queries, weights)
+        states, tape, queries, weights = self.network.step(_read)(caches, self.embedded, self._span(), traces)
+        tape = tape if beside is None else [saved[: len(self.embedded)] for saved in tape]
+        return states, self.later_network.head(states[:, 0]).float(), Trace(tape, queries, weights)
 
-    def gradient(self, of_states: Tensor, trace: Trace, slots: slice, factors: Tensor | None) -> Gradient:
-        """For `slots` of those that are filled, each times its one of `factors` [rows, slots]."""
+    def gradient(self, of_logits: Tensor, trace: Trace, slots: slice, factors: Tensor | None) -> Gradient:
+        of_states = self.later_network.head.transposed(of_logits.to(self.mask.dtype))[:, None]
         if self.network.is_compiled:
             self.network.transposes()
         found = self.network.step(_back)(self, of_states, trace.tape, trace.queries, trace.weights, self._span())
@@ -100,7 +103,6 @@ class RowCache:
         return Gradient(by_slot if factors is None else by_slot * factors[:, None, None], by_feature, slots)
 
     def descend(self, gradient: Gradient, sizes: Tensor) -> None:
-        """`sizes` are [layers, rows]."""
         by_slot = (gradient.by_slot * sizes[:, None, :, None, None, None]).flatten(2, 3)[..., None]
         by_feature = gradient.by_feature.flatten(2, 3)[..., None, :]
         for query in range(by_slot.shape[3]):
@@ -108,16 +110,17 @@ class RowCache:
                 layer[:, :, gradient.slots].addcmul_(a, b, value=-1)
 
     def approach(self, other: "RowCache", shares: Tensor) -> None:
-        """Move each row that share of the way to `other`."""
         shares = shares[:, None].expand(-1, self.kv_heads).reshape(-1, 1, 1).to(self.mask.dtype)
         for own, target in zip(self.layers, other.layers, strict=True):
             own[:, :, : self.end].lerp_(target[:, :, : self.end], shares)
 
-    def look_ahead(self, embedded: Tensor, in_sequence: bool = False) -> Tensor:
-        """States [rows, T, width] for embeddings that follow each row. Nothing is stored, and autograd can follow it.
+    def tried(self, tokens: Tensor) -> Tensor:
+        return self._look_ahead(self.network.embedding(tokens), in_sequence=False)
 
-        The T embeddings are alternatives for the next position, or with `in_sequence` follow one another.
-        """
+    def followed(self, embedded: Tensor) -> Tensor:
+        return self._look_ahead(embedded, in_sequence=True)
+
+    def _look_ahead(self, embedded: Tensor, in_sequence: bool) -> Tensor:
         count, steps = embedded.shape[1], torch.arange(embedded.shape[1], device=embedded.device)
         unseen = (steps > steps[:, None] if in_sequence else steps != steps[:, None])[:, None]
 

@@ -31,3 +31,8 @@ class Sampling:
             raise UserError(f"temperature is {self.temperature}, but must be above 0. For no randomness, use greedy.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p is {self.top_p}, but must be above 0 and at most 1.")
+
+
+def held_in(precision: Precision | None) -> Precision | None:
+    """The precision of the weights behind `precision`."""
+    return "fp32" if precision == "int8" else precision

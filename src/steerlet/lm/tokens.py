@@ -1,16 +1,24 @@
 """Text to token ids and back, with the one rule for special tokens that every method shares."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 from transformers import AutoTokenizer
 
 from steerlet.errors import UserError
 from steerlet.keys import digest
-from steerlet.lm.loading import pretrained
+from steerlet.lm.adapters import base_of
+from steerlet.lm.names import local_file
+from steerlet.lm.pretrained import pretrained
 
 Ids = list[int]
+
+
+def _has_own_tokenizer(adapter: str) -> bool:
+    return local_file(adapter, "tokenizer_config.json") is not None
 
 
 class Tokens:
@@ -21,14 +29,37 @@ class Tokens:
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int | None = tokenizer.eos_token_id
         self.start: Ids = [] if self.bos is None else [self.bos]
+        self._model: tuple[str, int] | None = None
 
     @classmethod
     def load(cls, name: str, trust_remote_code: bool = False) -> Self:
-        tokenizer = pretrained(AutoTokenizer, name, trust_remote_code)
+        base = base_of(name)
+        tokenizer = pretrained(
+            AutoTokenizer, base if base and not _has_own_tokenizer(name) else name, trust_remote_code
+        )
         # For a folder with no tokenizer files, transformers makes up one that holds only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{name!r} has no tokenizer. Save one beside the model, with tokenizer.save_pretrained.")
         return cls(tokenizer)
+
+    def of_model(self, name: str, embeddings: int) -> Self:
+        """A twin that refuses tokens past the model's embeddings. Some good models have a few such, never used."""
+        twin = copy.copy(self)
+        twin._model = (name, embeddings) if len(self.tokenizer) > embeddings else None
+        return twin
+
+    def checked(self, ids: Ids) -> Ids:
+        if self._model and max(ids, default=0) >= self._model[1]:
+            raise UserError(
+                f"the tokenizer of {self._model[0]} has more tokens ({len(self.tokenizer):,}) than the model "
+                f"({self._model[1]:,}), and a text holds {self.tokenizer.convert_ids_to_tokens(max(ids))!r}. Call "
+                "model.resize_token_embeddings(len(tokenizer)) and save the model again, or use its own tokenizer."
+            )
+        return ids
+
+    @property
+    def ids(self) -> Ids:
+        return list(self.tokenizer.get_vocab().values())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -38,7 +69,7 @@ class Tokens:
         if not texts:
             return []
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
-        return self.tokenizer(list(texts), verbose=False, **options)["input_ids"]
+        return list(map(self.checked, self.tokenizer(list(texts), verbose=False, **options)["input_ids"]))
 
     def context(self, ids: Ids) -> Ids:
         """What the LM is given for `ids`. An LM with no BOS starts an empty text as it starts a new document."""
@@ -48,11 +79,30 @@ class Tokens:
             raise UserError("this LM has no BOS or EOS token, so it cannot start from nothing. Give a prompt.")
         return [self.eos]
 
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        """The byte that each token stands for, in a tokenizer that spells rare characters as <0xE4> and the like."""
+        ids = self.tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
+        return {token: byte for byte, token in enumerate(ids)} if len(set(ids)) == 256 else {}
+
+    def _well_formed(self, ids: Ids) -> Ids:
+        """Such a tokenizer gives up on a whole run of bytes if one character in it is cut. Only that one is lost."""
+        if not self._bytes.keys() & ids:
+            return ids
+        tokens, found = list(self._bytes), []
+        for is_bytes, run in groupby(ids, self._bytes.__contains__):
+            own = list(run)
+            if is_bytes:
+                text = bytes(self._bytes[token] for token in own).decode(errors="replace")
+                own = [tokens[byte] for byte in text.encode()]
+            found += own
+        return found
+
     def decode(self, ids: Ids, after: Ids | None = None) -> str:
         """The text of `ids` where they follow `after`. Decoded alone, some tokenizers would drop a leading space."""
         before = (after or [])[-8:]
         head, whole, alone = (
-            self.tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            self.tokenizer.decode(self._well_formed(part), skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for part in (before, before + ids, ids)
         )
         return whole[len(head) :] if whole.startswith(head) else alone

@@ -5,13 +5,17 @@ keys and one with the branch's own, under one softmax. The first is a real matri
 queries meet the same keys.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from steerlet.lm.architectures import Architecture
-from steerlet.lm.paths import shifted
+from steerlet.lm.layers import as_mask, lanes_of
+from steerlet.lm.paths import Branches, SteerableCache, shifted
+from steerlet.lm.row_cache import RowCache
 from steerlet.lm.tokens import Ids
 
 
@@ -19,15 +23,6 @@ def _room(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """NumPy asks Linux for huge pages, which spares most of the page faults of filling a new cache."""
     is_plain = like.device.type == "cpu" and like.dtype == torch.float32
     return torch.from_numpy(np.zeros(shape, np.float32)) if is_plain else like.new_zeros(shape)
-
-
-def as_mask(unseen: Tensor, like: Tensor) -> Tensor:
-    """What to add to attention's scores."""
-    return torch.zeros_like(unseen, dtype=like.dtype).masked_fill_(unseen, -torch.inf)
-
-
-def lanes_of(rows: Tensor, kv_heads: int) -> Tensor:
-    return (rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)).flatten()
 
 
 class TunedPrefill:
@@ -67,6 +62,9 @@ class TunedPrefill:
 
     def branch(self, copies: int, new_tokens: int) -> "TunedBranches":
         return TunedBranches(self, copies, new_tokens)
+
+    def steered(self, copies: int, new_tokens: int, steer: Callable[[SteerableCache], Branches]) -> Branches:
+        return steer(RowCache(self, copies, new_tokens))
 
     def mean_states(self) -> Tensor:
         return self.state_sums / self.lengths[:, None]

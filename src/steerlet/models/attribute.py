@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
-from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
 from steerlet.lm.tokens import Ids
 from steerlet.models import export
 from steerlet.models.cards import attribute_card
@@ -44,7 +45,7 @@ class Attribute(export.Exported):
     def lm(self) -> FrozenLM:
         """The LM that it was trained on, which is loaded only if no caller has brought it."""
         if self._lm is None:
-            self.serve(load_lm(self.spec.lm, **self._loading))
+            self.serve(load_lm(self.lm_name, **self._loading))
         assert self._lm is not None
         return self._lm
 
@@ -82,11 +83,11 @@ class Attribute(export.Exported):
         export.write_export(folder, manifest, self.head.state_dict(), attribute_card(manifest), {})
 
     @classmethod
-    def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
         spec = cls.read_spec(AttributeSpec, folder, manifest)
         try:
             head = nn.Linear(spec.width, len(spec.labels), dtype=torch.float32)
         except (TypeError, RuntimeError) as error:
             raise export.damaged(folder / export.MANIFEST, error) from error
         export.load_weights(folder, head)
-        return cls(head, spec, device=device, trust_remote_code=trust_remote_code)
+        return cls(head, spec, **loading)

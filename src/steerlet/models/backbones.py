@@ -4,18 +4,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from steerlet.errors import UserError, first_line
+from steerlet.lm.adapters import base_of, import_peft, merged
 from steerlet.lm.frozen import FrozenLM, context_limit
-from steerlet.lm.loading import portable_name, pretrained, pretrained_weights
+from steerlet.lm.loading import trainable_lm
+from steerlet.lm.names import portable_name, split_revision
+from steerlet.lm.pretrained import BUILDING, pretrained, pretrained_weights
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.tokens import Tokens
 
+# Their kernels read these layers' weights directly, and would pass an adapter by.
+_MAMBAS, _NO_LORA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ["out_proj", "dt_proj"]
 
-def pretrained_backbone(name: str, trust_remote_code: bool) -> Any:
+
+def pretrained_backbone(name: str, trust_remote_code: bool, device: str) -> Any:
     """A model without its task head, in fp32 and in training mode: `from_pretrained` promises neither."""
-    return _checked(pretrained_weights(AutoModel, name, trust_remote_code, torch.float32), name).train()
+    return _checked(merged(pretrained_weights(AutoModel, name, trust_remote_code, torch.float32, device)), name).train()
+
+
+def causal_backbone(name: str, trust_remote_code: bool, device: str) -> Any:
+    """The same for a causal LM. An adapter's weights are named for the whole LM, so that is loaded first."""
+    if base_of(name):
+        return trainable_lm(name, device, trust_remote_code).model.base_model.train().requires_grad_(True)
+    return pretrained_backbone(name, trust_remote_code, device)
 
 
 def fresh_encoder(
@@ -35,7 +48,7 @@ def fresh_lm(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> F
     name = portable_name(name)
     config = _changed_config(name, overrides, "lm_config", trust_remote_code)
     model = _built(AutoModelForCausalLM, config, name, trust_remote_code)
-    return FrozenLM(model, Tokens.load(name, trust_remote_code), name)
+    return FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
 
 
 def _changed_config(name: str, overrides: dict[str, Any], setting: str, trust_remote_code: bool) -> Any:
@@ -49,7 +62,8 @@ def _changed_config(name: str, overrides: dict[str, Any], setting: str, trust_re
 
 def _built(auto_class: Any, config: Any, name: str, trust_remote_code: bool) -> Any:
     try:
-        return auto_class.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
+        with BUILDING:
+            return auto_class.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
     except ValueError as error:
         raise UserError(f"no model can be built from the config of {name!r}: {first_line(error)}") from error
 
@@ -77,7 +91,9 @@ def standardise_states(backbone: Any, tokens: Tokens) -> None:
         return
     ids = probe(FITTING_TEXT, tokens, context_limit(backbone.config))
     with torch.no_grad():
-        states = backbone.eval()(input_ids=torch.tensor([ids]), use_cache=False).last_hidden_state[0, 1:]
+        states = backbone.eval()(
+            input_ids=torch.tensor([ids], device=backbone.device), use_cache=False
+        ).last_hidden_state[0, 1:]
         has_bias = getattr(norm, "bias", None) is not None
         spread = (states - has_bias * states.mean(0)).square().mean(0).sqrt()
         spread = spread.clamp(min=0.1 * spread.median())
@@ -89,10 +105,7 @@ def standardise_states(backbone: Any, tokens: Tokens) -> None:
 
 def with_lora(model: Any, rank: int, new_tokens: list[int]) -> Any:
     """Only adapters on the linear layers learn, and the new tokens' rows of both embeddings."""
-    try:
-        import peft
-    except ImportError:
-        raise UserError("model.lora_rank needs peft. Install it with: pip install peft") from None
+    peft = import_peft("model.lora_rank")
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
     names = [name for name, module in model.named_modules() if any(module is table for table in tables)]
     is_tied = tables[0].weight is tables[1].weight
@@ -100,6 +113,7 @@ def with_lora(model: Any, rank: int, new_tokens: list[int]) -> Any:
         r=rank,
         lora_alpha=2 * rank,
         target_modules="all-linear",
+        exclude_modules=_NO_LORA if model.config.model_type in _MAMBAS else None,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
         trainable_token_indices=(new_tokens if is_tied else dict.fromkeys(names, new_tokens)) if new_tokens else None,
     )
@@ -123,6 +137,16 @@ def save_activations(backbone: Any, name: str) -> None:
         raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")
     # The name differs between the supported versions of transformers.
     getattr(backbone, "activation_checkpointing_enable", backbone.gradient_checkpointing_enable)()
+
+
+def has_unused_weights(module: torch.nn.Module) -> bool:
+    """Whether text leaves out some trained weights of a transformer, as it does a multimodal LM's vision tower."""
+    if not isinstance(module, PreTrainedModel):
+        return any(map(has_unused_weights, module.children()))
+    weights = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    with torch.enable_grad():
+        output = module(input_ids=torch.zeros(1, 2, dtype=torch.long, device=module.device))[0]
+        return any(found is None for found in torch.autograd.grad(output.sum(), weights, allow_unused=True))
 
 
 def _checked(backbone: Any, name: str) -> Any:

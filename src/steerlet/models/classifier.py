@@ -8,8 +8,10 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from steerlet.errors import UserError
+from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import context_limit
-from steerlet.lm.loading import pick_device, portable_name, pretrained_weights
+from steerlet.lm.names import portable_name
+from steerlet.lm.pretrained import pretrained_weights
 from steerlet.lm.tokens import Tokens
 
 _TEXTS_AT_ONCE = 32
@@ -20,11 +22,8 @@ class _TextModel:
 
     def __init__(self, name: str, device: str | None = None, trust_remote_code: bool = False) -> None:
         self.name, home = name, portable_name(name)
-        model = pretrained_weights(self.auto_class, home, trust_remote_code, torch.float32)
-        self.model, self.tokenizer = (
-            model.to(pick_device(device)).eval(),
-            Tokens.load(home, trust_remote_code).tokenizer,
-        )
+        model = pretrained_weights(self.auto_class, home, trust_remote_code, torch.float32, pick_device(device))
+        self.model, self.tokenizer = model.eval(), Tokens.load(home, trust_remote_code).tokenizer
         self.limit = min((context_limit(self.model.config) or 514) - 2, self.tokenizer.model_max_length)
         # A long text loses its start, since its end is what was generated.
         self.tokenizer.truncation_side, self.tokenizer.padding_side = "left", "right"

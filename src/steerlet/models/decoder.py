@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from steerlet.data.outline import Splitter, Unit
-from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
 from steerlet.models import export
 from steerlet.models.bridge import Dynamics
 from steerlet.models.cards import decoder_card
@@ -68,13 +69,13 @@ class Decoder(export.Exported):
         self.dynamics, self.paths = Dynamics(spec.latent_size), TrainingPaths(spec.latent_size)
 
     @classmethod
-    def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
         spec = cls.read_spec(DecoderSpec, folder, manifest)
         encoder = None
         if spec.conditioning == "bridge":
             own = export.read_manifest(folder / _ENCODER)
-            encoder = Encoder.load(folder / _ENCODER, own, device, trust_remote_code)
-        decoder = cls(load_lm(folder, device=device, trust_remote_code=trust_remote_code), spec, encoder)
+            encoder = Encoder.load(folder / _ENCODER, own, **{**loading, "precision": None})
+        decoder = cls(load_lm(folder, **loading), spec, encoder)
         parts = nn.ModuleDict({"conditioning": decoder.conditioning, "dynamics": decoder.dynamics})
         parts.update({"paths": decoder.paths} if encoder else {})
         export.load_weights(folder, parts, _PLAN)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from steerlet.data.outline import Splitter, Unit
 from steerlet.errors import UserError
 from steerlet.keys import digest
-from steerlet.lm.frozen import FrozenLM, load_lm
-from steerlet.lm.loading import weights_fingerprint
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
+from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.models import export
 from steerlet.models.bridge import Dynamics
 from steerlet.models.cards import encoder_card
@@ -71,7 +72,7 @@ class Encoder(export.Exported):
     @cached_property
     def reader(self) -> SentenceReader:
         """Its LM is loaded only when a sentence has to be read."""
-        lm = self._lm or load_lm(self.spec.lm, **self._loading)
+        lm = self._lm or load_lm(self.lm_name, **self._loading)
         if lm.fingerprint != self.spec.fingerprint:
             raise UserError(
                 f"this encoder reads the states of {self.spec.lm} as it was in training ({self.spec.fingerprint}), but "
@@ -103,7 +104,7 @@ class Encoder(export.Exported):
         export.write_export(folder, manifest, weights, encoder_card(manifest), {})
 
     @classmethod
-    def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
         spec = cls.read_spec(EncoderSpec, folder, manifest)
         try:
             with torch.random.fork_rng([]):  # Loading must not move the draws of whoever loads.
@@ -112,6 +113,6 @@ class Encoder(export.Exported):
         except (TypeError, RuntimeError) as error:
             raise export.damaged(folder / export.MANIFEST, error) from error
         export.load_weights(folder, nn.ModuleDict({"network": network, "dynamics": dynamics}))
-        encoder = cls(network, dynamics, spec, device=device, trust_remote_code=trust_remote_code)
+        encoder = cls(network, dynamics, spec, **loading)
         encoder.manifest = manifest
         return encoder

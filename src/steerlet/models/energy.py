@@ -12,8 +12,10 @@ from transformers.initialization import no_init_weights
 
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
-from steerlet.lm.frozen import FrozenLM, load_lm
-from steerlet.lm.loading import pick_device, pretrained
+from steerlet.lm.devices import pick_device
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
+from steerlet.lm.pretrained import BUILDING, pretrained
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.models import export
 from steerlet.models.cards import energy_card
@@ -135,22 +137,23 @@ class Energy(export.Exported):
         export.write_export(folder, manifest, self.network.state_dict(), energy_card(manifest), parts)
 
     @classmethod
-    def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
         spec = cls.read_spec(EnergySpec, folder, manifest)
+        device, trust_remote_code = pick_device(loading["device"]), loading["trust_remote_code"]
         network: EnergyNetwork
         if spec.network == "light":
-            lm = load_lm(spec.lm, device=device, trust_remote_code=trust_remote_code)
+            lm = load_lm(export.lm_of(spec, manifest), **loading)
             if lm.fingerprint != spec.fingerprint:
                 raise UserError(
                     f"{folder} reads the states of {spec.lm} as it was in training ({spec.fingerprint}), but that name "
                     f"now holds another model ({lm.fingerprint}). Put the first one back, or train a new energy."
                 )
-            network = LightEnergy(lm)
+            network, device = LightEnergy(lm), lm.device
         else:
             tokens = Tokens.load(str(folder.resolve() / "tokenizer"), trust_remote_code)
             home = str(folder.resolve() / "backbone")
             config = pretrained(AutoConfig, home, trust_remote_code)
-            with no_init_weights():
+            with BUILDING, no_init_weights():
                 backbone = AutoModel.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
             if spec.network == "causal":
                 network = CausalEnergy(backbone, tokens, spec.context_tokens, spec.every_prefix)
@@ -158,4 +161,4 @@ class Energy(export.Exported):
                 encoder_tokens = Tokens.load(home, trust_remote_code)
                 network = BidirectionalEnergy(backbone, tokens, spec.context_tokens, encoder_tokens, spec.every_prefix)
         export.load_weights(folder, network)
-        return cls(network.to(pick_device(device)).eval(), spec)
+        return cls(network.to(device).eval(), spec)

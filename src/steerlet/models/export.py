@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
+from steerlet.lm.names import pinned
 from steerlet.storage import MANIFEST, replacing, write_json, write_text
 
 FORMAT_VERSION = 1
@@ -22,11 +23,21 @@ WEIGHTS = "weights.safetensors"
 Spec = TypeVar("Spec")
 
 
+def lm_of(spec: Any, manifest: Mapping[str, Any]) -> str:
+    return pinned(spec.lm, manifest.get("training", {}).get("commits", {}))
+
+
 class Exported:
     """A guide. `manifest` is the steerlet.json that it was loaded from, if it was."""
 
     kind: ClassVar[str]
+    spec: Any
     manifest: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def lm_name(self) -> str:
+        """The LM that it was trained on, at the Hub commit of that time."""
+        return lm_of(self.spec, self.manifest)
 
     @classmethod
     def read_spec(cls, spec: type[Spec], folder: Path, manifest: dict[str, Any]) -> Spec:
@@ -38,7 +49,11 @@ class Exported:
 
 def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
     with replacing(path) as partial:
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # What the user's umask allows. safetensors would leave it to the owner alone.
         save_file({key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}, partial)
+        partial.chmod(mode)
 
 
 def write_export(

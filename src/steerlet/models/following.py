@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerlet.lm.general import CachedRows
+from steerlet.lm.stock_cache import CachedRows
 from steerlet.lm.tokens import Ids
 from steerlet.models.networks import CausalEnergy
 
@@ -55,6 +55,6 @@ class Follower:
             self.cache = CachedRows(network.backbone)
         assert self.cache
         with torch.no_grad():
-            states = self.cache.read(torch.tensor(given, device=network.backbone.device)).last_hidden_state
+            states = self.cache.states(torch.tensor(given, device=network.backbone.device))
             per_token = network.per_token(states[:, -count:]).double().cpu()
         return (per_token * (torch.arange(self.done, end) < torch.tensor(list(map(len, texts)))[:, None])).sum(1)

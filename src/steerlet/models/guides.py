@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from steerlet.errors import UserError
+from steerlet.lm.settings import Precision
 from steerlet.models.attribute import Attribute
 from steerlet.models.decoder import Decoder
 from steerlet.models.encoder import Encoder
@@ -25,12 +26,19 @@ _KINDS: dict[Any, tuple[str, str]] = {
 }
 
 
-def load(name: str | os.PathLike[str], *, device: str | None = None, trust_remote_code: bool = False) -> Guide:
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    precision: Precision | None = None,
+    trust_remote_code: bool = False,
+) -> Guide:
     """Load a trained guide.
 
     Args:
         name: A run folder, its export folder, or the Hub id of an export.
         device: Where it runs. By default, a CUDA GPU if there is one.
+        precision: Of the LM that it holds or reads, as in `load_lm`.
         trust_remote_code: Let code that comes with its models run.
     """
     folder = find_export(name)
@@ -40,7 +48,7 @@ def load(name: str | os.PathLike[str], *, device: str | None = None, trust_remot
         raise UserError(f"{name} is a language model, not a guide. Give it with --lm.")
     if kind not in known:
         raise UserError(f"{folder} holds a guide of kind {kind!r}; this steerlet knows {', '.join(known)}. Upgrade it.")
-    guide = known[kind].load(folder, manifest, device, trust_remote_code)
+    guide = known[kind].load(folder, manifest, device=device, precision=precision, trust_remote_code=trust_remote_code)
     guide.manifest = manifest
     return guide
 

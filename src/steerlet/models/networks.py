@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.general import CachedRows
 from steerlet.lm.reading import Reading
+from steerlet.lm.stock_cache import CachedRows
 from steerlet.lm.tokens import Ids, Tokens
 from steerlet.models.backbones import fuse_activations
 from steerlet.models.encoder_input import EncoderInput
@@ -123,9 +123,9 @@ class CausalEnergy(TransformerEnergy):
             shared, reader = int((rows == rows[0]).all(0)[:-1].cumprod(0).sum()), CachedRows(self.backbone)
             parts = []
             if shared:
-                parts.append(reader.read(rows[:1, :shared]).last_hidden_state.expand(len(rows), -1, -1))
+                parts.append(reader.states(rows[:1, :shared]).expand(len(rows), -1, -1))
                 reader.select(rows.new_zeros(len(rows)))
-            parts.append(reader.read(rows[:, shared:]).last_hidden_state[:, shared - rows.shape[1] :])
+            parts.append(reader.states(rows[:, shared:]))
             groups.append(torch.cat(parts, dim=1))
         return torch.cat(groups)
 

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.frozen import load_lm
+from steerlet.lm.loading import load_lm
 from steerlet.models.attribute import Attribute, AttributeSpec
+from steerlet.storage import local_path
 
 _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
@@ -50,7 +51,7 @@ def import_pplm(
     head: str | os.PathLike[str], meta: str | os.PathLike[str], out: str | os.PathLike[str], *, lm: str | None = None
 ) -> Attribute:
     """Turn the authors' two files into an export in the new folder `out`. `lm` overrides the LM that they name."""
-    folder = Path(out).expanduser()
+    folder = local_path(out, "--out")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out} already exists. Give a new or empty folder.")
     name, labels = _read_meta(Path(meta).expanduser())

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from steerlet.lm.frozen import FrozenLM, load_lm
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
 from steerlet.models import export
 
 
@@ -23,6 +24,6 @@ class ResidualLM(export.Exported):
         self.second, self.spec = second, spec
 
     @classmethod
-    def load(cls, folder: Path, manifest: dict[str, Any], device: str | None, trust_remote_code: bool) -> Self:
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
         spec = cls.read_spec(ResidualSpec, folder, manifest)
-        return cls(load_lm(folder, device=device, trust_remote_code=trust_remote_code), spec)
+        return cls(load_lm(folder, **loading), spec)

@@ -73,7 +73,7 @@ class SentenceReader:
 
     @property
     def key(self) -> list[Any]:
-        return [self.lm.fingerprint, str(self.lm.model.dtype), self.max_tokens]
+        return [self.lm.key, str(self.lm.model.dtype), self.max_tokens]
 
     def features(self, sentences: list[str]) -> Tensor:
         return pooled_features(self.lm, self.lm.tokens.encode(sentences), self.max_tokens)

@@ -18,10 +18,12 @@ from steerlet.data.corpus import describe
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.names import split_revision
 from steerlet.models.export import MANIFEST, WEIGHTS
 from steerlet.storage import write_json, write_text
 
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+_MODELS = ("model.lm", "model.encoder")
 
 
 def train(settings: Settings) -> None:
@@ -86,16 +88,17 @@ def _start(settings: Settings, folder: RunFolder) -> None:
                 summary.show(folder, RECIPES[settings.recipe].usage, folder.read_results() or {}, [])
             return
 
-    module, callbacks = build_module(settings, data)
+    device = rig.trainer.strategy.root_device
+    module, callbacks, commits = build_module(settings, data, device, _commits_kept(saved, settings))
     fingerprints = {**module.fingerprint(), **fingerprints}
     if saved:
         check_against(saved)
         _check_shapes(module, saved)
-    module.place(rig.trainer.strategy.root_device)
     data.prepare(module.tokens)
-    rig.add(list(callbacks.values()))
+    rig.add(module, list(callbacks.values()))
     rig.clock.plan(rig.trainer, module, data)
     rig.checkpoints.header = {"settings": settings.values, "fingerprints": fingerprints, "origin": origin}
+    rig.checkpoints.header.update({"commits": commits} if commits else {})
 
     if is_first_rank():
         folder.lock()
@@ -117,6 +120,17 @@ def _start(settings: Settings, folder: RunFolder) -> None:
         rig.wandb.finish(exit_code)
 
 
+def _commits_kept(saved: Saved | None, settings: Settings) -> dict[str, str]:
+    """A run goes on with the Hub commits that it began with, but for a model whose setting has changed."""
+    if saved is None:
+        return {}
+    same = [
+        settings.values.get(key) for key in _MODELS if saved.header["settings"].get(key) == settings.values.get(key)
+    ]
+    kept = {split_revision(name)[0] for name in same if name}
+    return {name: commit for name, commit in saved.header.get("commits", {}).items() if name in kept}
+
+
 def _check_shapes(module: GuideModule, saved: Saved) -> None:
     checkpoint = load_checkpoint(saved.path)
     module.on_load_checkpoint(checkpoint)
@@ -132,7 +146,8 @@ def _check_shapes(module: GuideModule, saved: Saved) -> None:
 
 def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFolder, usage: str, samples: Any) -> None:
     trainer = rig.trainer
-    results: dict[str, Any] = {**data.provenance, "step": trainer.global_step, "best_step": trainer.global_step}
+    results: dict[str, Any] = {**rig.checkpoints.provenance(data), "step": trainer.global_step}
+    results["best_step"] = trainer.global_step
     if folder.best.exists():
         best = load_checkpoint(folder.best)
         module.on_load_checkpoint(best)
@@ -143,7 +158,7 @@ def _finish(rig: Rig, module: GuideModule, data: CorpusDataModule, folder: RunFo
         results["test"] = held_out_metrics(trainer, "test")
     if not trainer.is_global_zero:
         return
-    results.update(module.tables)
+    results.update(module.tables, **module.advice)
     for name, rows in module.tables.items():
         rig.wandb.log_table(name, rows, trainer.global_step)
     results["skipped"] = dict(+data.tally)

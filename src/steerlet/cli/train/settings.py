@@ -17,6 +17,7 @@ from steerlet.cli.train.changes import defines_run
 from steerlet.cli.train.layers import read_layers
 from steerlet.cli.train.recipes import RECIPES
 from steerlet.keys import digest
+from steerlet.storage import local_path
 
 # These would work against the run's folder or its clock.
 _NOT_OFFERED = {
@@ -69,7 +70,7 @@ def _parser(recipe: str, command: str, description: str | None) -> Parser:
     parts = RECIPES[recipe]
     groups: dict[str, Any] = {"model": parts.module, "data": parts.data, **parts.callbacks}
     for name, kind in {**groups, "checkpoint": Checkpoints, "wandb": Wandb}.items():
-        parser.add_class_arguments(kind, name, instantiate=False, skip={"seed", "folder", "clock"})
+        parser.add_class_arguments(kind, name, instantiate=False, skip={"seed", "folder", "clock", "load_on"})
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False, skip=set(_NOT_OFFERED))
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     return parser
@@ -108,5 +109,5 @@ def parse_settings(args: list[str], command: str, description: str | None) -> Se
         chosen = {name: value for name, value in values.items() if defines_run(name) and value != usual[name]}
         run_dir = f"runs/{recipe}-{digest(chosen)[:8]}"
     text = CONFIG_HEADING + parser.dump(parsed, skip_unset=False)
-    checkpoint = None if ckpt_path is None else Path(ckpt_path).expanduser()
-    return Settings(values, parser.instantiate(parsed), text, Path(run_dir).expanduser(), checkpoint)
+    checkpoint = None if ckpt_path is None else local_path(ckpt_path, "--ckpt_path")
+    return Settings(values, parser.instantiate(parsed), text, local_path(run_dir, "--run_dir"), checkpoint)

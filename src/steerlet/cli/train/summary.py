@@ -37,5 +37,6 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
             table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
         console.print(table)
     labels = read_manifest(folder.export).get("attribute", {}).get("labels", [])
+    usage += f" --method {results['method']}" if "method" in results else ""
     guide = ":".join([str(folder.path), *labels[-1:]])
     print(printable(f"Try it: steerlet {usage.format(shlex.quote(guide))}"))

@@ -2,8 +2,10 @@
 
 Rows never mix: every loss, norm and step size is a row's own, so a sample does not depend on its neighbours. Δ is added
 to the steered cache in place, and each iteration's trace replaces the last, so memory does not grow with them. Autograd
-takes the loss only as far as log p; the way back through the LM is the architecture's own.
+takes the loss only as far as log p; the way back through the LM is the cache's own.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,6 @@ from steerlet.generation.steering.plain import PlainRows
 from steerlet.generation.steering.settings import Pplm
 from steerlet.generation.steering.steps import CalibratedSteps, FixedSteps
 from steerlet.lm.linear import FrozenLinear
-from steerlet.lm.row_cache import Trace
 
 
 class PplmBranches:
@@ -42,6 +43,7 @@ class PplmBranches:
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         self.rows.step(tokens, added)
+        self.steered.feed(tokens, added)
         self.appetite.step(tokens)
         self.written += 1
 
@@ -67,7 +69,7 @@ class PplmBranches:
         assert self.embeddings is not None
         horizon = self.settings.horizon_length
         expected = self.embeddings(log_p.exp().to(states.dtype))[:, None].expand(-1, horizon, -1)
-        ahead = self.rows.cache.look_ahead(expected, in_sequence=True)
+        ahead = self.rows.cache.followed(expected)
         steered = states.float() - self.rows.last_state  # h takes the place of x's plain state.
         return self.rows.pooled(steered + ahead.float().sum(1, keepdim=True), horizon)[:, 0]
 
@@ -102,23 +104,22 @@ class PplmBranches:
         # The kernel that autograd would use. Where p is near 1, a more exact sum leaves the authors' traces.
         return torch.ops.aten._log_softmax_backward_data(of_log_p, log_p, 1, log_p.dtype), need
 
-    def _descend(self, states: Tensor, trace: Trace, log_p: Tensor, plain: Tensor) -> None:
+    def _descend(self, states: Tensor, trace: Any, log_p: Tensor, plain: Tensor) -> None:
         of_logits, need = self._of_logits(states, log_p, plain)
-        of_states = self.rows.network.head.transposed(of_logits.to(states.dtype))[:, None]
-        gradient = self.steered.gradient(of_states, trace, *self._window())
+        gradient = self.steered.gradient(of_logits, trace, *self._window())
         self.steered.descend(gradient, self.steps.sizes(gradient.norms(), log_p, need))
 
     def logits(self) -> Tensor:
         is_steered = self.written < self.settings.grad_length and self.steered.end > 0
-        iterations, embedded = self.settings.num_iterations * is_steered, self.rows.embedded
-        both, trace = self.steered.read(embedded, beside=self.rows.cache, traces=iterations > 0)
-        (states, plain_states), (log_p, plain) = both.chunk(2), self.rows.log_probs(both).chunk(2)
+        iterations = self.settings.num_iterations * is_steered
+        both, logits, trace = self.steered.read(beside=self.rows.cache, traces=iterations > 0)
+        (states, plain_states), (log_p, plain) = both.chunk(2), logits.log_softmax(-1).chunk(2)
         self.rows.commit(plain_states)
         self.tried = None
         for left in reversed(range(iterations)):
             self._descend(states, trace, log_p, plain)
-            states, trace = self.steered.read(embedded, traces=left > 0)
-            log_p = self.rows.log_probs(states)
+            states, logits, trace = self.steered.read(traces=left > 0)
+            log_p = logits.log_softmax(-1)
         self.steered.commit()
         share = self.settings.gm_scale
         if isinstance(self.steps, FixedSteps):

@@ -14,9 +14,8 @@ from steerlet.generation.steering.pplm import PplmBranches
 from steerlet.generation.steering.settings import Pplm
 from steerlet.generation.steering.weighted import WeightedHeads, WeightedWords
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.paths import Branches, Prefill
+from steerlet.lm.paths import Branches, Prefill, SteerableCache
 from steerlet.lm.tokens import Ids
-from steerlet.lm.tuned import TunedPrefill
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,10 @@ class Steerer:
     temperature: float
 
     def __post_init__(self) -> None:
-        if self.copies_cache and not self.lm.is_tuned:
+        if self.method == "pplm" and not self.lm.has_keys_and_values:
             raise UserError(
-                f"this steering needs a GPT-2 or Llama-style LM, and {self.lm.name} is neither. On any LM, word lists "
-                "work with --method weighted, and any guide can rank with --strength 0 --candidates 10."
+                f"PPLM steers through a cache of keys and values, and {self.lm.name} has none. Add --method weighted, "
+                "which steers any LM by word lists and heads."
             )
 
     @property
@@ -43,6 +42,17 @@ class Steerer:
     def __call__(self, contexts: list[Ids], added: Tensor | None = None) -> "SteeredTrunk":
         return SteeredTrunk(self, contexts, self.lm.prefill(contexts, added))
 
+    def wants(self, rows: int) -> tuple[Appetite, Budget]:
+        strength = self.strength if self.settings.stepsize is None else None
+        return Appetite(self.bags, strength, rows, self.lm.device), Budget(self.strength, rows, self.lm.device)
+
+    def steer(self, cache: SteerableCache) -> Branches:
+        plain, (appetite, budget) = PlainRows(cache), self.wants(len(cache.lengths))
+        if self.method == "weighted":
+            return WeightedHeads(plain, appetite, self.targets, budget)
+        embeddings = self.lm.expected_embedding if self.targets.members and not self.settings.tries_tokens else None
+        return PplmBranches(plain, embeddings, appetite, self.targets, budget, self.settings, self.temperature)
+
 
 @dataclass(frozen=True)
 class SteeredTrunk:
@@ -51,14 +61,6 @@ class SteeredTrunk:
     prefill: Prefill
 
     def branch(self, copies: int, new_tokens: int) -> Branches:
-        s, rows = self.steerer, (len(self.contexts) * copies, self.steerer.lm.device)
-        is_fixed = s.settings.stepsize is not None
-        appetite, budget = Appetite(s.bags, None if is_fixed else s.strength, *rows), Budget(s.strength, *rows)
-        if not s.copies_cache:
-            return WeightedWords(self.prefill.branch(copies, new_tokens), appetite, budget)
-        assert isinstance(self.prefill, TunedPrefill)
-        plain = PlainRows(self.prefill, copies, new_tokens)
-        if s.method == "weighted":
-            return WeightedHeads(plain, appetite, s.targets, budget)
-        embeddings = s.lm.expected_embedding if s.targets.members and not s.settings.tries_tokens else None
-        return PplmBranches(plain, embeddings, appetite, s.targets, budget, s.settings, s.temperature)
+        if self.steerer.copies_cache:
+            return self.prefill.steered(copies, new_tokens, self.steerer.steer)
+        return WeightedWords(self.prefill.branch(copies, new_tokens), *self.steerer.wants(len(self.contexts) * copies))

@@ -1,0 +1,195 @@
+"""What a run's models allow, and what it needs in memory and on disk. All is worked out from their configs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from steerlet.errors import UserError
+from steerlet.lm.adapters import base_of
+from steerlet.lm.devices import usual_precision
+from steerlet.lm.families import describe
+from steerlet.lm.names import local_file, portable_name
+from steerlet.lm.pretrained import BUILDING, pretrained
+from steerlet.lm.stock_cache import has_keys_and_values
+from steerlet.storage import is_export
+
+_TRAIN_AN_LM = ("language_model", "residual_lm", "bridge_decoder")
+_UNKNOWN = "{} has not been downloaded, so nothing is known of it. `steerlet prepare` fetches it."
+
+
+class Unknown(str):
+    """A check's line where it could not be made."""
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB"
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A model with no weights."""
+
+    model: Any
+
+    @classmethod
+    def of(cls, name: str, auto_class: Any, changes: dict[str, Any] | None, is_trusted: bool) -> "Shapes | None":
+        name = portable_name(base_of(portable_name(name)) or name)
+        if is_export(name) and not local_file(name, "config.json"):  # An energy to start from
+            name = next(
+                str(path) for place in ("", "export/") if (path := local_file(name, f"{place}backbone/config.json"))
+            )
+        elif not local_file(name, "config.json") and not name.startswith((".", "/", "~")):
+            return None
+        config = pretrained(AutoConfig, name, is_trusted, local_files_only=True, **(changes or {}))
+        with BUILDING, torch.device("meta"):
+            return cls(auto_class.from_config(config, trust_remote_code=is_trusted))
+
+    def __getitem__(self, name: str) -> int:
+        """A size from its config, or the usual one."""
+        config = self.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        usual = {"intermediate_size": 4 * config.hidden_size, "head_dim": config.hidden_size // heads}
+        found = getattr(config, name, None)
+        return found if isinstance(found, int) else {**usual, "num_key_value_heads": heads}[name]
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    @property
+    def embeddings(self) -> int:
+        return self.model.get_input_embeddings().weight.numel()
+
+    @property
+    def cached_per_token(self) -> int:
+        return 2 * self["num_hidden_layers"] * self["num_key_value_heads"] * self["head_dim"]
+
+    def lora_parameters(self, rank: int) -> int:
+        matrices = (p for p in self.model.parameters() if p.ndim == 2 and p.numel() != self.embeddings)
+        return rank * sum(sum(matrix.shape) for matrix in matrices)
+
+    def activations(self, tokens: int, size: int, is_checkpointed: bool) -> int:
+        """Bytes kept for the way back: in each layer, its norms in fp32, and attention and the MLP at `size` bytes."""
+        hidden, layers = self["hidden_size"], self["num_hidden_layers"]
+        one_layer = 2 * 4 * hidden + size * (7 * hidden + 3 * self["intermediate_size"])
+        return tokens * (one_layer + 4 * hidden * layers if is_checkpointed else one_layer * layers)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`values` are a run's settings, by their flags' names."""
+
+    values: dict[str, Any]
+    device: torch.device
+    ranks: int
+
+    def _shapes(self, what: str, auto_class: Any) -> Shapes | None:
+        v = self.values
+        return Shapes.of(v[f"model.{what}"], auto_class, v.get(f"model.{what}_config"), v["model.trust_remote_code"])
+
+    @cached_property
+    def lm(self) -> Shapes | None:
+        return self._shapes("lm", AutoModelForCausalLM)
+
+    @cached_property
+    def network(self) -> Shapes | None:
+        """The transformer that is trained, if there is one."""
+        kind = self.values.get("model.network")
+        if kind == "bidirectional":
+            return self._shapes("encoder", AutoModel)
+        if self.lm and kind == "causal":
+            return Shapes(self.lm.model.base_model)
+        return self.lm if self.values["recipe"] in _TRAIN_AN_LM else None
+
+    @property
+    def unknown(self) -> str | None:
+        if self.lm and (self.network or self.values.get("model.network") != "bidirectional"):
+            return None
+        return _UNKNOWN.format(self.values["model.encoder" if self.lm else "model.lm"])
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.lm and describe(self.lm.model) and not base_of(portable_name(self.values["model.lm"])))
+
+    @property
+    def trained(self) -> int:
+        """How many parameters learn. Heads and small MLPs are too few to count."""
+        v, network = self.values, self.network
+        if network and v.get("model.lora_rank"):
+            return network.lora_parameters(v["model.lora_rank"])
+        is_partly_frozen = v.get("model.freeze_embeddings") and v["model.pretrained"]
+        return network.parameters - (network.embeddings if is_partly_frozen else 0) if network else 0
+
+    def methods(self) -> str:
+        if not self.lm:
+            return Unknown(self.unknown)
+        model, way = self.lm.model, "its own gradient" if self.is_fused else "autograd"
+        pplm = (
+            f"PPLM steers it by {way}." if has_keys_and_values(model) else "PPLM does not: it has no keys and values."
+        )
+        back_end = "the fused back end, with int8 and --compile" if self.is_fused else "the transformers back end"
+        about = f"{self.values['model.lm']}: {type(model).__name__}, {self.lm.parameters:,} parameters, on {back_end}."
+        return f"{about}\nEnergies, plans, ranking and weighted decoding apply. {pplm}"
+
+    def _frozen_parts(self, lm: Shapes) -> dict[str, float]:
+        v = self.values
+        is_bf16 = (v.get("negatives.precision") or usual_precision(self.device)) == "bf16"
+        size, rows = 2 if is_bf16 else 4, v["data.batch_size"]
+        # The fused back end packs all of a CPU's fp32 weights, and else copies the output layer and Q, K and V.
+        inputs = lm["hidden_size"] * (lm.cached_per_token + lm["num_hidden_layers"] * lm["hidden_size"])
+        copied = lm.parameters if self.device.type == "cpu" and not is_bf16 else lm.embeddings + inputs
+        parts = {"frozen LM": size * (lm.parameters + copied * self.is_fused * (v["recipe"] != "residual_lm"))}
+        if v["recipe"] == "energy":
+            samples, prefix = rows * v["negatives.count"], v["data.prefix_tokens"]
+            tokens = (rows if self.is_fused else samples) * prefix + samples * v["data.continuation_tokens"]
+            reading = lm.activations(rows * prefix, size, False) // lm["num_hidden_layers"]
+            parts["sampling"] = size * tokens * lm.cached_per_token + reading + 3 * 4 * samples * lm["vocab_size"]
+        return dict(parts)
+
+    def _trained_parts(self, network: Shapes) -> dict[str, float]:
+        v, is_mixed = self.values, self.values["trainer.precision"] == "bf16-mixed"
+        if v["recipe"] == "energy":
+            context = v["data.prefix_tokens"] if v["model.context_tokens"] is None else v["model.context_tokens"]
+            length = min(context, v["data.prefix_tokens"]) + v["data.continuation_tokens"] + 2
+            tokens, logits = v["data.batch_size"] * (1 + v["negatives.count"]) * length, 0
+        else:
+            tokens = v["data.batch_size"] * v["data.max_tokens"]
+            logits = 3 * 4 * tokens * network["vocab_size"]
+        return {
+            "trained network": (6 if is_mixed else 4) * network.parameters,
+            # Gradients, AdamW's two moments, and DDP's buckets
+            "gradients and optimiser": (16 if self.ranks > 1 else 12) * self.trained,
+            "activations": network.activations(tokens, 2 if is_mixed else 4, v["model.gradient_checkpointing"])
+            + logits,
+        }
+
+    def parts(self) -> dict[str, float]:
+        """Bytes on each rank's device."""
+        has_frozen_lm = self.values["recipe"] not in ("language_model", "bridge_decoder")
+        frozen = self._frozen_parts(self.lm) if self.lm and has_frozen_lm else {}
+        return {**frozen, **(self._trained_parts(self.network) if self.network else {})}
+
+    def memory(self, capacity: int) -> str:
+        if self.unknown:
+            return Unknown(self.unknown)
+        parts = self.parts()
+        told = (
+            f"an estimate from shapes: {gigabytes(sum(parts.values()))} for each rank, of {gigabytes(capacity)}\n"
+            f"({', '.join(f'{name} {gigabytes(count)}' for name, count in parts.items())})"
+        )
+        if sum(parts.values()) > capacity:
+            raise UserError(
+                f"too little, by {told}\nLower --data.batch_size, add --trainer.precision bf16-mixed or "
+                "--model.gradient_checkpointing true, or give a smaller model."
+            )
+        return f"Enough, by {told}"
+
+    def disk_bytes(self) -> int | None:
+        """Three checkpoints and one being written, each with AdamW's moments, and the export."""
+        try:
+            return 4 * 12 * self.trained + 4 * self.network.parameters if self.network else None
+        except UserError:  # The check of the LM has told it.
+            return None

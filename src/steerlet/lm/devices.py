@@ -1,0 +1,46 @@
+"""Where a model runs, and in which precision unless another is asked for."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from steerlet.errors import UserError, first_line
+from steerlet.lm.settings import Precision
+
+#: As a device, it spreads an LM's layers over all GPUs. Smaller models take the first.
+SPREAD = "auto"
+
+Device = str | torch.device | None
+
+
+def pick_device(device: Device) -> torch.device:
+    if device in (None, SPREAD):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device).startswith("mps"):
+        raise UserError("Apple's MPS has no 64-bit floats, which sampling and metrics need. Use cpu.")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"the device {str(device)!r} cannot be used: {first_line(error)}. Try cpu or cuda.") from error
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def usual_precision(device: torch.device) -> Precision:
+    return "bf16" if has_bf16(device) else "fp32"
+
+
+def dtype_of(precision: Precision) -> torch.dtype:
+    """The weights' dtype. int8 is rounded from fp32."""
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes `device` this thread's current one. A new thread starts on card 0, whichever its rank has."""
+    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)

@@ -1,0 +1,57 @@
+"""What a model is called: a folder, a Hub id, or `ID@REVISION` for one commit, branch or tag of it."""
+
+import os
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+
+_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def portable_name(name: str | os.PathLike[str]) -> str:
+    """A name that finds the same model from any working folder. A run's folder means the LM that it exported."""
+    path = Path(name).expanduser()
+    if (path / "export" / _CONFIG).exists() and not (path / _CONFIG).exists():
+        path = path / "export"
+    return str(path.resolve()) if str(name) and path.exists() else str(name)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.partition("@")
+    return (repository, revision) if revision and not Path(name).exists() else (name, None)
+
+
+def local_file(name: str, file: str) -> Path | None:
+    """From the folder, or from what has been downloaded. It asks no server."""
+    if Path(name).exists():
+        return Path(name, file) if Path(name, file).is_file() else None
+    repository, revision = split_revision(name)
+    try:
+        found = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+    except HFValidationError:
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def adapter_config(name: str) -> Path | None:
+    return local_file(name, _ADAPTER_CONFIG)
+
+
+def commit_of(name: str) -> str | None:
+    """The Hub commit that was last downloaded under this name. A folder has none."""
+    config = None if Path(name).expanduser().exists() else local_file(name, _CONFIG)
+    return config.parent.name if config else None
+
+
+def pinned(name: str, commits: dict[str, str]) -> str:
+    """`name` at its commit among `commits`, where that can still be had. Otherwise fingerprints tell if it matters."""
+    repository, _ = split_revision(name)
+    if repository not in commits or Path(name).exists():
+        return name
+    try:
+        huggingface_hub.hf_hub_download(repository, _CONFIG, revision=commits[repository])
+    except Exception:  # The Hub client has many kinds, and they differ between versions.
+        return name
+    return f"{repository}@{commits[repository]}"

@@ -1,0 +1,96 @@
+"""Loading from the Hugging Face Hub or a folder, with errors that say what to fix."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from huggingface_hub.errors import GatedRepoError
+from torch import Tensor
+
+from steerlet.errors import UserError, first_line
+from steerlet.keys import digest
+from steerlet.lm.adapters import base_of, import_peft
+from steerlet.lm.devices import SPREAD, Device, pick_device
+from steerlet.lm.names import split_revision
+
+#: Hold it to build a model. transformers patches its classes meanwhile, and two threads leave the patches in place.
+BUILDING = threading.RLock()
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
+
+
+def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    """`auto_class.from_pretrained`. Code that comes with a model runs only when asked for, and nothing prompts."""
+    if name.startswith((".", os.sep, "~")) and not Path(name).exists():
+        raise UserError(f"the model folder {name} does not exist. Give a folder or a Hugging Face id.")
+    home, revision = split_revision(name)
+    options.update({"revision": revision} if revision else {})
+    try:
+        with BUILDING:
+            return auto_class.from_pretrained(home, trust_remote_code=trust_remote_code, **options)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Each of transformers, the Hub client and safetensors raises its own kinds.
+        if _is_gated(error):
+            raise UserError(
+                f"the model {home!r} is gated. Accept its terms on its Hugging Face page, and then log in with "
+                "`hf auth login`, or set HF_TOKEN."
+            ) from error
+        raise UserError(
+            f"could not load the model {name!r}: {first_line(error)}\n"
+            "Give a Hugging Face id such as distilbert/distilgpt2, or a folder written by save_pretrained. "
+            "For a node with no network, run `steerlet prepare` first."
+        ) from error
+
+
+def pretrained_weights(
+    auto_class: Any, name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device = "cpu"
+) -> Any:
+    """A model whose weights all come from `name`: transformers would fill a missing one at random.
+
+    Each tensor goes from the file to its device and dtype, with no whole copy on the host. Kernels from the Hub stay
+    off: they need a network, and those for inference have no gradient.
+    """
+    if base_of(name):
+        import_peft(f"the adapter {name}")
+    placing = {"dtype": dtype, "device_map": SPREAD if device == SPREAD else {"": pick_device(device)}}
+    model, report = pretrained(
+        auto_class, name, trust_remote_code, **placing, use_kernels=False, output_loading_info=True
+    )
+    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+    if missing:
+        raise UserError(
+            f"{name!r} has no weights for {missing[0]} ({len(missing)} tensors in all), "
+            f"so it is not a whole {type(model).__name__}. Give a model of that kind."
+        )
+    return model
+
+
+def weights_of(model: torch.nn.Module) -> Iterator[Tensor]:
+    """Each parameter's values. One that `device_map` offloaded is fetched for the moment."""
+    for name, parameter in list(model.named_parameters()):
+        if parameter.is_meta:
+            with align_module_device(model.get_submodule(name.rpartition(".")[0]), "cpu"):
+                yield model.get_parameter(name)
+        else:
+            yield parameter
+
+
+def weights_fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Names weights by a spread of values from each tensor, whatever their names, order and device.
+
+    Values are rounded to bf16 first, so that a model has one fingerprint in fp32 and in bf16.
+    """
+    parts = []
+    for tensor in tensors:
+        flat = tensor.detach().flatten()
+        spread = flat[:: (len(flat) // 1024) | 1].to("cpu", torch.bfloat16).contiguous()
+        parts.append(hashlib.sha256(spread.view(torch.int16).numpy().tobytes()).hexdigest())
+    return digest(sorted(parts))

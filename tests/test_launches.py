@@ -1,0 +1,152 @@
+"""A launch works or is refused with the right line, in real processes. `doctor` tells the same beforehand."""
+
+import families
+import pytest
+import stand_ins
+import tiny
+import torch
+import transformers
+from jobs import Job, checkpoint, free_port, srun
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+
+from steerlet.cli.doctor import trials
+from steerlet.cli.doctor.memory import Estimate
+from steerlet.cli.train.settings import parse_settings
+from steerlet.lm import devices
+from steerlet.lm.layers import LayerNorm
+
+STEERLET = "import sys\nfrom steerlet.cli.main import main\nmain(sys.argv[1:])\n"
+TWO = ["--config=ddp", "--trainer.devices=2"]
+
+
+@pytest.fixture
+def short(settings):
+    return tiny.flags({**settings, "trainer.max_steps": 2, "run_dir": "run"})
+
+
+def ranks_of(tmp_path):
+    return checkpoint(tmp_path / "run")["steerlet"]["ranks"]
+
+
+@pytest.mark.parametrize(
+    "slurm", [{}, {"SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "ENVIRONMENT": "BATCH"}], ids=["one task", "no srun"]
+)
+def test_a_single_slurm_process_starts_the_ranks_itself(short, tmp_path, slurm):
+    assert srun([*TWO, *short], tmp_path, 1, 0, **slurm)[0].count("Try it") == 1
+    assert ranks_of(tmp_path) == 2
+
+
+def test_ntasks_works_and_ddp_takes_the_launchers_ranks(short, tmp_path):
+    srun(["--config=ddp", *short], tmp_path, 2, 0, SLURM_NTASKS_PER_NODE=None)
+    assert ranks_of(tmp_path) == 2
+
+
+@pytest.mark.parametrize(
+    ("tasks", "flags", "slurm", "line"),
+    [
+        (2, [], {}, "--ntasks-per-node 2 --gpus-per-node 2 steerlet train --config ddp"),
+        (2, ["--config=ddp", "--trainer.devices=3"], {}, "--trainer.num_nodes 1 --trainer.devices 2"),
+        (2, TWO, {"SLURM_NNODES": 2, "SLURM_NTASKS_PER_NODE": 1}, "--trainer.num_nodes 2 --trainer.devices 1"),
+        (1, TWO, {"SLURM_NTASKS": 3, "SLURM_NNODES": 2, "SLURM_NTASKS_PER_NODE": None}, "unevenly"),
+        (1, TWO, {"SLURM_NTASKS": 4, "SLURM_NNODES": 2, "ENVIRONMENT": "BATCH"}, "srun --nodes 2 --ntasks-per-node 2"),
+        (1, TWO, {"SLURM_NTASKS": 2, "SLURM_PROCID": 1, "SLURM_JOB_NAME": "bash"}, "SLURM_JOB_NAME=steerlet srun"),
+        (1, ["--trainer.num_nodes=2"], {"SLURM_NTASKS": None, "MASTER_PORT": ""}, "torchrun --nnodes 2"),
+    ],
+)
+def test_a_wrong_launch_exits_2_with_the_right_line(short, tmp_path, tasks, flags, slurm, line):
+    for said in srun([*flags, *short], tmp_path, tasks, 2, **slurm):
+        assert line in said
+    assert not (tmp_path / "run").exists()
+
+
+def test_torchrun_without_ddp_is_refused(short, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    with Job(short, tmp_path / "log", [*launcher, "--master-addr=127.0.0.1"]) as job:
+        job.process.join(120)
+    assert "torchrun --nproc-per-node 2 train.py --config ddp" in job.output
+    assert "exitcode  : 2" in job.output
+    assert not (tmp_path / "run").exists()
+
+
+class Installed(DeepSpeedStrategy):
+    """As DeepSpeed's strategy is where its package is installed."""
+
+    def __init__(self):
+        DDPStrategy.__init__(self)
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({"trainer.strategy": "deepspeed_stage_2"}, "must be auto or ddp"),
+        ({"trainer.strategy": '{"class_path": "test_launches.Installed"}'}, "must be auto or ddp"),
+        ({"trainer.strategy": "fsdp"}, "must be auto or ddp"),
+        ({"trainer.accelerator": "mps"}, "MPS has no 64-bit floats"),
+        ({"run_dir": "s3://bucket/run"}, "must be a path on this machine"),
+        ({"ckpt_path": "https://host/last.ckpt"}, "must be a path on this machine"),
+    ],
+)
+def test_what_cannot_work_is_refused(train, tmp_path, changes, told):
+    assert told in train("run", changes, code=2).err
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_ranks_train_a_multimodal_lm(models, corpus, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["gpt2"])
+    lm = tiny.save(tmp_path / "lm", families.build("gemma3", len(tokenizer)), tokenizer)
+    given = {
+        "model.lm": lm,
+        "data.source": corpus,
+        "data.max_tokens": 8,
+        "trainer.accelerator": "cpu",
+        "run_dir": "run",
+    }
+    srun(["--config=language_model", "--config=smoke", *TWO, *tiny.flags(given)], tmp_path, 2, 0)
+    assert checkpoint(tmp_path / "run")["global_step"] == 4
+
+
+def marks(said):
+    return {line[6:18].strip(): line[:6].strip() for line in said.splitlines() if line[:6].strip() in ("ok", "FAIL")}
+
+
+def test_doctor_passes_on_one_rank_and_leaves_nothing(cli, short, tmp_path):
+    said = cli("doctor", *short).out
+    assert list(marks(said).values()) == ["ok"] * 11
+    assert all(told in said for told in ("the fused back end", "to the same weights", "It is off", "All is well"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_passes_on_two_ranks(short, tmp_path):
+    (tmp_path / "steer.py").write_text(STEERLET)
+    with Job(["doctor", *TWO, *short], tmp_path / "log", script="steer.py") as job:
+        said = job.expect(0)
+    assert list(marks(said).values()) == ["ok"] * 11
+    assert all(said.count(told) == 1 for told in ("rank 1: ", "A sum over 2 ranks is right", "All is well"))
+
+
+def test_doctor_fails_on_a_wrong_launch(short, tmp_path):
+    (tmp_path / "steer.py").write_text(STEERLET)
+    for said in srun(["doctor", *short], tmp_path, 2, 2, script="steer.py"):
+        assert marks(said)["Launch"] == "FAIL"
+        assert "Launch it as: srun" in said
+
+
+def test_doctor_fails_on_an_unwritable_folder_too_little_memory_and_a_wrong_back_end(cli, short, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(LayerNorm, "__call__", lambda self, x, tape: x)
+    monkeypatch.setattr(trials, "training", lambda *_: "")
+    said = cli("doctor", *short, "--run_dir=file/run", "--data.batch_size=1000000000", code=2)
+    assert [name for name, mark in marks(said.out).items() if mark == "FAIL"] == ["Memory", "Folder", "Back end"]
+    assert all(cure in said.out for cure in ("Give another --run_dir", "Lower --data.batch_size"))
+
+
+def test_the_8b_recipe_fits_an_80_gb_card_by_its_shapes(tmp_path, monkeypatch):
+    flags = ["--config=energy_8b"]
+    for setting, name in {"lm": "qwen3_8b", "encoder": "roberta_large"}.items():
+        stand_ins.config_of(name).save_pretrained(tmp_path / name)
+        flags.append(f"--model.{setting}={tmp_path / name}")
+    monkeypatch.setattr(devices, "has_bf16", lambda _: True)
+    estimate = Estimate(parse_settings(flags, "train", None).values, torch.device("cuda"), ranks=8)
+    assert estimate.lm.parameters == 8_190_735_360
+    parts = estimate.parts()
+    assert 2 * estimate.lm.parameters < parts["frozen LM"] < sum(parts.values()) < 60e9

@@ -1,0 +1,179 @@
+"""Every recipe, guide and evaluation away from the CPU: on a CUDA GPU, or with --simulated on simulated.py's device."""
+
+import os
+
+import families
+import pytest
+import tiny
+import torch
+from jobs import checkpoint, free_port
+from probes import callbacks
+from test_steering import PROMPTS, WORDS
+
+import steerlet
+from steerlet import Pplm
+from steerlet.cli.main import run
+from steerlet.lm import devices, loading
+
+pytestmark = pytest.mark.cuda
+
+WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "negatives.overlap": True, "samples.prompts": 1}
+PIECES = {"data.max_tokens": 24}
+# By the name of the run: its recipe and settings. Names in braces are other runs and models.
+RUNS = {
+    "energy": ("energy", {**WINDOWS, "model.encoder": "{roberta}", "samples.candidates": 2}),
+    "causal": ("energy", {**WINDOWS, "model.network": "causal", "model.every_prefix": True, "samples.prompts": 0}),
+    "light": ("energy", {**WINDOWS, "model.network": "light", "model.lm": "{llama}", "samples.prompts": 0}),
+    "head": ("attribute", {**PIECES, "data.source": "null", "model.class_weights": "balanced"}),
+    "lm": ("language_model", {**PIECES, "model.gradient_checkpointing": True}),
+    "residual": ("residual_lm", PIECES),
+    "encoder": ("bridge_encoder", PIECES),
+    "implicit": ("bridge_encoder", {**PIECES, "model.objective": "implicit"}),
+    "vae": ("bridge_encoder", {**PIECES, "model.objective": "vae"}),
+    "decoder": ("bridge_decoder", {**PIECES, "model.encoder": "{encoder}"}),
+    "lora": ("bridge_decoder", {**PIECES, "model.conditioning": "section", "model.lora_rank": 2}),
+}
+
+
+@pytest.fixture(scope="module")
+def device(request):
+    return "sim" if request.config.getoption("--simulated") else "cuda"
+
+
+class Runs:
+    """One rank under DDP, so that every collective is made. A run is trained when it is first asked for."""
+
+    def __init__(self, root, device, models, source):
+        self.root, self.device, self.models, self.source = root, device, models, source
+
+    def train(self, name, folder, changes=None):
+        recipe, own = RUNS[name]
+        given = {"model.lm": "{gpt2}", "data.source": self.source, "model.lr": 0.01, "run_dir": folder, **own}
+        given.update({"trainer.accelerator": self.device, "trainer.devices": 1, "trainer.precision": "bf16-mixed"})
+        given.update({"trainer.deterministic": True, "trainer.max_steps": 3, "trainer.val_check_interval": 2})
+        flags = [flag.format_map(self) for flag in tiny.flags(given)] + tiny.flags(changes or {})
+        before = dict(os.environ)
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+        try:
+            return run(["train", "--config", recipe, "--config=smoke", "--config=ddp", *flags])
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+            torch.use_deterministic_algorithms(False)
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+
+    def __getitem__(self, name):
+        if name in self.models:
+            return self.models[name]
+        if not (self.root / name).exists():
+            assert self.train(name, self.root / name) == 0
+        return str(self.root / name)
+
+
+@pytest.fixture(scope="module")
+def runs(device, models, tmp_path_factory):
+    root = tmp_path_factory.mktemp("on_device")
+    for split, count in {"train": 16, "validation": 4, "test": 4}.items():
+        (root / "data").mkdir(exist_ok=True)
+        tiny.write_rows(root / "data" / f"{split}.jsonl", [{"sections": row} for row in tiny.sectioned(count, count)])
+    tokenizer = steerlet.load_lm(models["gpt2"], device="cpu").tokens.tokenizer
+    more = {name: tiny.save(root / name, families.build(name, len(tokenizer)), tokenizer) for name in FAMILIES}
+    return Runs(root, device, {**models, **more}, root / "data")
+
+
+FAMILIES = ("qwen3", "gemma2", "mixtral", "lfm2")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_recipe_trains_stops_and_resumes_to_the_same_weights(runs, name, tmp_path):
+    assert runs.train(name, tmp_path, callbacks(Signal={"step": 0})) == 143
+    assert runs.train(name, tmp_path) == 0
+    resumed, unbroken = (checkpoint(folder) for folder in (tmp_path, runs.root / runs[name]))
+    assert resumed["global_step"] == 3
+    torch.testing.assert_close(resumed["state_dict"], unbroken["state_dict"], rtol=0, atol=0)
+
+
+FIXED = Pplm(stepsize=0.05, num_iterations=1, window_length=2, horizon_length=2)
+GUIDES = {
+    "plain": {"lm": "{llama}", "top_k": 0, "top_p": 0.9},
+    "words": {"lm": "{gpt2}", "words": [WORDS, (WORDS, -0.5)]},
+    "weighted": {"attribute": "{head}:positive", "words": WORDS, "method": "weighted"},
+    "head": {"attribute": "{head}:positive:-1", "candidates": 2},
+    "the authors' head": {"attribute": "{head}:positive", "pplm": FIXED},
+    **{name: {"lm": f"{{{name}}}", "words": WORDS, "pplm": FIXED} for name in FAMILIES},
+    "energy": {"energy": "{energy}", "candidates": 3, "resample": "blocks", "block_tokens": 2},
+    "causal": {"energy": "{causal}", "candidates": 4, "resample": "smc", "block_tokens": 2},
+    "light": {"energy": "{light}", "candidates": 3},
+    "residual": {"residual": "{residual}", "coherence": "{encoder}", "candidates": 2},
+    "trained lm": {"lm": "{lm}", "scorer": lambda prompt, text: len(text), "candidates": 2},
+    "plan": {"plan": "{decoder}", "sentences": 3, "last": "Police slept.", "words": WORDS},
+    "forced plan": {"plan": "{decoder}", "force_length": True, "max_new_tokens": 28},
+    "sections": {"plan": "{lora}"},
+}
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_a_guide_writes_what_it_does_on_the_cpu_and_runs_in_bf16(runs, device, name, monkeypatch):
+    given = {key: value.format_map(runs) if isinstance(value, str) else value for key, value in GUIDES[name].items()}
+
+    def written(**where):
+        return steerlet.generate(PROMPTS[::2], **{"max_new_tokens": 5, **given, **where})
+
+    assert any(sample.token_ids for sample in written(device=device))
+    monkeypatch.setattr(devices, "has_bf16", lambda _: False)
+    found, expected = written(device=device), written(device="cpu")
+    assert [sample.token_ids for sample in found] == [sample.token_ids for sample in expected]
+
+
+@pytest.mark.parametrize("name", ["energy", "causal", "light", "head", "encoder"])
+def test_scores_are_near_the_cpus(runs, device, name):
+    found, expected = (steerlet.score(runs[name], tiny.documents(1), device=one)[0].score for one in (device, "cpu"))
+    assert found == pytest.approx(expected, rel=0.2, abs=0.05)
+
+
+ENERGY = {"prefixes": 2, "candidates": 2, "block_tokens": 2, "position_prefixes": 1, "position_candidates": 2}
+STEERING = {"prompts": ["A"], "samples": 2, "max_new_tokens": 3, "strengths": (), "fluency_lm": "{other_gpt2}"}
+EVALUATIONS = {
+    "energy": {**ENERGY, "compare": ["{lm}", "{residual}", "{causal}"]},
+    "light": ENERGY,
+    "encoder": {"pooled": ["{roberta}"], "compare": ["{vae}"]},
+    "decoder": {"documents": 2, "forced_documents": 1, "forced_tokens": 4, "experiments": ("forced", "infilling")},
+    "words": {**STEERING, "words": [WORDS], "lm": "{gpt2}", "judge": "{roberta}"},
+    "head": {**STEERING, "judge": "{judge}"},
+}
+
+
+@pytest.mark.parametrize("name", EVALUATIONS)
+def test_an_evaluation_runs_and_loads_each_lm_once(runs, device, name, tmp_path, monkeypatch):
+    def named(value):
+        if isinstance(value, list):
+            return list(map(named, value))
+        return value.format_map(runs) if isinstance(value, str) else value
+
+    runs.models["judge"] = tiny.classifier(tmp_path / "judge", runs["roberta"], ["negative", "positive"])
+    given, guide = {key: named(value) for key, value in EVALUATIONS[name].items()}, name != "words" and runs[name]
+    loaded, load = [], loading.pretrained_weights
+    monkeypatch.setattr(loading, "pretrained_weights", lambda *args: loaded.append(args[1]) or load(*args))
+    rows = steerlet.evaluate(guide or None, device=device, report=tmp_path / "report.html", **given)
+    assert 0 < len(loaded) == len(set(loaded))
+    if name in ("energy", "light"):
+        on_cpu = steerlet.evaluate(guide, device="cpu", **given)
+        assert rows[0]["perplexity"] == pytest.approx(on_cpu[0]["perplexity"], rel=1e-3)
+    assert len(rows) > 2
+
+
+@pytest.mark.parametrize("name", ["energy", "residual", "decoder"])
+def test_a_run_loads_each_model_in_the_dtype_and_on_the_device_of_its_use(runs, device, name, tmp_path, monkeypatch):
+    runs["encoder"]
+    loaded, load = [], loading.pretrained_weights
+
+    def noting(*args):
+        model = load(*args)
+        loaded.append((model.dtype, model.device.type, getattr(model, "use_kernels", False)))
+        return model
+
+    monkeypatch.setattr(loading, "pretrained_weights", noting)
+    assert runs.train(name, tmp_path) == 0
+    frozen, trained = (torch.bfloat16, device, False), (torch.float32, device, False)
+    assert loaded == {"energy": [frozen], "residual": [frozen, trained], "decoder": [trained, frozen]}[name]
