@@ -11,6 +11,7 @@ from torch import nn
 from steerlet.errors import require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lm.loading import load_lm
+from steerlet.lm.names import commit_of, split_revision
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.tokens import Tokens
 
@@ -62,6 +63,8 @@ class GuideModule(LightningModule):
         require_at_least(0, "model", lr=lr, warmup_steps=warmup_steps, weight_decay=weight_decay)
         self.lr, self.schedule, self.warmup_steps, self.weight_decay = lr, schedule, warmup_steps, weight_decay
         self.load_on = load_on
+        #: The Hub commit of each model that it loaded.
+        self.commits: dict[str, str] = {}
         self.total_steps: int | None = None
         self.gradient_norm = torch.zeros(())
         #: Settings of `generate` that its guide cannot do without, for results.json.
@@ -72,6 +75,11 @@ class GuideModule(LightningModule):
     @property
     def data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def note_commit(self, name: str) -> None:
+        """Call it after loading a model, so that a resume and the export ask for the same one."""
+        if commit := commit_of(name):
+            self.commits[split_revision(name)[0]] = commit
 
     def new_parameters(self) -> list[nn.Parameter]:
         """Those that start from nothing beside a pretrained network, and so learn faster than it."""
@@ -149,6 +157,7 @@ class FrozenLmModule(GuideModule):
     def hold(self, lm: str, trust_remote_code: bool) -> None:
         self.lm = load_lm(lm, device=self.load_on, trust_remote_code=trust_remote_code)
         self.tokens = self.lm.tokens
+        self.note_commit(lm)
 
     def guide(self) -> Any:
         raise NotImplementedError

@@ -60,6 +60,7 @@ class BridgeDecoder(CausalModule):
         self.kind, self.lora_rank, self.boundary_weight = conditioning, lora_rank, boundary_weight
         self.encoder = None if encoder is None else load_as(encoder, Encoder, **loading)
         self.train_from(trainable_lm(lm, self.load_on, trust_remote_code), gradient_checkpointing)
+        self.note_commit(lm)
         if dropout is not None:
             set_dropout(self.network, dropout)
 

@@ -97,6 +97,7 @@ class ResidualEnergy(FrozenLmModule):
             load = causal_backbone if network == "causal" else pretrained_backbone
             backbone, encoder_tokens = load(name, trust_remote_code, self.load_on), Tokens.load(name, trust_remote_code)
             backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
+        self.note_commit(name)
         if dropout is not None:
             set_dropout(backbone, dropout)
         if gradient_checkpointing:

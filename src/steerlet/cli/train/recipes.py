@@ -25,7 +25,7 @@ from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
-from steerlet.lm.names import commit_of, pinned, split_revision
+from steerlet.lm.names import pinned
 from steerlet.models.sentence_features import SentenceReader
 
 if TYPE_CHECKING:
@@ -95,13 +95,12 @@ def build_data(settings: "Settings") -> CorpusDataModule:
 
 def build_module(
     settings: "Settings", data: CorpusDataModule, device: torch.device, commits: dict[str, str] | None = None
-) -> tuple[GuideModule, dict[str, Callback], dict[str, str]]:
-    """The module, its callbacks, and the Hub commit of each model that it loaded. `commits` are those to load."""
+) -> tuple[GuideModule, dict[str, Callback]]:
+    """`commits` are the Hub commits to load, by repository."""
     recipe, arguments = RECIPES[settings.recipe], settings.group("model")
     names = {key: pinned(arguments[key], commits or {}) for key in ("lm", "encoder") if arguments.get(key)}
     callbacks = {name: kind(**settings.group(name), seed=settings.seed) for name, kind in recipe.callbacks.items()}
     torch.manual_seed(integer(settings.seed, "weights"))
     module = recipe.module(**{**arguments, **names}, load_on=str(device))
     recipe.connect(module, data, callbacks)
-    loaded = {split_revision(name)[0]: commit for name in names.values() if (commit := commit_of(name))}
-    return module, callbacks, loaded
+    return module, callbacks

@@ -89,7 +89,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
             return
 
     device = rig.trainer.strategy.root_device
-    module, callbacks, commits = build_module(settings, data, device, _commits_kept(saved, settings))
+    module, callbacks = build_module(settings, data, device, _commits_kept(saved, settings))
     fingerprints = {**module.fingerprint(), **fingerprints}
     if saved:
         check_against(saved)
@@ -98,7 +98,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     rig.add(module, list(callbacks.values()))
     rig.clock.plan(rig.trainer, module, data)
     rig.checkpoints.header = {"settings": settings.values, "fingerprints": fingerprints, "origin": origin}
-    rig.checkpoints.header.update({"commits": commits} if commits else {})
+    rig.checkpoints.header.update({"commits": module.commits} if module.commits else {})
 
     if is_first_rank():
         folder.lock()
