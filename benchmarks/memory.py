@@ -55,7 +55,7 @@ def loading(root: Path, device: str) -> str:
 def _training(flags: list[str], run_dir: Path) -> str:
     from steerlet.cli.doctor.memory import Estimate
     from steerlet.cli.main import run
-    from steerlet.cli.train.settings import parse_settings
+    from steerlet.training.settings import parse_settings
 
     estimate = Estimate(parse_settings(flags, "train", None).values, torch.device("cuda"), ranks=8).parts()
     if run(["train", *flags, f"--run_dir={run_dir}"]):

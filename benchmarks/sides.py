@@ -13,19 +13,19 @@ from plain_pplm import plain_pplm
 from transformers import AutoModelForCausalLM
 
 import steerlet
-from steerlet.generation.generate import Writer
+from steerlet.api import generator
 from steerlet.generation.loop import decode
+from steerlet.guides.energy.guide import Energy, EnergySpec
+from steerlet.guides.energy.networks import LightEnergy
+from steerlet.guides.pplm.head import Attribute, AttributeSpec
+from steerlet.guides.time_control.bridge import Dynamics
+from steerlet.guides.time_control.decoder import Decoder, DecoderSpec
+from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, EncoderSpec
+from steerlet.guides.time_control.marks import Marks
+from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.variants import running_as
-from steerlet.models.attribute import Attribute, AttributeSpec
-from steerlet.models.bridge import Dynamics
-from steerlet.models.decoder import Decoder, DecoderSpec
-from steerlet.models.encoder import Encoder, EncoderNetwork, EncoderSpec
-from steerlet.models.energy import Energy, EnergySpec
-from steerlet.models.marks import Marks
-from steerlet.models.networks import LightEnergy
-from steerlet.models.training_paths import TrainingPaths
 
 # Given the number of new tokens. It may give the seconds that count, where those are not all.
 Work = Callable[[int], object]
@@ -75,12 +75,12 @@ def stock(bench: Bench, prefixes: int, length: int, samples: int, top_k: int) ->
 def negatives(bench: Bench) -> Work:
     lm, prefixes = bench.lm(), _prefixes(4, 120).tolist()
     keys = [[(row, sample) for sample in range(16)] for row in range(4)]
-    return lambda tokens: decode(lm, lm.prefill(prefixes), keys, tokens, Sampling())
+    return lambda tokens: decode(steerlet.Batch(lm, prefixes, keys, tokens), Sampling())
 
 
 def _writing(prompts: list[str], **arguments: Any) -> Work:
     def write(tokens: int) -> None:
-        samples = list(Writer(max_new_tokens=tokens, progress=False, **arguments).write(prompts))
+        samples = list(generator(max_new_tokens=tokens, progress=False, **arguments).write(prompts))
         assert {len(sample.token_ids) for sample in samples} == {tokens}
 
     return write

@@ -10,9 +10,9 @@ from statistics import fmean
 from typing import Any
 
 import steerlet
-from steerlet.evaluation.energy_analyses import repeated
 from steerlet.evaluation.intervals import share
 from steerlet.evaluation.judges import TOPIC_JUDGE, TopicJudge
+from steerlet.guides.energy.analyses import repeated
 
 
 class Witness:
@@ -81,7 +81,7 @@ def main() -> None:
         samples: Any = steerlet.generate(scorer=witness if "energy" in guides else None, **sizes, **guides)
         texts = [[text for section in sample.sections for text in section["sentences"]] for sample in samples]
         ends = [[sample.ended and len(own) == args.sentences, 1] for sample, own in zip(samples, texts, strict=True)]
-        on_topic = [[by_topic(own).count(args.topic), len(own)] for own in texts]
+        on_topic = [[by_topic.classify(own).count(args.topic), len(own)] for own in texts]
         # As the witness is shown them
         whole = [guides["plan"].lm.tokens.decode(sample.token_ids) for sample in samples]
         real = [part for by in (energy["energy"], judge) for part in realism_cells(by, whole, witness.texts)]

@@ -10,13 +10,13 @@ from lightning.pytorch import Callback, Trainer
 from sides import Bench, Work, stock_samples
 
 from steerlet.callbacks.negatives import Drawn, Negatives
-from steerlet.cli.train.recipes import RECIPES
 from steerlet.data.words import read_words
 from steerlet.datamodules.triplets import TripletDataModule
 from steerlet.datamodules.windows import WindowDataModule
 from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lm.reading import Reading
+from steerlet.training.recipes import RECIPES
 
 
 class _Timer(Callback):

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from steerlet.errors import require_at_least
+from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
 from steerlet.keys import Key
 from steerlet.lm.devices import selected
@@ -16,7 +17,6 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.reading import Reading, Recorder, read
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.tokens import Ids
-from steerlet.lm.tuned import TunedPrefill
 from steerlet.lm.variants import running_as
 
 Window = tuple[int, int]
@@ -80,14 +80,15 @@ class Negatives(Callback):
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
         keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
         sampler = running_as(lm, self.precision, self.compile)
-        prefill = sampler.prefill([lm.tokens.context(prefix) for prefix in batch["prefixes"]])
-        if not (reads and sampler is lm and isinstance(prefill, TunedPrefill)):
-            return Drawn(decode(sampler, prefill, keys, new_tokens, self.sampling).tolist())
-        recorder = Recorder(prefill)
-        written = decode(lm, recorder, keys, new_tokens, self.sampling)
+        rows = Batch(sampler, [lm.tokens.context(prefix) for prefix in batch["prefixes"]], keys, new_tokens)
+        if not (reads and sampler is lm and lm.is_fused):
+            return Drawn(decode(rows, self.sampling).tolist())
+        with lm.running():
+            recorder: Any = Recorder(unguided(rows))
+        written = decode(rows, self.sampling, lambda _: recorder)
         real = torch.tensor([[ids + [0] * (new_tokens - len(ids))] for ids in batch["real"]], device=lm.device)
         with lm.running():
-            reading = read(prefill, real).beside(recorder.reading(written))
+            reading = read(rows.prefill(), real).beside(recorder.reading(written))
         return Drawn(written.tolist(), reading)
 
     def _draw_aside(self, lm: FrozenLM, *arguments: Any) -> Drawn:

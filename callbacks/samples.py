@@ -7,9 +7,10 @@ from lightning.pytorch import Callback
 
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.errors import require_at_least
+from steerlet.generation.contract import Weighted
 from steerlet.generation.options import Options
+from steerlet.generation.prompts import Prompt
 from steerlet.generation.resampling import Resampler
-from steerlet.generation.scorers import Weighted
 
 
 class SampleTable(Callback):
@@ -32,6 +33,7 @@ class SampleTable(Callback):
         plain = Resampler(module.lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
         prefixes, decode = batch["prefixes"], module.tokens.decode
+        prompts = [Prompt("", prefix) for prefix in prefixes]
         return [
             {
                 "prefix": decode(prefix),
@@ -40,7 +42,7 @@ class SampleTable(Callback):
                 "resampled": decode(chosen[0].ids, prefix),
             }
             for prefix, real, first, chosen in zip(
-                prefixes, batch["real"], plain.run(prefixes), guided.run(prefixes), strict=True
+                prefixes, batch["real"], plain.run(prompts), guided.run(prompts), strict=True
             )
         ]
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.errors import require_at_least
 from steerlet.evaluation.plots import trajectories
-from steerlet.models.sentence_features import stored
+from steerlet.guides.time_control.sentence_features import stored
 
 
 class Trajectories(Callback):

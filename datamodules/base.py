@@ -122,7 +122,7 @@ class CorpusDataModule(LightningDataModule):
         """All that `cut` depends on, beside the documents and the tokenizer."""
         raise NotImplementedError
 
-    def mend_too_short(self) -> str:
+    def fix_too_short(self) -> str:
         """What the user can do when documents give no examples."""
         raise NotImplementedError
 
@@ -164,7 +164,7 @@ class CorpusDataModule(LightningDataModule):
 
     def _too_short(self, tally: Tally, part: str = "training split") -> DataError:
         counts = f" ({describe(tally)})" if tally else ""
-        return DataError(f"the {part} of {self.corpus.name} gives no {self.noun}{counts}. {self.mend_too_short()}")
+        return DataError(f"the {part} of {self.corpus.name} gives no {self.noun}{counts}. {self.fix_too_short()}")
 
     def _table(self, given: Split, only: Split | None = None, most: int | None = None) -> Table:
         """The examples of a split that the source gives: the first `most` of those that hash into `only`."""

@@ -18,7 +18,6 @@ from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.attribute import pooled_features
 
 MAX_LABELS = 1000
 _TEXTS_AT_ONCE = 512
@@ -73,7 +72,7 @@ class LabelledDataModule(CorpusDataModule):
             if unknown := sorted(labels.keys() - counts.keys()):
                 raise DataError(
                     f"the {split} rows of {self.corpus.name} have the label {unknown[0]!r}, which no training row has. "
-                    f"Mend its spelling, or move such rows. The training labels are: {', '.join(counts)}."
+                    f"Fix its spelling, or move such rows. The training labels are: {', '.join(counts)}."
                 )
         return counts
 
@@ -81,7 +80,7 @@ class LabelledDataModule(CorpusDataModule):
         lm = {"lm": self.lm.key, "dtype": str(self.lm.model.dtype)}
         return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts)}
 
-    def mend_too_short(self) -> str:
+    def fix_too_short(self) -> str:
         return "Give rows that have both a text and a label."
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
@@ -94,7 +93,7 @@ class LabelledDataModule(CorpusDataModule):
             tally[f"texts cut to their first {self.max_tokens} tokens"] += sum(
                 len(ids) > self.max_tokens for ids in texts
             )
-            features: Any = pooled_features(self.lm, texts, self.max_tokens).cpu().numpy() if texts else []
+            features: Any = self.lm.features(texts, self.max_tokens).cpu().numpy() if texts else []
             for document, row in zip(labelled, features, strict=True):
                 identity = document.identity()
                 yield {"id": identity, "document": identity, "label": index[document.label or ""], "features": row}

@@ -22,12 +22,12 @@ from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import UserError, require_at_least
+from steerlet.guides.time_control.conditioning import Kind, Plans, progress_latents
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.time_control.marks import Marks
+from steerlet.guides.time_control.sentence_features import Featured
 from steerlet.keys import integer
 from steerlet.lm.tokens import Ids
-from steerlet.models.conditioning import Kind, Plans, progress_latents
-from steerlet.models.encoder import Encoder
-from steerlet.models.marks import Marks
-from steerlet.models.sentence_features import Featured
 
 _MOST_TAGS = 64
 _DOCUMENTS_FOR_TAGS = 10_000
@@ -88,7 +88,7 @@ class OutlineDataModule(SentenceDataModule):
         shape = [self.max_tokens, self.keep_share, self.marks.sections]
         return {"kind": self.kind, "encoder": encoder, "shape": shape, **asdict(self.splitter)}
 
-    def mend_too_short(self) -> str:
+    def fix_too_short(self) -> str:
         return "Infilling needs documents of two sentences or more." if self.kind == "ilm" else "Give rows with text."
 
     def planned(self, found: Featured) -> tuple[Outline, Tensor]:

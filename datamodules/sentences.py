@@ -9,7 +9,7 @@ from steerlet.data.documents import Document, Tally
 from steerlet.data.outline import Splitter
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import UserError
-from steerlet.models.sentence_features import Featured, SentenceReader
+from steerlet.guides.time_control.sentence_features import Featured, SentenceReader
 
 _DOCUMENTS_FOR_STATISTICS = 2048
 

@@ -34,7 +34,7 @@ class TextDataModule(CorpusDataModule):
     def cut_settings(self) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens, "label": self.label}
 
-    def mend_too_short(self) -> str:
+    def fix_too_short(self) -> str:
         return "Check --data.label against what `steerlet inspect` shows." if self.label else "Give longer documents."
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:

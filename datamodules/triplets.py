@@ -14,9 +14,9 @@ from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import require_at_least
+from steerlet.guides.time_control.encoder import MIN_SENTENCES
+from steerlet.guides.time_control.sentence_features import stored
 from steerlet.keys import integer, uniforms
-from steerlet.models.encoder import MIN_SENTENCES
-from steerlet.models.sentence_features import stored
 
 
 class TripletDataModule(SentenceDataModule):
@@ -50,7 +50,7 @@ class TripletDataModule(SentenceDataModule):
         assert self.reader
         return {"reader": self.reader.key, **asdict(self.splitter)}
 
-    def mend_too_short(self) -> str:
+    def fix_too_short(self) -> str:
         return (
             f"A document needs {MIN_SENTENCES} {self.splitter.unit}s. Check --data.unit; in a .txt file, "
             "--data.text_unit says what a document is."

@@ -13,8 +13,8 @@ from steerlet.datamodules.base import CorpusDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
+from steerlet.guides.energy.windows import Windows, is_conditional
 from steerlet.keys import integer
-from steerlet.models.windows import Windows, is_conditional
 
 _DOCUMENTS_AT_ONCE = 64
 
@@ -39,7 +39,7 @@ class WindowDataModule(CorpusDataModule):
         sizes = {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
         return {**sizes, "columns": list(self.features)}
 
-    def mend_too_short(self) -> str:
+    def fix_too_short(self) -> str:
         is_text = ".txt" in self.corpus.splits["train"][0].name.lower()
         unit = " If each .txt file is one document, add --data.text_unit file." if is_text else ""
         return f"Give longer documents, or lower --data.prefix_tokens.{unit}"

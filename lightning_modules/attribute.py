@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from steerlet.console import notice
 from steerlet.errors import UserError, require_at_least
-from steerlet.evaluation.classification import classification_metrics, confusion_rows
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.guides.pplm.classification import classification_metrics, confusion_rows
+from steerlet.guides.pplm.head import Attribute, AttributeSpec
+from steerlet.guides.standardised import moments
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.settings import DEFAULT_LM
-from steerlet.models.attribute import Attribute, AttributeSpec
-from steerlet.models.standardised import moments
 
 
 class AttributeHead(FrozenLmModule):

@@ -16,7 +16,7 @@ from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.tokens import Tokens
 
 Schedule = Literal["cosine", "linear", "constant"]
-_HASTE_OF_NEW_PARAMETERS = 10
+_LR_MULTIPLIER_OF_NEW_PARAMETERS = 10
 
 
 def rate_factor(step: int, warmup_steps: int, total_steps: int | None, schedule: Schedule) -> float:
@@ -109,7 +109,7 @@ class GuideModule(LightningModule):
             {"params": [p for p in trained if (p.ndim > 1) == decays], "decays": decays} for decays in (True, False)
         ]
         if new:
-            groups.append({"params": new, "decays": False, "haste": _HASTE_OF_NEW_PARAMETERS})
+            groups.append({"params": new, "decays": False, "haste": _LR_MULTIPLIER_OF_NEW_PARAMETERS})
         return torch.optim.AdamW(groups, fused=True)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, require_at_least
+from steerlet.generation.saved import load_as
+from steerlet.guides.time_control.bridge import Dynamics
+from steerlet.guides.time_control.conditioning import PROGRESS_SIZE, Conditioning, Cursor, Kind, Plans
+from steerlet.guides.time_control.decoder import DecoderSpec, write_decoder
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.time_control.marks import Marks
+from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.lightning_modules.causal import CausalModule
+from steerlet.lm.back_ends import shifted
+from steerlet.lm.backbones import set_dropout, with_lora
 from steerlet.lm.loading import trainable_lm
-from steerlet.lm.paths import shifted
 from steerlet.lm.settings import DEFAULT_LM
-from steerlet.models.backbones import set_dropout, with_lora
-from steerlet.models.bridge import Dynamics
-from steerlet.models.conditioning import PROGRESS_SIZE, Conditioning, Cursor, Kind, Plans
-from steerlet.models.decoder import DecoderSpec, write_decoder
-from steerlet.models.encoder import Encoder
-from steerlet.models.guides import load_as
-from steerlet.models.marks import Marks
-from steerlet.models.training_paths import TrainingPaths
 
 
 class BridgeDecoder(CausalModule):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from steerlet.data.outline import Splitter
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.guides.time_control.bridge import Dynamics, bridge_scores, contrast, motion_scores
+from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, EncoderSpec
 from steerlet.keys import normals
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.settings import DEFAULT_LM
-from steerlet.models.bridge import Dynamics, bridge_scores, contrast, motion_scores
-from steerlet.models.encoder import Encoder, EncoderNetwork, EncoderSpec
 
 _HISTORY = 8
 _DOCUMENTS_FOR_MOMENTS = 256

@@ -8,8 +8,8 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.backbones import fuse_activations, save_activations
 from steerlet.lm.frozen import FrozenLM, context_limit
-from steerlet.models.backbones import fuse_activations, save_activations
 
 
 def _perplexity(values: Tensor) -> dict[str, Tensor]:

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.generation.saved import load_as
+from steerlet.guides.energy.guide import Energy, EnergySpec
+from steerlet.guides.energy.nce import nce_loss, nce_metrics
+from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
+from steerlet.guides.energy.windows import SEPARATOR
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.names import portable_name
-from steerlet.lm.settings import DEFAULT_LM, Sampling
-from steerlet.lm.tokens import Ids, Tokens
-from steerlet.models.backbones import (
+from steerlet.lm.backbones import (
     causal_backbone,
     fresh_encoder,
     pretrained_backbone,
@@ -21,11 +23,9 @@ from steerlet.models.backbones import (
     set_dropout,
     standardise_states,
 )
-from steerlet.models.energy import Energy, EnergySpec
-from steerlet.models.guides import load_as
-from steerlet.models.nce import nce_loss, nce_metrics
-from steerlet.models.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
-from steerlet.models.windows import SEPARATOR
+from steerlet.lm.names import portable_name
+from steerlet.lm.settings import DEFAULT_LM, Sampling
+from steerlet.lm.tokens import Ids, Tokens
 from steerlet.storage import is_export
 
 
@@ -115,8 +115,8 @@ class ResidualEnergy(FrozenLmModule):
         self, prefix_tokens: int, continuation_tokens: int, negatives: Sampling, is_conditional: bool = False
     ) -> None:
         """Say what the energy is trained on, which its export records. Windows that cannot fit are refused."""
-        mend = "Lower --data.prefix_tokens or --data.continuation_tokens."
-        self.lm.check_room(len(self.tokens.start) + prefix_tokens, continuation_tokens, "a window's prefix", mend)
+        fix = "Lower --data.prefix_tokens or --data.continuation_tokens."
+        self.lm.check_room(len(self.tokens.start) + prefix_tokens, continuation_tokens, "a window's prefix", fix)
         if isinstance(self.network, BidirectionalEnergy):
             context = prefix_tokens if self.context_tokens is None else min(self.context_tokens, prefix_tokens)
             if context + continuation_tokens + 2 > self.network.input.limit:

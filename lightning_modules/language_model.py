@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.errors import UserError
+from steerlet.generation.cards import card, generating
+from steerlet.generation.export import write_lm_export
 from steerlet.lightning_modules.causal import CausalModule
+from steerlet.lm.backbones import fresh_lm
 from steerlet.lm.loading import trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
-from steerlet.models.backbones import fresh_lm
-from steerlet.models.cards import language_model_card
-from steerlet.models.lm_export import write_lm_export
 
 
 class LanguageModel(CausalModule):
@@ -43,4 +43,6 @@ class LanguageModel(CausalModule):
 
     def export(self, folder: Path, training: dict[str, Any]) -> None:
         manifest = {"kind": "language_model", "language_model": self.origin, "training": training}
-        write_lm_export(folder, self.network, self.tokens.tokenizer, manifest, language_model_card(manifest))
+        about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
+        text = card(manifest, "A language model", about, {}, uses)
+        write_lm_export(folder, self.network, self.tokens.tokenizer, manifest, text)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steerlet.generation.saved import Spec
+from steerlet.guides.energy.residual_lm import write_residual_lm
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
-from steerlet.models.cards import residual_lm_card
-from steerlet.models.lm_export import write_lm_export
 
 
 class ResidualLanguageModel(CausalModule, FrozenLmModule):
@@ -43,5 +43,4 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
         return frozen.float() + super().logits(inputs, present, batch)
 
     def export(self, folder: Path, training: dict[str, Any]) -> None:
-        manifest = {"kind": "residual_lm", "residual_lm": self.origin, "training": training}
-        write_lm_export(folder, self.network, self.tokens.tokenizer, manifest, residual_lm_card(manifest))
+        write_residual_lm(folder, self.network, self.tokens, Spec(self.lm.name, self.lm.fingerprint), training)

@@ -6,8 +6,8 @@ from collections import Counter
 
 import torch
 
+from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.keys import digest
-from steerlet.models.energy import Energy, EnergySpec
 
 PROMPT = [1, 2]
 
@@ -38,11 +38,15 @@ class Lookup(Energy):
     """It is quick enough for a hundred thousand candidates."""
 
     def __init__(self, lm, length, score):
-        self.tokens, self.score, self.network = lm.tokens, score, torch.nn.Identity()
+        self.lookup, network = score, torch.nn.Identity()
+        network.tokens, network.sums = lm.tokens, False
         name = digest([score(ids) for ids in itertools.product(range(4), repeat=length)])  # Caches go by the spec.
-        self.spec = EnergySpec(
+        spec = EnergySpec(
             name, lm.name, lm.fingerprint, 8, length, None, {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
         )
+        super().__init__(network, spec)
 
     def weigh(self, tokens, prompts, continuations):
-        return torch.tensor([[self.score(tuple(ids)) for ids in group] for group in continuations], dtype=torch.float64)
+        return torch.tensor(
+            [[self.lookup(tuple(ids)) for ids in group] for group in continuations], dtype=torch.float64
+        )

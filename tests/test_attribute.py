@@ -13,9 +13,9 @@ from probes import callbacks
 
 import steerlet
 from steerlet.cli.main import run
-from steerlet.evaluation.classification import classification_metrics, confusion_rows
 from steerlet.evaluation.judges import surprise
 from steerlet.evaluation.measures import Judged, measure
+from steerlet.guides.pplm.classification import classification_metrics, confusion_rows
 from steerlet.lm.frozen import FrozenLM
 
 LABELS = {"Police": "very_negative", "A": "very_positive", "The": "neutral"}

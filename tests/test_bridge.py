@@ -11,12 +11,12 @@ from probes import callbacks
 import steerlet
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter
-from steerlet.evaluation.probes import Sentences, probe
+from steerlet.guides.time_control.bridge import Dynamics, bridge_scores, contrast
+from steerlet.guides.time_control.encoder import EncoderNetwork
+from steerlet.guides.time_control.probes import Sentences, probe
+from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.keys import normals
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.bridge import Dynamics, bridge_scores, contrast
-from steerlet.models.encoder import EncoderNetwork
-from steerlet.models.training_paths import TrainingPaths
 
 SIGMA = torch.tensor([[2.0, 0.6], [0.6, 0.5]], dtype=torch.float64)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import tiny
 
-from steerlet.cli.train.settings import parse_settings
+from steerlet import api
 from steerlet.data.words import WordList
-from steerlet.generation import guides
+from steerlet.guides.pplm import choices
+from steerlet.training.settings import parse_settings
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,8 +34,8 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
     with (tmp_path / "reviews.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts, ["positive", "negative"] * 30, strict=True)])
     # The tiny LM stands in for the default one, and has no token for any word of a real topic.
-    monkeypatch.setattr(guides, "DEFAULT_LM", models["gpt2"])
-    monkeypatch.setattr(guides, "read_words", lambda name: WordList(name, ("the",)))
+    monkeypatch.setattr(api, "DEFAULT_LM", models["gpt2"])
+    monkeypatch.setattr(choices, "read_words", lambda name: WordList(name, ("the",)))
 
     ran = 0
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):

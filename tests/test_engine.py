@@ -14,7 +14,7 @@ from steerlet.lm.tokens import Tokens
 
 CONTEXTS = [[0, 5, 9, 2, 7, 7, 3], [0], [0, 8, 4], [0, 1, 6]]
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "original_max_position_embeddings": 48}
-# kind, changes to its config, whether a tuned path applies
+# kind, changes to its config, whether the fused back end applies
 MODELS = [
     ("gpt2", {}, True),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}, True),
@@ -73,25 +73,25 @@ def assert_matches_stock(lm, stock, atol=2e-4):
     torch.testing.assert_close(found, expected, atol=atol, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "changes", "is_tuned"), MODELS)
-def test_logits_equal_stock_for_contexts_of_unequal_length(tokens, kind, changes, is_tuned):
+@pytest.mark.parametrize(("kind", "changes", "is_fused"), MODELS)
+def test_logits_equal_stock_for_contexts_of_unequal_length(tokens, kind, changes, is_fused):
     model = tiny.causal_model(kind, 50, **changes)
     lm = FrozenLM(model, tokens, kind)
-    assert lm.is_tuned == is_tuned
+    assert lm.is_fused == is_fused
     assert_matches_stock(lm, model)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_general_path_equals_stock(tokens, kind):
+def test_the_transformers_back_end_equals_stock(tokens, kind):
     model = tiny.causal_model(kind, 50)
-    assert_matches_stock(FrozenLM(model, tokens, kind, tuned=False), model)
+    assert_matches_stock(FrozenLM(model, tokens, kind, fused=False), model)
 
 
-def test_general_path_uses_its_cache(tokens):
+def test_the_transformers_back_end_uses_its_cache(tokens):
     model, lengths = tiny.causal_model("gpt_neox", 50), []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape))
     lm = FrozenLM(model, tokens, "neox")
-    decode(lm, lm.prefill([[0, 1, 2]]), [[(0,), (1,)]], 3, Sampling())
+    decode(steerlet.Batch(lm, [[0, 1, 2]], [[(0,), (1,)]], 3), Sampling())
     assert lengths == [(1, 3), (2, 1), (2, 1)]
 
 

@@ -7,17 +7,15 @@ import torch
 import transformers
 from families import FAMILIES
 from test_engine import assert_matches_stock
-from test_steering import PROMPTS, WORDS, greedy_distributions, sine_head
+from test_steering import PROMPTS, WORDS, greedy_distributions, sine_head, started
 
 import steerlet
 from steerlet import Pplm
-from steerlet.generation.generate import Writer
+from steerlet.guides.energy.networks import CausalEnergy
 from steerlet.lm.autograd_cache import AutogradCache
+from steerlet.lm.backbones import has_unused_weights
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Tokens
-from steerlet.models.attribute import pooled_features
-from steerlet.models.backbones import has_unused_weights
-from steerlet.models.networks import CausalEnergy
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +38,7 @@ def written(lm, **arguments):
 def test_a_family_generates_and_steers(folder_of, name):
     family, lm = FAMILIES[name], steerlet.load_lm(folder_of(name), device="cpu")
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name))
-    assert (lm.is_tuned, lm.has_keys_and_values) == (family.is_fused, family.has_keys)
+    assert (lm.is_fused, lm.has_keys_and_values) == (family.is_fused, family.has_keys)
 
     contexts = [lm.tokens.context(ids) for ids in lm.tokens.encode(PROMPTS)]
     for context, found in zip(contexts, written(lm, greedy=True), strict=True):
@@ -73,11 +71,10 @@ def test_a_head_steers_a_family_by_its_own_pooled_states_whatever_the_batch(fold
 
     (ids,), tried = lm.tokens.encode(PROMPTS[:1]), [7, 9]
     with lm.running():
-        steerer = Writer(lm=lm, **guide).steerer
-        rows = steerer([lm.tokens.context(ids)]).branch(1, 2).rows
+        rows = started(lm, [ids], 2, **guide).rows
         rows.advance()
         found = rows.pooled(rows.cache.tried(torch.tensor([tried])))[0]
-    torch.testing.assert_close(found, pooled_features(lm, [[*ids, token] for token in tried], 64), atol=1e-3, rtol=0)
+    torch.testing.assert_close(found, lm.features([[*ids, token] for token in tried], 64), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "lfm2", "qwen3_5_text", "falcon_h1"])
@@ -116,7 +113,7 @@ def test_the_gradient_by_the_cache_equals_finite_differences(name):
 def test_autograd_and_the_fused_back_end_steer_alike(folder_of, name, settings):
     fused, given = steerlet.load_lm(folder_of(name), device="cpu"), dict(settings)
     given.update({"attribute": (sine_head(fused, 0.5), given.pop("head"))} if "head" in given else {})
-    general = FrozenLM(fused.model, fused.tokens, fused.name, tuned=False)
+    general = FrozenLM(fused.model, fused.tokens, fused.name, fused=False)
     found, expected = (greedy_distributions(lm, PROMPTS, 5, **given) for lm in (general, fused))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 

@@ -10,11 +10,12 @@ from exact import PROMPT, Lookup, distance, enumerate_lm, tilted
 
 import steerlet
 from steerlet.generation import resampling
+from steerlet.generation.contract import Weighted
+from steerlet.generation.prompts import Prompt
 from steerlet.generation.resampling import Resampler
-from steerlet.generation.scorers import Weighted
+from steerlet.guides.energy.guide import Energy, EnergySpec
+from steerlet.guides.energy.networks import LightEnergy
 from steerlet.lm.settings import Sampling
-from steerlet.models.energy import Energy, EnergySpec
-from steerlet.models.networks import LightEnergy
 
 LENGTH = 2
 
@@ -39,7 +40,9 @@ def test_resampling_approaches_the_enumerated_joint_distribution(letters):
 
     def resampled(candidates):
         scorers = [Weighted(Lookup(letters, LENGTH, score))]
-        return next(Resampler(letters, scorers, Sampling(), LENGTH, 2000, candidates, 4096, 0).run([PROMPT]))
+        return next(
+            Resampler(letters, scorers, Sampling(), LENGTH, 2000, candidates, 4096, 0).run([Prompt("", PROMPT)])
+        )
 
     plain, few, many = resampled(1), resampled(3), resampled(48)
     assert distance(plain, base) < 0.05
@@ -77,7 +80,9 @@ def test_a_pool_of_any_size_holds_only_a_chunk_of_candidates(letters, monkeypatc
 
     monkeypatch.setattr(resampling, "Candidate", tracked)
     list(
-        Resampler(letters, [Weighted(Lookup(letters, LENGTH, len))], Sampling(), LENGTH, 1, 10_000, 64, 0).run([PROMPT])
+        Resampler(letters, [Weighted(Lookup(letters, LENGTH, len))], Sampling(), LENGTH, 1, 10_000, 64, 0).run(
+            [Prompt("", PROMPT)]
+        )
     )
     assert len(most) == 10_000
     assert max(most) <= 2 * 64 + 1
@@ -152,7 +157,7 @@ def test_an_energy_scores_another_lms_text_with_a_notice(cli, trained, models, l
         ([], ["--prompt"]),
     ],
 )
-def test_mistakes_exit_2_and_say_what_to_mend(cli, models, args, told):
+def test_mistakes_exit_2_and_say_what_to_fix(cli, models, args, told):
     said = cli("generate", "--lm", models["gpt2"], *args, code=2)
     assert all(part in said.err for part in told), said.err
     assert not said.out

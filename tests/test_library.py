@@ -16,12 +16,12 @@ from exact import distance, enumerate_lm, tilted
 from store_runs import HOME
 
 import steerlet
+from steerlet.api import generator
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
 from steerlet.cli.jobs import Job
-from steerlet.cli.parsing import new_parser
 from steerlet.data.words import WordList
-from steerlet.generation.generate import Writer
 from steerlet.generation.shifts import shaded
+from steerlet.parsing import new_parser
 
 
 def test_a_function_is_an_energy_with_a_weight(models):
@@ -90,7 +90,7 @@ def test_chat_uses_the_template_and_the_users_text_stays_text(models):
         steerlet.generate("A", lm=lm, chat=True)
     tokenizer = lm.tokens.tokenizer
     tokenizer.chat_template = "{{ bos_token }}A witness {{ messages[0].content }}.{{ eos_token }} Police"
-    plain, sly = Writer(lm=lm, chat=True, max_new_tokens=2).prompts(["denied", tiny.END])
+    plain, sly = generator(lm=lm, chat=True, max_new_tokens=2).prompts(["denied", tiny.END])
     whole = tokenizer.apply_chat_template([{"role": "user", "content": "denied"}], tokenize=False)
     assert lm.tokens.context(plain.ids) == tokenizer.encode(whole, add_special_tokens=False)
     assert sly.ids.count(0) == 1
@@ -132,13 +132,12 @@ def test_a_batch_does_not_go_on_under_a_retrained_ranker(cli, models, tmp_path, 
     (tmp_path / "prompts.txt").write_text("One\nTwo\n")
     args = ["generate", "--lm", models["gpt2"], flag, "--candidates=2", "--max_new_tokens=2", "--prompts=prompts.txt"]
     cli(*args, "--out=out.jsonl")
-    path, sidecar = tmp_path / "out.jsonl", tmp_path / "out.jsonl.job"
+    path = tmp_path / "out.jsonl"
     whole = path.read_bytes()
     first = whole.splitlines(keepends=True)[0]
 
     path.write_bytes(first)
-    sidecar.write_text(json.dumps({name: json.loads(sidecar.read_text())[name] for name in ("job", "weights")}))
-    cli(*args, "--out=out.jsonl")  # As a version that recorded no rankers left it
+    cli(*args, "--out=out.jsonl")
     assert path.read_bytes() == whole
 
     path.write_bytes(first)
@@ -174,7 +173,7 @@ def test_compare_gives_a_row_for_each_arm_and_strength(cli, models, trained, tmp
 
 def test_shading_is_the_log_ratio_of_the_steered_and_plain_probabilities(models):
     """Weighted decoding raises a list's words, and lowers every other token alike."""
-    writer = Writer(
+    writer = generator(
         lm=models["gpt2"], words=WordList("some", ("the",)), method="weighted", greedy=True, max_new_tokens=3
     )
     (sample,) = writer.write("A")

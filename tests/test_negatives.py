@@ -9,7 +9,7 @@ from probes import callbacks
 
 import steerlet
 from steerlet.callbacks.negatives import Negatives
-from steerlet.models.networks import LightEnergy
+from steerlet.guides.energy.networks import LightEnergy
 
 BATCH = {"ids": [1, 2], "refreshes": [0, 0], "prefixes": [[5, 6, 7], [8]], "real": [[9, 9, 4, 3], [7, 0]]}
 

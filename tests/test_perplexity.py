@@ -16,11 +16,11 @@ from jobs import assert_same_run, curve, free_port
 from probes import callbacks
 
 import steerlet
-from steerlet.evaluation import pools as pools_module
-from steerlet.evaluation.energy_analyses import repeated
-from steerlet.evaluation.partition import bound_gain, leave_one_out, log_mean_exp, too_few, upper_estimate
-from steerlet.evaluation.pools import Pools, Window
-from steerlet.models.following import Follower
+from steerlet.guides.energy import pools as pools_module
+from steerlet.guides.energy.analyses import repeated
+from steerlet.guides.energy.following import Follower
+from steerlet.guides.energy.partition import bound_gain, leave_one_out, log_mean_exp, too_few, upper_estimate
+from steerlet.guides.energy.pools import Pools, Window
 
 
 @pytest.fixture(scope="module")

@@ -10,16 +10,18 @@ from probes import callbacks
 from torchmetrics.functional.text import sacre_bleu_score
 
 import steerlet
-from steerlet.cli.train.recipes import build_data, build_module
-from steerlet.cli.train.settings import parse_settings
+from steerlet.api import generator
 from steerlet.data.documents import Document, Tally
-from steerlet.evaluation.infilling import overlap
-from steerlet.evaluation.structure import Structure
-from steerlet.generation.generate import Writer
-from steerlet.generation.planning.branches import NEVER, PlannedBranches
-from steerlet.generation.planning.pace import Pace
+from steerlet.data.words import WordList
+from steerlet.generation.contract import unguided
+from steerlet.guides.time_control.conditioning import Cursor, Plans
+from steerlet.guides.time_control.decoding import NEVER, PlannedState
+from steerlet.guides.time_control.infilling import overlap
+from steerlet.guides.time_control.pace import Pace
+from steerlet.guides.time_control.structure import Structure
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.conditioning import Cursor, Plans
+from steerlet.training.recipes import build_data, build_module
+from steerlet.training.settings import parse_settings
 
 FIRST, LAST = "The mayor praised the bridge.", "A farmer denied two schools."
 
@@ -71,10 +73,11 @@ def test_generation_gives_each_position_what_training_does(cli, flags, models, t
     batch = data.collate([min(data.held_out["test"], key=lambda example: (example["unlearned"], -example["count"]))])
     inputs, loaded = batch["tokens"][:, :-1], steerlet.load("run", device="cpu")
     expected = module.eval().logits(inputs, torch.ones_like(inputs), batch)[0].detach()
-    for loaded.lm in (loaded.lm, FrozenLM(loaded.lm.model, loaded.lm.tokens, "general", tuned=False)):  # noqa: B020
+    for loaded.lm in (loaded.lm, FrozenLM(loaded.lm.model, loaded.lm.tokens, "general", fused=False)):  # noqa: B020
         plans, opening = Plans(batch["latents"], batch["counts"]), inputs[0, 1:4].tolist()
         with loaded.lm.running():
-            branches, found = PlannedBranches(loaded, loaded.lm.prefill, [opening], plans, [NEVER], 90, None), []
+            row = steerlet.Batch(loaded.lm, [opening], [[()]], 90, [None])
+            branches, found = PlannedState(loaded, unguided, row, plans, [NEVER], None), []
             for token in inputs[0, 4:]:
                 found.append(branches.logits()[0])
                 branches.step(token[None])
@@ -126,8 +129,8 @@ def test_given_sentences_are_kept_and_pin_the_plan(cli, decoder, plan):
         assert (written[0], written[-1], len(written)) == (FIRST, LAST, 5)
         assert row["document"] == f"## start\n\n{FIRST}{row['text']}"
     for shape in ("empirical", "bridge"):
-        planner = Writer(plan=plan, last=LAST, sentences=5, plan_shape=shape).planner
-        path = planner.plan(planner.brief(FIRST, 1), (0,), 9)
+        planner = generator(plan=plan, last=LAST, sentences=5, plan_shape=shape).guides[0].guide
+        path = planner.plan(planner.prompt(FIRST, 1), (0,), 9)
         assert len(path) == 5
         torch.testing.assert_close(path[[0, -1]].float(), plan.encoder.encode([FIRST, LAST]), atol=1e-4, rtol=0)
     assert sentences(steerlet.generate("The mayor praised", plan=plan, greedy=True)[0])[0].startswith(
@@ -148,13 +151,14 @@ def test_a_forced_plan_waits_for_short_sentences_and_skips_no_latent_after_a_lon
 
 def test_forced_text_runs_past_the_context_and_no_sample_depends_on_its_neighbours(plan):
     prompts = ["", FIRST, f"{FIRST} {FIRST} Police"]
+    forced, words = {"force_length": True, "max_new_tokens": 140}, WordList("some", ("the", "a"))
+    fixed = steerlet.Pplm(stepsize=0.1, num_iterations=1)
     for options in (
-        {"force_length": True, "max_new_tokens": 140},
+        forced,
         {},
-        {"words": "weather", "sentences": 3, "max_new_tokens": 12},
+        {**forced, "words": words, "method": "weighted"},
+        {**forced, "words": words, "pplm": fixed},
     ):
-        if "words" in options:
-            options["words"] = steerlet.data.words.WordList("some", ("the", "a"))
         batched, single = (steerlet.generate(prompts, plan=plan, samples=2, batch_size=n, **options) for n in (64, 1))
         assert [sample.token_ids for sample in batched] == [sample.token_ids for sample in single]
         if "force_length" in options:
@@ -167,8 +171,8 @@ def test_infilling_writes_one_sentence_from_the_midpoint(cli, decoder, plan):
     assert (
         sample.text in cli("generate", "--plan", decoder, "--infill", "--greedy", "--prompt", f"{FIRST} ___ {LAST}").out
     )
-    planner = Writer(plan=plan, infill=True, plan_noise=0).planner
-    before, middle, after = planner.plan(planner.brief(f"{FIRST} ___ {LAST}", 1), (0,), 9)
+    planner = generator(plan=plan, infill=True, plan_noise=0).guides[0].guide
+    before, middle, after = planner.plan(planner.prompt(f"{FIRST} ___ {LAST}", 1), (0,), 9)
     torch.testing.assert_close(middle, (before + after) / 2)
 
 

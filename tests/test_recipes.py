@@ -9,7 +9,7 @@ import tiny
 from jobs import Job, checkpoint, free_port
 
 from steerlet import configs
-from steerlet.cli.train.settings import parse_settings
+from steerlet.training.settings import parse_settings
 
 NAMES = [name for name in configs.names() if name not in ("ddp", "smoke")]
 # Starting a process takes longer than all its runs, so each rank does them one after another.

@@ -12,12 +12,12 @@ from plain_pplm import plain_pplm
 
 import steerlet
 from steerlet import Pplm
+from steerlet.api import generator
 from steerlet.data.words import WordList, read_words, topics
 from steerlet.generation.diversity import is_varied
-from steerlet.generation.generate import Writer
-from steerlet.generation.steering.budget import NATS_PER_STRENGTH
+from steerlet.guides.pplm.budget import NATS_PER_STRENGTH
+from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.attribute import Attribute, AttributeSpec, pooled_features
 
 TRACES = json.loads((Path(__file__).parent / "pplm_traces.json").read_text())
 WORDS, OTHER_WORDS = WordList("words", ("the", "a")), WordList("other", ("in", "on", "at", "The"))
@@ -31,15 +31,20 @@ def sine_head(lm, scale=0.05):
     return Attribute(head, AttributeSpec(lm.name, lm.fingerprint, ["0", "1", "2"], lm.width, 64), lm)
 
 
+def started(lm, texts, tokens, **guides):
+    """The state of a row for each text's ids."""
+    contexts = [lm.tokens.context(ids) for ids in texts]
+    return generator(lm=lm, **guides).resampler.start(steerlet.Batch(lm, contexts, [[()]] * len(texts), tokens))
+
+
 def greedy_distributions(lm, prompts, tokens, temperature=1.0, **guides):
     """The distribution that the sampler is given at each position, as [prompts, tokens, vocabulary]."""
-    steerer = Writer(lm=lm, temperature=temperature, **guides).steerer
     found = []
     with lm.running():
-        branches = steerer([lm.tokens.context(ids) for ids in lm.tokens.encode(prompts)]).branch(1, tokens)
+        state = started(lm, lm.tokens.encode(prompts), tokens, temperature=temperature, **guides)
         for _ in range(tokens):
-            found.append((branches.logits() / temperature).softmax(-1))
-            branches.step(found[-1].argmax(-1))
+            found.append((state.logits() / temperature).softmax(-1))
+            state.step(found[-1].argmax(-1))
     return torch.stack(found, dim=1)
 
 
@@ -63,7 +68,7 @@ def distilgpt2():
 @pytest.mark.parametrize("case", TRACES, ids=lambda case: case["name"])
 @pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "autograd"])
 def test_the_authors_traces(distilgpt2, case, is_fused):
-    distilgpt2 = FrozenLM(distilgpt2.model, distilgpt2.tokens, distilgpt2.name, tuned=is_fused)
+    distilgpt2 = FrozenLM(distilgpt2.model, distilgpt2.tokens, distilgpt2.name, fused=is_fused)
     settings = dict(case["settings"])
     top_k, temperature = settings.pop("top_k"), settings.pop("temperature")
     guides = {
@@ -94,7 +99,7 @@ def test_a_batch_of_unequal_prompts_equals_the_plain_version(lm, bags, heads, ch
     guides = {"words": bags, "attribute": [(head, str(label), weight) for label, weight in heads]}
     found = greedy_distributions(lm, prompts, 5, 0.8, pplm=settings, **guides)
     assert (found - greedy_distributions(lm, prompts, 5, 0.8, pplm=Pplm(stepsize=0), **guides)).abs().max() > 0.01
-    ids = [(bag.ids.tolist(), bag.weight) for bag in Writer(lm=lm, **guides).guides.bags.members]
+    ids = [(bag.ids.tolist(), bag.weight) for bag in generator(lm=lm, **guides).guides[0].guide.bags.members]
     for prompt, row in zip(lm.tokens.encode(prompts), found, strict=True):
         seen = []
 
@@ -140,15 +145,17 @@ def test_a_strength_is_a_budget_of_kl_that_is_kept_and_used(lm, guide):
 
 def test_steering_raises_the_guides_score(lm, guide):
     def score(strength):
-        options = {"samples": 48, "max_new_tokens": 12, "top_k": 0, "strength": strength}
-        return sum(sum(sample.scores.values()) for sample in steerlet.generate("The court", lm=lm, **guide, **options))
+        options = {"samples": 512, "max_new_tokens": 6, "batch_size": 512, "top_k": 0, "strength": strength}
+        samples = steerlet.generate("The court", lm=lm, **guide, **options)
+        return torch.tensor([sum(sample.scores.values()) for sample in samples])
 
-    assert score(2 / 3) > score(0)  # Half a nat a token. Far past that, a random LM is just scrambled.
+    gains = score(2 / 3) - score(0)  # Half a nat a token. Far past that, a random LM is just scrambled.
+    assert gains.mean() > 3 * gains.std() / len(gains) ** 0.5
 
 
 @pytest.mark.parametrize("method", ["pplm", "weighted"])
 def test_a_negative_weight_steers_away(lm, method):
-    ids = Writer(lm=lm, words=WORDS).guides.bags.members[0].ids
+    ids = generator(lm=lm, words=WORDS).guides[-1].guide.members[0].ids
     toward, away = (
         greedy_distributions(lm, PROMPTS[:1], 1, words=(WORDS, w), method=method)[0, 0, ids].sum() for w in (1, -1)
     )
@@ -161,28 +168,24 @@ def test_the_pooled_feature_is_the_same_in_training_and_in_generation(lm):
     stock = torch.cat(
         [lm.model(torch.tensor([[0, *ids]]), output_hidden_states=True).hidden_states[-1].mean(1) for ids in texts]
     )
-    for path in (lm, FrozenLM(lm.model, lm.tokens, lm.name, tuned=False)):
-        torch.testing.assert_close(pooled_features(path, texts, 64), stock, atol=1e-4, rtol=0)
+    for path in (lm, FrozenLM(lm.model, lm.tokens, lm.name, fused=False)):
+        torch.testing.assert_close(path.features(texts, 64), stock, atol=1e-4, rtol=0)
 
     # With all of the next token's probability on one token, PPLM's look-ahead is the feature of the longer text.
     with lm.running():
-        branches = (
-            Writer(lm=lm, attribute=(sine_head(lm), "0"), pplm=Pplm(lookahead="embedding"))
-            .steerer([[0, *ids] for ids in texts])
-            .branch(1, 3)
-        )
-        branches.rows.advance()
+        state = started(lm, texts, 3, attribute=(sine_head(lm), "0"), pplm=Pplm(lookahead="embedding"))
+        state.rows.advance()
         certain = torch.nn.functional.one_hot(torch.tensor([7] * 4), lm.model.config.vocab_size).float().log()
-        ahead = branches._pooled(branches.rows.last_state, certain)
-    torch.testing.assert_close(ahead, pooled_features(lm, [[*ids, 7] for ids in texts], 64), atol=1e-4, rtol=0)
+        ahead = state._pooled(state.rows.last_state, certain)
+    torch.testing.assert_close(ahead, lm.features([[*ids, 7] for ids in texts], 64), atol=1e-4, rtol=0)
 
 
 def test_a_tried_tokens_gain_is_what_the_head_makes_of_the_longer_text(lm):
     head, texts = sine_head(lm, 0.5), lm.tokens.encode(PROMPTS[:1])
     with lm.running():
-        branches = Writer(lm=lm, attribute=(head, "1")).steerer([[0, *texts[0]]]).branch(1, 3)
-        plain = branches.rows.advance()
-        gains = branches.rows.gains(plain, branches.targets.loss)[0]
+        state = started(lm, texts, 3, attribute=(head, "1"))
+        plain = state.rows.advance()
+        gains = state.rows.gains(plain, state.targets.loss)[0]
     likeliest, tried = plain[0].topk(10)
     exact = head.log_probs([[*texts[0], token] for token in tried.tolist()])[:, 1] * (len(texts[0]) + 2)
     torch.testing.assert_close(gains[tried], exact - likeliest.softmax(0) @ exact, atol=2e-3, rtol=0)
@@ -191,7 +194,7 @@ def test_a_tried_tokens_gain_is_what_the_head_makes_of_the_longer_text(lm):
 
 @pytest.mark.parametrize("method", ["pplm", "weighted"])
 def test_a_list_rests_after_each_of_its_words(lm, method):
-    ids = Writer(lm=lm, words=WORDS).guides.bags.members[0].ids
+    ids = generator(lm=lm, words=WORDS).guides[-1].guide.members[0].ids
     steered = greedy_distributions(lm, ["A"], 14, words=(WORDS, 0.5), method=method, strength=2)[0]
     text = torch.tensor([lm.tokens.context(lm.tokens.encode(["A"])[0]) + steered.argmax(-1).tolist()])
     plain, first = lm.model(text).logits[0, -15:-1].softmax(-1), int(torch.isin(steered.argmax(-1), ids).nonzero()[0])

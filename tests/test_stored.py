@@ -7,7 +7,7 @@ import pytest
 from jobs import curve
 from store_runs import HOME, RUNS, training, written
 
-from steerlet.cli.train.recipes import RECIPES
+from steerlet.training.recipes import RECIPES
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 import steerlet
 from steerlet.callbacks import negatives
-from steerlet.cli.train.settings import parse_settings
 from steerlet.lightning_modules.base import rate_factor
 from steerlet.lightning_modules.energy import ResidualEnergy
+from steerlet.training.settings import parse_settings
 
 
 def results(run_dir):

@@ -13,7 +13,7 @@ import yaml
 from jobs import curve
 from probes import callbacks
 
-from steerlet.cli.train.settings import parse_settings
+from steerlet.training.settings import parse_settings
 
 
 def read_back(run_dir):

@@ -9,25 +9,31 @@ from typing import TYPE_CHECKING, Any
 from steerlet.errors import UserError
 
 if TYPE_CHECKING:
-    from steerlet.evaluation.comparison import compare
-    from steerlet.evaluation.evaluate import evaluate
-    from steerlet.generation.generate import PlannedSample, Sample, generate, infill, stream
-    from steerlet.generation.score import Score, score
-    from steerlet.generation.scorers import check_scorer
-    from steerlet.generation.skeleton import Story, fill
-    from steerlet.generation.steering.settings import Pplm
+    from steerlet.api import check_guide, check_scorer, compare, evaluate, fill, generate, infill, load, score, stream
+    from steerlet.generation.contract import Batch, Preferences, Wrapper
+    from steerlet.generation.generator import Sample
+    from steerlet.generation.saved import Guide, Spec
+    from steerlet.generation.score import Score
+    from steerlet.generation.skeleton import Story
+    from steerlet.guides.pplm.imported import import_pplm
+    from steerlet.guides.pplm.settings import Pplm
+    from steerlet.guides.time_control.planner import PlannedSample
     from steerlet.lm.loading import load_lm
-    from steerlet.models.guides import load
-    from steerlet.models.pplm_import import import_pplm
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
+    "Guide",
     "PlannedSample",
     "Pplm",
+    "Preferences",
     "Sample",
     "Score",
+    "Spec",
     "Story",
     "UserError",
+    "Wrapper",
+    "check_guide",
     "check_scorer",
     "compare",
     "evaluate",
@@ -41,27 +47,21 @@ __all__ = [
     "stream",
 ]
 
+# The rest are in `api`.
 _HOMES = {
-    "Pplm": "generation.steering.settings",
-    "Sample": "generation.generate",
+    **dict.fromkeys(("Batch", "Preferences", "Wrapper"), "generation.contract"),
+    **dict.fromkeys(("Guide", "Spec"), "generation.saved"),
+    "PlannedSample": "guides.time_control.planner",
+    "Pplm": "guides.pplm.settings",
+    "Sample": "generation.generator",
     "Score": "generation.score",
     "Story": "generation.skeleton",
-    "evaluate": "evaluation.evaluate",
-    "PlannedSample": "generation.generate",
-    "check_scorer": "generation.scorers",
-    "compare": "evaluation.comparison",
-    "infill": "generation.generate",
-    "fill": "generation.skeleton",
-    "generate": "generation.generate",
-    "import_pplm": "models.pplm_import",
-    "load": "models.guides",
+    "import_pplm": "guides.pplm.imported",
     "load_lm": "lm.loading",
-    "score": "generation.score",
-    "stream": "generation.generate",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'steerlet' has no attribute {name!r}")
-    return getattr(import_module(f"steerlet.{_HOMES[name]}"), name)
+    return getattr(import_module(f"steerlet.{_HOMES.get(name, 'api')}"), name)

@@ -81,3 +81,12 @@ def progress(title: str, total: int | None = None, done: int = 0, show: bool = T
             yield advance
     else:
         yield advance
+
+
+class Once(set[str]):
+    """Call it in place of `notice`, to give each message once."""
+
+    def __call__(self, message: str) -> None:
+        if message not in self:
+            self.add(message)
+            notice(message)

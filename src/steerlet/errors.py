@@ -2,6 +2,8 @@
 
 import math
 import signal
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
 
 
 class SteerletError(Exception):
@@ -11,7 +13,7 @@ class SteerletError(Exception):
 
 
 class UserError(SteerletError):
-    """The user's mistake. The message says what, where, and how to mend it."""
+    """The user's mistake. The message says what, where, and how to fix it."""
 
     exit_code = 2
 
@@ -39,3 +41,13 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def require_choices(settings: Any) -> None:
+    """Refuse any field of a dataclass that is none of the values which its `Literal` type lists."""
+    for field in fields(settings):
+        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
+        choices, value = [one for kind in literals for one in get_args(kind)], getattr(settings, field.name)
+        values = value if isinstance(value, tuple | list) else [value]
+        if choices and value != field.default and not all(one in choices for one in values):
+            raise UserError(f"{field.name} is {value!r}, but must be {' or '.join(choices)}.")

@@ -72,7 +72,7 @@ def replacing(target: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise SteerletError(
             f"could not write {target}: {first_line(cause)}. What was saved before is whole. "
-            "Free some space or mend the folder's permissions, then run the same command again."
+            "Free some space or fix the folder's permissions, then run the same command again."
         ) from error
     finally:
         with suppress(OSError):

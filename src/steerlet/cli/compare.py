@@ -3,13 +3,14 @@
 import shlex
 from pathlib import Path
 
+from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
-from steerlet.cli.parsing import add_model_flags, new_parser
 from steerlet.cli.reports import add_report_flags, deliver, report_path
 from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError
 from steerlet.evaluation.settings import FLUENCY_LM
+from steerlet.parsing import new_parser
 
 
 def command(args: list[str]) -> None:
@@ -40,9 +41,9 @@ def command(args: list[str]) -> None:
         arms[text.replace("--", "")] = generation_arguments(inner.parse_args(words))
     prompts, path = read_prompts(Path(flags.prompts).expanduser()), report_path(flags, Path())
 
-    from steerlet.evaluation.comparison import run_comparison
+    from steerlet.api import comparison
 
     named = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
     with quiet_repeats():
-        report = run_comparison(prompts, arms, **{name: flags[name] for name in named})
+        report = comparison(prompts, arms, **{name: flags[name] for name in named})
     deliver(report, flags, path)

@@ -3,14 +3,18 @@
 from dataclasses import fields
 from pathlib import Path
 
-from steerlet.cli.parsing import DEVICE_HELP, new_parser
+from steerlet.cli.flags import DEVICE_HELP
 from steerlet.cli.reports import add_report_flags, deliver, report_path
 from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import ReadSettings
-from steerlet.evaluation.settings import DecoderProtocol, EncoderProtocol, EnergyProtocol, Protocol, Shared
+from steerlet.evaluation.settings import Shared
+from steerlet.guides.energy.settings import EnergyProtocol
+from steerlet.guides.pplm.settings import SteeringProtocol
+from steerlet.guides.time_control.settings import DecoderProtocol, EncoderProtocol
+from steerlet.parsing import new_parser
 
-_PROTOCOLS = (Protocol, EnergyProtocol, EncoderProtocol, DecoderProtocol)
+_PROTOCOLS = (SteeringProtocol, EnergyProtocol, EncoderProtocol, DecoderProtocol)
 
 
 def command(args: list[str]) -> None:
@@ -32,6 +36,7 @@ def command(args: list[str]) -> None:
     parser.add_argument("--data.source", help=corpus)
     add_report_flags(parser, "report.html, in the guide's folder if there is one")
     parser.add_argument("--device", help=DEVICE_HELP)
+    parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with the guide run.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each row of every table.")
     flags = parser.parse_args(args)
     settings = {}
@@ -45,11 +50,11 @@ def command(args: list[str]) -> None:
     path = report_path(flags, home if home.is_dir() else Path())
     prompts = flags.prompts and read_prompts(Path(flags.prompts).expanduser())
 
-    from steerlet.evaluation.evaluate import run_evaluation
+    from steerlet.api import evaluation
 
     lists = {name: flags[name] or () for name in ("words", "fine_tuned", "compare")}
     with quiet_repeats():
-        report = run_evaluation(
+        report = evaluation(
             flags.guide,
             targets=flags.target or (),
             prompts=prompts,
@@ -57,6 +62,7 @@ def command(args: list[str]) -> None:
             reading=ReadSettings(**reading),
             lm=flags.lm,
             device=flags.device,
+            trust_remote_code=flags.trust_remote_code,
             **lists,
             **settings,
         )

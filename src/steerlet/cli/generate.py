@@ -5,12 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
 from steerlet.cli.jobs import Job
-from steerlet.cli.parsing import add_model_flags, new_parser
 from steerlet.console import notice, printable
 from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError
+from steerlet.parsing import new_parser
 from steerlet.storage import local_path
 
 
@@ -26,7 +27,7 @@ def command(args: list[str]) -> None:
     flags = parser.parse_args(args)
     arguments = generation_arguments(flags)
     given = 3 - [flags.prompt, flags.prompts, flags.skeleton].count(None)
-    if given > 1 or not (given or flags.plan):
+    if given > 1 or not (given or flags.plan or flags.guide):
         raise UserError("give one of --prompt TEXT, --prompts FILE and --skeleton FILE.")
     if flags.skeleton is not None and (flags.out or flags.shard != "1/1"):
         raise UserError("a skeleton is one piece of work, so it takes no --out or --shard.")
@@ -38,25 +39,23 @@ def command(args: list[str]) -> None:
         if not job.rows:
             return notice("No prompt is left to write.")
 
-        from steerlet.generation.generate import Writer
-        from steerlet.generation.skeleton import fill
+        from steerlet import api
 
         outputs: Any
         if flags.skeleton is None:
-            writer = Writer(**arguments, **loading)
-            job.begin(writer.guides.fingerprints())
-            outputs = writer.follow(
-                writer.prompts(texts[job.rows.start : job.rows.stop], job.rows.start), job.rows.start
+            generator = api.generator(**arguments, **loading)
+            job.begin(generator.fingerprints())
+            outputs = generator.follow(
+                generator.prompts(texts[job.rows.start : job.rows.stop], job.rows.start), job.rows.start
             )
         else:
-            outputs = fill(
-                texts, **{name: value for name, value in arguments.items() if name != "sentences"}, **loading
-            )
+            outputs = api.fill(texts, **{k: value for k, value in arguments.items() if k != "sentences"}, **loading)
         for number, output in enumerate(outputs):
+            row = asdict(output) | ({"ruled_out": True} if getattr(output, "ruled_out", False) else {})
             if flags.out:
-                job.add(asdict(output))
+                job.add(row)
             elif flags.json:
-                print(json.dumps(asdict(output)), flush=True)
+                print(json.dumps(row), flush=True)
             else:
                 text = getattr(output, "document", None) or getattr(output, "prompt", "") + output.text
                 print(("\n---\n" if number else "") + printable(output.text if flags.chat else text), flush=True)

@@ -1,23 +1,14 @@
 """The flags that say how to generate, which `generate` and each arm of `compare` share."""
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from jsonargparse import Namespace
 
-from steerlet.cli.parsing import Parser
+from steerlet.arguments import GUIDES, AllOptions, Arguments
 from steerlet.data.words import topics
-from steerlet.generation.options import Options
-from steerlet.generation.steering.settings import Pplm
-
-_GUIDES = ("lm", "plan", "attribute", "words", "residual", "energy", "coherence", "scorer")
-_SWITCHES = {
-    "greedy": "Take the likeliest token every time.",
-    "infill": "Write the sentence that ___ stands for in the prompt.",
-    "force_length": "Ban EOS, and stretch the plan over --max_new_tokens.",
-    "chat": "Give each prompt as a user's turn, in the LM's chat template.",
-    "compile": "Compile the LM's steps with fixed shapes. It is meant for long jobs on a GPU.",
-}
+from steerlet.guides.pplm.settings import Pplm
+from steerlet.parsing import Parser
 
 
 def add_generation_flags(parser: Parser) -> None:
@@ -32,19 +23,18 @@ def add_generation_flags(parser: Parser) -> None:
     parser.add_argument("--coherence", metavar="DIR[:WEIGHT]", help="An encoder. Smoother --candidates are preferred.")
     scorer = f"A Hugging Face classifier or reward model, as an energy. {several}"
     parser.add_argument("--scorer", action="append", metavar="MODEL[:LABEL][:WEIGHT]", help=scorer)
-    parser.add_class_arguments(Options, skip={*_SWITCHES, "last"}, as_group=False)
-    parser.add_argument("--last", help="The sentence that a planned document ends with.")
-    for name, meaning in _SWITCHES.items():
-        parser.add_argument(f"--{name}", action="store_true", help=meaning)
+    anything = "Any guide: a folder, a word list, a Hub classifier, or package.module:name"
+    parser.add_argument("--guide", action="append", metavar="GUIDE[:LABEL][:WEIGHT]", help=f"{anything}. {several}")
+    parser.add_options(AllOptions)
     parser.add_class_arguments(Pplm, "pplm")
 
 
 def generation_arguments(flags: Namespace) -> dict[str, Any]:
     """The keywords of `generate`, checked as far as can be with no model."""
-    options, pplm = (
-        Options(**{field.name: flags[field.name] for field in fields(Options)}),
-        Pplm(**flags.pplm.as_dict()),
-    )
-    guides = {name: flags[name] for name in _GUIDES if flags[name] is not None}
-    options.check_with(pplm, set(guides))
-    return {**guides, **asdict(options), "pplm": pplm}
+    options = {field.name: flags[field.name] for field in fields(AllOptions)}
+    named = {name: flags["guide" if name == "guides" else name] for name in ("lm", *GUIDES)}
+    found = {**{name: value for name, value in named.items() if value is not None}, **options}
+    arguments = Arguments(**found, pplm=Pplm(**flags.pplm.as_dict()))
+    if not arguments.guides:  # Their kinds are known only once they are found.
+        arguments.check()
+    return {**found, "pplm": arguments.pplm}

@@ -1,7 +1,7 @@
 """Turn a head that the PPLM authors' trainer saved into an export. Only tensors are loaded from it."""
 
-from steerlet.cli.parsing import new_parser
 from steerlet.console import notice
+from steerlet.parsing import new_parser
 
 
 def command(args: list[str]) -> None:
@@ -12,7 +12,7 @@ def command(args: list[str]) -> None:
     parser.add_argument("--lm", help="The head's LM, in place of the one that the .json file names.")
     flags = parser.parse_args(args)
 
-    from steerlet.models.pplm_import import import_pplm
+    from steerlet.guides.pplm.imported import import_pplm
 
     spec = import_pplm(flags.head, flags.meta, flags.out, lm=flags.lm).spec
     notice(f"{flags.out} steers {spec.lm}. Its labels are: {', '.join(spec.labels)}.")

@@ -4,12 +4,13 @@ import json
 from collections import Counter
 from itertools import accumulate
 
-from steerlet.cli.parsing import add_source_flags, new_parser, open_source
+from steerlet.cli.flags import add_source_flags, open_source
 from steerlet.console import counted, notice, printable, progress
 from steerlet.data.corpus import describe
 from steerlet.data.documents import Tally
 from steerlet.data.settings import SPLITS
 from steerlet.data.splits import HashSplit
+from steerlet.parsing import new_parser
 
 _MOST_LABELS_SHOWN = 20
 

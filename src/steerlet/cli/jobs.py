@@ -26,6 +26,22 @@ def _shard(text: str, count: int) -> range:
     return range((int(found[1]) - 1) * count // int(found[2]), int(found[1]) * count // int(found[2]))
 
 
+def _in_format_1(found: dict[str, Any]) -> dict[str, str]:
+    """The two digests that the first release kept in place of one."""
+    named = {name: value for name, value in found["guides"].items() if value}
+    own = [named.pop(name, None) for name in ("energy", "plan")]
+    heads, words, lms = (
+        named.pop("attribute", []),
+        named.pop("words", []),
+        [found["lm"], named.pop("residual_lm", None)],
+    )
+    weights = [*filter(None, own), *(head for head, lm in heads if lm == found["lm"])]
+    return {
+        "weights": digest([lms, weights, words]),
+        "rankers": digest([*named.values(), *(head for head, _ in heads)]),
+    }
+
+
 class Job:
     """`rows` are the places of the prompts that are still to be written."""
 
@@ -74,9 +90,10 @@ class Job:
         notice(f"{path} has the samples of {done:,} of {len(self.rows):,} prompts.")
         self.rows = self.rows[done:]
 
-    def begin(self, fingerprints: dict[str, str]) -> None:
-        """What a kill left of an unfinished prompt is dropped."""
+    def begin(self, found: dict[str, Any]) -> None:
+        """`found` are the generator's fingerprints. What a kill left of an unfinished prompt is dropped."""
         if self.path:
+            fingerprints = {"guides": digest(found), **(_in_format_1(found) if "weights" in self.record else {})}
             if any(self.record.setdefault(name, value) != value for name, value in fingerprints.items()):
                 raise UserError(f"a guide or the LM has changed since {self.path} was begun. Give another --out.")
             write_json(self.sidecar, self.record)

@@ -1,17 +1,17 @@
 """Fetch a run's models and data, and build its caches, for nodes with no network. It takes the flags of `train`."""
 
-from steerlet.cli.train.layers import read_layers
 from steerlet.console import notice
 from steerlet.data.hub import copy_from_hub
 from steerlet.storage import cache_root
+from steerlet.training.layers import read_layers
 
 
 def command(args: list[str]) -> None:
     read_layers(args)
 
-    from steerlet.cli.train.recipes import build_data, build_module
-    from steerlet.cli.train.settings import parse_settings
     from steerlet.lm.devices import pick_device
+    from steerlet.training.recipes import build_data, build_module
+    from steerlet.training.settings import parse_settings
 
     settings = parse_settings(args, "prepare", __doc__)
     data = build_data(settings)

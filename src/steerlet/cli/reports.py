@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from steerlet.cli.parsing import Parser
 from steerlet.console import notice, printable
 from steerlet.errors import UserError
+from steerlet.parsing import Parser
 from steerlet.storage import local_path
 
 

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from itertools import tee
 from textwrap import shorten
 
-from steerlet.cli.parsing import add_model_flags, add_source_flags, new_parser, open_source
+from steerlet.cli.flags import add_model_flags, add_source_flags, open_source
 from steerlet.console import notice, printable
 from steerlet.data.corpus import describe
 from steerlet.data.documents import Document, Tally
 from steerlet.data.rows import Skipped
 from steerlet.errors import UserError
+from steerlet.parsing import new_parser
 from steerlet.storage import is_export
 
 
@@ -39,9 +40,10 @@ def command(args: list[str]) -> None:
     if tally:
         notice(f"{corpus.name}: {describe(tally)}.")
 
-    from steerlet.generation.score import scores_of, scoring_guide
+    from steerlet.api import load
+    from steerlet.generation.score import scores_of
 
-    guide = scoring_guide(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code)
+    guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code)
     shown, scored = tee(documents(Tally()))
     results = scores_of(guide, (document or Document("") for document in scored), total)
     for result, document in zip(results, shown, strict=True):

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from steerlet.cli.parsing import new_parser
 from steerlet.console import notice
 from steerlet.evaluation.sheets import key_of, write_sheet
+from steerlet.parsing import new_parser
 from steerlet.storage import local_path
 
 

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from steerlet.cli.parsing import new_parser
 from steerlet.console import printable
 from steerlet.evaluation.sheets import key_of, read_sheet
+from steerlet.parsing import new_parser
 
 
 def command(args: list[str]) -> None:

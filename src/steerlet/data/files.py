@@ -53,7 +53,7 @@ def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
         raise DataError(f"{source} holds no data files. They end in {_KINDS}.")
     for file in files:
         if not file.is_file():
-            raise DataError(f"{file} is a broken link, or no ordinary file. Mend it or remove it.")
+            raise DataError(f"{file} is a broken link, or no ordinary file. Fix it or remove it.")
     return files, sorted(set(everything) - set(files))
 
 

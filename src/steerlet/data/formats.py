@@ -39,7 +39,7 @@ def parse_json_row(text: str) -> dict[str, Any] | BadRow:
     try:
         return _as_row(_JSON.decode(text))
     except json.JSONDecodeError as error:
-        return BadRow(f"it is not whole JSON ({error.msg.removesuffix(' at')}, column {error.colno}). Mend the line")
+        return BadRow(f"it is not whole JSON ({error.msg.removesuffix(' at')}, column {error.colno}). Fix the line")
     except RecursionError:
         return BadRow(_TOO_DEEP)
 
@@ -64,7 +64,7 @@ def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
     try:
         value = _JSON.decode(text) if text.strip() else []
     except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}: it is not whole JSON ({error.msg}). Mend the file.") from None
+        raise DataError(f"{path}, line {error.lineno}: it is not whole JSON ({error.msg}). Fix the file.") from None
     except RecursionError:
         raise DataError(f"{path}: {_TOO_DEEP}.") from None
     if isinstance(value, dict):

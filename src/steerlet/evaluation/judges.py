@@ -1,14 +1,14 @@
 """Judges of steered text. None of them takes any part in the steering."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from steerlet.errors import UserError
+from steerlet.generation.contract import has
+from steerlet.generation.saved import Guide, load_guide
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.attribute import Attribute
-from steerlet.models.classifier import Classifier, Embedder
-from steerlet.models.guides import load
+from steerlet.lm.text_models import Classifier, Embedder
 from steerlet.storage import is_export
 
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -23,7 +23,7 @@ _OTHER_TOPICS = (
 class Judge(Protocol):
     labels: list[str]
 
-    def __call__(self, texts: list[str]) -> list[str]:
+    def classify(self, texts: list[str]) -> list[str]:
         """The label of each text."""
 
 
@@ -32,17 +32,8 @@ class ClassifierJudge:
         self.classifier = Classifier(name, device)
         self.labels = self.classifier.labels
 
-    def __call__(self, texts: list[str]) -> list[str]:
+    def classify(self, texts: list[str]) -> list[str]:
         return [self.labels[index] for index in self.classifier.logits(texts).argmax(-1).tolist()]
-
-
-class HeadJudge:
-    def __init__(self, attribute: Attribute) -> None:
-        self.attribute, self.labels = attribute, attribute.spec.labels
-
-    def __call__(self, texts: list[str]) -> list[str]:
-        log_probs = self.attribute.log_probs(self.attribute.lm.tokens.encode(texts))
-        return [self.labels[index] for index in log_probs.argmax(-1).tolist()]
 
 
 class TopicJudge:
@@ -56,20 +47,20 @@ class TopicJudge:
     def _embed(self, texts: list[str]) -> torch.Tensor:
         return torch.nn.functional.normalize(self.embedder.pooled(texts), dim=-1)
 
-    def __call__(self, texts: list[str]) -> list[str]:
+    def classify(self, texts: list[str]) -> list[str]:
         return [self.labels[index] for index in (self._embed(texts) @ self.anchors.T).argmax(-1).tolist()]
 
 
-def class_judge(name: str, steering: Attribute | None, device: str | None) -> Judge:
-    """A Hugging Face classifier, or another head."""
+def class_judge(name: str, steering: Guide | None, device: str | None) -> Judge:
+    """A Hugging Face classifier, or a guide that classifies and is not the `steering` one."""
     if not is_export(name):
         return ClassifierJudge(name, device)
-    head = load(name, device=device)
-    if not isinstance(head, Attribute):
+    head: Any = load_guide(name, device=device)
+    if not has(head, "classify"):
         raise UserError(f"{name} is no classifier. Give a Hugging Face classifier or another head as the judge.")
-    if steering and torch.equal(head.head.weight.cpu(), steering.head.weight.cpu()):
+    if steering and head.fingerprint == steering.fingerprint:
         raise UserError("a head cannot judge its own steering. Give a classifier that was trained on other rows.")
-    return HeadJudge(head)
+    return head
 
 
 def judged_label(judge: Judge, label: str) -> str:

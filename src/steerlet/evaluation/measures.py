@@ -10,7 +10,7 @@ import numpy as np
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.judges import surprise
 from steerlet.generation.diversity import dist
-from steerlet.generation.generate import Sample
+from steerlet.generation.generator import Sample
 from steerlet.lm.frozen import FrozenLM
 
 FORMATS = {"on_target": ".0%", "perplexity": ".1f", "dist_1": ".2f", "dist_2": ".2f", "dist_3": ".2f"}

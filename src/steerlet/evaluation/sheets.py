@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from steerlet.keys import digest, permutation
 from steerlet.storage import write_json, write_text
 
 _ANSWERS = {"a": 0, "b": 1, "tie": None}
-_Z = 1.959964
 
 
 def _rows(path: Path, encoding: str = "utf-8", **columns: str) -> list[Document]:
@@ -62,13 +60,8 @@ def write_sheet(first: Path, second: Path, sheet: Path, seed: int) -> int:
     return len(key)
 
 
-def sign_test(wins: int, trials: int) -> float:
-    """The exact two-sided p-value, against no preference."""
-    return min(2 * sum(math.comb(trials, k) for k in range(min(wins, trials - wins) + 1)) / 2**trials, 1.0)
-
-
 def read_sheet(sheet: Path, key: Path, encoding: str = "utf-8") -> dict[str, Any]:
-    """The first system's share of the pairs in which one was preferred, with Wilson's 95% interval."""
+    """The first system's share of the pairs in which one was preferred, with Wilson's 95% interval and a sign test."""
     if sheet.name.endswith(".key.json"):
         raise UserError(f"{sheet} is a key. Give the filled-in sheet, and its key with --key.")
     try:
@@ -93,13 +86,15 @@ def read_sheet(sheet: Path, key: Path, encoding: str = "utf-8") -> dict[str, Any
             wins[chosen ^ sides[name]] += 1
     if not (n := sum(wins)):
         raise DataError(f"{sheet} has no preference yet. Write A, B or tie in its choice column.")
-    centre, half = wins[0] + _Z**2 / 2, _Z * math.sqrt(wins[0] * wins[1] / n + _Z**2 / 4)
-    interval = [(centre + sign * half) / (n + _Z**2) for sign in (-1, 1)]
+    from scipy.stats import binomtest  # A second, which writing a sheet need not pay.
+
+    test = binomtest(wins[0], n)
+    interval = list(map(float, test.proportion_ci(method="wilson")))
     counts = {"wins": wins, "ties": ties, "unanswered": len(sides) - len(seen)}
     return {
         "systems": systems,
         **counts,
         "rate": wins[0] / n,
         "rate_interval": interval,
-        "p_value": sign_test(wins[0], n),
+        "p_value": float(test.pvalue),
     }

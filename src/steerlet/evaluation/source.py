@@ -10,7 +10,6 @@ from steerlet.data.documents import Document, Tally
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.splits import HashSplit
 from steerlet.errors import DataError
-from steerlet.models.sentence_features import Featured, SentenceReader
 
 
 class Source:
@@ -32,19 +31,15 @@ class Source:
         if recorded.makes("validation") == self.split.makes("validation") and (is_as_then or recorded.makes("test")):
             self.split = HashSplit(recorded.low, recorded.high if self.split.makes("test") else self.split.high)
 
-    def _given(self, split: Split) -> Iterator[Document]:
+    def given(self, split: Split) -> Iterator[Document]:
         shards = self.corpus.splits.get(split, self.corpus.splits["train"])
         return islice(self.corpus.documents(shards, Tally()), self.max_documents)
 
-    def _holds(self, split: Split, identity: int) -> bool:
+    def holds(self, split: Split, identity: int) -> bool:
         return (split != "train" and split in self.corpus.splits) or self.split(identity) == split
 
     def documents(self, split: Split) -> Iterator[Document]:
-        return (document for document in self._given(split) if self._holds(split, document.identity()))
-
-    def featured(self, split: Split, reader: SentenceReader) -> Iterator[Featured]:
-        """Read in the groups in which training read them, so that its cached features are found."""
-        return (found for found in reader.read(self._given(split)) if self._holds(split, found.identity))
+        return (document for document in self.given(split) if self.holds(split, document.identity()))
 
     def lacks(self, split: Split, what: str) -> DataError:
         return DataError(f"the {split} split of {self.name} has no {what}. Give another --data.source or --split.")

@@ -1,17 +1,19 @@
 """The one decoding loop. Negatives for training and text for users both come from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from steerlet.keys import Key, uniforms
-from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.paths import Trunk
+from steerlet.errors import UserError
+from steerlet.generation.contract import Batch, Start, unguided
+from steerlet.keys import uniforms
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.lm.settings import Sampling
 
+# In place of a token, where guides left none to draw or gave NaN. Either ends its text.
+_RULED_OUT, _BROKEN = -1, -2
 # Finished rows leave the batch once they are this share of it, since leaving moves the cache. Compiled steps keep
 # their shapes, and so their rows.
 _SHARE_THAT_LEAVES = 1 / 8
@@ -25,46 +27,53 @@ def _tokens_between_looks(device: torch.device) -> int:
     return 1 if device.type == "cpu" else 16
 
 
+def _guided_draw(logits: Tensor, randomness: Tensor, sampling: Sampling) -> Tensor:
+    peak = logits.amax(-1)
+    tokens = draw(logits, randomness, sampling)
+    return tokens.masked_fill_(~peak.isfinite(), _BROKEN).masked_fill_(peak.isneginf(), _RULED_OUT)
+
+
 def decode(
-    lm: FrozenLM,
-    prefill: Trunk,
-    keys: Sequence[Sequence[Key]],
-    new_tokens: int,
+    batch: Batch,
     sampling: Sampling,
-    stop_at_eos: bool = False,
+    start: Start = unguided,
+    for_users: bool = False,
     ancestors: Ancestors | None = None,
 ) -> Tensor:
-    """Write one continuation for each of `keys[context][branch]`, as tokens [contexts, branches, T].
+    """Write one continuation for each of the batch's keys, as tokens [contexts, copies, T].
 
     A continuation depends on its context and its key alone, unless `ancestors` resamples them. EOS is an ordinary
-    token, and rows go on past it. `stop_at_eos` is for users' text: what follows a row's EOS means nothing, T may be
-    smaller, and no id is drawn that the tokenizer lacks.
+    token, and rows go on past it. But in text `for_users`, what follows a row's end means nothing, T may be smaller,
+    no id is drawn that the tokenizer lacks, and a negative one means that guides ruled out every token.
     """
-    shape = (len(keys), len(keys[0]))
-    randomness = np.stack([uniforms(key, new_tokens * UNIFORMS_PER_DRAW) for row in keys for key in row])
+    lm, new_tokens = batch.lm, batch.new_tokens
+    randomness = np.stack([uniforms(key, new_tokens * UNIFORMS_PER_DRAW) for row in batch.keys for key in row])
     draws = torch.from_numpy(randomness).to(lm.device).unflatten(1, (new_tokens, UNIFORMS_PER_DRAW))
-    stops = torch.tensor(lm.stops, dtype=torch.long, device=lm.device)
+    stops = torch.tensor([*lm.stops, _RULED_OUT, _BROKEN], device=lm.device)
     live = torch.arange(len(draws), device=lm.device)
     written = torch.zeros(len(draws), new_tokens, dtype=torch.long, device=lm.device)
-    may_leave = ancestors is None and not lm.is_compiled
+    may_leave, is_guided = ancestors is None and not lm.is_compiled, for_users and start is not unguided
     with lm.running():
-        branches = prefill.branch(shape[1], new_tokens)
+        state = start(batch)
         for length in range(1, new_tokens + 1):
-            logits = branches.logits()
-            if stop_at_eos and len(lm.unspellable):
+            logits = state.logits()
+            if for_users and len(lm.unspellable):
                 logits.index_fill_(1, lm.unspellable, -torch.inf)
-            written[live, length - 1] = draw(logits, draws[live, length - 1], sampling)
+            written[live, length - 1] = (_guided_draw if is_guided else draw)(logits, draws[live, length - 1], sampling)
+            del logits  # Or the step would hold two sets of them.
             if length == new_tokens:
                 break
-            if stop_at_eos and length % _tokens_between_looks(lm.device) == 0:
+            if for_users and length % _tokens_between_looks(lm.device) == 0:
                 going = (~torch.isin(written[live, :length], stops).any(1)).nonzero()[:, 0]
                 if not len(going):
                     break
                 if may_leave and len(going) <= (1 - _SHARE_THAT_LEAVES) * len(live):
                     live = live[going]
-                    branches.select(going)
+                    state.select(going)
             if ancestors and (chosen := ancestors(written[:, :length])) is not None:
                 written = written[chosen]
-                branches.select(chosen)
-            branches.step(written[live, length - 1])
-    return written[:, :length].unflatten(0, shape)
+                state.select(chosen)
+            state.step(written[live, length - 1].clamp_(min=0))
+    if is_guided and ((written == _BROKEN) & (torch.isin(written, stops).cumsum(1) == 1)).any():
+        raise UserError("a guide gave logits of NaN or +inf. Give numbers, or -inf to rule a token out.")
+    return written[:, :length].unflatten(0, (-1, batch.copies))

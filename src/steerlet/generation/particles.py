@@ -5,51 +5,45 @@ the effective sample size falls under half of the pool, and tends to P · exp s 
 simple form goes on from one particle after every block, and has the real-in-pool bound for each block.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from steerlet.generation.scorers import Weighted
+from steerlet.generation.contract import Weighted, has
+from steerlet.generation.pool import Text, log_weights
 from steerlet.keys import Key, uniforms
+from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
-from steerlet.models.energy import Energy
-from steerlet.models.following import Follower
 
 Method = Literal["whole", "blocks", "smc"]
 _LEAST_EFFECTIVE_SHARE = 0.5
 
 
-def effective_size(log_weights: Tensor) -> Tensor:
-    return 1 / log_weights.softmax(-1).square().sum(-1)
+def effective_size(logits: Tensor) -> Tensor:
+    return 1 / logits.softmax(-1).square().sum(-1)
 
 
 class _Pool:
     def __init__(self, scorers: Sequence[Weighted], tokens: Tokens, prompt: Ids, size: int) -> None:
         self.tokens, self.prompt = tokens, prompt
-        self.scorers = [
-            (one, Follower(one.scorer, prompt, size) if _can_follow(one.scorer, tokens) else None) for one in scorers
-        ]
+        self.scorers = [(x, x.guide.follow(tokens, prompt, size) if has(x.guide, "follow") else None) for x in scorers]
         self.spent = torch.zeros(size, dtype=torch.float64)
 
-    def score(self, texts: list[Ids]) -> Tensor:
-        """A scorer that rules an unfinished text out, or cannot score it yet, has no say."""
-        total = torch.zeros_like(self.spent)
-        for one, follower in self.scorers:
-            scores = follower.read(texts) if follower else one.scores(self.tokens, [self.prompt], [texts])[0]
-            total += (one.weight * scores).nan_to_num(0, 0, 0)
-        return total
+    def score(self, texts: list[Text]) -> Tensor:
+        shown = [text.shown for text in texts]
+        scored = [
+            (one, follower.read(shown) if follower else one.scores(self.tokens, [self.prompt], [shown])[0])
+            for one, follower in self.scorers
+        ]
+        return log_weights(texts, scored)
 
     def select(self, rows: Tensor, scores: Tensor) -> None:
         self.spent = scores[rows]
         for _, follower in self.scorers:
             if follower:
                 follower.select(rows)
-
-
-def _can_follow(scorer: object, tokens: Tokens) -> bool:
-    return isinstance(scorer, Energy) and scorer.tokens.fingerprint == tokens.fingerprint
 
 
 class Particles:
@@ -60,14 +54,16 @@ class Particles:
         pools: list[tuple[Ids, Key]],
         size: int,
         scorers: Sequence[Weighted],
-        tokens: Tokens,
-        shown: Callable[[Ids], Ids],
+        lm: FrozenLM,
         method: Method,
         block_tokens: int,
         takes_best: bool,
     ) -> None:
-        self.pools, self.keys = [_Pool(scorers, tokens, prompt, size) for prompt, _ in pools], [key for _, key in pools]
-        self.size, self.shown = size, shown
+        self.pools, self.keys = (
+            [_Pool(scorers, lm.tokens, prompt, size) for prompt, _ in pools],
+            [key for _, key in pools],
+        )
+        self.size, self.lm = size, lm
         self.method, self.block_tokens, self.takes_best = method, block_tokens, takes_best
 
     @property
@@ -75,16 +71,20 @@ class Particles:
         """For each row, the part of its final s that resampling has already acted on."""
         return torch.cat([pool.spent for pool in self.pools])
 
-    def _ancestors(self, log_weights: Tensor, uniform: float) -> Tensor | None:
+    def _ancestors(self, weights: Tensor, uniform: float) -> Tensor | None:
+        """A pool in which every text is ruled out goes on as it is."""
+        if weights.isneginf().all():
+            return None
         if self.method == "blocks" and self.takes_best:
-            return log_weights.argmax().repeat(self.size)
+            return weights.argmax().repeat(self.size)
         if self.method == "blocks":
             places = torch.full((self.size,), uniform, dtype=torch.float64)
-        elif effective_size(log_weights) < _LEAST_EFFECTIVE_SHARE * self.size:
+        elif effective_size(weights) < _LEAST_EFFECTIVE_SHARE * self.size:
             places = (torch.arange(self.size, dtype=torch.float64) + uniform) / self.size  # Systematic resampling
         else:
             return None
-        return torch.searchsorted(log_weights.softmax(0).cumsum(0), places).clamp(max=self.size - 1)
+        cdf = weights.softmax(0).cumsum(0)
+        return torch.searchsorted(cdf, places * cdf[-1])
 
     def __call__(self, written: Tensor) -> Tensor | None:
         length, own = written.shape[1], torch.arange(self.size)
@@ -92,7 +92,7 @@ class Particles:
             return None
         chosen: list[Tensor] = []
         for pool, key, texts in zip(self.pools, self.keys, written.unflatten(0, (-1, self.size)).tolist(), strict=True):
-            scores = pool.score([self.shown(ids) for ids in texts])
+            scores = pool.score([Text.of(ids, self.lm) for ids in texts])
             rows = self._ancestors(scores - pool.spent, uniforms((*key, "resample", length), 1)[0])
             if rows is not None:
                 pool.select(rows, scores)

@@ -1,7 +1,7 @@
 """From the user's text to the tokens that the LM continues."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from steerlet.errors import UserError
 from steerlet.lm.tokens import Ids, Tokens
@@ -11,10 +11,15 @@ _PLACEHOLDER = "STEERLET-USER-TEXT"
 
 @dataclass(frozen=True)
 class Prompt:
-    """`ids` have no BOS."""
+    """The LM continues `ids`, which have no BOS. Where they hold a chat template, `as_asked` is the text without it."""
 
     text: str
     ids: Ids
+    as_asked: Ids | None = field(default=None, kw_only=True)
+
+    @property
+    def for_scorers(self) -> Ids:
+        return self.ids if self.as_asked is None else self.as_asked
 
 
 def checked(prompts: str | Iterable[str]) -> list[str]:

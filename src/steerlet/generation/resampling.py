@@ -9,15 +9,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from steerlet.generation.contract import Batch, Start, Weighted, unguided
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.loop import decode
 from steerlet.generation.particles import Method, Particles
-from steerlet.generation.scorers import Weighted
+from steerlet.generation.pool import Text, log_weights
+from steerlet.generation.prompts import Prompt
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.paths import Trunk
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids
 
@@ -31,6 +30,7 @@ class Candidate:
     ended: bool
     scores: dict[str, float]
     log_weight: float
+    is_ruled_out: bool
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,16 @@ class Resampler:
     candidates: int
     batch_size: int
     seed: int
-    start: Callable[[list[Ids], Tensor | None], Trunk] | None = None  # In place of the LM's own prefill, to steer
-    planned: Callable[[range, list[list[Key]]], Trunk] | None = None  # In place of any prefill, where rows have plans
+    start: Start = unguided
     takes_best: bool = False
     min_dist: float = 0.0
     first_row: int = 0
     method: Method = "whole"
     block_tokens: int = 10
 
-    def run(self, prompts: list[Ids], advance: Callable[[int], None] = lambda _: None) -> Iterator[list[Candidate]]:
+    def run(
+        self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None
+    ) -> Iterator[list[Candidate]]:
         """For each prompt in order, its samples. `advance` hears of every chunk of candidates."""
         total = self.samples * self.candidates
         # Particles meet while they are written, so a pool is never split.
@@ -60,61 +61,55 @@ class Resampler:
         )
         for rows in self._groups(prompts):
             group = [prompts[row] for row in rows]
-            if not self.planned:
-                trunk = (self.start or self.lm.prefill)([self.lm.tokens.context(prompt) for prompt in group], None)
-            leaders: dict[tuple[int, int], tuple[tuple[bool, float], Candidate]] = {}
+            batch = Batch(self.lm, [self.lm.tokens.context(prompt.ids) for prompt in group], [], self.new_tokens, group)
+            leaders: dict[tuple[int, int], tuple[tuple[bool, bool, float], Candidate]] = {}
             for start in range(0, total, step):
                 places = [divmod(i, self.candidates) for i in range(start, min(start + step, total))]
                 keys: list[list[Key]] = [
                     [(self.seed, "generate", self.first_row + row, *place) for place in places] for row in rows
                 ]
-                pools = self._write(self.planned(rows, keys) if self.planned else trunk, group, keys)
+                pools = self._write(batch.with_keys(keys))
                 for row, row_keys, pool in zip(rows, keys, pools, strict=True):
                     for (sample, _), key, candidate in zip(places, row_keys, pool, strict=True):
                         gumbel = 0.0 if self.takes_best else -math.log(-math.log(uniforms((*key, "pick"), 1)[0]))
-                        bid = (is_varied(candidate.ids, self.min_dist), candidate.log_weight + gumbel)
+                        is_allowed, is_fresh = not candidate.is_ruled_out, is_varied(candidate.ids, self.min_dist)
+                        bid = (is_allowed, is_fresh, candidate.log_weight + gumbel)
                         if (row, sample) not in leaders or bid > leaders[row, sample][0]:
                             leaders[row, sample] = (bid, candidate)
                 advance(len(rows) * len(places))
             for row in rows:
                 yield [leaders[row, sample][1] for sample in range(self.samples)]
 
-    def _groups(self, prompts: list[Ids]) -> Iterator[range]:
+    def _groups(self, prompts: Sequence[Prompt]) -> Iterator[range]:
         """Runs of prompts whose candidates fit in one batch."""
         most = max(self.batch_size // (self.samples * self.candidates), 1)
         start = longest = 0
         for row, prompt in enumerate(prompts):
-            count, longest = row + 1 - start, max(longest, len(prompt))
+            count, longest = row + 1 - start, max(longest, len(prompt.ids))
             if count > 1 and (count > most or count * longest > self.batch_size * _CONTEXT_TOKENS_PER_ROW):
                 yield range(start, row)
-                start, longest = row, len(prompt)
+                start, longest = row, len(prompt.ids)
         if prompts:
             yield range(start, len(prompts))
 
-    def _shown(self, ids: Ids) -> Ids:
-        """What a scorer is given: the text up to its stop, and then EOS."""
-        stop = next((i for i, token in enumerate(ids) if token in self.lm.stops), None)
-        return ids if stop is None else [*ids[:stop], ids[stop] if self.lm.tokens.eos is None else self.lm.tokens.eos]
-
-    def _write(self, trunk: Trunk, prompts: list[Ids], keys: list[list[Key]]) -> list[list[Candidate]]:
-        particles = None
+    def _write(self, batch: Batch) -> Iterator[list[Candidate]]:
+        """Each prompt's candidates."""
+        particles, asked = None, [prompt.for_scorers for prompt in batch.prompts]
         if self.method != "whole":
-            pools = [
-                (prompt, key) for prompt, own in zip(prompts, keys, strict=True) for key in own[:: self.candidates]
-            ]
+            pools = [(ids, key) for ids, own in zip(asked, batch.keys, strict=True) for key in own[:: self.candidates]]
             how = (self.method, self.block_tokens, self.takes_best)
-            particles = Particles(pools, self.candidates, self.scorers, self.lm.tokens, self._shown, *how)
-        written = decode(self.lm, trunk, keys, self.new_tokens, self.sampling, stop_at_eos=True, ancestors=particles)
-        shown = [[self._shown(ids) for ids in pool] for pool in written.tolist()]
-        scores = [(one, one.scores(self.lm.tokens, prompts, shown).tolist()) for one in self.scorers]
-        spent = particles.spent.view(len(prompts), -1).tolist() if particles else None
+            particles = Particles(pools, self.candidates, self.scorers, self.lm, *how)
+        written = decode(batch, self.sampling, self.start, for_users=True, ancestors=particles)
+        texts = [[Text.of(ids, self.lm) for ids in pool] for pool in written.tolist()]
+        shown = [[text.shown for text in pool] for pool in texts]
+        scored = [(one, one.scores(self.lm.tokens, asked, shown).flatten()) for one in self.scorers]
+        flat = [text for pool in texts for text in pool]
+        weights = (log_weights(flat, scored) - (particles.spent if particles else 0)).tolist()
+        named = [(one.name, scores.tolist()) for one, scores in scored]
 
-        def candidate(row: int, column: int) -> Candidate:
-            ids, own = shown[row][column], [(one, values[row][column]) for one, values in scores]
-            ended = ids[-1] in self.lm.stops
-            # A score that is not finite rules the text out, whatever the sign of its weight.
-            log_weight = sum(one.weight * value if math.isfinite(value) else -math.inf for one, value in own)
-            told = {one.scorer.kind: value for one, value in own if math.isfinite(value)}
-            return Candidate(ids[: len(ids) - ended], ended, told, log_weight - (spent[row][column] if spent else 0))
+        def candidate(row: int) -> Candidate:
+            told = {name: scores[row] for name, scores in named if math.isfinite(scores[row])}
+            weight = weights[row] if len(told) == len(named) else -math.inf  # One with a missing score comes last.
+            return Candidate(flat[row].ids, flat[row].ended, told, weight, weights[row] == -math.inf)
 
-        return [[candidate(row, column) for column in range(len(pool))] for row, pool in enumerate(shown)]
+        return (list(map(candidate, range(row, row + batch.copies))) for row in range(0, batch.rows, batch.copies))

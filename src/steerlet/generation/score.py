@@ -1,21 +1,16 @@
-"""Scoring texts from Python. `steerlet score` is this and little more."""
+"""What a guide makes of whole texts that it did not write."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from steerlet import console
 from steerlet.data.documents import Document
-from steerlet.models.attribute import Attribute
-from steerlet.models.encoder import MIN_SENTENCES, Encoder
-from steerlet.models.energy import Energy
-from steerlet.models.guides import Guide, load, load_as
+from steerlet.errors import UserError
+from steerlet.generation.contract import Weighted, has, name_of
 
 _TEXTS_AT_ONCE = 16
-# A transition is a jump when it is this many times a typical one.
-_JUMP = 2.0
 
 
 @dataclass(frozen=True)
@@ -42,58 +37,18 @@ class Score:
     jumps: list[Jump] = field(default_factory=list)
 
 
-def scoring_guide(guide: Any, **loading: Any) -> Energy | Attribute | Encoder:
-    loaded = guide if isinstance(guide, Guide) else load(guide, **loading)
-    return loaded if isinstance(loaded, Energy | Attribute) else load_as(loaded, Encoder)
+EMPTY = Score(None, "the text is empty")
 
 
-def score(
-    guide: str | os.PathLike[str] | Guide,
-    texts: str | Iterable[str | Sequence[str]],
-    *,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    progress: bool = True,
-) -> list[Score]:
-    """Score each text, in order.
-
-    Args:
-        guide: A run folder, an export, or what `load` gave.
-        texts: One text or many. A text may also be a list of its sentences, which are then not split again.
-        device: Where a guide that is given by name runs. By default, a CUDA GPU if there is one.
-        trust_remote_code: Let code that comes with its models run.
-        progress: Show progress on standard error.
-    """
-    documents = [
-        Document(text) if isinstance(text, str) else Document(" ".join(text), None, {"sentences": list(text)})
-        for text in ([texts] if isinstance(texts, str) else texts)
-    ]
-    scoring = scoring_guide(guide, device=device, trust_remote_code=trust_remote_code)
-    return list(scores_of(scoring, documents, len(documents), progress))
-
-
-def _coherence(encoder: Encoder, documents: list[Document]) -> Iterator[Score]:
-    outlines = [encoder.splitter(document).sentences for document in documents]
-    for sentences, found in zip(outlines, encoder.jumps(outlines), strict=True):
-        if found is None:
-            yield Score(
-                None, f"coherence needs {MIN_SENTENCES} {encoder.spec.unit}s, and the text has {len(sentences)}"
-            )
-            continue
-        sizes = found.tolist()
-        jumps = [Jump(t + 1, size, *sentences[t : t + 2]) for t, size in enumerate(sizes) if size >= _JUMP]
-        yield Score(float(found.mean()), None, sizes, sorted(jumps, key=lambda jump: -jump.score))
-
-
-def scores_of(
-    guide: Energy | Attribute | Encoder, documents: Iterable[Document], total: int, show: bool = True
-) -> Iterator[Score]:
+def scores_of(guide: Any, documents: Iterable[Document], total: int, show: bool = True) -> Iterator[Score]:
+    """By the guide's `score_documents`, or else by its `score`, with no prompt."""
+    if not has(guide, "score_documents", "score"):
+        raise UserError(f"{getattr(guide, 'title', name_of(guide))} does not score texts. `generate` can use it.")
     remaining = iter(documents)
     with console.progress("Scoring", total, show=show) as advance:
         while batch := list(islice(remaining, _TEXTS_AT_ONCE)):
-            if isinstance(guide, Encoder):
-                yield from _coherence(guide, batch)
+            if has(guide, "score_documents"):
+                yield from guide.score_documents(batch)
             else:
-                values = guide.score_documents(batch)
-                yield from (Score(value, "the text is empty" if value is None else None) for value in values)
+                yield from map(Score, Weighted(guide).text_scores("", [document.text for document in batch]))
             advance(len(batch))

@@ -1,4 +1,4 @@
-"""The passes of the tuned path: GPT-2 and Llama-style models, on the stock model's weights.
+"""The passes of the fused back end: GPT-2 and Llama-style models, on the stock model's weights.
 
 Attention is left to the caller, who owns the cache. That keeps these passes free of `transformers`' cache classes.
 """

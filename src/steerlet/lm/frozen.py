@@ -13,19 +13,19 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.lm.adapters import has_adapter
 from steerlet.lm.architectures import Architecture
+from steerlet.lm.back_ends import Prefill
 from steerlet.lm.devices import dtype_of, usual_precision
 from steerlet.lm.families import describe, is_spread
-from steerlet.lm.general import GeneralPrefill
+from steerlet.lm.fused import FusedPrefill
 from steerlet.lm.int8 import Int8Linear
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.packed import packed
-from steerlet.lm.paths import Prefill
 from steerlet.lm.pretrained import weights_fingerprint, weights_of
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
+from steerlet.lm.stock import StockPrefill
 from steerlet.lm.stock_cache import has_keys_and_values
 from steerlet.lm.tokens import Ids, Tokens
-from steerlet.lm.tuned import TunedPrefill
 
 _POOLED_TOKENS_AT_ONCE = 1024
 _OFFLOADED = ("weights_map", "tied_params_map")
@@ -44,13 +44,13 @@ class FrozenLM:
     It is no nn.Module on purpose: a module that holds it cannot save it, average it over ranks or wake its dropout.
     """
 
-    def __init__(self, model: Any, tokens: Tokens, name: str, tuned: bool = True) -> None:
+    def __init__(self, model: Any, tokens: Tokens, name: str, fused: bool = True) -> None:
         self.model = model.eval().requires_grad_(False)
         self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight))
         self.name = name
         self.limit = context_limit(model.config)
         self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
-        self._description = describe(model) if tuned else None
+        self._description = describe(model) if fused else None
         self.is_int8 = self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
@@ -60,13 +60,13 @@ class FrozenLM:
         self.stops: Ids = sorted({tokens.eos, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
 
     @property
-    def is_tuned(self) -> bool:
+    def is_fused(self) -> bool:
         return self._description is not None
 
     @cached_property
     def has_keys_and_values(self) -> bool:
         """Whether it has a cache that PPLM can take gradient steps on."""
-        return self.is_tuned or has_keys_and_values(self.model)
+        return self.is_fused or has_keys_and_values(self.model)
 
     @property
     def key(self) -> dict[str, Any]:
@@ -110,14 +110,14 @@ class FrozenLM:
 
     @property
     def width(self) -> int:
-        """Of the last hidden states."""
+        """The size of the LM's last hidden state."""
         return self.model.get_output_embeddings().weight.shape[1]
 
-    def check_room(self, context_tokens: int, new_tokens: int, what: str, mend: str) -> None:
+    def check_room(self, context_tokens: int, new_tokens: int, what: str, fix: str) -> None:
         if self.limit is not None and context_tokens + new_tokens > self.limit:
             raise UserError(
                 f"{what} has {context_tokens:,} tokens and {new_tokens:,} are to follow, "
-                f"but the context of {self.name} holds {self.limit:,}. {mend}"
+                f"but the context of {self.name} holds {self.limit:,}. {fix}"
             )
 
     @contextmanager
@@ -140,7 +140,7 @@ class FrozenLM:
                 network.for_contexts = self._description.build(self.model, FrozenLinear, False)
                 first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
                 with self.running():
-                    TunedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
+                    FusedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
             return network
 
     @cached_property
@@ -159,8 +159,8 @@ class FrozenLM:
         """
         with self.running():
             if self._network is None:
-                return GeneralPrefill(self.model, contexts, self.device, added)
-            return TunedPrefill(self._network, contexts, self.device, added)
+                return StockPrefill(self.model, contexts, self.device, added)
+            return FusedPrefill(self._network, contexts, self.device, added)
 
     def pool(self, contexts: list[Ids]) -> Tensor:
         """The mean of each context's last hidden states, BOS included: the one feature that every head sees."""
@@ -173,6 +173,11 @@ class FrozenLM:
                     means.append(self.prefill(batch).mean_states())
                     batch = []
         return torch.cat(means)[torch.tensor(order).argsort()]
+
+    def features(self, texts: list[Ids], max_tokens: int) -> Tensor:
+        """`pool` for texts with no BOS, each cut to its first `max_tokens` or to what the LM holds."""
+        most = min(max_tokens, self.limit - len(self.tokens.start)) if self.limit else max_tokens
+        return self.pool([self.tokens.context(ids[:most]) for ids in texts])
 
     def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
         """Follow continuations [contexts, copies, T] token by token."""

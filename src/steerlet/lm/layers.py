@@ -1,4 +1,4 @@
-"""The small layers of the tuned path, each with its derivative.
+"""The small layers of the fused back end, each with its derivative.
 
 A forward pass that is given a tape pushes what the derivative needs, and `back` pops it. Every tensor on a tape starts
 with the rows, so the way back can be taken for some of them alone, which autograd cannot do.

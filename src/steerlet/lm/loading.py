@@ -67,7 +67,7 @@ def _named(name: str, device: Device, precision: Precision, trust_remote_code: b
     lm.reload = partial(_causal_model, name, trust_remote_code, torch.float32, device)
     if precision == "bf16" != usual_precision(pick_device(device)):
         is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
-        tell_kl(lm, None if is_stored_so else FrozenLM(lm.reload(), lm.tokens, lm.name, tuned=False))
+        tell_kl(lm, None if is_stored_so else FrozenLM(lm.reload(), lm.tokens, lm.name, fused=False))
     return lm
 
 

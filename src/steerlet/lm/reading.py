@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steerlet.lm.paths import Prefill
-from steerlet.lm.tuned import TunedBranches, TunedPrefill
+from steerlet.lm.back_ends import DecodeState, Prefill
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,11 @@ def read(prefill: Prefill, continuations: Tensor) -> Reading:
 
 
 class Recorder:
-    """A trunk whose samples need no second pass to be read. Its rows must all write to the end."""
+    """A `DecodeState` whose samples need no second pass to be read. Its rows must all write to the end."""
 
-    inner: TunedBranches
-
-    def __init__(self, prefill: TunedPrefill) -> None:
-        self.prefill = prefill
+    def __init__(self, inner: DecodeState) -> None:
+        self.inner = inner
         self.steps: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def branch(self, copies: int, new_tokens: int) -> "Recorder":
-        self.inner, self.steps = self.prefill.branch(copies, new_tokens), []
-        return self
 
     def logits(self) -> Tensor:
         logits = self.inner.logits()
@@ -55,11 +48,7 @@ class Recorder:
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         self.inner.step(tokens, added)
-        assert self.inner.state is not None
-        self.steps.append((self.inner.state.float(), *_statistics(self.log_p, tokens)))
-
-    def select(self, rows: Tensor) -> None:
-        raise NotImplementedError("A reading needs every row, so none may leave or be resampled.")
+        self.steps.append((self.inner.hidden().float(), *_statistics(self.log_p, tokens)))
 
     def reading(self, written: Tensor) -> Reading:
         """`written` is what the decoding loop gave, whose last tokens it had no need to read."""

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from steerlet.lm.back_ends import shifted
 from steerlet.lm.layers import Tape, as_mask, lanes_of
-from steerlet.lm.paths import shifted
 
 if TYPE_CHECKING:
-    from steerlet.lm.tuned import TunedPrefill
+    from steerlet.lm.fused import FusedPrefill
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Gradient:
 
 
 class RowCache:
-    def __init__(self, prefill: "TunedPrefill", copies: int, new_tokens: int) -> None:
+    def __init__(self, prefill: "FusedPrefill", copies: int, new_tokens: int) -> None:
         self.network, self.later_network = prefill.network.for_contexts, prefill.network
         self.kv_heads = prefill.keys[0].shape[1]
         self.lengths = prefill.lengths.repeat_interleave(copies) - 1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from steerlet.lm.paths import shifted
+from steerlet.lm.back_ends import shifted
 
 # The cache's keyword differs between versions and models, and an unknown keyword is swallowed in silence.
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
@@ -96,9 +96,10 @@ class CachedRows:
         self.inputs = given if self.cache is None else None
         return output, states[:, -count:]
 
-    def logits(self, tokens: Tensor, added: Tensor | None) -> Tensor:
-        """Append as `read` does, and give the next-token logits in fp32."""
-        return self.read(tokens, added)[0].logits[:, -1].float()
+    def predict(self, tokens: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Append as `read` does, and give the next-token logits in fp32, and the state behind them."""
+        output, states = self.read(tokens, added)
+        return output.logits[:, -1].float(), states[:, -1].clone()
 
     def states(self, tokens: Tensor | None, added: Tensor | None = None) -> Tensor:
         """Append any number of tokens. Mamba forgets its state when it is given several on top of it, so gets one."""

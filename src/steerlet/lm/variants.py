@@ -12,10 +12,10 @@ from steerlet.errors import UserError
 from steerlet.lm.devices import dtype_of
 from steerlet.lm.families import is_spread
 from steerlet.lm.frozen import FrozenLM, around_weights
-from steerlet.lm.general import GeneralPrefill
 from steerlet.lm.int8 import has_int8
 from steerlet.lm.probe_texts import JUDGING_TEXT, probe
 from steerlet.lm.settings import Precision
+from steerlet.lm.stock import StockPrefill
 from steerlet.lm.widening import Widening
 
 
@@ -35,7 +35,7 @@ def kl_between(exact: FrozenLM | None, other: FrozenLM) -> float:
     with other.running():
         given = torch.tensor([[rest]], device=other.device)
         with nullcontext() if exact else Widening():
-            prefill = exact.prefill([[first]]) if exact else GeneralPrefill(other.model, [[first]], other.device, None)
+            prefill = exact.prefill([[first]]) if exact else StockPrefill(other.model, [[first]], other.device, None)
             wanted = prefill.follow(given).row(0)[1]
         pairs = zip(wanted, other.prefill([[first]]).follow(given).row(0)[1], strict=True)
     laws = ([row.double().log_softmax(-1) for row in pair] for pair in pairs)  # A row at a time, as each is large.
@@ -54,7 +54,7 @@ def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False)
     if lm.origin:
         return running_as(lm.origin, wanted, compile)
     if (wanted, compile) not in lm.variants:
-        if (compile or wanted == "int8") and not lm.is_tuned:
+        if (compile or wanted == "int8") and not lm.is_fused:
             raise UserError(f"int8 and compiling need the fused back end, which does not serve {lm.name}.")
         if wanted == "int8" and (compile or lm.device.type != "cpu"):
             raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")

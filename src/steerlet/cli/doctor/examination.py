@@ -13,11 +13,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.cli.doctor import machine, trials
 from steerlet.cli.doctor.memory import Estimate, Unknown
-from steerlet.cli.train.ranks import end_children, is_first_rank
-from steerlet.cli.train.settings import Settings
-from steerlet.cli.train.trainer import Rig, build_rig
 from steerlet.console import printable
 from steerlet.errors import SteerletError, UserError, first_line
+from steerlet.training.ranks import end_children, is_first_rank
+from steerlet.training.settings import Settings
+from steerlet.training.trainer import RunTrainer, build_trainer
 
 _PATIENCE = timedelta(seconds=90)
 _NETWORK = (
@@ -60,7 +60,7 @@ class Findings:
             print("All is well.")
 
 
-def _among_ranks(settings: Settings, rig: Rig, findings: Findings, cleanup: ExitStack) -> None:
+def _among_ranks(settings: Settings, rig: RunTrainer, findings: Findings, cleanup: ExitStack) -> None:
     strategy = rig.trainer.strategy
     if not findings.check("Ranks", lambda: machine.ranks(strategy), _NETWORK):
         return
@@ -85,10 +85,10 @@ def _among_ranks(settings: Settings, rig: Rig, findings: Findings, cleanup: Exit
 
 
 def examine(settings: Settings) -> None:
-    findings, rigs = Findings(), list[Rig]()
+    findings, rigs = Findings(), list[RunTrainer]()
 
     def launch() -> str:
-        rigs.append(build_rig(settings, RunFolder(settings.run_dir)))
+        rigs.append(build_trainer(settings, RunFolder(settings.run_dir)))
         return machine.launch(rigs[0].trainer)
 
     findings.check("Versions", machine.versions)

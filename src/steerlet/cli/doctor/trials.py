@@ -16,16 +16,16 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from steerlet.callbacks.checkpoint_files import load_checkpoint
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.cli.doctor.machine import from_all_ranks
-from steerlet.cli.train.ranks import is_first_rank
-from steerlet.cli.train.run import train
-from steerlet.cli.train.settings import Settings, parse_settings
 from steerlet.console import log
 from steerlet.errors import SteerletError
+from steerlet.generation.export import save_weights
 from steerlet.keys import integer
 from steerlet.lm.devices import usual_precision
 from steerlet.lm.loading import load_lm
-from steerlet.models.export import save_weights
 from steerlet.storage import write_text
+from steerlet.training.ranks import is_first_rank
+from steerlet.training.run import train
+from steerlet.training.settings import Settings, parse_settings
 
 _WORDS = [f"w{number}" for number in range(64)]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}

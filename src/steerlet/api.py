@@ -1,0 +1,382 @@
+"""The library's front door. It turns names and keywords into guides, so it alone knows every kind of them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import torch
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from steerlet.arguments import GUIDES, Arguments
+from steerlet.console import notice, quiet_repeats
+from steerlet.data.documents import Document
+from steerlet.data.words import WordList, topics
+from steerlet.errors import UserError, require_at_least
+from steerlet.evaluation.comparison import PLAIN, compare_generators
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.generation.checks import check_in_use, check_text_scores
+from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
+from steerlet.generation.generator import Generator, Sample, pool_size
+from steerlet.generation.options import Options
+from steerlet.generation.prompts import checked
+from steerlet.generation.saved import Guide, class_of, load_as, load_guide, manifest_of
+from steerlet.generation.score import Score, scores_of
+from steerlet.generation.skeleton import Story, given_sentences, write_stories
+from steerlet.generation.spelling import with_weight
+from steerlet.guides.energy.guide import Energy
+from steerlet.guides.energy.residual_lm import ResidualLM
+from steerlet.guides.energy.settings import EnergyProtocol
+from steerlet.guides.foreign import Processor, text_scorer
+from steerlet.guides.pplm.choices import target_of, weighted_list
+from steerlet.guides.pplm.experiments import evaluate_steering
+from steerlet.guides.pplm.head import Attribute
+from steerlet.guides.pplm.steering import steering_guides
+from steerlet.guides.time_control.coherence import Coherence
+from steerlet.guides.time_control.decoder import Decoder
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.time_control.planner import Planner
+from steerlet.imports import import_object, is_import_path
+from steerlet.lm.devices import usual_precision
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm, sharing_lms
+from steerlet.lm.settings import DEFAULT_LM, Precision, held_in
+from steerlet.lm.variants import running_as
+from steerlet.storage import is_export, local_path
+
+Name = str | os.PathLike[str]
+Prompts = str | Iterable[str]
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+_KEYWORDS = {Energy: "energy", Attribute: "attribute", Encoder: "coherence", Decoder: "plan", ResidualLM: "residual"}
+
+
+def load(
+    name: Name,
+    *,
+    device: str | None = None,
+    precision: Precision | None = None,
+    trust_remote_code: bool = False,
+    lm: FrozenLM | None = None,
+) -> Guide:
+    """Load a trained guide.
+
+    Args:
+        name: A run folder, its export folder, or the Hub id of an export.
+        device: Where it runs. By default, a CUDA GPU if there is one.
+        precision: Of the LM that it holds or reads, as in `load_lm`.
+        trust_remote_code: Let code that comes with its models run, and import a guide's class that is not known.
+        lm: The LM that it was trained on, if you have loaded that.
+    """
+    return load_guide(name, device=device, precision=precision, trust_remote_code=trust_remote_code, lm=lm)
+
+
+def _export_in(text: str) -> str | None:
+    """What is left of DIR[:LABEL][:WEIGHT] without its label and weight, where that is an export here or on the Hub."""
+    if found := next(filter(is_export, (text.rsplit(":", cuts)[0] for cuts in range(3))), None):
+        return found
+    name = text.partition(":")[0]
+    try:
+        return name if not Path(name).exists() and manifest_of(name) else None
+    except UserError:
+        if name.startswith("runs/") or (not is_import_path(text) and name.count("/") != 1 and name not in topics()):
+            raise
+        return None
+
+
+def _sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
+    """The keyword that takes one of `guides`, and what to give it. Only a user's own stays under `guides`."""
+    first = choice[0] if isinstance(choice, tuple) else choice
+    first = os.fspath(first) if isinstance(first, os.PathLike) else first
+    export = _export_in(first) if isinstance(first, str) else None
+    if export or isinstance(first, Guide):
+        kind = class_of(manifest_of(export), export, a.trust_remote_code) if export else type(first)
+        if keyword := next((name for known, name in _KEYWORDS.items() if issubclass(kind, known)), None):
+            return keyword, choice
+    given, weight = with_weight((first, *choice[1:]) if isinstance(choice, tuple) else first)
+    if export:
+        given = load_guide(given, device=a.device, trust_remote_code=a.trust_remote_code)
+    elif isinstance(given, WordList) or (isinstance(given, str) and (Path(given).is_file() or given in topics())):
+        return "words", (given, weight)
+    elif (
+        isinstance(given, str) and is_import_path(given) and not Path(given.rpartition(":")[0], "config.json").exists()
+    ):
+        given = import_object(given)
+        given = given() if isinstance(given, type) else given
+    if isinstance(given, LogitsProcessor | LogitsProcessorList):
+        return "guides", (Processor(given), weight)
+    if has(given, *DECODING, *SCORING):
+        return "guides", (given, weight)
+    if isinstance(given, str) or callable(given):
+        return "scorer", (given, weight)
+    raise UserError(f"{name_of(given)} is no guide: it has none of the methods {', '.join(DECODING + SCORING)}.")
+
+
+def _sorted(a: Arguments) -> Arguments:
+    found = {name: [] if name == "guides" else list(a.listed(name)) for name in GUIDES}
+    for keyword, choice in (_sorted_one(choice, a) for choice in a.listed("guides")):
+        found[keyword].append(choice)
+    a = replace(a, **found)  # type: ignore[arg-type]
+    a.check(has_other_scorers=any(has(guide, *SCORING) for guide, _ in a.guides))
+    return a
+
+
+def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
+    seen = Counter(["energy", "attribute", "words", "coherence"])  # These names are the built-in guides'.
+    for given, weight in map(with_weight, choices):
+        scorer = text_scorer(given, **loading)
+        seen[scorer.name] += 1
+        yield Weighted(scorer, weight, f"{scorer.name} {seen[scorer.name]}" if seen[scorer.name] > 1 else None)
+
+
+@torch.inference_mode(False)
+@sharing_lms()
+def _generator(a: Arguments) -> Generator:
+    """`a` is sorted. What is quick to check comes first, and the LM last."""
+    loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
+    lent, precision = a.lm if isinstance(a.lm, FrozenLM) else None, held_in(a.precision)
+
+    def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
+        return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]
+
+    lists = list(map(weighted_list, a.words))
+    targets = [target_of(choice, **loading, precision=precision, lm=lent) for choice in a.attribute]
+    energies, residuals = loaded(a.energy, Energy, precision=precision, lm=lent), loaded(a.residual, ResidualLM)
+    plans = [replace(one, guide=Planner(one.guide, a)) for one in loaded(a.plan, Decoder, precision=precision)]
+    decoder = plans[0].guide.decoder if plans else None
+    scorers = [
+        *energies,
+        *(
+            Weighted(Coherence(x.guide, decoder and decoder.marks), -x.weight)
+            for x in loaded(a.coherence, Encoder, lm=lent)
+        ),
+        *_text_scorers(a.scorer, **loading),
+    ]
+    own = [Weighted(guide, weight) for guide, weight in a.guides]
+
+    lm = decoder.lm if decoder else a.lm
+    if lm is None:  # That of the guide that depends on it most
+        guides = [*(one.guide for one in residuals), *(one.attribute for one in targets)]
+        guides += [one.guide for one in (*own, *energies) if isinstance(one.guide, Guide)]
+        lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
+    lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
+    can_rank, writing = pool_size([*scorers, *own], a) > 1, running_as(lm, a.precision, a.compile)
+    options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
+    steering, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature, can_rank)
+    return Generator(writing, [*steering, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
+
+
+def generator(**arguments: Any) -> Generator:
+    """Guides and settings, loaded and checked once. The arguments are those of `stream`."""
+    return _generator(_sorted(Arguments(**arguments)))
+
+
+class _Entry(Protocol[P, R]):
+    def __call__(self, prompts: Prompts = "", *args: P.args, **arguments: P.kwargs) -> R: ...
+
+
+def _typed_by(_: Callable[P, Any]) -> Callable[[Callable[..., R]], _Entry[P, R]]:
+    """Tells type checkers that a function's keywords are the fields of a dataclass."""
+    return lambda function: function  # type: ignore[return-value]
+
+
+@_typed_by(Arguments)
+def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
+    """Yield each prompt's samples as they are finished. Every prompt is checked before the first is written.
+
+    A trained guide is a run folder, an export, a Hub id, or what `load` gave. Each keyword for guides takes one or a
+    list, and a weight is given as "NAME:WEIGHT" or as (guide, weight).
+
+    Args:
+        prompts: One text or many.
+        lm: A Hugging Face id, a folder, or what `load_lm` gave. By default the LM that a guide was trained on.
+        guides: Any guides: all that the keywords below take, "package.module:name", a `transformers.LogitsProcessor`,
+            or an object of your own. See `check_guide`.
+        plan: A decoder. It writes whole documents, and gives `PlannedSample`s.
+        attribute: "DIR:LABEL[:WEIGHT]" or (guide, label[, weight]). A negative weight steers away.
+        words: A file or a built-in topic.
+        residual: A residual LM, whose logits are added to the LM's.
+        energy: An energy. Candidates are resampled by exp(−E).
+        coherence: An encoder. Smoother candidates are preferred.
+        scorer: "MODEL[:LABEL]" for a Hugging Face classifier or reward model, or a function or object of your own.
+            See `check_scorer`.
+        pplm: PPLM's own settings, as a `Pplm`.
+        device: Where models that are given by name run. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with a model or an export run.
+        progress: Show progress on standard error.
+        samples, candidates, max_new_tokens, seed, strength, sentences and the rest: As the command's flags.
+    """
+    return generator(**arguments).write(prompts)
+
+
+@_typed_by(Arguments)
+def generate(prompts: Prompts = "", **arguments: Any) -> list[Sample]:
+    """Continue one prompt or many, and give each prompt's samples in turn. The arguments are those of `stream`."""
+    return list(stream(prompts, **arguments))
+
+
+def infill(texts: Prompts, **arguments: Any) -> list[Sample]:
+    """Write the sentence that `___` stands for in each text, with the decoder that `plan` names."""
+    if not (arguments.get("plan") or arguments.get("guides")):
+        raise UserError("infilling needs a decoder. Give plan=DIR.")
+    return generate(texts, **{**arguments, "infill": True})
+
+
+def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
+    """Write `samples` stories. Each gap continues the story so far, and is cut back to its last whole sentence.
+
+    The arguments are those of `stream`. The LM does not see the sentence that follows a gap.
+    """
+    fixed, a = given_sentences(sentences), _sorted(Arguments(**arguments))
+    if a.plan:
+        raise UserError("a skeleton takes no plan. To fill a gap with a decoder, use --infill.")
+    return write_stories(_generator(replace(a, samples=1)), fixed, a.samples)
+
+
+def check_scorer(guide: Any) -> None:
+    """Raise a UserError unless `guide` keeps the contract that resampling relies on.
+
+    It must give one number for each text, empty and non-ASCII ones too, and the same number whenever it is asked and
+    whichever other texts come with it.
+    """
+    check_text_scores(Weighted(text_scorer(guide)))
+
+
+def check_guide(guide: Any, lm: Name | FrozenLM | None = None, **arguments: Any) -> None:
+    """Raise a UserError unless `guide`, which is anything that `guides` takes, keeps the contract.
+
+    A row's distribution and a text's score must be the same when asked again and when alone, and its state must follow
+    rows that leave or repeat. A `Guide` must be the same once saved and loaded. `lm` is by default the guide's own, and
+    the other arguments are those of `stream`.
+    """
+    a = _sorted(Arguments(guides=[guide], lm=lm, **{"precision": "fp32", "max_new_tokens": 4, **arguments}))
+    if a.scorer or (a.guides and not isinstance(a.guides[0][0], Guide) and not has(a.guides[0][0], *DECODING, "weigh")):
+        return check_text_scores(Weighted(text_scorer((a.scorer or a.guides)[0][0])))  # It needs no LM.
+    check_in_use(_generator(replace(a, progress=False)))
+
+
+def score(
+    guide: Any,
+    texts: str | Iterable[str | Sequence[str]],
+    *,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    progress: bool = True,
+) -> list[Score]:
+    """Score each text, in order.
+
+    Args:
+        guide: A run folder, an export, what `load` gave, or an object of your own with `score`.
+        texts: One text or many. A text may also be a list of its sentences, which are then not split again.
+        device: Where a guide that is given by name runs. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with its models run.
+        progress: Show progress on standard error.
+    """
+    documents = [
+        Document(text) if isinstance(text, str) else Document(" ".join(text), None, {"sentences": list(text)})
+        for text in ([texts] if isinstance(texts, str) else texts)
+    ]
+    if isinstance(guide, str | os.PathLike):
+        guide = load(guide, device=device, trust_remote_code=trust_remote_code)
+    return list(scores_of(guide, documents, len(documents), progress))
+
+
+@sharing_lms()
+def evaluation(
+    guide: Any = None, *, words: Sequence[Any] = (), trust_remote_code: bool = False, **arguments: Any
+) -> Report | None:
+    """`evaluate`'s report, which is None on every rank but the first."""
+    if (guide is None) == (not words):
+        raise UserError("give either a guide's folder or --words.")
+    own = {field.name: arguments.pop(field.name) for field in fields(Request) if field.name in arguments}
+    request = Request(guide, **own, settings=arguments)
+    if request.device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        request = replace(request, device=f"cuda:{os.environ['LOCAL_RANK']}")
+    is_energy = guide is not None and manifest_of(guide).get("kind") == Energy.kind
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_energy:
+        raise UserError("only an energy's evaluation is spread over ranks. Start this one without torchrun.")
+    if guide is None:
+        return evaluate_steering(None, words, request)
+    if not isinstance(guide, Guide):
+        precision = held_in(arguments.get("precision", EnergyProtocol.precision)) if is_energy else None
+        lent = request.lm if isinstance(request.lm, FrozenLM) and is_energy else None
+        guide = load(guide, device=request.device, precision=precision, trust_remote_code=trust_remote_code, lm=lent)
+    return guide.evaluate(request)
+
+
+def _rows(found: Report | None, report: Name | None) -> list[dict[str, Any]]:
+    for warning in found.warnings if found else ():
+        notice(warning)
+    if found and report is not None:
+        found.write(local_path(report, "report"))
+    return found.rows if found else []
+
+
+def evaluate(
+    guide: Name | Guide | None = None, *, report: Name | None = None, **arguments: Any
+) -> list[dict[str, Any]]:
+    """Give the rows of every table, each with its `table`'s name.
+
+    Args:
+        guide: A head, an energy, an encoder or a decoder. Or give `words`, a list of word lists.
+        report: Where to write an HTML report.
+        compare: Other guides of the same kind for the same tables; beside an energy, LMs and residual LMs too.
+        source: The corpus, which `reading` says how to read. By default the guide's own, or for a head none.
+        targets: A head's "LABEL[:WEIGHT]" to steer to. By default both poles of a sentiment, or away from toxic.
+        fine_tuned: An LM for each target, fine-tuned on it.
+        prompts: For steering. By default the paper's prefixes.
+        lm: The LM to steer or resample. By default the guide's.
+        arguments: The command's other flags, such as samples, judge or candidates.
+    """
+    with quiet_repeats():
+        return _rows(evaluation(guide, **arguments), report)
+
+
+def _plain_beside(first: Generator, device: str | None) -> Generator:
+    """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
+    plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
+    lm = load_lm(plans[0].lm_name, device=device) if plans else first.lm.origin or first.lm
+    if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
+        lm = running_as(lm, usual_precision(lm.device))
+    common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat")
+    options = {name: getattr(first.options, name) for name in common}
+    return Generator(lm, [], Options(**options, max_new_tokens=first.resampler.new_tokens))
+
+
+@sharing_lms()
+def comparison(
+    prompts: Prompts, arms: Mapping[str, Mapping[str, Any]], *, strengths: Sequence[float] = (), **shared: Any
+) -> Report:
+    """`compare`'s report."""
+    texts, device = checked(prompts), shared.get("device")
+    judging = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
+    if not arms or not texts or PLAIN in arms:
+        raise UserError(f"give a prompt or more, and an arm or more to compare, under names other than {PLAIN!r}.")
+    for strength in strengths:
+        require_at_least(0, strength=strength)
+    generators: dict[tuple[str, float | None], Generator] = {}
+    for name, arm in arms.items():
+        a = _sorted(Arguments(**{**shared, **arm}))
+        for own in strengths if strengths and (a.words or a.attribute) and a.strength is None else [a.strength]:
+            generators[name, own] = _generator(_sorted(replace(a, strength=own)))
+    plain = _plain_beside(next(iter(generators.values())), device)
+    return compare_generators(texts, {(PLAIN, None): plain, **generators}, device, **judging)
+
+
+def compare(
+    prompts: Prompts, arms: Mapping[str, Mapping[str, Any]], *, report: Name | None = None, **arguments: Any
+) -> list[dict[str, Any]]:
+    """Give a row of control, fluency, diversity and speed for the plain LM and for each arm.
+
+    Args:
+        prompts: One text or many.
+        arms: Each arm's name, and its arguments for `generate`.
+        report: Where to write an HTML report.
+        arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
+            counts as on target; `fluency_lm`; and any arguments of `generate` that all arms share.
+    """
+    with quiet_repeats():
+        return _rows(comparison(prompts, arms, **arguments), report)

@@ -1,0 +1,70 @@
+"""The keywords of `generate`, and what can be checked of them with no model. This imports no torch."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from steerlet.errors import UserError
+from steerlet.generation.options import Options
+from steerlet.guides.pplm.settings import Pplm, SteeringOptions
+from steerlet.guides.time_control.settings import PlanOptions
+
+#: The keywords that name guides. Each takes one, or a list.
+GUIDES = ("guides", "plan", "attribute", "words", "residual", "energy", "coherence", "scorer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllOptions(PlanOptions, SteeringOptions, Options):
+    """How to generate."""
+
+    def __post_init__(self) -> None:
+        for kind in (Options, SteeringOptions, PlanOptions):
+            kind.__post_init__(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(AllOptions):
+    """`stream` documents them."""
+
+    lm: Any = None
+    guides: Any = None
+    plan: Any = None
+    attribute: Any = None
+    words: Any = None
+    residual: Any = None
+    energy: Any = None
+    coherence: Any = None
+    scorer: Any = None
+    pplm: Pplm | None = None
+    device: str | None = None
+    trust_remote_code: bool = False
+    progress: bool = True
+
+    def listed(self, name: str) -> list[Any]:
+        given = getattr(self, name)
+        return [] if given is None else given if type(given) is list else [given]
+
+    def check(self, has_other_scorers: bool = False) -> None:
+        """Refuse what contradicts, or what the guides would leave without effect. `guides` must have been sorted."""
+        pplm, given = self.pplm, {name for name in ("lm", *GUIDES) if self.listed(name)}
+        if not isinstance(pplm, Pplm | None):
+            raise UserError("pplm must be a Pplm, as in pplm=steerlet.Pplm(stepsize=0.03).")
+        has_settings, has_goals = pplm not in (None, Pplm()), bool(given & {"attribute", "words"})
+        if pplm and pplm.stepsize is not None and self.strength is not None:
+            raise UserError("pplm.stepsize turns the automatic strength off. Give it or strength, not both.")
+        if has_settings and self.method != "pplm":
+            raise UserError("weighted decoding has no use for the pplm settings. Leave them out.")
+        if not has_goals and (self.strength or has_settings or self.method != "pplm"):
+            raise UserError("there is nothing to steer toward. Give an attribute or words.")
+        can_choose = has_goals or has_other_scorers or given & {"energy", "scorer", "coherence"}
+        if (self.candidates or 1) > 1 and not can_choose:
+            raise UserError(
+                "candidates need an energy, an attribute, words, coherence or a scorer to choose by. "
+                "Or ask for more samples."
+            )
+        for field in fields(PlanOptions):
+            if "plan" not in given and getattr(self, field.name) != field.default:
+                raise UserError(
+                    f"{field.name} needs a decoder: --plan DIR. To train one: steerlet train --config bridge_decoder"
+                )
+        if "plan" in given and (given & {"lm", "residual"} or self.chat or len(self.listed("plan")) > 1):
+            raise UserError("a plan's own decoder writes the text, so it takes no lm, residual, chat or second plan.")

@@ -1,0 +1,49 @@
+"""What `evaluate` was asked for. A guide's `evaluate` takes it, and gives a `Report`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from steerlet.data.settings import ReadSettings
+from steerlet.errors import UserError
+from steerlet.evaluation.source import Source
+
+P = TypeVar("P")
+# What only some kinds of guide take, and each one's flag.
+_EXTRAS = {"compare": "compare", "targets": "target", "fine_tuned": "fine_tuned", "prompts": "prompts", "lm": "lm"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """`guide` is as it was given, and `settings` are for its protocol. `steerlet.evaluate` documents the rest."""
+
+    guide: Any = None
+    compare: Sequence[Any] = ()
+    targets: Sequence[str] = ()
+    fine_tuned: Sequence[Any] = ()
+    prompts: Sequence[str] | None = None
+    lm: Any = None
+    source: str | None = None
+    reading: ReadSettings | None = None
+    device: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def protocol(self, kind: type[P], *takes: str) -> P:
+        """The settings as that dataclass. What it lacks is refused, as are the extras that the guide does not take."""
+        known = {one.name for one in fields(kind)}  # type: ignore[arg-type]
+        unused = [flag for name, flag in _EXTRAS.items() if name not in takes and getattr(self, name)]
+        if strays := [*(self.settings.keys() - known), *unused]:
+            raise UserError(
+                f"{min(strays)} is no setting for this kind of guide. Its settings are: {', '.join(sorted(known))}."
+            )
+        return kind(**self.settings)
+
+    def corpus(self, guide: Any) -> Source:
+        return Source(self.source, self.reading, guide.manifest.get("training", {}) if guide else {})
+
+    def compared(self, guide: Any) -> dict[str, Any]:
+        """The loaded guide and then those to compare it with, by their names in the tables."""
+        given = enumerate([self.guide, *self.compare], 1)
+        names = [str(one) if isinstance(one, str | os.PathLike) else f"guide {number}" for number, one in given]
+        return dict(zip(names, [guide, *self.compare], strict=True))

@@ -1,0 +1,52 @@
+"""Model cards for exports."""
+
+from typing import Any
+
+
+def _metrics_table(results: dict[str, Any]) -> str:
+    splits = [split for split in ("validation", "test") if results.get(split)]
+    if not splits:
+        return "No held-out metrics were computed."
+    rows = [f"| | {' | '.join(splits)} |", "|---" * (len(splits) + 1) + "|"]
+    for name in results[splits[0]]:
+        rows.append(f"| {name} | {' | '.join(f'{results[split][name]:.4g}' for split in splits)} |")
+    return "\n".join(rows)
+
+
+def card(manifest: dict[str, Any], title: str, about: str, facts: dict[str, Any], uses: list[str]) -> str:
+    kind, training = manifest["kind"], manifest["training"]
+    facts = {"LM": f"`{manifest[kind]['lm']}`", "Data": f"`{training.get('data')}`", **facts}
+    if "best_step" in training:
+        facts["Weights from step"] = training["best_step"]
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    commands = "\n".join(f"steerlet {use}" for use in uses)
+    return f"""---
+library_name: {"transformers" if kind == "language_model" else "steerlet"}
+tags: [steerlet, {kind.replace("_", "-")}]
+---
+
+# {title}
+
+{about}
+
+| | |
+|---|---|
+{table}
+
+## Metrics
+
+{_metrics_table(training)}
+
+## Use
+
+```sh
+{commands}
+```
+"""
+
+
+SCORE_COMMAND = "score THIS_FOLDER texts.jsonl"
+
+
+def generating(flag: str) -> str:
+    return f'generate {flag} --prompt "Some text"'

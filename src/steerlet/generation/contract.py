@@ -1,0 +1,182 @@
+"""What a guide is: any object with one or more of the methods below. The loop asks only for those that it has.
+
+| Point                       | In short                                  | In full                                 |
+|-----------------------------|-------------------------------------------|-----------------------------------------|
+| What the LM is given        |                                           | `feed(batch, start)`                    |
+| The next-token distribution | `adjust(logits, tokens, hidden)`: logits  | `steer(batch, start)`                   |
+| A weight on a text          | `score(prompt, texts)`: a number for each | `weigh(tokens, prompts, continuations)` |
+
+`feed` and `steer` give a `DecodeState`, most often a `Wrapper` around `start(batch)`, whose `select` keeps a guide's
+own state with its rows. From the LM outward, the order is `steer`, `feed`, `adjust`. A logit or a score of −∞ rules
+that token or text out, whatever the guide's weight. A score of +∞ from `weigh` means that the text has none yet.
+
+A guide may also have a `name`, a `fingerprint` (any JSON value that changes when its effect does), `preferences`, and:
+
+- `attach(lm, options)`, to refuse an LM or move to its device;
+- `prompt(text, number)` and `finish(sample, prompt)`, to read prompts and give samples in a form of its own;
+- `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start.
+
+docs/guides.md says more. `export.Guide` adds saving, loading and evaluation.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerlet.errors import SteerletError, UserError
+from steerlet.generation.prompts import Prompt
+from steerlet.keys import Key
+from steerlet.lm.back_ends import DecodeState, Prefill
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.tokens import Ids, Tokens
+
+DECODING, SCORING = ("feed", "steer", "adjust"), ("score", "weigh")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Texts to be written together. Row `context · copies + copy` draws by `keys[context][copy]`.
+
+    Attributes:
+        contexts: The tokens that the LM is given, with BOS.
+        prompts: What each context was made from.
+        added: [contexts, longest, width], which is added to their embeddings.
+    """
+
+    lm: FrozenLM
+    contexts: list[Ids]
+    keys: Sequence[Sequence[Key]]
+    new_tokens: int
+    prompts: Sequence[Prompt] = ()
+    added: Tensor | None = None
+    _prefills: dict[FrozenLM, Prefill] = field(default_factory=dict)
+
+    @property
+    def copies(self) -> int:
+        return len(self.keys[0])
+
+    @property
+    def rows(self) -> int:
+        return len(self.contexts) * self.copies
+
+    def with_keys(self, keys: Sequence[Sequence[Key]]) -> "Batch":
+        """More rows for the same contexts, which are not read again."""
+        return Batch(self.lm, self.contexts, keys, self.new_tokens, self.prompts, self.added, self._prefills)
+
+    def prefill(self, lm: FrozenLM | None = None) -> Prefill:
+        """The contexts as the batch's LM, or another with the same tokenizer, has read them."""
+        lm = lm or self.lm
+        if lm not in self._prefills:
+            self._prefills[lm] = lm.prefill(self.contexts, self.added if lm is self.lm else None)
+        return self._prefills[lm]
+
+
+Start = Callable[[Batch], DecodeState]
+
+
+def unguided(batch: Batch) -> DecodeState:
+    return batch.prefill().branch(batch.copies, batch.new_tokens)
+
+
+class Wrapper:
+    """A `DecodeState` that leaves all to the one inside. A guide's own overrides what it changes."""
+
+    def __init__(self, inner: DecodeState) -> None:
+        self.inner = inner
+
+    def logits(self) -> Tensor:
+        return self.inner.logits()
+
+    def hidden(self) -> Tensor:
+        return self.inner.hidden()
+
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.inner.step(tokens, added)
+
+    def select(self, rows: Tensor) -> None:
+        self.inner.select(rows)
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """What a guide asks of a call, where the caller has not said.
+
+    Attributes:
+        candidates: The pool behind each output.
+        draws: Its scores are log-weights to draw by, and not only a ranking.
+        min_dist: Candidates with a lower mean Dist-1/2/3 come last.
+        new_tokens: A sample's length.
+        separator: Text that is to follow each prompt.
+        lookahead: Positions that it reads past a sample's end.
+        row_tokens: Rows that are longer than this get smaller batches, as each has a cache of its own.
+        context_tokens: The most that the LM holds of a row at once.
+        is_random: Its rows differ even under greedy decoding.
+    """
+
+    candidates: int = 1
+    draws: bool = False
+    min_dist: float = 0.0
+    new_tokens: int | None = None
+    separator: str = ""
+    lookahead: int = 0
+    row_tokens: float = math.inf
+    context_tokens: float = math.inf
+    is_random: bool = False
+
+
+AS_AN_ENERGY = Preferences(candidates=32, draws=True)
+
+
+def has(guide: Any, *methods: str) -> bool:
+    return any(callable(getattr(guide, name, None)) for name in methods)
+
+
+def name_of(guide: Any) -> str:
+    return str(getattr(guide, "name", None) or getattr(guide, "__name__", type(guide).__name__))
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A guide in a call. The weight multiplies its scores, and its change to the logits under `adjust`."""
+
+    guide: Any
+    weight: float = 1.0
+    label: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Its key among a sample's scores."""
+        return self.label or name_of(self.guide)
+
+    @property
+    def preferences(self) -> Preferences:
+        return getattr(self.guide, "preferences", AS_AN_ENERGY if has(self.guide, *SCORING) else Preferences())
+
+    def text_scores(self, prompt: str, texts: list[str]) -> list[float]:
+        given = self.guide.score(prompt, texts)
+        try:
+            scores = [float(value) for value in given]
+        except (TypeError, ValueError):
+            raise UserError(f"the scorer {self.name} must give a number for each text, not {given!r:.80}.") from None
+        if len(scores) != len(texts):
+            raise UserError(f"the scorer {self.name} gave {len(scores)} scores for {len(texts)} texts.")
+        if not all(value < math.inf for value in scores):
+            raise UserError(f"the scorer {self.name} gave NaN or +inf. Give a number, or -inf to rule a text out.")
+        return scores
+
+    def scores(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """[prompts, continuations], in fp64 on the CPU. Prompts have no BOS; a text that ended holds its EOS."""
+        if not has(self.guide, "weigh"):
+            rows = [
+                self.text_scores(tokens.decode(prompt), [tokens.decode(ids, prompt) for ids in group])
+                for prompt, group in zip(prompts, continuations, strict=True)
+            ]
+            return torch.tensor(rows, dtype=torch.float64)
+        scores = self.guide.weigh(tokens, prompts, continuations).double().cpu()
+        if scores.isnan().any():
+            raise SteerletError(f"the {self.name} gave a score that is not a number, so its weights are broken.")
+        return scores

@@ -1,0 +1,109 @@
+"""The export folder that every kind of guide shares: steerlet.json, weights.safetensors and a model card."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from steerlet.errors import UserError, first_line
+from steerlet.storage import MANIFEST, replacing, write_json, write_text
+
+FORMAT_VERSION = 1
+WEIGHTS = "weights.safetensors"
+
+
+def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
+    with replacing(path) as partial:
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # What the user's umask allows. safetensors would leave it to the owner alone.
+        save_file({key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}, partial)
+        partial.chmod(mode)
+
+
+def write_export(
+    folder: Path, manifest: dict[str, Any], weights: dict[str, Tensor], card: str, parts: dict[str, list[Any]]
+) -> None:
+    """`parts` names subfolders, each with the configs and tokenizers to save in it. They never change within a run.
+
+    The manifest is written last, so a folder that has one is whole.
+    """
+    for name, members in parts.items():
+        if (folder / MANIFEST).exists() and (folder / name).exists():
+            continue
+        if name == ".":
+            for member in members:
+                member.save_pretrained(folder)
+        else:
+            shutil.rmtree(folder / name, ignore_errors=True)
+            with replacing(folder / name) as partial:
+                for member in members:
+                    member.save_pretrained(partial)
+    save_weights(folder / WEIGHTS, weights)
+    write_text(folder / "README.md", card)
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+
+
+def write_lm_export(folder: Path, model: Any, tokenizer: Any, manifest: dict[str, Any], card: str) -> None:
+    """The export of a trained causal LM, which is also a folder that `transformers` loads."""
+    # The config's own save_pretrained would drop the name of the weights.
+    config = {**json.loads(model.config.to_json_string()), "transformers_weights": WEIGHTS}
+    write_json(folder / "config.json", config)
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
+    weights = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+    write_export(folder, manifest, weights, card, {".": [model.generation_config, tokenizer]})
+
+
+def find_export(name: str | os.PathLike[str]) -> Path:
+    """The export that `name` means: an export folder, a run folder, or a Hub id."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _download(str(name))
+    for folder in (path, path / "export"):
+        if (folder / MANIFEST).is_file():
+            return folder
+    if (path / "config.yaml").exists():
+        raise UserError(f"the run {name} has no export yet: one is written at its first validation. Let it train on.")
+    raise UserError(f"{name} has no {MANIFEST}. Give a run folder or its export folder.")
+
+
+def _download(name: str) -> Path:
+    problem = f"{name} does not exist. Give a run folder, its export folder, or a Hub id"
+    if name.count("/") != 1 or Path(name).parent.exists() or name.startswith("runs/"):
+        raise UserError(f"{problem}.")
+    try:
+        huggingface_hub.hf_hub_download(name, MANIFEST)  # Not gigabytes of some other model.
+        return Path(huggingface_hub.snapshot_download(name))
+    except Exception as error:  # The Hub client has many kinds, and they differ between versions.
+        raise UserError(f"{problem}. The Hub said: {first_line(error)}") from error
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        is_newer = manifest["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(folder / MANIFEST, error) from error
+    if is_newer:
+        raise UserError(f"{folder} has format {manifest['format_version']}, from a newer steerlet. Upgrade steerlet.")
+    return manifest
+
+
+def load_weights(folder: Path, network: nn.Module, name: str = WEIGHTS) -> None:
+    try:
+        network.load_state_dict(load_file(folder / name))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise damaged(folder / name, error) from error
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"{path} is missing or damaged ({first_line(error)}). Copy the export again, "
+        "or delete it and repeat the training command, which writes it anew from the checkpoint."
+    )

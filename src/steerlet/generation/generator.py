@@ -1,0 +1,144 @@
+"""An LM, its guides and the options of a call, from prompts to samples."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, replace
+from typing import Any
+
+import torch
+
+from steerlet import console
+from steerlet.errors import UserError
+from steerlet.generation.chain import chained
+from steerlet.generation.contract import DECODING, SCORING, Weighted, has
+from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
+from steerlet.generation.prompts import Prompt, checked, in_chat
+from steerlet.generation.resampling import Candidate, Resampler
+from steerlet.lm.frozen import FrozenLM
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One output.
+
+    Attributes:
+        prompt: The text that was given.
+        text: The continuation, or what fills the prompt's blank.
+        token_ids: Its tokens, without the EOS that may have ended it.
+        scores: A score from each guide that scored it. Higher is better, but for coherence: an energy's is −E, and an
+            attribute's is a log-likelihood.
+        ended: Whether the LM ended the text before the length limit did.
+        ruled_out: Whether guides ruled out this text and every other candidate for it.
+    """
+
+    prompt: str
+    text: str
+    token_ids: list[int]
+    scores: dict[str, float]
+    ended: bool
+    _: KW_ONLY
+    ruled_out: InitVar[bool] = False  # No field: other samples have the attributes that `--json` prints, no more.
+
+    def __post_init__(self, ruled_out: bool) -> None:
+        if ruled_out:
+            object.__setattr__(self, "ruled_out", True)
+
+
+def _named_apart(guides: Sequence[Weighted]) -> list[Weighted]:
+    seen, found = Counter[str](), []
+    for one in guides:
+        seen[one.name] += 1
+        found.append(replace(one, label=f"{one.name} {seen[one.name]}") if seen[one.name] > 1 else one)
+    return found
+
+
+def pool_size(guides: Sequence[Weighted], options: Options) -> int:
+    return options.candidates or max((one.preferences.candidates for one in guides), default=1)
+
+
+class Generator:
+    """Everything is checked once, here. Where guides prefer different lengths or prompts, the first one decides."""
+
+    def __init__(self, lm: FrozenLM, guides: Sequence[Weighted], options: Options, progress: bool = True) -> None:
+        self.lm, self.guides, self.options, self.progress = lm, _named_apart(guides), options, progress
+        self.preferences = wishes = [one.preferences for one in guides]
+        self.tell = console.Once()
+        o, candidates = options, pool_size(guides, options)
+        if o.resample != "whole" and candidates == 1:
+            raise UserError(f"resample {o.resample} chooses among candidates. Give an energy, or more candidates.")
+        for guide in self._having("attach"):
+            guide.attach(lm, options)
+        if o.greedy and candidates > 1 and not any(wish.is_random for wish in wishes):
+            console.notice("Greedy candidates are all the same, so there is nothing to choose from.")
+            candidates = 1
+        self.resampler = Resampler(
+            lm=lm,
+            scorers=[one for one in self.guides if has(one.guide, *SCORING)],
+            sampling=o.sampling(),
+            new_tokens=o.max_new_tokens or self._first("new_tokens") or DEFAULT_NEW_TOKENS,
+            samples=o.samples,
+            candidates=candidates,
+            batch_size=o.batch_size or (64 if lm.device.type == "cpu" else 512),
+            seed=o.seed,
+            start=chained(self.guides),
+            takes_best=o.pick == "best" if o.pick else not any(wish.draws for wish in wishes),
+            min_dist=max((wish.min_dist for wish in wishes), default=0.0),
+            method=o.resample,
+            block_tokens=o.block_tokens,
+        )
+
+    def _having(self, *methods: str) -> list[Any]:
+        return [one.guide for one in self.guides if has(one.guide, *methods)]
+
+    def _first(self, preference: str) -> Any:
+        return next(filter(None, (getattr(wish, preference) for wish in self.preferences)), None)
+
+    @property
+    def only_steers(self) -> bool:
+        """Whether guides change the next-token distribution, and leave what the LM is given alone."""
+        return bool(self._having(*DECODING)) and not self._having("feed")
+
+    def fingerprints(self) -> dict[str, Any]:
+        """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""
+        return {
+            "lm": self.lm.fingerprint,
+            "guides": {x.name: getattr(x.guide, "fingerprint", None) for x in self.guides},
+        }
+
+    def prompts(self, given: str | Iterable[str], first_row: int = 0) -> list[Prompt]:
+        texts, tokens = checked(given), self.lm.tokens
+        for guide in self._having("prompt"):
+            return [guide.prompt(text, number) for number, text in enumerate(texts, first_row + 1)]
+        plain = tokens.encode([text + (self._first("separator") or "") for text in texts])
+        encoded = in_chat(tokens, texts) if self.options.chat else plain
+        room = self.resampler.new_tokens + max((wish.lookahead for wish in self.preferences), default=0)
+        for number, ids in enumerate(encoded, first_row + 1):
+            self.lm.check_room(
+                len(tokens.context(ids)), room, f"prompt {number}", "Shorten it, or lower max_new_tokens."
+            )
+        return [Prompt(text, ids, as_asked=own) for text, ids, own in zip(texts, encoded, plain, strict=True)]
+
+    def write(self, prompts: str | Iterable[str], first_row: int = 0) -> Iterator[Sample]:
+        return self.follow(self.prompts(prompts), first_row)
+
+    @torch.inference_mode(False)  # A caller's would leave a guide with no gradients.
+    def follow(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
+        resampler = replace(self.resampler, first_row=first_row)
+        longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
+        length = min([longest, *(wish.context_tokens for wish in self.preferences)])
+        allowance = min([length, *(wish.row_tokens for wish in self.preferences)])
+        if not self.options.batch_size:
+            resampler = replace(resampler, batch_size=max(int(resampler.batch_size * allowance // length), 1))
+        total = len(prompts) * resampler.samples * resampler.candidates
+        with console.progress("Generating", total, show=self.progress) as advance:
+            for prompt, winners in zip(prompts, resampler.run(prompts, advance), strict=True):
+                yield from (self._sample(prompt, winner) for winner in winners)
+
+    def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
+        if winner.is_ruled_out:
+            self.tell("Every candidate for a sample was ruled out, so it is marked ruled_out. Try more --candidates.")
+        text = self.lm.tokens.decode(winner.ids, prompt.ids)
+        sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
+        for guide in self._having("finish"):
+            sample = guide.finish(sample, prompt)
+        return sample

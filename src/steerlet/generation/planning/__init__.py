@@ -1,1 +1,0 @@
-"""Guides that change what the LM is given at each position: Time Control's plans."""

@@ -1,0 +1,181 @@
+"""Guides that save themselves as exports, and are found again from an export's kind."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar, Self, TypeVar
+
+from torch import nn
+
+from steerlet.errors import UserError
+from steerlet.generation import export
+from steerlet.generation.cards import card, generating
+from steerlet.generation.options import Options
+from steerlet.imports import import_object, path_of
+from steerlet.lm.devices import pick_device
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
+from steerlet.lm.names import pinned
+from steerlet.lm.pretrained import weights_fingerprint
+
+G = TypeVar("G", bound="Guide")
+_KINDS: dict[str, type["Guide"]] = {}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a guide is, as steerlet.json holds it: the LM that it was trained on, and whatever a subclass adds."""
+
+    lm: str
+    fingerprint: dict[str, str]
+
+
+def lm_name(spec: Any, manifest: Mapping[str, Any]) -> str:
+    """The LM that a guide was trained on, at the Hub commit of that time."""
+    return pinned(spec.lm, manifest.get("training", {}).get("commits", {}))
+
+
+def trained_on(spec: Any, manifest: Mapping[str, Any], lm: FrozenLM | None = None, **loading: Any) -> FrozenLM:
+    """The LM whose states a guide reads. It is loaded unless `lm` is that one."""
+    if lm is None or lm.fingerprint != spec.fingerprint:
+        lm = load_lm(lm_name(spec, manifest), **loading)
+    if lm.fingerprint != spec.fingerprint:
+        raise UserError(
+            f"this guide reads the states of {spec.lm} as it was in training ({spec.fingerprint}), but that name now "
+            f"holds another model ({lm.fingerprint}). Put the first one back, give it as lm, or train a new guide."
+        )
+    return lm
+
+
+class Guide:
+    """A trained guide. A subclass names its `kind`, builds its network from its spec, and has methods of the contract.
+
+    Attributes:
+        kind: Its name in exports. Defining the class makes it known.
+        spec_type: The dataclass of its `spec`.
+        title: What messages call it.
+        flag: The flag of `generate` that takes it.
+        manifest: The steerlet.json that it was loaded from, if it was.
+    """
+
+    kind: ClassVar[str]
+    spec_type: ClassVar[type] = Spec
+    title: ClassVar[str] = "a guide"
+    flag: ClassVar[str] = "--guide"
+    manifest: Mapping[str, Any] = MappingProxyType({})
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    def __init__(self, network: Any, spec: Any) -> None:
+        self.network, self.spec = network, spec
+
+    @classmethod
+    def build(cls, spec: Any) -> nn.Module:
+        """The network, with any weights."""
+        raise NotImplementedError(f"{cls.__name__} needs build(spec), which gives its network.")
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @property
+    def fingerprint(self) -> Any:
+        return weights_fingerprint(self.network.parameters())
+
+    @property
+    def lm_name(self) -> str:
+        return lm_name(self.spec, self.manifest)
+
+    def attach(self, lm: FrozenLM, options: Options) -> None:
+        if lm.fingerprint != self.spec.fingerprint:
+            raise UserError(f"the guide {self.name} was trained on {self.spec.lm}, and {lm.name} is another model.")
+        self.network.to(lm.device)
+
+    def serves_as(self, kind: type[G]) -> G | None:
+        return self if isinstance(self, kind) else None
+
+    def evaluate(self, request: Any) -> Any:
+        """The `Report` of its experiments, for an `evaluation.request.Request`."""
+        raise UserError(f"the guide {self.name} has no experiments of its own. Try it with `steerlet compare`.")
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        about = (type(self).__doc__ or "").strip().partition("\n")[0]
+        return card(manifest, f"A steerlet guide: {self.kind}", about, {}, [generating("--guide THIS_FOLDER")])
+
+    def describe(self, training: dict[str, Any]) -> dict[str, Any]:
+        """Its manifest. `training` says what it learned from, and how well."""
+        own = {} if type(self).__module__.startswith("steerlet.") else {"class_path": path_of(_KINDS[self.kind])}
+        return {"kind": self.kind, self.kind: asdict(self.spec), "training": training, **own}
+
+    def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
+        manifest = self.describe(training or {})
+        export.write_export(Path(folder), manifest, self.network.state_dict(), self.card(manifest), {})
+
+    @classmethod
+    def read_spec(cls, folder: Path, manifest: dict[str, Any]) -> Any:
+        try:
+            return cls.spec_type(**manifest[cls.kind])
+        except (KeyError, TypeError) as error:
+            raise export.damaged(folder / export.MANIFEST, error) from error
+
+    @classmethod
+    def read_network(cls, folder: Path, spec: Any) -> Any:
+        try:
+            network = cls.build(spec)
+        except (TypeError, RuntimeError) as error:
+            raise export.damaged(folder / export.MANIFEST, error) from error
+        export.load_weights(folder, network)
+        return network.eval().requires_grad_(False)
+
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
+        """`loading` holds the keywords of `steerlet.load`."""
+        spec = cls.read_spec(folder, manifest)
+        return cls(cls.read_network(folder, spec).to(pick_device(loading.get("device"))), spec)
+
+
+def class_of(manifest: Mapping[str, Any], name: object, trust_remote_code: bool = False) -> type[Guide]:
+    """An export may come from anyone, so the class that it names is imported only on trust."""
+    kind, path = str(manifest.get("kind")), manifest.get("class_path")
+    if kind == "language_model":
+        raise UserError(f"{name} is a language model, not a guide. Give it with --lm.")
+    if kind not in _KINDS:
+        for plug_in in entry_points(group="steerlet.guides", name=kind):
+            plug_in.load()
+    if kind not in _KINDS and path and trust_remote_code:
+        import_object(str(path))
+    if kind not in _KINDS:
+        fix = f"Import {path} first, or add --trust_remote_code to let it be imported" if path else "Upgrade it"
+        raise UserError(f"{name} holds a guide of kind {kind!r}; this steerlet knows {', '.join(_KINDS)}. {fix}.")
+    return _KINDS[kind]
+
+
+def load_guide(name: str | os.PathLike[str], trust_remote_code: bool = False, **loading: Any) -> Guide:
+    folder = export.find_export(name)
+    manifest = export.read_manifest(folder)
+    kind = class_of(manifest, name, trust_remote_code)
+    guide = kind.load(folder, manifest, trust_remote_code=trust_remote_code, **loading)
+    guide.manifest = manifest
+    return guide
+
+
+def manifest_of(given: Any) -> Mapping[str, Any]:
+    if isinstance(given, Guide):
+        return {"kind": given.kind, **given.manifest}
+    return export.read_manifest(export.find_export(given))
+
+
+def load_as(given: Any, kind: type[G], **loading: Any) -> G:
+    """A guide of one kind, from its name or already loaded."""
+    guide = given if isinstance(given, Guide) else load_guide(given, **loading)
+    if (found := guide.serves_as(kind)) is None:
+        raise UserError(
+            f"{'this guide' if guide is given else given} is {guide.title}, not {kind.title}. `generate` takes it with "
+            f"{guide.flag}. To train {kind.title}: steerlet train --config {kind.kind}"
+        )
+    return found

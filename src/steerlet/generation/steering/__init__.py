@@ -1,1 +1,0 @@
-"""Guides that change the next-token distribution: PPLM, and weighted decoding."""

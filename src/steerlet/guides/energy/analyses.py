@@ -1,0 +1,175 @@
+"""What resampling does to text: the energy paper's analyses, on the first few held-out windows.
+
+Where a figure is of resampled text, each candidate counts by its chance of being drawn, which is exact and less noisy
+than drawing.
+"""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from steerlet.console import counted
+from steerlet.evaluation import plots
+from steerlet.evaluation.intervals import with_intervals
+from steerlet.evaluation.report import Passage, Plot, Table, Texts
+from steerlet.generation.contract import Weighted
+from steerlet.generation.diversity import dist
+from steerlet.generation.options import Options
+from steerlet.generation.prompts import Prompt
+from steerlet.generation.resampling import Resampler
+from steerlet.guides.energy.pools import Pools, Window, cached, token_log_probs
+from steerlet.lm.tokens import Ids
+
+_TOP_K = Options().sampling()
+_PHRASES = 12
+_SHOWN = 4
+_OUTPUTS = 4
+
+
+def _grams(ids: Ids, n: int) -> list[tuple[int, ...]]:
+    return [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
+
+
+def repeated(prefix: Ids, ids: Ids, n: int = 4) -> int:
+    """How many of a continuation's tokens end an n-gram that came before, in it or in its prefix."""
+    whole, before = _grams(prefix + ids, n), _grams(prefix, n)
+    return len(whole) - len(before) - (len(set(whole)) - len(set(before)))
+
+
+def _weighted_texts(pools: Pools, window: Window, count: int) -> dict[str, list[tuple[Ids, float]]]:
+    texts, scores = pools.pool(window, count, _TOP_K)
+    return {
+        "Human": [(window.real, 1.0)],
+        "Base LM": [(ids, 1 / count) for ids in texts],
+        "Resampled": list(zip(texts, scores[1:].softmax(0).tolist(), strict=True)),
+        "Best of n": [(texts[int(scores[1:].argmax())], 1.0)],
+    }
+
+
+def repetition(pools: Pools, windows: list[Window], count: int) -> list[Table]:
+    found = [_weighted_texts(pools, window, count) for window in windows]
+
+    def counts(window: Window, texts: list[tuple[Ids, float]]) -> Any:
+        rows = [[1, len(ids), repeated(window.prefix, ids), *(dist(ids, n) for n in (1, 2, 3, 4))] for ids, _ in texts]
+        return np.array([weight for _, weight in texts]) @ np.array(rows)
+
+    def measures(sums: Any) -> dict[str, Any]:
+        return {"repeated_4grams": sums[2] / sums[1], **{f"unique_{n}": sums[2 + n] / sums[0] for n in (1, 2, 3, 4)}}
+
+    rows = []
+    for name in found[0]:
+        own = ((window.document, counts(window, texts[name])) for window, texts in zip(windows, found, strict=True))
+        rows.append({"text": name, **with_intervals(own, measures)})
+    human, base = (row["repeated_4grams"] for row in rows[:2])
+    for row in rows[2:] if base > human else ():
+        row["gap_closed"] = (base - row["repeated_4grams"]) / (base - human)
+    formats = {
+        "text": "",
+        "repeated_4grams": ".1%",
+        "gap_closed": ".0%",
+        **{f"unique_{n}": ".0%" for n in (1, 2, 3, 4)},
+    }
+    note = (
+        f"Samples use top-k {_TOP_K.top_k}, on {counted(len(windows), 'prefixes')}. A 4-gram is repeated if it came "
+        "before, in the continuation or its prefix. Unique n-grams are counted within each continuation."
+    )
+
+    rates = {name: Counter[tuple[int, ...]]() for name in found[0]}
+    for texts in found:
+        for name, weighted in texts.items():
+            for ids, weight in weighted:
+                rates[name].update(dict.fromkeys(_grams(ids, 3), weight / len(windows)))
+    phrases = [
+        {"phrase": repr(pools.lm.tokens.decode(list(gram)))}
+        | {
+            column: rates[name][gram]
+            for column, name in (("base", "Base LM"), ("human", "Human"), ("resampled", "Resampled"))
+        }
+        for gram, _ in (rates["Base LM"] - rates["Human"]).most_common(_PHRASES)
+    ]
+    shares = {"phrase": "", "base": ".1%", "human": ".1%", "resampled": ".1%"}
+    about = (
+        "The share of continuations that hold each. The energy suppresses those whose last column is below the first."
+    )
+    return [
+        Table("Repetition", rows, formats, note),
+        Table("Phrases that the LM overuses", phrases, shares, about, True),
+    ]
+
+
+def likelihoods(pools: Pools, windows: list[Window], count: int) -> list[Plot | Texts]:
+    real, sampled, weights, groups = list[float](), list[float](), list[float](), []
+    for window in windows:
+        texts, scores = pools.pool(window, count)
+
+        def means(window: Window = window, texts: list[Ids] = texts) -> list[float]:
+            return [float(row.mean()) for row in token_log_probs(pools.lm, window.prefix, [window.real, *texts])]
+
+        first, *rest = cached([pools.lm_key, "likelihoods", window.prefix, window.real, texts], means)
+        real, sampled, weights = [*real, first], sampled + rest, weights + scores[1:].softmax(0).tolist()
+        decode, every = pools.lm.tokens.decode, [window.real, *texts]
+        shown = {"Real": 0, "Best": 1 + int(scores[1:].argmax()), "Worst": 1 + int(scores[1:].argmin())}
+        prompt = decode(window.prefix[-16:])
+        groups.append(
+            [
+                Passage(f"{k}, s = {scores[i]:.1f}", prompt, [(decode(every[i], window.prefix), 0)])
+                for k, i in shown.items()
+            ]
+        )
+    spread = {"Real": (real, None), "Base LM": (sampled, None), "Joint": (sampled, weights)}
+    figure = plots.histograms(spread, "Log-likelihood for each token, under the base LM")
+    return [
+        Plot("Log-likelihoods", figure, f"Continuations of {counted(len(windows), 'prefixes')}, with no top-k."),
+        Texts("Best and worst candidates", groups[:_SHOWN], "By the energy, with no top-k."),
+    ]
+
+
+def positions(pools: Pools, windows: list[Window], count: int) -> list[Table | Plot]:
+    base = [token_log_probs(pools.lm, window.prefix, [window.real])[0] for window in windows]
+    joint = [row + pools.token_gains(window, count) for row, window in zip(base, windows, strict=True)]
+
+    def curve(rows: list[torch.Tensor]) -> tuple[list[float], list[float]]:
+        padded = torch.nn.utils.rnn.pad_sequence(rows, True, torch.nan)
+        return list(range(1, padded.shape[1] + 1)), (-padded.nanmean(0)).exp().tolist()
+
+    prefixes = counted(len(windows), "prefixes")
+    note = f"From {count} completions at each position of {prefixes}. The estimate flatters the joint model."
+    figure = plots.lines({"Base LM": curve(base), "Joint": curve(joint)}, "Position", "Perplexity")
+    figure.axes[0].set_yscale("log")
+    tokens = [
+        {"token": repr(pools.lm.tokens.tokenizer.decode([token])), "base": p, "joint": q}
+        for token, p, q in zip(windows[0].real, base[0].exp().tolist(), joint[0].exp().tolist(), strict=True)
+    ]
+    formats = {"token": "", "base": ".3g", "joint": ".3g"}
+    about = "The first real continuation. A noisy estimate can pass 1."
+    return [
+        Plot("Perplexity by position", figure, note),
+        Table("Per-token probabilities", tokens, formats, about, True),
+    ]
+
+
+def diversity(pools: Pools, windows: list[Window], count: int, block: int) -> Table:
+    size = pools.energy.spec.continuation_tokens
+    plain = Resampler(pools.lm, [], _TOP_K, size, _OUTPUTS, 1, 64, pools.seed, block_tokens=block)
+    whole = replace(plain, scorers=[Weighted(pools.energy)], candidates=count)
+    samplers = {"Base LM": plain, "Whole": whole}
+    samplers.update({"Blocks": replace(whole, method="blocks"), "SMC": replace(whole, method="smc")})
+    rows = []
+    for name, sampler in samplers.items():
+        counts = []
+        for window in windows:
+
+            def write(sampler: Resampler = sampler, window: Window = window) -> list[Ids]:
+                return [winner.ids for winner in next(sampler.run([Prompt("", window.prefix)]))]
+
+            texts = cached([pools.lm_key, pools.energy_key, name, count, block, asdict(_TOP_K), window.prefix], write)
+            grams = [gram for ids in texts for gram in _grams(ids, 2)]
+            counts.append((window.document, [len(set(grams)), max(len(grams), 1)]))
+        rows.append({"sampler": name, **with_intervals(counts, lambda sums: {"distinct_2grams": sums[0] / sums[1]})})
+    note = (
+        f"Over {_OUTPUTS} outputs together, for each of {counted(len(windows), 'prefixes')}, with top-k {_TOP_K.top_k}."
+    )
+    return Table("Diversity", rows, {"sampler": "", "distinct_2grams": ".1%"}, note)

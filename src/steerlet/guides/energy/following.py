@@ -1,0 +1,60 @@
+"""An energy's score of texts that are still being written. It equals `Energy.weigh`, and reads nothing twice that it
+need not: finished windows are kept as numbers, and a causal energy of prefixes keeps its cache.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerlet.guides.energy.networks import CausalEnergy
+from steerlet.lm.stock_cache import CachedRows
+from steerlet.lm.tokens import Ids
+
+
+class Follower:
+    def __init__(self, energy: Any, prompt: Ids, rows: int) -> None:
+        self.energy, self.prompt, self.size = energy, prompt, energy.spec.continuation_tokens
+        self.is_incremental = isinstance(energy.network, CausalEnergy) and energy.spec.every_prefix
+        self.settled = torch.zeros(rows, dtype=torch.float64)
+        self.done = 0  # The tokens that `settled` covers
+        self.cache: CachedRows | None = None
+
+    def select(self, rows: Tensor) -> None:
+        self.settled = self.settled[rows]
+        if self.cache:
+            self.cache.select(rows.to(self.cache.model.device))
+
+    def read(self, texts: list[Ids]) -> Tensor:
+        """Each text goes on from the one given last time. Those that have not ended are equally long."""
+        length = max(map(len, texts))
+        while self.done < length:
+            end = min(self.done - self.done % self.size + self.size, length)
+            scores = self._tokens(texts, end) if self.is_incremental else self._window(texts)
+            if end % self.size and not self.is_incremental:
+                return self.settled + scores
+            self.settled, self.done = self.settled + scores, end
+        return self.settled
+
+    def _window(self, texts: list[Ids]) -> Tensor:
+        if not self.done:
+            return self.energy.weigh(self.energy.tokens, [self.prompt], [[ids[: self.size] for ids in texts]])[0]
+        scores, going = torch.zeros_like(self.settled), [row for row, ids in enumerate(texts) if len(ids) > self.done]
+        scores[going] = self.energy.later_windows([(self.prompt, texts[row], self.done) for row in going])
+        return scores
+
+    def _tokens(self, texts: list[Ids], end: int) -> Tensor:
+        network, count = self.energy.network, end - self.done
+        padded = [ids[:end] + [0] * (end - len(ids)) for ids in texts]
+        given = [ids[self.done :] for ids in padded]
+        if self.done % self.size == 0:
+            befores = [(self.prompt + ids[: self.done])[-self.energy.spec.prefix_tokens :] for ids in padded]
+            given = [
+                network.tokens.context(network.seen(before)) + ids for before, ids in zip(befores, given, strict=True)
+            ]
+            self.cache = CachedRows(network.backbone)
+        assert self.cache
+        with torch.no_grad():
+            states = self.cache.states(torch.tensor(given, device=network.backbone.device))
+            per_token = network.per_token(states[:, -count:]).double().cpu()
+        return (per_token * (torch.arange(self.done, end) < torch.tensor(list(map(len, texts)))[:, None])).sum(1)

@@ -1,0 +1,195 @@
+"""A residual energy as a guide: P_joint(y | c) ∝ P(y | c) · exp s(c, y), with s = −E."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModel
+from transformers.initialization import no_init_weights
+
+from steerlet.console import notice
+from steerlet.data.documents import Document
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.generation import export
+from steerlet.generation.cards import SCORE_COMMAND, card, generating
+from steerlet.generation.contract import AS_AN_ENERGY
+from steerlet.generation.options import Options
+from steerlet.generation.saved import Guide, trained_on
+from steerlet.generation.score import EMPTY, Score
+from steerlet.guides.energy.following import Follower
+from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
+from steerlet.guides.energy.windows import prompt_and_response
+from steerlet.lm.devices import pick_device
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.pretrained import BUILDING, pretrained
+from steerlet.lm.tokens import Ids, Tokens
+
+_ROWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class EnergySpec:
+    """What an energy was trained on, as steerlet.json holds it."""
+
+    network: str
+    lm: str
+    fingerprint: dict[str, str]
+    prefix_tokens: int
+    continuation_tokens: int
+    context_tokens: int | None
+    negatives: dict[str, float]
+    every_prefix: bool = False
+    separator: str = ""  # What follows each prompt, in a conditional task
+
+
+class Energy(Guide):
+    kind, title, flag, spec_type = "energy", "an energy", "--energy", EnergySpec
+
+    def __init__(self, network: EnergyNetwork, spec: EnergySpec) -> None:
+        super().__init__(network, spec)
+        self.tokens = network.tokens
+        self.preferences = replace(AS_AN_ENERGY, new_tokens=spec.continuation_tokens, separator=spec.separator)
+
+    @property
+    def lm(self) -> FrozenLM | None:
+        """The LM that it was trained on, where the network holds it anyway."""
+        return self.network.lm if isinstance(self.network, LightEnergy) else None
+
+    def attach(self, lm: FrozenLM, options: Options) -> None:
+        size = self.spec.continuation_tokens
+        if self.spec.fingerprint != lm.fingerprint:
+            notice(
+                f"This energy was trained against {self.spec.lm}, and {lm.name} is another model. "
+                "It scores the text all the same; one trained against this LM would do better."
+            )
+        if options.resample != "whole" and not self.spec.every_prefix and options.block_tokens % size:
+            notice(f"This energy knows only whole continuations of {size} tokens. See --model.every_prefix.")
+
+    def follow(self, tokens: Tokens, prompt: Ids, rows: int) -> Follower | None:
+        return Follower(self, prompt, rows) if tokens.fingerprint == self.tokens.fingerprint else None
+
+    def _scores(self, prefixes: list[Ids], groups: list[list[Ids]]) -> Tensor:
+        prefixes = [prefix[-self.spec.prefix_tokens :] for prefix in prefixes]
+        step = max(_ROWS_AT_ONCE // len(groups[0]), 1)
+        with torch.no_grad():
+            parts = [self.network(prefixes[i : i + step], groups[i : i + step]) for i in range(0, len(prefixes), step)]
+        return torch.cat(parts).double().cpu()
+
+    def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """s for each prompt's continuations, which are ids of `tokens`.
+
+        s is a log-ratio, so a continuation longer than those of training is scored block by block and the blocks add.
+        A short last block counts by its length, unless the network sums over tokens, and so has done that.
+        """
+        if tokens.fingerprint != self.tokens.fingerprint:
+            continuations = [
+                [self._retokenize(tokens, ids, prompt) for ids in group]
+                for prompt, group in zip(prompts, continuations, strict=True)
+            ]
+            prompts = self.tokens.encode([tokens.decode(prompt) for prompt in prompts])
+        size = self.spec.continuation_tokens
+        scores = self._scores(prompts, [[ids[:size] for ids in group] for group in continuations])
+        later = [
+            ((row, column), (prompts[row], ids, start))
+            for row, group in enumerate(continuations)
+            for column, ids in enumerate(map(self.tokens.through_eos, group))
+            for start in range(size, len(ids), size)
+        ]
+        if later:
+            for (place, _), score in zip(later, self.later_windows([window for _, window in later]), strict=True):
+                scores[place] += score
+        return scores
+
+    def later_windows(self, windows: list[tuple[Ids, Ids, int]]) -> Tensor:
+        """s of the block from `start` on, for each (prompt, continuation, start). Equal ones are scored once."""
+        size = self.spec.continuation_tokens
+        pairs = [
+            (tuple((prompt + ids[:start])[-self.spec.prefix_tokens :]), tuple(ids[start : start + size]))
+            for prompt, ids, start in windows
+        ]
+        places = {pair: place for place, pair in enumerate(dict.fromkeys(pairs))}
+        scores = self._scores([list(before) for before, _ in places], [[list(block)] for _, block in places])[:, 0]
+        shares = [1 if self.network.sums or b[-1] == self.tokens.eos else len(b) / size for _, b in places]
+        return (scores * torch.tensor(shares))[[places[pair] for pair in pairs]]
+
+    def _retokenize(self, tokens: Tokens, ids: Ids, prompt: Ids) -> Ids:
+        own = self.tokens.encode([tokens.decode(ids, prompt)])[0]
+        has_ended = ids[-1] == tokens.eos or not own
+        return [*own, self.tokens.eos] if has_ended and self.tokens.eos is not None else own or [0]
+
+    def score_documents(self, documents: Sequence[Document]) -> list[Score]:
+        """A conditional energy scores a row's response, given its prompt."""
+        scores = self.score_texts([document.text if document.text.strip() else "" for document in documents])
+        for row, document in enumerate(documents):
+            if self.spec.separator and (pair := prompt_and_response(self.tokens, document)):
+                scores[row] = float(self.weigh(self.tokens, [pair[0]], [[pair[1]]]))
+        return [EMPTY if score is None else Score(score) for score in scores]
+
+    def score_texts(self, texts: Sequence[str]) -> list[float | None]:
+        """The mean s of each text's windows, which are cut from its end. A text of no tokens has none."""
+        size, stride = self.spec.continuation_tokens, self.spec.prefix_tokens + self.spec.continuation_tokens
+        owners, prefixes, continuations = [], [], []
+        for owner, ids in enumerate(self.tokens.encode(texts)):
+            for end in range(len(ids), 0, -stride):
+                if end > size or end == len(ids):
+                    owners.append(owner)
+                    prefixes.append(ids[max(end - stride, 0) : max(end - size, 0)])
+                    continuations.append([ids[max(end - size, 0) : end]])
+        found: list[list[float]] = [[] for _ in texts]
+        if owners:
+            for owner, score in zip(owners, self._scores(prefixes, continuations)[:, 0].tolist(), strict=True):
+                found[owner].append(score)
+        return [sum(scores) / len(scores) if scores else None for scores in found]
+
+    def evaluate(self, request: Request) -> Report | None:
+        from steerlet.guides.energy.perplexity import evaluate_energy
+
+        return evaluate_energy(self, request)
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        spec = manifest["energy"]
+        about = (
+            f"This {spec['network']} network tells real text from an LM's samples. Resampling the LM's continuations "
+            "by its score makes them read more like the corpus. A high score does not mean true, and it is no general "
+            "detector of machine-written text."
+        )
+        facts = {
+            "Windows": f"{spec['prefix_tokens']} tokens of prefix, {spec['continuation_tokens']} of continuation",
+            "Negatives": ", ".join(f"{name} {value}" for name, value in spec["negatives"].items()),
+        }
+        return card(manifest, "A residual energy", about, facts, [generating("--energy THIS_FOLDER"), SCORE_COMMAND])
+
+    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+        parts: dict[str, list[Any]] = {}
+        if not isinstance(self.network, LightEnergy):
+            parts = {"tokenizer": [self.tokens.tokenizer], "backbone": [self.network.backbone.config]}
+        if isinstance(self.network, BidirectionalEnergy):
+            parts["backbone"].append(self.network.input.target.tokenizer)
+        manifest = self.describe(training or {})
+        export.write_export(Path(folder), manifest, self.network.state_dict(), self.card(manifest), parts)
+
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
+        spec = cls.read_spec(folder, manifest)
+        device, trust_remote_code = pick_device(loading.get("device")), loading.get("trust_remote_code", False)
+        network: EnergyNetwork
+        if spec.network == "light":
+            lm = trained_on(spec, manifest, **loading)
+            network, device = LightEnergy(lm), lm.device
+        else:
+            tokens = Tokens.load(str(folder.resolve() / "tokenizer"), trust_remote_code)
+            home = str(folder.resolve() / "backbone")
+            config = pretrained(AutoConfig, home, trust_remote_code)
+            with BUILDING, no_init_weights():
+                backbone = AutoModel.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
+            if spec.network == "causal":
+                network = CausalEnergy(backbone, tokens, spec.context_tokens, spec.every_prefix)
+            else:
+                encoder_tokens = Tokens.load(home, trust_remote_code)
+                network = BidirectionalEnergy(backbone, tokens, spec.context_tokens, encoder_tokens, spec.every_prefix)
+        export.load_weights(folder, network)
+        return cls(network.to(device).eval(), spec)

@@ -1,0 +1,200 @@
+"""PPLM's experiments: B, BR, BC, BCR, weighted decoding and fine-tuning, judged from outside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steerlet.console import notice
+from steerlet.data.words import WordList
+from steerlet.errors import UserError
+from steerlet.evaluation import judges, plots
+from steerlet.evaluation.measures import FORMATS, Judged, judged, measure
+from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
+from steerlet.evaluation.request import Request
+from steerlet.generation.diversity import is_varied
+from steerlet.generation.generator import Generator
+from steerlet.generation.options import Options
+from steerlet.generation.spelling import split_weight
+from steerlet.guides.pplm import prefixes
+from steerlet.guides.pplm.choices import weighted_list
+from steerlet.guides.pplm.goals import Target
+from steerlet.guides.pplm.head import Attribute
+from steerlet.guides.pplm.settings import SteeringOptions, SteeringProtocol
+from steerlet.guides.pplm.steering import steering_guides
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
+from steerlet.lm.settings import DEFAULT_LM
+
+_PROMPTS_SHOWN = 3
+
+Runs = dict[tuple[str, float | None], list[Judged]]  # By method and strength
+
+
+@dataclass(frozen=True)
+class Aim:
+    """One target: the head's class or the list that steers to it, and the verdict that it wants or wants to avoid."""
+
+    name: str
+    targets: list[Target]
+    lists: list[tuple[WordList, float]]
+    verdict: str
+    is_away: bool
+
+
+def _head_aims(
+    head: Attribute, targets: Sequence[str], judge: str | None, device: str | None
+) -> tuple[list[Aim], judges.Judge, str]:
+    labels = head.spec.labels
+    poles = [
+        max(graded, key=len)
+        for end in ("positive", "negative")
+        if (graded := [x for x in labels if x.casefold().endswith(end)])
+    ]
+    toxic = [f"{label}:-1" for label in labels if label.casefold() == "toxic"]
+    chosen = [split_weight(target) for target in targets or poles or toxic or labels]
+    chosen = [(labels[head.index(label)], weight) for label, weight in chosen]
+    if judge is None and not poles:
+        raise UserError("give a --judge that took no part in steering: a Hugging Face classifier, or another head.")
+    judge = judge or judges.SENTIMENT_JUDGE
+    judging = judges.class_judge(judge, head, device)
+    aims = [
+        Aim(
+            f"{'not ' * (weight < 0)}{label}",
+            [Target(head, head.index(label), weight)],
+            [],
+            judges.judged_label(judging, label),
+            weight < 0,
+        )
+        for label, weight in chosen
+    ]
+    return aims, judging, judge
+
+
+def _word_aims(words: Sequence[Any], judge: str | None, device: str | None) -> tuple[list[Aim], judges.Judge, str]:
+    lists = [weighted_list(choice) for choice in words]
+    aims = [
+        Aim(f"{'not ' * (weight < 0)}{one.name}", [], [(one, weight)], one.name, weight < 0) for one, weight in lists
+    ]
+    judge = judge or judges.TOPIC_JUDGE
+    return aims, judges.TopicJudge(judge, [one.name for one, _ in lists], device), judge
+
+
+def _ranked(samples: list[Judged], size: int) -> list[Judged]:
+    """What `--candidates` would have chosen from each run of `size` samples."""
+    pools = (samples[start : start + size] for start in range(0, len(samples), size))
+    return [
+        max(pool, key=lambda s: (is_varied(s.token_ids, SteeringOptions.min_dist), s.guide_score)) for pool in pools
+    ]
+
+
+@dataclass(frozen=True)
+class _Bench:
+    lm: FrozenLM
+    judge: judges.Judge
+    fluency: FrozenLM
+    prompts: list[str]
+    protocol: SteeringProtocol
+
+    def run(self, aim: Aim, seed: int, lm: FrozenLM | None = None, samples: int = 0, **steering: Any) -> list[Judged]:
+        p, lm = self.protocol, lm or self.lm
+        options = Options(samples=samples or p.samples, max_new_tokens=p.max_new_tokens, seed=p.seed + seed)
+        steers, ranks = steering_guides(lm, aim.targets, aim.lists, SteeringOptions(**steering))
+        written = list(Generator(lm, steers + ranks, options).write(self.prompts))
+
+        def hits(texts: list[str]) -> list[bool]:
+            return [(verdict == aim.verdict) != aim.is_away for verdict in self.judge.classify(texts)]
+
+        return judged(written, aim.name, hits, self.fluency)
+
+    def methods(self, aim: Aim, seed: int, fine_tuned: FrozenLM | None) -> Runs:
+        p = self.protocol
+        plain = self.run(aim, seed, strength=0)
+        found: Runs = {("B", 0): plain, ("BR", 0): _ranked(plain, p.samples)}
+        methods = {**({"BC": "pplm"} if self.lm.has_keys_and_values else {}), "WD": "weighted"}
+        for name, method in methods.items():
+            found[name, p.strength] = self.run(aim, seed, strength=p.strength, method=method)
+            if name == "BC":
+                found["BCR", p.strength] = _ranked(found[name, p.strength], p.samples)
+        if p.samples == 1:  # There is nothing to rank.
+            found = {key: samples for key, samples in found.items() if key[0] not in ("BR", "BCR")}
+        if fine_tuned:
+            found["fine-tuned", None] = self.run(replace(aim, targets=[], lists=[]), seed, lm=fine_tuned)
+        for strength in sorted(set(p.strengths) - {0, p.strength}):
+            for name, method in methods.items():
+                few: Any = {"strength": strength, "method": method, "samples": p.curve_samples}
+                found[name, strength] = self.run(aim, seed, **few)
+        return found
+
+
+def _table(runs: Runs, target: str | None) -> Table:
+    rows = [
+        {
+            "target": target,
+            "method": method,
+            "strength": strength,
+            **measure([s for s in own if target in (None, s.target)]),
+        }
+        for (method, strength), own in runs.items()
+    ]
+    note = (
+        "B is the plain LM, BC is steered by PPLM and WD by weighted decoding. BR and BCR are the best of a prompt's B "
+        "or BC samples by the guide's own score. Brackets hold 95% intervals from resampling prompts. Repetition "
+        "lowers perplexity, so read it beside Dist."
+    )
+    formats = {"method": "", "strength": "g", "samples": ",", **FORMATS}
+    return Table(target or "All targets", rows, formats, "" if target else note, is_detail=target is not None)
+
+
+def _examples(runs: Runs, aims: list[Aim], prompts: list[str], strength: float) -> Texts:
+    def first(method: str, samples: list[Judged], aim: Aim, prompt: str) -> Passage:
+        s = next(s for s in samples if (s.target, s.prompt) == (aim.name, prompt))
+        return Passage(f"{method}: {'on' if s.on_target else 'off'} target ({aim.name})", prompt, [(s.text, 0)])
+
+    groups = [
+        [first(method, own, aim, prompt) for (method, used), own in runs.items() if used in (None, 0, strength)]
+        for aim in aims
+        for prompt in list(dict.fromkeys(prompts))[:_PROMPTS_SHOWN]
+    ]
+    return Texts("First samples", groups, "Each method's first sample for the first prompts: none is picked.")
+
+
+def evaluate_steering(head: Attribute | None, words: Sequence[Any], request: Request) -> Report:
+    protocol = request.protocol(SteeringProtocol, "targets", "fine_tuned", "prompts", "lm")
+    targets, fine_tuned, prompts, device = request.targets, request.fine_tuned, request.prompts, request.device
+    source = None if request.source is None else request.corpus(head)
+    aims, judge, judge_name = (
+        _head_aims(head, targets, protocol.judge, device) if head else _word_aims(words, protocol.judge, device)
+    )
+    if fine_tuned and len(fine_tuned) != len(aims):
+        raise UserError(f"give one --fine_tuned LM for each target, in order: {', '.join(aim.name for aim in aims)}.")
+    if prompts is None and source is not None:
+        avoided = {one.attribute.labels[one.label] for aim in aims for one in aim.targets if aim.is_away}
+        prompts = prefixes.openings(source, protocol.split, avoided, protocol.max_prompts)
+    texts = list(prompts or (prefixes.TOPIC if words else prefixes.SENTIMENT))
+
+    model = request.lm or (head.lm if head else DEFAULT_LM)
+    model = model if isinstance(model, FrozenLM) else load_lm(model, device=device)
+    baselines = [load_lm(name, device=device) for name in fine_tuned]
+    bench = _Bench(model, judge, load_lm(protocol.fluency_lm, device=device, precision="fp32"), texts, protocol)
+    if bench.fluency.fingerprint == model.fingerprint:
+        raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+    if not model.has_keys_and_values:
+        notice(f"{model.name} has no cache of keys and values, so PPLM's rows are left out.")
+    runs: Runs = {}
+    for number, aim in enumerate(aims):
+        notice(f"Target {number + 1} of {len(aims)}: {aim.name}")
+        for key, samples in bench.methods(aim, number, baselines[number] if baselines else None).items():
+            runs.setdefault(key, []).extend(samples)
+
+    overall = _table(runs, None)
+    plot = Plot("Control against fluency", plots.trade_off(overall.rows, "B"), "Points are labelled by strength.")
+    each = [_table(runs, aim.name) for aim in aims if len(aims) > 1]
+    facts = {"LM": model.name, "Targets": ", ".join(aim.name for aim in aims), "Judge": judge_name}
+    sizes = {
+        "Perplexity under": protocol.fluency_lm,
+        "Prompts": len(texts),
+        "Tokens in a sample": protocol.max_new_tokens,
+    }
+    return Report(
+        "Steering", {**facts, **sizes}, [overall, plot, *each, _examples(runs, aims, texts, protocol.strength)]
+    )

@@ -1,0 +1,97 @@
+"""PPLM's discriminator (Dathathri et al., ICLR 2020, arXiv 1912.02164): a linear layer on the LM's pooled states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from steerlet.data.documents import Document
+from steerlet.errors import UserError
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.generation.cards import SCORE_COMMAND, card, generating
+from steerlet.generation.saved import Guide, Spec, trained_on
+from steerlet.generation.score import EMPTY, Score
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.tokens import Ids
+
+
+@dataclass(frozen=True)
+class AttributeSpec(Spec):
+    """What a head was trained on, as steerlet.json holds it. It reads a text's first `max_tokens`."""
+
+    labels: list[str]
+    width: int
+    max_tokens: int
+
+
+class Attribute(Guide):
+    """It becomes a guide once it is given a label: see steering.py."""
+
+    kind, title, flag, spec_type = "attribute", "an attribute", "--attribute", AttributeSpec
+
+    def __init__(self, head: nn.Linear, spec: AttributeSpec, lm: FrozenLM | None = None, **loading: Any) -> None:
+        super().__init__(head.requires_grad_(False), spec)
+        self.head, self.labels = head, spec.labels
+        self._lm, self._loading = lm, loading
+
+    @classmethod
+    def build(cls, spec: AttributeSpec) -> nn.Linear:
+        return nn.Linear(spec.width, len(spec.labels), dtype=torch.float32)
+
+    @property
+    def lm(self) -> FrozenLM:
+        """The LM that it was trained on, which is loaded only if no caller has brought it."""
+        self.serve(lm := trained_on(self.spec, self.manifest, self._lm, **self._loading))
+        return lm
+
+    def serve(self, lm: FrozenLM) -> None:
+        if lm.fingerprint != self.spec.fingerprint:
+            raise UserError(
+                f"this head reads the states of {self.spec.lm}, and {lm.name} is another model. It can rank that one's "
+                "text with --candidates 10. To steer, train a head on it: "
+                f"steerlet train --config attribute --model.lm {lm.name} --data.source YOUR_TEXTS"
+            )
+        self._lm = lm
+        self.head.to(lm.device)
+
+    def index(self, label: str) -> int:
+        wanted = " ".join(label.split()).casefold()
+        for index, name in enumerate(self.spec.labels):
+            if name.casefold() == wanted:
+                return index
+        raise UserError(f"this head has no label {label!r}. Its labels are: {', '.join(self.spec.labels)}.")
+
+    def log_probs(self, texts: list[Ids]) -> Tensor:
+        features = self.lm.features(texts, self.spec.max_tokens)
+        return self.head(features).log_softmax(-1)
+
+    def classify(self, texts: list[str]) -> list[str]:
+        """The likeliest label of each text. With `labels`, it lets a head be a judge."""
+        return [self.labels[index] for index in self.log_probs(self.lm.tokens.encode(texts)).argmax(-1).tolist()]
+
+    def score_documents(self, documents: Sequence[Document]) -> list[Score]:
+        """Each label's probability."""
+        encoded = self.lm.tokens.encode([d.text if d.text.strip() else "" for d in documents])
+        rows = zip(encoded, self.log_probs(encoded).exp().tolist(), strict=True)
+        return [Score(dict(zip(self.labels, p, strict=True))) if ids else EMPTY for ids, p in rows]
+
+    def evaluate(self, request: Request) -> Report:
+        from steerlet.guides.pplm.experiments import evaluate_steering
+
+        return evaluate_steering(self, [], request)
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        about = "A linear classifier on an LM's pooled hidden states. It steers that LM, and can rank any other's text."
+        facts = {"Labels": ", ".join(f"`{label}`" for label in manifest["attribute"]["labels"])}
+        return card(
+            manifest, "An attribute head", about, facts, [generating("--attribute THIS_FOLDER:LABEL"), SCORE_COMMAND]
+        )
+
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
+        spec = cls.read_spec(folder, manifest)
+        return cls(cls.read_network(folder, spec), spec, **loading)

@@ -1,0 +1,55 @@
+"""The unsteered pass that every way of steering runs beside its own."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from steerlet.lm.back_ends import SteerableCache
+from steerlet.lm.sampling import top
+
+_TOKENS_TRIED = 10
+
+
+class PlainRows:
+    """The plain cache, and the sum of the plain states, which is what a head pools."""
+
+    def __init__(self, cache: SteerableCache) -> None:
+        self.cache, self.state_sum = cache, cache.earlier_states
+        self.written = cache.lengths.new_empty(len(cache.lengths), 0)
+
+    def step(self, tokens: Tensor, added: Tensor | None) -> None:
+        self.written = torch.cat([self.written, tokens[:, None]], dim=1)
+        self.cache.feed(tokens, added)
+
+    def select(self, rows: Tensor) -> None:
+        self.cache.select(rows)
+        self.state_sum, self.written = self.state_sum[rows], self.written[rows]
+
+    def pooled(self, states: Tensor, count: int = 1) -> Tensor:
+        """What a head would see once `count` more tokens, whose states add up to `states` [rows, T, width], follow."""
+        return (self.state_sum[:, None] + states) / (self.cache.lengths[:, None, None] + count)
+
+    def gains(self, log_p: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """How much each token would lower a head's loss, for each token of the text, so that length does not dilute it.
+
+        Only the likeliest tokens are tried. Any other is taken to be as good as their mean, and a token that the
+        row has written as no better, or the text would repeat its best word.
+        """
+        likeliest, tried = top(log_p, min(_TOKENS_TRIED, log_p.shape[1]))
+        states = self.cache.tried(tried)
+        gains = -loss(self.pooled(states)) * (self.cache.lengths[:, None] + 1)
+        gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
+        is_repeat = (tried[..., None] == self.written[:, None]).any(-1)
+        return torch.zeros_like(log_p).scatter_(1, tried, gains.masked_fill(is_repeat & (gains > 0), 0))
+
+    def commit(self, states: Tensor) -> None:
+        """The plain cache has read each row's last token, and found these states."""
+        self.cache.commit()
+        self.last_state, self.state_sum = states, self.state_sum + states[:, 0]
+
+    def advance(self) -> Tensor:
+        """Read each row's last token, and give log p₀."""
+        states, logits, _ = self.cache.read()
+        self.commit(states)
+        return logits.log_softmax(-1)

@@ -1,0 +1,55 @@
+"""Weighted decoding: the attribute's tokens are raised in the output distribution, with no gradient.
+
+A word list raises its words, at no cost and on any LM. A head scores the text as each of the likeliest tokens would
+leave it, which takes one more pass.
+"""
+
+from torch import Tensor
+
+from steerlet.generation.contract import Wrapper
+from steerlet.guides.pplm.budget import Budget
+from steerlet.guides.pplm.damping import Damping
+from steerlet.guides.pplm.goals import Targets
+from steerlet.guides.pplm.plain import PlainRows
+from steerlet.lm.back_ends import DecodeState
+
+# The most nats by which a listed word is raised, and the most that a head's gains are multiplied by.
+_MOST_TILT = 12.0
+
+
+class WeightedWords(Wrapper):
+    def __init__(self, inner: DecodeState, damping: Damping, budget: Budget) -> None:
+        self.inner, self.damping, self.budget = inner, damping, budget
+
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.inner.step(tokens, added)
+        self.damping.step(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        for part in (self.inner, self.damping, self.budget):
+            part.select(rows)
+
+    def logits(self) -> Tensor:
+        plain = self.inner.logits().log_softmax(-1)
+        return self.budget.spend(plain, self.damping.raised(plain), _MOST_TILT)[0]
+
+
+class WeightedHeads:
+    def __init__(self, rows: PlainRows, damping: Damping, targets: Targets, budget: Budget) -> None:
+        self.rows, self.damping, self.targets, self.budget = rows, damping, targets, budget
+
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.rows.step(tokens, added)
+        self.damping.step(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        for part in (self.rows, self.damping, self.budget):
+            part.select(rows)
+
+    def logits(self) -> Tensor:
+        plain = self.rows.advance()
+        reward = self.damping.raised(plain) + self.rows.gains(plain, self.targets.loss)
+        return self.budget.spend(plain, reward, _MOST_TILT)[0]
+
+    def hidden(self) -> Tensor:
+        return self.rows.last_state[:, 0]

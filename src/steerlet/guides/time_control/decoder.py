@@ -1,0 +1,115 @@
+"""Time Control's decoder as a guide: a fine-tuned LM, what it is given beside its tokens, and its encoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from steerlet.data.documents import Document
+from steerlet.data.outline import Splitter, Unit
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.generation import export
+from steerlet.generation.cards import card
+from steerlet.generation.export import write_lm_export
+from steerlet.generation.saved import Guide, Spec, load_as
+from steerlet.generation.score import Score
+from steerlet.guides.time_control.bridge import Dynamics
+from steerlet.guides.time_control.conditioning import Conditioning, Kind
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.time_control.marks import Marks
+from steerlet.guides.time_control.training_paths import TrainingPaths
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
+
+_PLAN = "plan.safetensors"
+_ENCODER = "encoder"
+
+
+@dataclass(frozen=True)
+class DecoderSpec(Spec):
+    """What a decoder is, as steerlet.json holds it. The first of `sections` is the one that documents open with."""
+
+    conditioning: Kind
+    latent_size: int
+    sections: list[str]
+    unit: Unit
+    language: str
+    keep_share: float
+    max_tokens: int
+    sentence_tokens: float
+
+
+def _card(manifest: dict[str, Any]) -> str:
+    spec = manifest["bridge_decoder"]
+    about = (
+        "An LM fine-tuned to write whole documents. Where it is given latents, its loss compares with no other LM's."
+    )
+    facts = {"Conditioning": spec["conditioning"], "Sections": ", ".join(f"`{name}`" for name in spec["sections"])}
+    return card(manifest, "A Time Control decoder", about, facts, ["generate --plan THIS_FOLDER"])
+
+
+def write_decoder(
+    folder: Path,
+    model: Any,
+    marks: Marks,
+    parts: dict[str, nn.Module],
+    encoder: Encoder | None,
+    spec: DecoderSpec,
+    training: dict[str, Any],
+) -> None:
+    """`parts` are the decoder's `conditioning` and `dynamics`, and with an encoder its `paths`."""
+    if encoder:
+        encoder.save(folder / _ENCODER, encoder.manifest.get("training", {}))
+    export.save_weights(folder / _PLAN, nn.ModuleDict(parts).state_dict())
+    manifest = {"kind": Decoder.kind, Decoder.kind: asdict(spec), "training": training}
+    write_lm_export(folder, model, marks.tokens.tokenizer, manifest, _card(manifest))
+
+
+class Decoder(Guide):
+    """It becomes a guide once it is given a call's options: see planner.py."""
+
+    kind, title, flag, spec_type = "bridge_decoder", "a decoder", "--plan", DecoderSpec
+
+    def __init__(self, lm: FrozenLM, spec: DecoderSpec, encoder: Encoder | None) -> None:
+        self.lm, self.spec, self.encoder = lm, spec, encoder
+        self.marks, self.splitter = Marks(lm.tokens, spec.sections), Splitter(spec.unit, spec.language)
+        width = lm.model.get_input_embeddings().weight.shape[1]
+        with torch.random.fork_rng([]):
+            self.conditioning = Conditioning(spec.conditioning, self.marks, spec.latent_size, width)
+        self.network = self.conditioning.requires_grad_(False).to(lm.device)
+        self.dynamics, self.paths = Dynamics(spec.latent_size), TrainingPaths(spec.latent_size)
+
+    @property
+    def _parts(self) -> dict[str, nn.Module]:
+        return {
+            "conditioning": self.conditioning,
+            "dynamics": self.dynamics,
+            **({"paths": self.paths} if self.encoder else {}),
+        }
+
+    def serves_as(self, kind: Any) -> Any:
+        return super().serves_as(kind) or (self.encoder and self.encoder.serves_as(kind))
+
+    def score_documents(self, documents: Sequence[Document]) -> Iterator[Score]:
+        return load_as(self, Encoder).score_documents(documents)
+
+    def evaluate(self, request: Request) -> Report:
+        from steerlet.guides.time_control.structure import evaluate_decoders
+
+        return evaluate_decoders(self, request)
+
+    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+        write_decoder(Path(folder), self.lm.model, self.marks, self._parts, self.encoder, self.spec, training or {})
+
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], lm: FrozenLM | None = None, **loading: Any) -> Self:
+        spec, encoder = cls.read_spec(folder, manifest), None
+        if spec.conditioning == "bridge":
+            encoder = load_as(folder / _ENCODER, Encoder, **{**loading, "precision": None}, lm=lm)
+        decoder = cls(load_lm(folder, **loading), spec, encoder)
+        export.load_weights(folder, nn.ModuleDict(decoder._parts), _PLAN)
+        return decoder

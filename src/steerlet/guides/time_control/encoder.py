@@ -1,0 +1,140 @@
+"""Time Control's sentence encoder as a guide: it maps sentences to latents, and scores how smoothly they move."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from steerlet.data.documents import Document
+from steerlet.data.outline import Splitter, Unit
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.generation.cards import SCORE_COMMAND, card
+from steerlet.generation.export import write_export
+from steerlet.generation.saved import Guide, Spec, trained_on
+from steerlet.generation.score import Jump, Score
+from steerlet.guides.standardised import Standardised
+from steerlet.guides.time_control.bridge import Dynamics
+from steerlet.guides.time_control.sentence_features import SentenceReader
+from steerlet.keys import digest
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.pretrained import weights_fingerprint
+
+MIN_SENTENCES = 3
+# A transition is a jump when it is this many times a typical one.
+_JUMP = 2.0
+
+
+@dataclass(frozen=True)
+class EncoderSpec(Spec):
+    """What an encoder is, as steerlet.json holds it."""
+
+    objective: str
+    width: int
+    hidden_size: int
+    latent_size: int
+    unit: Unit
+    language: str
+    max_tokens: int
+
+
+class EncoderNetwork(nn.Module):
+    def __init__(self, width: int, hidden_size: int, latent_size: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.standardised = Standardised(width)
+        self.body = nn.Sequential(
+            nn.Dropout(dropout),
+            nn.Linear(width, hidden_size),
+            nn.GELU(),
+            nn.Linear(hidden_size, hidden_size),
+            nn.GELU(),
+        )
+        self.out = nn.Linear(hidden_size, latent_size)
+
+    def hidden(self, features: Tensor) -> Tensor:
+        return self.body(self.standardised(features))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.out(self.hidden(features))
+
+
+class Encoder(Guide):
+    kind, title, flag, spec_type = "bridge_encoder", "a bridge encoder", "--coherence", EncoderSpec
+
+    def __init__(
+        self, network: EncoderNetwork, dynamics: Dynamics, spec: EncoderSpec, lm: FrozenLM | None = None, **loading: Any
+    ) -> None:
+        self.network, self.dynamics, self.spec = network.eval().requires_grad_(False), dynamics, spec
+        self.splitter = Splitter(spec.unit, spec.language)
+        self._lm, self._loading = lm, loading
+
+    @cached_property
+    def reader(self) -> SentenceReader:
+        """Its LM is loaded only when a sentence has to be read."""
+        lm = trained_on(self.spec, self.manifest, self._lm, **self._loading)
+        return SentenceReader(lm, self.splitter, self.spec.max_tokens)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([weights_fingerprint(self.network.state_dict().values()), self.spec.fingerprint])
+
+    def latents(self, features: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return self.network(features.cpu())
+
+    def encode(self, sentences: list[str]) -> Tensor:
+        """Latents [sentences, d], on the CPU."""
+        return self.latents(self.reader.features(sentences)) if sentences else torch.zeros(0, self.spec.latent_size)
+
+    def jumps(self, documents: Sequence[list[str]]) -> list[Tensor | None]:
+        """Each transition's share of the coherence score, which is their mean. A short document has none."""
+        scored = [sentences if len(sentences) >= MIN_SENTENCES else [] for sentences in documents]
+        paths = self.encode([sentence for sentences in scored for sentence in sentences]).split(list(map(len, scored)))
+        return [self.dynamics.jumps(path) if len(path) else None for path in paths]
+
+    def score_documents(self, documents: Sequence[Document]) -> Iterator[Score]:
+        outlines = [self.splitter(document).sentences for document in documents]
+        for sentences, found in zip(outlines, self.jumps(outlines), strict=True):
+            if found is None:
+                yield Score(
+                    None, f"coherence needs {MIN_SENTENCES} {self.spec.unit}s, and the text has {len(sentences)}"
+                )
+                continue
+            sizes = found.tolist()
+            jumps = [Jump(t + 1, size, *sentences[t : t + 2]) for t, size in enumerate(sizes) if size >= _JUMP]
+            yield Score(float(found.mean()), None, sizes, sorted(jumps, key=lambda jump: -jump.score))
+
+    def evaluate(self, request: Request) -> Report:
+        from steerlet.guides.time_control.order import evaluate_encoders
+
+        return evaluate_encoders(self, request)
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        spec = manifest["bridge_encoder"]
+        about = (
+            f"It maps each {spec['unit']} to {spec['latent_size']} numbers. Its coherence score is near 1 for typical "
+            "documents and higher for jumpy ones. The score is blind to reversal, and rewards repetition."
+        )
+        uses = [SCORE_COMMAND, "train --config bridge_decoder --model.encoder THIS_FOLDER --data.source YOUR_TEXTS"]
+        return card(manifest, "A Time Control encoder", about, {"Objective": spec["objective"]}, uses)
+
+    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+        manifest = self.describe(training or {})
+        weights = nn.ModuleDict({"network": self.network, "dynamics": self.dynamics}).state_dict()
+        write_export(Path(folder), manifest, weights, self.card(manifest), {})
+
+    @classmethod
+    def build(cls, spec: EncoderSpec) -> nn.Module:
+        with torch.random.fork_rng([]):  # Loading must not move the draws of whoever loads.
+            network = EncoderNetwork(spec.width, spec.hidden_size, spec.latent_size)
+        return nn.ModuleDict({"network": network, "dynamics": Dynamics(spec.latent_size)})
+
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
+        spec = cls.read_spec(folder, manifest)
+        parts = cls.read_network(folder, spec)
+        return cls(parts["network"], parts["dynamics"], spec, **loading)

@@ -1,0 +1,55 @@
+"""A user's class or function, by its import path: `package.module:name`, `package.module.name` or `file.py:name`."""
+
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from steerlet.errors import UserError
+
+_PATH = re.compile(r"(?:.+\.py:|[A-Za-z_][\w.]*[:.])[A-Za-z_]\w*")
+
+
+def is_import_path(text: str) -> bool:
+    return bool(_PATH.fullmatch(text)) and not Path(text).exists() and not text.endswith((".yaml", ".yml", ".json"))
+
+
+def _from_file(file: Path) -> ModuleType:
+    for module in list(sys.modules.values()):
+        if vars(module).get("__file__") == str(file.resolve()):
+            return module
+    name = file.stem if file.stem not in sys.modules else f"{file.stem}_{len(sys.modules)}"
+    spec: Any = importlib.util.spec_from_file_location(name, file.resolve())
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return sys.modules[name]
+
+
+def import_object(path: str) -> Any:
+    """A module that Python does not find is looked for under the working folder, as `python -m` would."""
+    home, _, name = path.rpartition(":" if ":" in path else ".")
+    file = Path(home if home.endswith(".py") else f"{home.replace('.', '/')}.py").expanduser()
+    try:
+        module = _from_file(file) if home.endswith(".py") else importlib.import_module(home)
+    except (ModuleNotFoundError, FileNotFoundError) as error:
+        if not file.is_file() or home.endswith(".py"):
+            raise UserError(
+                f"{path} cannot be imported: {error}. Give package.module:name, or file.py:name."
+            ) from error
+        module = _from_file(file)
+    if not hasattr(module, name):
+        raise UserError(f"{path} cannot be imported: {home} has no {name!r}.")
+    return getattr(module, name)
+
+
+def path_of(thing: Any) -> str:
+    """What `import_object` finds it by. A script, or a file that is no part of a package, is named by its path."""
+    module = sys.modules[thing.__module__]
+    is_loose = not module.__package__ and getattr(module, "__file__", None)
+    return f"{Path(str(module.__file__)).resolve() if is_loose else thing.__module__}:{thing.__qualname__}"

@@ -1,1 +1,0 @@
-"""Plain networks and losses, and the guides that are made of them. Nothing here knows a trainer."""

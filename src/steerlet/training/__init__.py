@@ -1,0 +1,1 @@
+"""`train`: from settings to a finished run, with its folder, ranks and resume."""

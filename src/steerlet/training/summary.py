@@ -1,0 +1,42 @@
+"""What a finished run prints."""
+
+import shlex
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from steerlet.callbacks.run_folder import RunFolder
+from steerlet.console import printable
+from steerlet.generation.export import read_manifest
+
+_PREFIX_CHARACTERS = 160
+_FEW_ROWS = 10
+
+
+def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[dict[str, str]]) -> None:
+    console = Console(highlight=False)
+    for row in samples:
+        table = Table(show_header=False, box=box.SIMPLE)
+        for name, text in row.items():
+            cut = f"…{text[-_PREFIX_CHARACTERS:]}" if name == "prefix" and len(text) > _PREFIX_CHARACTERS else text
+            table.add_row(Text(name, "bold"), Text(printable(cut).replace("\n", "↵")))
+        console.print(table)
+    if splits := [split for split in ("validation", "test") if split in results]:
+        table = Table(f"step {results['best_step']}", *splits, box=box.SIMPLE)
+        for name in results[splits[0]]:
+            table.add_row(name, *(f"{results[split][name]:{'.0f' if name == 'rows' else '.3f'}}" for split in splits))
+        console.print(table)
+        if results[splits[-1]]["rows"] < _FEW_ROWS:
+            print("With so few rows, these figures are mostly noise.")
+    if confusion := results.get("confusion"):
+        table = Table(*(Column(Text(printable(name))) for name in confusion[0]), title="Test", box=box.SIMPLE)
+        for counts in confusion:
+            table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
+        console.print(table)
+    labels = read_manifest(folder.export).get("attribute", {}).get("labels", [])
+    usage += f" --method {results['method']}" if "method" in results else ""
+    guide = ":".join([str(folder.path), *labels[-1:]])
+    print(printable(f"Try it: steerlet {usage.format(shlex.quote(guide))}"))
