@@ -16,7 +16,6 @@ from steerlet.datamodules.windows import WindowDataModule
 from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lm.reading import Reading
-from steerlet.training.recipes import RECIPES
 
 
 class _Timer(Callback):
@@ -75,7 +74,7 @@ def light_step(bench: Bench, is_stock: bool) -> Work:
 
     def step(tokens: int) -> float:
         data = WindowDataModule(120, tokens, source=source, batch_size=4)
-        RECIPES["energy"].connect(module, data, {"negatives": negatives})
+        module.task = None  # The first, short call has another length.
         return _fit(bench, module, data, 1, negatives)
 
     return step
@@ -94,7 +93,6 @@ def encoder_epoch(bench: Bench, is_cached: bool) -> Work:
     """Its work is given the triplets of an epoch, which has at most 256."""
     module = BridgeEncoder(bench.name, schedule="constant")
     data = (TripletDataModule if is_cached else _Uncached)(source=_corpus(bench, 16))
-    RECIPES["bridge_encoder"].connect(module, data, {})
 
     def epoch(triplets: int) -> float:
         data.batch_size = min(triplets, 128)

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from types import FrameType
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from steerlet.callbacks.checkpoint_files import FORMAT_VERSION, HEADER
+from steerlet.callbacks.checkpoint_files import FORMAT_VERSION, HEADER, AtomicCheckpointIO
 from steerlet.callbacks.clock import Clock, ends_step, leave_signals_alone
 from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder
@@ -27,7 +28,11 @@ from steerlet.processes import STOP_SIGNALS
 
 class Checkpoints(Callback):
     def __init__(
-        self, folder: RunFolder, clock: Clock, every_minutes: float | None = 5.0, every_n_steps: int | None = None
+        self,
+        folder: str | os.PathLike[str],
+        clock: Clock,
+        every_minutes: float | None = 5.0,
+        every_n_steps: int | None = None,
     ) -> None:
         """When last.ckpt is saved, beside after each validation and on a signal.
 
@@ -37,7 +42,7 @@ class Checkpoints(Callback):
         """
         require_at_least(0, "checkpoint", every_minutes=every_minutes)
         require_at_least(1, "checkpoint", every_n_steps=every_n_steps)
-        self.folder, self.clock = folder, clock
+        self.folder, self.clock = folder if isinstance(folder, RunFolder) else RunFolder(folder), clock
         self.every_seconds = math.inf if every_minutes is None else 60 * every_minutes
         self.every_n_steps = every_n_steps
         self.header: dict[str, Any] = {}
@@ -95,6 +100,7 @@ class Checkpoints(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         leave_signals_alone(trainer)
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         step = trainer.global_step
@@ -105,7 +111,8 @@ class Checkpoints(Callback):
         if trainer.is_global_zero:
             self.folder.set_damaged_aside()
         self.saved_step, self.saved_at = step, time.monotonic()
-        self.former_handlers = {signum: signal.signal(signum, self._flag) for signum in STOP_SIGNALS}
+        if threading.current_thread() is threading.main_thread():  # No other is told of signals.
+            self.former_handlers = {signum: signal.signal(signum, self._flag) for signum in STOP_SIGNALS}
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.is_broken = ~outputs["loss"].isfinite() | self.is_broken
@@ -145,7 +152,7 @@ class Checkpoints(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         """All ranks meet a broken row in the same batch, before it is used. A failing network may hit just one."""
-        is_everywhere = trainer.world_size == 1 or not trainer.datamodule.corpus.is_on_hub  # type: ignore[attr-defined]
+        is_everywhere = trainer.world_size == 1 or not trainer.datamodule.is_remote  # type: ignore[attr-defined]
         if isinstance(exception, DataError) and is_everywhere and trainer.global_step != self.saved_step:
             self._save(trainer)
             notice(f"Step {trainer.global_step} is saved.")

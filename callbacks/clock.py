@@ -26,12 +26,13 @@ def ends_step(trainer: Trainer, batch_idx: int) -> bool:
 class Clock(Callback):
     """It comes first among the callbacks, so that the others see a step's end already booked.
 
-    The arguments are the Trainer's, with their usual meanings. Validation waits for the end of the optimiser step.
+    The arguments are the Trainer's, with their usual meanings, and take the place of its own.
+    Validation waits for the end of the optimiser step.
     """
 
     def __init__(
         self,
-        seed: int,
+        seed: int = 0,
         max_steps: int = -1,
         max_epochs: int | None = None,
         val_check_interval: float | None = None,
@@ -78,6 +79,12 @@ class Clock(Callback):
                 "limit. Give --trainer.max_steps, or add --model.schedule constant."
             )
         module.total_steps = self.total_steps
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            trainer.datamodule.is_endless = True
+            trainer.val_check_interval, trainer.check_val_every_n_epoch = sys.maxsize, None
+            self.plan(trainer, pl_module, trainer.datamodule)
 
     def is_over(self, step: int, epoch: int) -> bool:
         if self.max_steps and step >= self.max_steps:

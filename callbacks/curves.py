@@ -23,8 +23,14 @@ def held_out_metrics(trainer: Trainer, prefix: str) -> dict[str, float]:
     return {name: float(value) for (start, _, name), value in found if start == prefix}
 
 
+def step_metrics(means: dict[str, Any]) -> dict[str, Any]:
+    """From the means of what `training_step` gave. Where that counts `nats`, the loss is those of a token."""
+    metrics = {name: value for name, value in means.items() if name != "nats"}
+    return {**metrics, "loss": means["nats"] / means["tokens"]} if "nats" in means else metrics
+
+
 class Curves(Callback):
-    def __init__(self, clock: Clock, table: MetricsCsv, show_progress: bool = True) -> None:
+    def __init__(self, clock: Clock, table: MetricsCsv | None = None, show_progress: bool = True) -> None:
         self.clock, self.table, self.show_progress = clock, table, show_progress
         self.batches: list[torch.Tensor] = []
         self.started = time.monotonic()
@@ -40,8 +46,12 @@ class Curves(Callback):
     def _open_bar(self, title: str, total: int | None, done: int = 0) -> None:
         self.advance = self.bar.enter_context(progress(title, total, done, self.show_progress))
 
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        pl_module.logs_itself = False
+
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.table.rewind(trainer.global_step, self.clock.owes_validation)
+        if self.table:
+            self.table.rewind(trainer.global_step, self.clock.owes_validation)
         self._open_bar("Training", self.clock.total_steps, trainer.global_step)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -56,7 +66,7 @@ class Curves(Callback):
         note = ""
         if trainer.should_stop or (trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0):
             means: Any = trainer.strategy.reduce(torch.stack(self.batches).mean(0), reduce_op="mean")
-            metrics = dict(zip(outputs, means.tolist(), strict=True))
+            metrics = step_metrics(dict(zip(outputs, means.tolist(), strict=True)))
             if "tokens" in metrics:
                 tokens = metrics.pop("tokens") * len(self.batches) * trainer.world_size
                 metrics["tokens_per_second"] = tokens / (time.monotonic() - self.started)

@@ -15,9 +15,9 @@ from steerlet.storage import write_text
 
 
 class MetricsCsv(Logger):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
-        self.path = path
+        self.path = Path(path)
         self.columns = ["step"]
 
     @property

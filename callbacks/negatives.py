@@ -113,7 +113,9 @@ class Negatives(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         device = trainer.strategy.root_device
         if stage == "fit" and (device.type == "cuda" if self.overlap is None else self.overlap):
-            trainer.datamodule.looks_ahead, self.worker = True, ThreadPoolExecutor(1, "negatives")
+            if trainer.datamodule:
+                trainer.datamodule.looks_ahead = True
+            self.worker = ThreadPoolExecutor(1, "negatives")
             self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -123,13 +125,14 @@ class Negatives(Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         data, following = trainer.datamodule, batch.pop("following", None)
+        is_reused, length = getattr(data, "reuse", 1) > 1, pl_module.spec.continuation_tokens
         # Readings are not cached, and a resumed run must round as an unbroken one does.
-        reads = pl_module.takes_readings and data.reuse == 1
-        self.add(pl_module.lm, batch, data.continuation_tokens, self.training, reads)
-        while len(self.training) > (data.reuse_span if data.reuse > 1 else 0):
+        reads = pl_module.takes_readings and not is_reused
+        self.add(pl_module.lm, batch, length, self.training, reads)
+        while len(self.training) > (data.reuse_span if is_reused else 0):
             del self.training[next(iter(self.training))]
         if self.worker and following and any(window not in self.training for window in _windows(following)):
-            arguments = (pl_module.lm, following, data.continuation_tokens, reads)
+            arguments = (pl_module.lm, following, length, reads)
             self.coming = {tuple(_windows(following)): self.worker.submit(self._draw_aside, *arguments)}
 
     def on_validation_batch_start(

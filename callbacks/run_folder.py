@@ -1,6 +1,7 @@
 """A run's folder: its files, its lock, and which checkpoint a start goes on from."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,8 @@ class Saved:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(path)
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.csv"
         self.results = path / "results.json"
@@ -42,6 +43,9 @@ class RunFolder:
         self.last, self.previous, self.best = (path / "checkpoints" / f"{n}.ckpt" for n in ("last", "previous", "best"))
         self.damaged: list[Path] = []
         self._lock = FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def lock(self) -> None:
         """Hold the folder until `unlock`, or until this process ends in any way."""

@@ -1,11 +1,12 @@
 """The table of real, plain and resampled continuations."""
 
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from lightning.pytorch import Callback
 
-from steerlet.callbacks.wandb_logger import Wandb
+from steerlet.callbacks.media import log_table, media_loggers
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.options import Options
@@ -28,8 +29,8 @@ class SampleTable(Callback):
 
     def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
         """The module must be in eval mode."""
-        batch = data.collate(data.held_out["validation"][: self.prompts])
-        length, sampling = data.continuation_tokens, Options().sampling()
+        batch = data.collate(list(islice(data.held_out["validation"], self.prompts)))
+        length, sampling = module.spec.continuation_tokens, Options().sampling()
         plain = Resampler(module.lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
         prefixes, decode = batch["prefixes"], module.tokens.decode
@@ -47,6 +48,7 @@ class SampleTable(Callback):
         ]
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        for logger in trainer.loggers:
-            if isinstance(logger, Wandb) and logger.run and self.prompts and not trainer.sanity_checking:
-                logger.log_table("samples", self.rows(pl_module, trainer.datamodule), trainer.global_step)
+        if self.prompts and (loggers := media_loggers(trainer)):
+            rows = self.rows(pl_module, trainer.datamodule)
+            for logger in loggers:
+                log_table(logger, "samples", rows, trainer.global_step)

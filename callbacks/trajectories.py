@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from steerlet.callbacks.wandb_logger import Wandb
+from steerlet.callbacks.media import log_figure, media_loggers
 from steerlet.errors import require_at_least
 from steerlet.evaluation.plots import trajectories
 from steerlet.guides.time_control.sentence_features import stored
@@ -24,10 +24,10 @@ class Trajectories(Callback):
         self.documents = documents
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        for logger in trainer.loggers:
-            if isinstance(logger, Wandb) and logger.run and self.documents and not trainer.sanity_checking:
-                held_out = trainer.datamodule.held_out["validation"]
-                spans = islice(dict.fromkeys((e["file"], e["start"], e["count"]) for e in held_out), self.documents)
-                features = [torch.tensor(stored(file, slice(start, start + count))) for file, start, count in spans]
-                paths = [pl_module.network(rows.to(pl_module.device)).float().cpu() for rows in features]
-                logger.log_figure("trajectories", trajectories(paths), trainer.global_step)
+        if self.documents and (loggers := media_loggers(trainer)):
+            held_out = trainer.datamodule.held_out["validation"]
+            spans = islice(dict.fromkeys((e["file"], e["start"], e["count"]) for e in held_out), self.documents)
+            features = [torch.tensor(stored(file, slice(start, start + count))) for file, start, count in spans]
+            figure = trajectories([pl_module.network(rows.to(pl_module.device)).float().cpu() for rows in features])
+            for logger in loggers:
+                log_figure(logger, "trajectories", figure, trainer.global_step)

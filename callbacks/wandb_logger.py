@@ -26,7 +26,7 @@ class Wandb(Logger):
 
     def __init__(
         self,
-        folder: RunFolder,
+        folder: str | os.PathLike[str],
         project: str | None = None,
         entity: str | None = None,
         name: str | None = None,
@@ -45,15 +45,16 @@ class Wandb(Logger):
             log_export: Log the final export as an artifact.
         """
         super().__init__()
-        self.folder, self.log_export = folder, log_export
+        self.folder, self.log_export = RunFolder(folder), log_export
         self.mode = mode or os.environ.get("WANDB_MODE") or "online"
         self.options: dict[str, Any] = {
             "project": project or os.environ.get("WANDB_PROJECT") or "steerlet",
             "entity": entity,
-            "name": name or os.environ.get("WANDB_NAME") or folder.path.resolve().name,
+            "name": name or os.environ.get("WANDB_NAME") or self.folder.path.resolve().name,
             "tags": tags,
         }
         self.run: Any = None
+        self.has_started = self.ends_with_fit = False
 
     @property
     def name(self) -> str:
@@ -94,6 +95,7 @@ class Wandb(Logger):
 
     @rank_zero_only
     def start(self, config: dict[str, Any]) -> None:
+        self.has_started = True
         if self.mode == "disabled":
             return
         try:
@@ -123,7 +125,15 @@ class Wandb(Logger):
                 self._give_up(error)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """`start` has logged the run's settings."""
+        """Under a plain Trainer, the run lasts as long as `fit` does."""
+        if not self.has_started:
+            self.ends_with_fit = True
+            self.start(dict(params))
+
+    def finalize(self, status: str) -> None:
+        if self.ends_with_fit:
+            self.finish(int(status != "success"))
+            self.has_started = False
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._try(lambda run: run.log({**metrics, _STEP: step}))
@@ -146,7 +156,7 @@ class Wandb(Logger):
 
 def send_report(project: str, page: Path, tables: dict[str, list[dict[str, Any]]]) -> None:
     """A report gets a run of its own, in a folder beside it."""
-    logger = Wandb(RunFolder(page.with_name(f"{page.stem}-{secrets.token_hex(3)}")), project)
+    logger = Wandb(page.with_name(f"{page.stem}-{secrets.token_hex(3)}"), project)
     logger.start({})
     for title, rows in tables.items():
         columns = dict.fromkeys(name for row in rows for name in row if not name.endswith("_interval"))

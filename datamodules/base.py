@@ -1,13 +1,11 @@
-"""The DataModule that every recipe shares. A subclass only says how documents become examples, and examples a batch."""
+"""The DataModule of a corpus. A subclass only says how documents become examples, and examples a batch."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
 
 from steerlet.console import notice, progress
 from steerlet.data.corpus import Corpus, describe
@@ -16,12 +14,11 @@ from steerlet.data.documents import Document, Tally
 from steerlet.data.settings import SPLITS, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.data.splits import HashSplit
-from steerlet.datamodules.feed import Batch, Feed, Ready
 from steerlet.datamodules.index import Indexed, Table, cached_table
-from steerlet.datamodules.order import Blocks, Example, Place, Position, batches
+from steerlet.datamodules.order import Blocks, Example
+from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.datamodules.streaming import Streamed
 from steerlet.errors import DataError, require_at_least
-from steerlet.evaluation.held_out import PADDING_ROW
 from steerlet.keys import digest, permutation
 from steerlet.lm.tokens import Tokens
 
@@ -30,18 +27,22 @@ _MOST_INDEXED_BYTES = 2**27
 _HELD_OUT_SURPLUS = 2
 
 
-class CorpusDataModule(LightningDataModule):
+if TYPE_CHECKING:
+    Source = Any
+else:
+    Source = str  # What the command line takes
+
+
+class CorpusDataModule(OrderedDataModule):
     #: What an example is called in messages, and the `datasets` features that it has beside `id` and `document`.
     noun = "examples"
     features: dict[str, Any]
     #: What is read when no source is given.
     default: Shard = LanguageReference()
-    #: Whether a training batch holds the next one, as `following`.
-    looks_ahead = False
 
     def __init__(
         self,
-        source: str | None = None,
+        source: Source | None = None,
         batch_size: int = 8,
         streaming: bool | None = None,
         shuffle_documents: int = 256,
@@ -53,18 +54,15 @@ class CorpusDataModule(LightningDataModule):
         test_examples: int = 512,
         max_documents: int | None = None,
         num_workers: int = 0,
-        text_column: str = "text",
-        label_column: str = "label",
-        encoding: str = "utf-8",
-        text_unit: Literal["auto", "line", "paragraph", "file"] = "auto",
-        on_bad_row: Literal["refuse", "skip"] = "refuse",
-        subset: str | None = None,
+        *,
         seed: int = 0,
+        **reading: Any,
     ) -> None:
         """The corpus.
 
         Args:
-            source: A file, a glob, a folder or a Hub dataset. By default, a small one that needs no download.
+            source: A file, a glob, a folder or a Hub dataset; from Python, also a `datasets.Dataset` or a list of
+                texts or rows. By default, a small one that needs no download.
             batch_size: Examples in a batch, on each rank.
             streaming: Read the corpus as training goes, in place of indexing it first. By default, for Hub datasets
                 and for more than 128 MB of text.
@@ -77,28 +75,19 @@ class CorpusDataModule(LightningDataModule):
             test_examples: The most examples that the final test uses.
             max_documents: Read only the first so many documents of each split that the source gives.
             num_workers: Processes that prepare batches, for each rank. A stream uses at most one.
-            text_column: The column that holds the text.
-            label_column: The column that holds the label, where there is one.
-            encoding: The encoding of files that have no BOM, such as cp1252.
-            text_unit: What one document is in a .txt file. `auto` takes each file in a folder of many small ones, and
-                otherwise each line.
-            on_bad_row: Refuse a row that cannot be read, or skip and count it.
-            subset: The configuration of a Hub dataset that has several.
             seed: Keys the order of examples.
         """
-        super().__init__()
+        super().__init__(batch_size, num_workers, seed)
         require_at_least(1, "data", batch_size=batch_size, shuffle_documents=shuffle_documents, reuse=reuse)
         require_at_least(1, "data", reuse_span=reuse_span, validation_examples=validation_examples)
         require_at_least(1, "data", max_documents=max_documents)
         require_at_least(0, "data", test_examples=test_examples, num_workers=num_workers)
-        self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
         self.reuse, self.reuse_span, self.shuffle_documents = reuse, reuse_span, shuffle_documents
         self.max_documents = max_documents
         self.wanted: dict[Split, int] = {"validation": validation_examples, "test": test_examples}
 
-        columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
-        reading = ReadSettings(**columns, text_unit=text_unit, on_bad_row=on_bad_row, subset=subset)
-        self.corpus = Corpus(self.default if source is None else source, reading)
+        self.corpus = Corpus(self.default if source is None else source, ReadSettings(**reading))
+        self.is_remote = self.corpus.is_on_hub
         self.split = self.used_split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
         is_large = sum(shard.size for shards in self.corpus.splits.values() for shard in shards) > _MOST_INDEXED_BYTES
@@ -108,11 +97,7 @@ class CorpusDataModule(LightningDataModule):
             for split, shards in self.corpus.splits.items()
         }
 
-        self.position = self._fetched = Position()
-        self.held_out: dict[Split, list[Example]] = {}
-        self.epoch_examples: int | None = None
         self._indexed_tally = Tally()
-        self._feed: Feed | None = None
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         """Examples, each with its document's identity and an `id` of its own. What is left out goes in the tally."""
@@ -126,21 +111,13 @@ class CorpusDataModule(LightningDataModule):
         """What the user can do when documents give no examples."""
         raise NotImplementedError
 
-    def collate(self, examples: list[Example]) -> Batch:
-        raise NotImplementedError
-
     @property
     def fingerprint(self) -> str:
         return digest(self.shard_fingerprints)
 
     @property
-    def epoch(self) -> int:
-        """How many whole epochs have been trained on."""
-        return self.position.place.epoch if self.position.place else 0
-
-    @property
     def tally(self) -> Tally:
-        return self._indexed_tally + Tally(self.position.place.tally if self.position.place else {})
+        return self._indexed_tally + super().tally
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -153,7 +130,7 @@ class CorpusDataModule(LightningDataModule):
         if self.held_out:
             return
         self.tokens = tokens
-        self._blocks: Blocks = self._prepare_streamed() if self.streaming else self._prepare_indexed()
+        self._blocks = self._prepare_streamed() if self.streaming else self._prepare_indexed()
         if not self.held_out["validation"]:
             raise self._too_short(self._indexed_tally, "validation split")
         trained = "streamed" if self.epoch_examples is None else f"{self.epoch_examples // self.reuse:,}"
@@ -226,57 +203,3 @@ class CorpusDataModule(LightningDataModule):
                 "Raise --data.validation_share, or add --data.streaming false, which suits a small corpus."
             )
         return Streamed(self.corpus, self.split, self.cut, self.shuffle_documents, self.seed, self._too_short)
-
-    def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        self.prepare(self.trainer.lightning_module.tokens)  # type: ignore[arg-type]
-
-    def _ranks(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-
-    def train_dataloader(self) -> Feed:
-        rank, ranks = self._ranks()
-        visits = partial(batches, self._blocks, self.position, self.batch_size * ranks, self.reuse, self.reuse_span)
-        workers = min(self.num_workers, 1) if self.streaming else self.num_workers
-        self._feed = Feed(visits, self.collate, rank, ranks, workers, self.looks_ahead)
-        return self._feed
-
-    def _held_out_batches(self, split: Split) -> Ready:
-        """Batches hold the same rows on any number of ranks. A rank that would run short repeats one, as padding."""
-        rank, ranks = self._ranks()
-        examples, size = self.held_out[split], self.batch_size
-        own = []
-        for round_start in range(0, len(examples), size * ranks):
-            rows = list(range(len(examples))[round_start + rank * size :][:size])
-            own.append({**self.collate([examples[row] for row in rows or [0]]), "rows": rows or [PADDING_ROW]})
-        return Ready(own)
-
-    def val_dataloader(self) -> Ready:
-        return self._held_out_batches("validation")
-
-    def test_dataloader(self) -> Ready:
-        return self._held_out_batches("test")
-
-    def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
-        if "error" in batch:
-            raise batch["error"]
-        self._fetched = batch.pop("position", self._fetched)
-        return {key: value.to(device) if hasattr(value, "to") else value for key, value in batch.items()}
-
-    def commit(self) -> None:
-        """The optimiser has stepped, so the batches up to here are done with."""
-        self.position = self._fetched
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self.position)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        place = state_dict["place"]
-        self.position = self._fetched = Position(place and Place(**place), state_dict["offset"])
-
-    def teardown(self, stage: str) -> None:
-        if self._feed:
-            self._feed.close()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")

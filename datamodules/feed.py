@@ -53,7 +53,7 @@ def _with_following(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 class Feed:
-    """An endless iterable. It has no length, so Lightning sees the whole run as one epoch."""
+    """Training batches. It has no length, so where it is endless, Lightning sees the whole run as one epoch."""
 
     def __init__(
         self,
@@ -86,6 +86,7 @@ class Feed:
         yield from batches
 
     def __iter__(self) -> Iterator[Batch]:
+        self.close()
         self.running.append(self._run())
         return _with_following(self.running[-1]) if self.looks_ahead else self.running[-1]
 
@@ -93,6 +94,15 @@ class Feed:
         """End the workers. They ignore SIGTERM, so Python's own clean-up at exit would wait for ever."""
         while self.running:
             self.running.pop().close()
+
+
+class SizedFeed(Feed):
+    def __init__(self, count: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
 
 
 class Ready:

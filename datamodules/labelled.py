@@ -76,6 +76,9 @@ class LabelledDataModule(CorpusDataModule):
                 )
         return counts
 
+    def connect(self, module: Any) -> None:
+        self.lm = module.lm
+
     def cut_settings(self) -> dict[str, Any]:
         lm = {"lm": self.lm.key, "dtype": str(self.lm.model.dtype)}
         return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts)}

@@ -63,7 +63,8 @@ class OutlineDataModule(SentenceDataModule):
         lists = {"tokens": datasets.List(datasets.Value("int32")), "latents": datasets.List(datasets.Value("float32"))}
         self.features = {**numbers, **lists}
 
-    def serve(self, kind: Kind, encoder: Encoder | None) -> None:
+    def read_for(self, kind: Kind, encoder: Encoder | None) -> None:
+        """Split documents as the encoder does."""
         own = asdict(encoder.splitter) if encoder else {}
         for name, value in self.splitting.items():
             if own.get(name, value) != value:
@@ -71,7 +72,9 @@ class OutlineDataModule(SentenceDataModule):
         self.kind, self.splitter = kind, Splitter(**{**own, **self.splitting})
         self.encoder = encoder if kind == "bridge" else None
         self.reader = self.encoder.reader if self.encoder else None
-        self.marks: Marks
+
+    def connect(self, module: Any) -> None:
+        self.marks: Marks = module.marks
 
     def section_names(self) -> list[str]:
         """The one that most documents open with, then the commonest. Past the most tags, "" stands for the rest."""

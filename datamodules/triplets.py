@@ -15,7 +15,7 @@ from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import require_at_least
 from steerlet.guides.time_control.encoder import MIN_SENTENCES
-from steerlet.guides.time_control.sentence_features import stored
+from steerlet.guides.time_control.sentence_features import SentenceReader, stored
 from steerlet.keys import integer, uniforms
 
 
@@ -45,6 +45,10 @@ class TripletDataModule(SentenceDataModule):
         self.splitter, self.max_tokens, self.reach = Splitter(unit, language), max_tokens, reach
         numbers = dict.fromkeys(("start", "count", "middle"), datasets.Value("int32"))
         self.features = {"file": datasets.Value("string"), **numbers}
+
+    def connect(self, module: Any) -> None:
+        self.reader = SentenceReader(module.lm, self.splitter, self.max_tokens)
+        self.history = getattr(module, "history", 0)
 
     def cut_settings(self) -> dict[str, Any]:
         assert self.reader

@@ -1,8 +1,10 @@
 """PPLM's discriminator: one linear layer, trained on cached features."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from steerlet.console import notice
@@ -12,6 +14,7 @@ from steerlet.guides.pplm.classification import classification_metrics, confusio
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.standardised import moments
 from steerlet.lightning_modules.base import FrozenLmModule
+from steerlet.lm.loading import Model
 from steerlet.lm.settings import DEFAULT_LM
 
 
@@ -21,13 +24,14 @@ class AttributeHead(FrozenLmModule):
     """
 
     default_lr = 2e-3
+    usage = 'generate --attribute {} --prompt "Some text"'
     mean: Tensor
     scale: Tensor
     weights: Tensor
 
     def __init__(
         self,
-        lm: str = DEFAULT_LM,
+        lm: Model = DEFAULT_LM,
         class_weights: Literal["balanced"] | dict[str, float] | None = None,
         trust_remote_code: bool = False,
         **kwargs: Any,
@@ -45,28 +49,32 @@ class AttributeHead(FrozenLmModule):
             notice(
                 f"{self.lm.name} has no cache of keys and values for PPLM. Its head will steer by --method weighted."
             )
-            self.advice = {"method": "weighted"}
+            self.usage += " --method weighted"
         self.class_weights = class_weights
         self.held_out = HeldOut(lambda values: classification_metrics(values, self.weights))
         self.register_buffer("mean", torch.zeros(self.lm.width))
         self.register_buffer("scale", torch.ones(self.lm.width))
 
-    def set_task(self, label_counts: dict[str, int], max_tokens: int) -> None:
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        found = data.label_counts
+        return {"labels": list(found), "counts": list(found.values()), "max_tokens": data.max_tokens}
+
+    def build(self, labels: list[str], counts: list[int], max_tokens: int) -> None:  # type: ignore[override]
         self.lm.check_room(len(self.tokens.start), max_tokens, "a text's start", "Lower --data.max_tokens.")
-        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, list(label_counts), self.lm.width, max_tokens)
-        self.head = nn.Linear(self.lm.width, len(label_counts))
+        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, labels, self.lm.width, max_tokens)
+        self.head = nn.Linear(self.lm.width, len(labels))
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        counts, weights = torch.tensor(list(label_counts.values())), torch.ones(len(label_counts))
+        sizes, weights = torch.tensor(counts), torch.ones(len(labels))
         if isinstance(self.class_weights, dict):
             for label, weight in self.class_weights.items():
                 require_at_least(0, "model", class_weights=weight)
                 weights[self.guide().index(str(label))] = weight
         elif self.class_weights:
-            weights = 1 / counts
+            weights = 1 / sizes
         if not weights.any():
             raise UserError("model.class_weights are all 0, which leaves nothing to learn.")
-        self.register_buffer("weights", weights * counts.sum() / (weights * counts).sum(), persistent=False)
+        self.register_buffer("weights", weights * sizes.sum() / (weights * sizes).sum(), persistent=False)
 
     def guide(self) -> Attribute:
         plain = nn.Linear(self.lm.width, len(self.spec.labels))
@@ -75,7 +83,7 @@ class AttributeHead(FrozenLmModule):
         return Attribute(plain, self.spec, self.lm)
 
     def on_fit_start(self) -> None:
-        if self.global_step == 0:
+        if self.global_step == 0 and not self.mean.any() and hasattr(self.data, "some_features"):
             mean, scale = moments(self.data.some_features())
             self.mean.copy_(mean)
             self.scale.copy_(scale)
@@ -90,7 +98,7 @@ class AttributeHead(FrozenLmModule):
         return {"loss": loss, "accuracy": (logits.argmax(-1) == labels).float().mean()}
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.held_out.update(batch["rows"], torch.cat([self(batch), batch["labels"][:, None]], dim=1))
+        self.held_out.update(batch.get("rows"), torch.cat([self(batch), batch["labels"][:, None]], dim=1))
 
     def on_test_end(self) -> None:
         self.tables["confusion"] = confusion_rows(self.held_out.gathered, self.spec.labels)

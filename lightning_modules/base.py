@@ -1,19 +1,26 @@
 """What every trainable thing shares: its optimiser and schedule, and checkpoints without frozen weights."""
 
 import math
-from pathlib import Path
+import os
+import sys
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
 
-from steerlet.errors import require_at_least
+from steerlet import api  # noqa: F401  It makes the built-in kinds of guide known.
+from steerlet.callbacks.curves import step_metrics
+from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.lm.loading import load_lm
+from steerlet.lm.loading import Model, frozen_lm, name_of_model
 from steerlet.lm.names import commit_of, split_revision
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.tokens import Tokens
+
+__all__ = ["FrozenLmModule", "GuideModule", "HeldOut"]
 
 Schedule = Literal["cosine", "linear", "constant"]
 _LR_MULTIPLIER_OF_NEW_PARAMETERS = 10
@@ -30,8 +37,22 @@ def rate_factor(step: int, warmup_steps: int, total_steps: int | None, schedule:
     return 1 - done if schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 
+def _plain(value: Any) -> Any:
+    """As a checkpoint can hold it, which is loaded with no unpickling. A live model is named."""
+    if isinstance(value, dict):
+        return {key: _plain(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(one) for one in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return str(value) if isinstance(value, os.PathLike) else name_of_model(value)
+
+
 class GuideModule(LightningModule):
-    """`training_step` returns the loss and whatever else should be logged; `tokens` in it counts tokens trained on.
+    """What is trained. It works under any Trainer, and `load_from_checkpoint` needs no data.
+
+    `training_step` returns the loss and whatever else should be logged; `tokens` in it counts tokens trained on.
+    `validation_step` updates `held_out`, whose metrics must include `loss`.
 
     The learning rate is a function of the step and of today's settings, with no scheduler state. That is why a changed
     rate or length takes effect on a resume.
@@ -41,6 +62,10 @@ class GuideModule(LightningModule):
     held_out: HeldOut
     #: The rate when none is given.
     default_lr = 1e-4
+    #: The command that uses its guide, with {} for the run's folder.
+    usage = 'generate --guide {} --prompt "Some text"'
+    #: Whether it logs through Lightning. `Curves` turns that off, and logs in its place.
+    logs_itself = True
 
     def __init__(
         self,
@@ -60,15 +85,18 @@ class GuideModule(LightningModule):
             load_on: The device that pretrained weights are loaded onto. A trainer moves them if it has another.
         """
         super().__init__()
+        # Those of the outermost constructor, which is the one that `load_from_checkpoint` calls.
+        given = collect_init_args(sys._getframe(), [], classes=(GuideModule,))[-1]
+        self.save_hyperparameters({name: _plain(value) for name, value in given.items() if name != "load_on"})
         require_at_least(0, "model", lr=lr, warmup_steps=warmup_steps, weight_decay=weight_decay)
         self.lr, self.schedule, self.warmup_steps, self.weight_decay = lr, schedule, warmup_steps, weight_decay
         self.load_on = load_on
         #: The Hub commit of each model that it loaded.
         self.commits: dict[str, str] = {}
+        #: What it learns, as `task_of` found it.
+        self.task: dict[str, Any] | None = None
         self.total_steps: int | None = None
         self.gradient_norm = torch.zeros(())
-        #: Settings of `generate` that its guide cannot do without, for results.json.
-        self.advice: dict[str, str] = {}
         #: What the test found beside its metrics, as rows for results.json and W&B.
         self.tables: dict[str, list[dict[str, Any]]] = {}
 
@@ -76,9 +104,34 @@ class GuideModule(LightningModule):
     def data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def note_commit(self, name: str) -> None:
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        """What the network depends on beside the constructor's arguments, such as the labels, as plain values."""
+        return {}
+
+    def build(self, **task: Any) -> None:
+        """Finish the network for the task."""
+
+    def set_task(self, **task: Any) -> None:
+        """Only its `counts` may differ once it is set. Call it yourself where there is no DataModule."""
+        if self.task is None:
+            self.build(**task)
+            self.task = task
+        for name in task.keys() - {"counts"}:
+            if task[name] != self.task[name]:
+                raise UserError(f"this module was built for {name} {self.task[name]}, and now meets {task[name]}.")
+
+    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
+        """Introduce it and its DataModule to each other."""
+        try:
+            task = self.task_of(data, callbacks)
+        except AttributeError as error:
+            raise UserError(f"{type(self).__name__} needs {error.name!r} of its DataModule ({error}).") from error
+        self.set_task(**task)
+        getattr(data, "connect", lambda _: None)(self)
+
+    def note_commit(self, name: Any) -> None:
         """Call it after loading a model, so that a resume and the export ask for the same one."""
-        if commit := commit_of(name):
+        if isinstance(name, str) and (commit := commit_of(name)):
             self.commits[split_revision(name)[0]] = commit
 
     def new_parameters(self) -> list[nn.Parameter]:
@@ -90,8 +143,11 @@ class GuideModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         self.place(self.trainer.strategy.root_device)
+        if self.task is None:
+            self.connect(self.data, self.trainer.callbacks)  # type: ignore[attr-defined]
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
+    def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
+        """Write its guide. `training` says what it learned from, and how well."""
         raise NotImplementedError
 
     def fingerprint(self) -> dict[str, str]:
@@ -103,19 +159,30 @@ class GuideModule(LightningModule):
         return peak * rate_factor(step, self.warmup_steps, self.total_steps, self.schedule)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        if not getattr(self.data, "is_endless", False):  # Otherwise the clock has worked out the run's length.
+            steps = self.trainer.estimated_stepping_batches
+            self.total_steps = int(steps) if 0 < steps < math.inf else None
         new = self.new_parameters()
         trained = [p for p in self.parameters() if p.requires_grad and not any(p is other for other in new)]
         groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if (p.ndim > 1) == decays], "decays": decays} for decays in (True, False)
         ]
         if new:
-            groups.append({"params": new, "decays": False, "haste": _LR_MULTIPLIER_OF_NEW_PARAMETERS})
-        return torch.optim.AdamW(groups, fused=True)
+            groups.append({"params": new, "decays": False, "lr_multiplier": _LR_MULTIPLIER_OF_NEW_PARAMETERS})
+        return torch.optim.AdamW(
+            groups, fused=self.trainer.precision != "16-mixed"
+        )  # Clipping needs unscaled gradients.
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.current_lr(self.global_step) * group.get("haste", 1)
+            group["lr"] = self.current_lr(self.global_step) * group.get("lr_multiplier", 1)
             group["weight_decay"] = self.weight_decay if group["decays"] else 0.0
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.logs_itself and outputs:
+            metrics = step_metrics({**outputs, "loss": outputs["loss"] * self.trainer.accumulate_grad_batches})
+            metrics["lr"] = self.trainer.optimizers[0].param_groups[0]["lr"]
+            self.log_dict({f"train/{name}": float(value) for name, value in metrics.items()}, batch_size=1)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -127,11 +194,16 @@ class GuideModule(LightningModule):
         return {name: p for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["task"] = self.task
         for name in self._frozen():
             del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refilling the frozen keys lets loading stay strict about all the others."""
+        if checkpoint.get("task") is not None:
+            self.set_task(**checkpoint["task"])
+        for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
+            group.update({"lr_multiplier": group.pop("haste")} if "haste" in group else {})  # Its name in format 1
         checkpoint["state_dict"].update(self._frozen())
 
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
@@ -140,9 +212,9 @@ class GuideModule(LightningModule):
     def _log_held_out(self, prefix: str) -> None:
         metrics = self.held_out.compute()
         self.held_out.reset()
-        # They are already equal on all ranks. The loggers get them from callbacks/curves.py, at the right step.
+        # They are already equal on all ranks.
         named = {f"{prefix}/{name}": value.float() for name, value in metrics.items()}
-        self.log_dict(named, logger=False, sync_dist=True, reduce_fx="max")
+        self.log_dict(named, logger=None if self.logs_itself else False, sync_dist=True, reduce_fx="max")
 
     def on_validation_epoch_end(self) -> None:
         self._log_held_out("val")
@@ -154,15 +226,16 @@ class GuideModule(LightningModule):
 class FrozenLmModule(GuideModule):
     """A guide that is trained beside a frozen LM."""
 
-    def hold(self, lm: str, trust_remote_code: bool) -> None:
-        self.lm = load_lm(lm, device=self.load_on, trust_remote_code=trust_remote_code)
+    def hold(self, lm: Model, trust_remote_code: bool = False) -> None:
+        """Load the LM as `self.lm`."""
+        self.lm = frozen_lm(lm, self.load_on, trust_remote_code)
         self.tokens = self.lm.tokens
         self.note_commit(lm)
 
     def guide(self) -> Any:
         raise NotImplementedError
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
+    def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         self.guide().save(folder, training)
 
     def fingerprint(self) -> dict[str, str]:

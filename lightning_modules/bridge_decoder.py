@@ -1,10 +1,13 @@
 """Time Control's decoder: an LM fine-tuned with a plan added to its input embeddings. Its baselines are settings."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, require_at_least
@@ -18,17 +21,18 @@ from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.back_ends import shifted
 from steerlet.lm.backbones import set_dropout, with_lora
-from steerlet.lm.loading import trainable_lm
+from steerlet.lm.loading import Model, trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
 
 
 class BridgeDecoder(CausalModule):
     default_lr = 3e-4
+    usage = "generate --plan {}"
 
     def __init__(
         self,
-        encoder: str | None = None,
-        lm: str = DEFAULT_LM,
+        encoder: Model | None = None,
+        lm: Model = DEFAULT_LM,
         conditioning: Kind = "bridge",
         lora_rank: int = 0,
         boundary_weight: float = 8.0,
@@ -64,8 +68,13 @@ class BridgeDecoder(CausalModule):
         if dropout is not None:
             set_dropout(self.network, dropout)
 
-    def set_task(self, sections: list[str], max_tokens: int) -> None:
-        self.check_room(max_tokens)
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        data.read_for(self.kind, self.encoder)
+        cutting = {"keep_share": data.keep_share, "max_tokens": data.max_tokens}
+        return {"sections": data.section_names(), **asdict(data.splitter), **cutting}
+
+    def build(self, sections: list[str], **cutting: Any) -> None:  # type: ignore[override]
+        self.check_room(cutting["max_tokens"])
         known = len(self.tokens.tokenizer)
         self.marks = Marks.added_to(self.network, self.tokens.tokenizer, sections)
         self.tokens = self.marks.tokens
@@ -87,32 +96,36 @@ class BridgeDecoder(CausalModule):
         if self.encoder:
             self.encoder.reader.lm.to(device)
 
+    def _keep(self, dynamics: Dynamics, paths: TrainingPaths | None) -> None:
+        """Outside the module's children, as they are no part of its state dict and never leave the CPU."""
+        self.fitted: dict[str, nn.Module] = {"dynamics": dynamics, **({"paths": paths} if paths else {})}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["fitted"] = (nn.ModuleDict(self.fitted).state_dict(), self.sentence_tokens)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if "fitted" in checkpoint:
+            self._keep(Dynamics(self.latent_size), TrainingPaths(self.latent_size) if self.encoder else None)
+            nn.ModuleDict(self.fitted).load_state_dict(checkpoint["fitted"][0])
+            self.sentence_tokens = checkpoint["fitted"][1]
+
     def on_fit_start(self) -> None:
         outlines, paths = zip(*map(self.data.planned, self.data.training_documents), strict=True)
         lengths = [len(ids) for outline in outlines for ids in self.marks.spelled(outline)]
-        # Outside the module's children, as they are no part of a checkpoint and never leave the CPU.
-        self.fitted: dict[str, nn.Module] = {"dynamics": Dynamics.of(paths)}
-        self.fitted.update({"paths": TrainingPaths.of(paths)} if self.encoder else {})
+        self._keep(Dynamics.of(paths), TrainingPaths.of(paths) if self.encoder else None)
         self.sentence_tokens = sum(lengths) / len(lengths)
         self.piece_tokens = min(sum(lengths) / len(outlines), self.data.max_tokens)
         if self.conditioning.has_plan:
             self.conditioning.standardised.fit(torch.cat(paths))
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
-        data, parts = self.data, {"conditioning": self.conditioning, **self.fitted}
-        spec = DecoderSpec(
-            **self.origin,  # type: ignore[arg-type]
-            conditioning=self.kind,
-            latent_size=self.latent_size,
-            sections=self.marks.sections,
-            unit=data.splitter.unit,
-            language=data.splitter.language,
-            keep_share=data.keep_share,
-            max_tokens=data.max_tokens,
-            sentence_tokens=self.sentence_tokens,
-        )
+    def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+        known = {"conditioning": self.kind, "latent_size": self.latent_size, "sentence_tokens": self.sentence_tokens}
+        spec = DecoderSpec(**self.origin, **known, **(self.task or {}))  # type: ignore[arg-type]
+        parts = {"conditioning": self.conditioning, **self.fitted}
         model = copy.deepcopy(self.network).merge_and_unload() if self.lora_rank else self.network
-        write_decoder(folder, model, self.marks, parts, self.encoder, spec, training)
+        write_decoder(Path(folder), model, self.marks, parts, self.encoder, spec, training or {})
 
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
         places = self.conditioning.locate(inputs, Cursor(torch.zeros_like(batch["sections"]), batch["sections"]))

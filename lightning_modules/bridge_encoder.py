@@ -1,18 +1,22 @@
 """Time Control's encoder and its three ablations, trained on cached sentence features."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from steerlet.data.outline import Splitter
+from steerlet.data.outline import Unit
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.guides.time_control.bridge import Dynamics, bridge_scores, contrast, motion_scores
 from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, EncoderSpec
 from steerlet.keys import normals
 from steerlet.lightning_modules.base import FrozenLmModule
+from steerlet.lm.loading import Model
 from steerlet.lm.settings import DEFAULT_LM
 
 _HISTORY = 8
@@ -24,28 +28,13 @@ def _means(values: Tensor) -> dict[str, Tensor]:
     return {"loss": means[0], "accuracy": means[1].detach()} if len(means) > 1 else {"loss": means[0]}
 
 
-class _Gathered(torch.autograd.Function):
-    """All ranks' rows. Each rank's rows get the gradients that all ranks' losses give them."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        parts = [torch.empty_like(rows) for _ in range(torch.distributed.get_world_size())]
-        torch.distributed.all_gather(parts, rows.contiguous())
-        return torch.cat(parts)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        total = gradients[0].clone(memory_format=torch.contiguous_format)
-        torch.distributed.all_reduce(total)
-        return total.chunk(torch.distributed.get_world_size())[torch.distributed.get_rank()]
-
-
 class BridgeEncoder(FrozenLmModule):
     default_lr = 2e-3
+    usage = "evaluate {}"
 
     def __init__(
         self,
-        lm: str = DEFAULT_LM,
+        lm: Model = DEFAULT_LM,
         objective: Literal["bridge", "motion", "implicit", "vae"] = "bridge",
         latent_size: int = 16,
         hidden_size: int = 128,
@@ -84,12 +73,15 @@ class BridgeEncoder(FrozenLmModule):
             )
         self.held_out = HeldOut(_means)
 
-    def set_task(self, splitter: Splitter, max_tokens: int) -> None:
-        reading = (splitter.unit, splitter.language, max_tokens)
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        return {**asdict(data.splitter), "max_tokens": data.max_tokens}
+
+    def build(self, unit: Unit, language: str, max_tokens: int) -> None:  # type: ignore[override]
+        reading = (unit, language, max_tokens)
         self.spec = EncoderSpec(self.lm.name, self.lm.fingerprint, self.objective, *self.sizes, *reading)
 
     def on_fit_start(self) -> None:
-        if self.global_step == 0:
+        if self.global_step == 0 and not self.network.standardised.mean.any():
             documents = self.data.training_documents[:_DOCUMENTS_FOR_MOMENTS]
             self.network.standardised.fit(torch.cat([document.features for document in documents]))
 
@@ -98,8 +90,30 @@ class BridgeEncoder(FrozenLmModule):
             network = EncoderNetwork(*self.sizes)
         network.load_state_dict(self.network.state_dict())
         encoder = Encoder(network, Dynamics(self.spec.latent_size), self.spec, self.lm)
-        encoder.dynamics = Dynamics.of([encoder.latents(found.features) for found in self.data.training_documents])
+        if self._trainer and self.data:
+            encoder.dynamics = Dynamics.of([encoder.latents(found.features) for found in self.data.training_documents])
+        else:
+            encoder.dynamics.load_state_dict(self._saved_dynamics)
         return encoder
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["dynamics"] = self.guide().dynamics.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._saved_dynamics: Any = checkpoint.get("dynamics")
+
+    def _of_all_ranks(self, own: Tensor) -> Tensor:
+        """Every rank's rows. Its own get the gradients that all ranks' losses give them.
+
+        `sync_grads=True` would add three or more ranks in another order than stored runs did.
+        """
+        gathered: Any = self.all_gather(own)
+        gathered[self.global_rank] = own
+        if gathered.requires_grad:
+            gathered.register_hook(lambda gradient: self.trainer.strategy.reduce(gradient.clone(), reduce_op="sum"))
+        return gathered.flatten(0, 1)
 
     def _evidence_bound(self, features: Tensor, keys: list[int]) -> Tensor:
         """Each sentence's loss: its standardised features rebuilt from a sampled z, and KL to N(0, I)."""
@@ -123,7 +137,7 @@ class BridgeEncoder(FrozenLmModule):
         candidates, documents = z[:, 2 if self.objective == "motion" else 1], batch["documents"]
         right = torch.arange(len(z), device=z.device)
         if across_ranks:
-            candidates, documents = _Gathered.apply(candidates), _Gathered.apply(documents)
+            candidates, documents = self._of_all_ranks(candidates), self._of_all_ranks(documents)
             right = right + self.global_rank * len(z)
         if self.objective == "bridge":
             scores = bridge_scores(z[:, 0], z[:, 2], b - a, c - a, candidates)
@@ -140,4 +154,4 @@ class BridgeEncoder(FrozenLmModule):
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         """Negatives are the batch's own, which is the same batch on any number of ranks."""
-        self.held_out.update(batch["rows"], self(batch))
+        self.held_out.update(batch.get("rows"), self(batch))

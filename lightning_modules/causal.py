@@ -1,8 +1,10 @@
 """What the modules that train a whole causal LM share: its loss, and the perplexity of held-out text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor
 
 from steerlet.errors import UserError
@@ -11,6 +13,8 @@ from steerlet.lightning_modules.base import GuideModule
 from steerlet.lm.backbones import fuse_activations, save_activations
 from steerlet.lm.frozen import FrozenLM, context_limit
 
+_STAND_IN_TOKENS = 1024  # What a batch's nats are divided by until the step's tokens are known
+
 
 def _perplexity(values: Tensor) -> dict[str, Tensor]:
     nats, tokens = values.double().sum(0)
@@ -18,7 +22,13 @@ def _perplexity(values: Tensor) -> dict[str, Tensor]:
 
 
 class CausalModule(GuideModule):
+    """Its loss is the mean over all the tokens of a step, on every rank and in every accumulated batch."""
+
     default_lr = 5e-5
+    usage = 'generate --lm {} --prompt "Some text"'
+    # A run of format 1 took the mean of each batch's mean, and goes on so.
+    _averages_batches = False
+    _step_tokens: Tensor | None = None
 
     def train_from(self, start: FrozenLM, gradient_checkpointing: bool) -> None:
         self.tokens, self.origin = start.tokens, {"lm": start.name, "fingerprint": start.fingerprint}
@@ -27,6 +37,10 @@ class CausalModule(GuideModule):
         self.held_out = HeldOut(_perplexity)
         if gradient_checkpointing:
             save_activations(self.network, start.name)
+
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        self.check_room(getattr(data, "max_tokens", 0))
+        return {}
 
     def check_room(self, max_tokens: int) -> None:
         if self.limit and len(self.tokens.start) + max_tokens > self.limit:
@@ -53,7 +67,30 @@ class CausalModule(GuideModule):
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         nats, tokens = self(batch).sum(0)
-        return {"loss": nats / tokens, "tokens": tokens.detach()}
+        if self._averages_batches or self._batches_in_a_step == 1:
+            return {"loss": nats / tokens, "tokens": tokens.detach()}
+        self._step_tokens = tokens.detach() + (0 if self._step_tokens is None else self._step_tokens)
+        return {"loss": nats / _STAND_IN_TOKENS, "nats": nats.detach(), "tokens": tokens.detach()}
+
+    @property
+    def _batches_in_a_step(self) -> int:
+        return self.trainer.world_size * self.trainer.accumulate_grad_batches
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """Only now are the step's tokens known. Lightning and DDP have divided by its batches."""
+        if self._step_tokens is not None:
+            total: Any = self.trainer.strategy.reduce(self._step_tokens, reduce_op="sum")
+            gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+            torch._foreach_mul_(gradients, _STAND_IN_TOKENS * self._batches_in_a_step / total)
+            self._step_tokens = None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["averages_batches"] = self._averages_batches
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._averages_batches = checkpoint.get("averages_batches", True)
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.held_out.update(batch["rows"], self(batch))
+        self.held_out.update(batch.get("rows"), self(batch))

@@ -1,11 +1,14 @@
 """A residual energy, trained by NCE. It only scores: the DataModule brings real windows, and a callback negatives."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor
 
+from steerlet.callbacks.negatives import Negatives
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.saved import load_as
@@ -15,17 +18,11 @@ from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, E
 from steerlet.guides.energy.windows import SEPARATOR
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.backbones import (
-    causal_backbone,
-    fresh_encoder,
-    pretrained_backbone,
-    save_activations,
-    set_dropout,
-    standardise_states,
-)
+from steerlet.lm.backbones import fresh_encoder, pretrained_backbone, save_activations, set_dropout, standardise_states
+from steerlet.lm.loading import Model, is_name
 from steerlet.lm.names import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.lm.tokens import Ids
 from steerlet.storage import is_export
 
 
@@ -37,11 +34,13 @@ def _earlier_energy(name: str, trust_remote_code: bool) -> Any:
 
 
 class ResidualEnergy(FrozenLmModule):
+    usage = 'generate --energy {} --prompt "Some text"'
+
     def __init__(
         self,
-        lm: str = DEFAULT_LM,
+        lm: Model = DEFAULT_LM,
         network: Literal["bidirectional", "causal", "light"] = "bidirectional",
-        encoder: str = "distilbert/distilroberta-base",
+        encoder: Model = "distilbert/distilroberta-base",
         pretrained: bool = True,
         encoder_config: dict[str, Any] | None = None,
         context_tokens: int | None = 24,
@@ -84,7 +83,8 @@ class ResidualEnergy(FrozenLmModule):
             self.network, self.default_lr = LightEnergy(self.lm), 5e-4
             return
         is_fresh = network == "bidirectional" and not pretrained
-        name = portable_name(lm if network == "causal" else encoder)
+        name = lm if network == "causal" else encoder
+        name = portable_name(name) if is_name(name) else name
         start = (
             _earlier_energy(name, trust_remote_code) if network != "causal" and pretrained and is_export(name) else None
         )
@@ -94,8 +94,7 @@ class ResidualEnergy(FrozenLmModule):
         elif is_fresh:
             backbone, encoder_tokens = fresh_encoder(name, encoder_config or {}, self.tokens, trust_remote_code)
         else:
-            load = causal_backbone if network == "causal" else pretrained_backbone
-            backbone, encoder_tokens = load(name, trust_remote_code, self.load_on), Tokens.load(name, trust_remote_code)
+            backbone, encoder_tokens = pretrained_backbone(name, trust_remote_code, self.load_on)
             backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
         self.note_commit(name)
         if dropout is not None:
@@ -111,10 +110,20 @@ class ResidualEnergy(FrozenLmModule):
             if start:
                 self.network.score_like(start.network, start.spec.continuation_tokens)
 
-    def set_task(
-        self, prefix_tokens: int, continuation_tokens: int, negatives: Sampling, is_conditional: bool = False
+    def configure_callbacks(self) -> list[Callback]:
+        """It brings the callback that samples its negatives, unless the Trainer has been given one."""
+        has_one = any(isinstance(one, Negatives) for one in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if has_one else [Negatives(**(self.task or {}).get("negatives", {}))]
+
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        sampling = next((one.sampling for one in callbacks if isinstance(one, Negatives)), Sampling())
+        window = {name: getattr(data, name) for name in ("prefix_tokens", "continuation_tokens")}
+        return {**window, "negatives": asdict(sampling), "is_conditional": getattr(data, "is_conditional", False)}
+
+    def build(  # type: ignore[override]
+        self, prefix_tokens: int, continuation_tokens: int, negatives: dict[str, float], is_conditional: bool = False
     ) -> None:
-        """Say what the energy is trained on, which its export records. Windows that cannot fit are refused."""
+        """The export records the task. Windows that cannot fit are refused."""
         fix = "Lower --data.prefix_tokens or --data.continuation_tokens."
         self.lm.check_room(len(self.tokens.start) + prefix_tokens, continuation_tokens, "a window's prefix", fix)
         if isinstance(self.network, BidirectionalEnergy):
@@ -125,7 +134,7 @@ class ResidualEnergy(FrozenLmModule):
                     f"{continuation_tokens}. Lower --model.context_tokens or --data.continuation_tokens."
                 )
         window = (prefix_tokens, continuation_tokens, self.context_tokens)
-        task = (asdict(negatives), self.every_prefix, SEPARATOR if is_conditional else "")
+        task = (negatives, self.every_prefix, SEPARATOR if is_conditional else "")
         self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task)
 
     @property
@@ -134,7 +143,7 @@ class ResidualEnergy(FrozenLmModule):
         return self.kind == "light"
 
     def guide(self) -> Energy:
-        return Energy(self.network, self.spec)
+        return Energy(self.network.to(self.lm.device) if self.takes_readings else self.network, self.spec)
 
     def _groups(self, batch: dict[str, Any]) -> list[list[Ids]]:
         return [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
@@ -161,4 +170,4 @@ class ResidualEnergy(FrozenLmModule):
         return {**nce_metrics(scores), "loss": nce_loss(scores), "tokens": tokens}
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.held_out.update(batch["rows"], self(batch))
+        self.held_out.update(batch.get("rows"), self(batch))

@@ -8,14 +8,14 @@ from steerlet.generation.cards import card, generating
 from steerlet.generation.export import write_lm_export
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.backbones import fresh_lm
-from steerlet.lm.loading import trainable_lm
+from steerlet.lm.loading import Model, trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
 
 
 class LanguageModel(CausalModule):
     def __init__(
         self,
-        lm: str = DEFAULT_LM,
+        lm: Model = DEFAULT_LM,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
         pretrained: bool = True,
@@ -41,8 +41,8 @@ class LanguageModel(CausalModule):
         self.note_commit(lm)
         self.train_from(start, gradient_checkpointing)
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
-        manifest = {"kind": "language_model", "language_model": self.origin, "training": training}
+    def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+        manifest = {"kind": "language_model", "language_model": self.origin, "training": training or {}}
         about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
         text = card(manifest, "A language model", about, {}, uses)
-        write_lm_export(folder, self.network, self.tokens.tokenizer, manifest, text)
+        write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)

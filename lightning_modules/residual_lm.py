@@ -10,17 +10,23 @@ from steerlet.generation.saved import Spec
 from steerlet.guides.energy.residual_lm import write_residual_lm
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.loading import trainable_lm
+from steerlet.lm.loading import Model, trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
 
 
 class ResidualLanguageModel(CausalModule, FrozenLmModule):
     """The second LM is a copy of the first with an output layer of zeros, so training starts from the frozen LM."""
 
+    usage = 'generate --residual {} --prompt "Some text"'
+
     default_lr = 1e-4
 
     def __init__(
-        self, lm: str = DEFAULT_LM, gradient_checkpointing: bool = False, trust_remote_code: bool = False, **kwargs: Any
+        self,
+        lm: Model = DEFAULT_LM,
+        gradient_checkpointing: bool = False,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
     ) -> None:
         """The frozen LM and its residual.
 
@@ -42,5 +48,7 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
             frozen = self.lm.model(input_ids=inputs, attention_mask=present.long(), use_cache=False).logits
         return frozen.float() + super().logits(inputs, present, batch)
 
-    def export(self, folder: Path, training: dict[str, Any]) -> None:
-        write_residual_lm(folder, self.network, self.tokens, Spec(self.lm.name, self.lm.fingerprint), training)
+    def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+        write_residual_lm(
+            Path(folder), self.network, self.tokens, Spec(self.lm.name, self.lm.fingerprint), training or {}
+        )

@@ -13,6 +13,7 @@ from test_generation import light_energy
 from test_steering import PROMPTS, WORDS
 
 import steerlet
+from steerlet.data.words import WordList
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +44,13 @@ def test_a_text_that_is_ruled_out_never_wins(letters, how, weight):
     assert not [sample.text for sample in samples if "b" in sample.text or sample.ruled_out]
 
 
-def test_a_varied_text_that_is_ruled_out_loses_to_a_repetitive_one(lm):
+def test_a_varied_text_that_is_ruled_out_loses_to_a_repetitive_one(letters):
     def only_repeats(prompt, text):
-        words = text.split()
-        return 0.0 if len(set(words)) < len(words) else -math.inf
+        return 0.0 if len(set(text.split())) < len(text.split()) else -math.inf
 
-    options = {"words": WORDS, "pplm": steerlet.Pplm(stepsize=3.0), "min_dist": 0.99, "max_new_tokens": 8}
-    samples = steerlet.generate("A", lm=lm, scorer=only_repeats, candidates=64, samples=2, **options)
-    assert [only_repeats("", sample.text) for sample in samples] == [0, 0]
+    options = {"words": WordList("some", ("a",)), "strength": 0, "min_dist": 0.99, "top_k": 0, "max_new_tokens": 3}
+    samples = steerlet.generate("a", lm=letters, scorer=only_repeats, candidates=64, samples=8, **options)
+    assert [only_repeats("", sample.text) for sample in samples] == [0] * 8
 
 
 @pytest.mark.parametrize("resample", ["whole", "blocks", "smc"])

@@ -36,6 +36,7 @@ def make(models):
 
 
 def steps(data):
+    data.is_endless = True
     for batch in data.train_dataloader():
         batch = data.transfer_batch_to_device(batch, "cpu", 0)
         data.commit()

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import asdict
 
 import pytest
 import tiny
@@ -22,7 +23,7 @@ def build(models, kind):
     torch.manual_seed(0)
     choice = {"network": kind} if kind in ("causal", "light") else {"encoder": models[kind]}
     module = ResidualEnergy(models["gpt2"], context_tokens=5, **choice)
-    module.set_task(8, 6, Sampling(top_k=7))
+    module.set_task(prefix_tokens=8, continuation_tokens=6, negatives=asdict(Sampling(top_k=7)))
     module.network.projection.weight.data.normal_()
     return module.eval().guide()
 

@@ -1,5 +1,7 @@
 """A launch works or is refused with the right line, in real processes. `doctor` tells the same beforehand."""
 
+import shutil
+
 import families
 import pytest
 import stand_ins
@@ -44,7 +46,7 @@ def test_ntasks_works_and_ddp_takes_the_launchers_ranks(short, tmp_path):
 @pytest.mark.parametrize(
     ("tasks", "flags", "slurm", "line"),
     [
-        (2, [], {}, "--ntasks-per-node 2 --gpus-per-node 2 steerlet train --config ddp"),
+        (2, [], {}, "--ntasks-per-node 2"),
         (2, ["--config=ddp", "--trainer.devices=3"], {}, "--trainer.num_nodes 1 --trainer.devices 2"),
         (2, TWO, {"SLURM_NNODES": 2, "SLURM_NTASKS_PER_NODE": 1}, "--trainer.num_nodes 2 --trainer.devices 1"),
         (1, TWO, {"SLURM_NTASKS": 3, "SLURM_NNODES": 2, "SLURM_NTASKS_PER_NODE": None}, "unevenly"),
@@ -111,7 +113,7 @@ def marks(said):
 
 def test_doctor_passes_on_one_rank_and_leaves_nothing(cli, short, tmp_path):
     said = cli("doctor", *short).out
-    assert list(marks(said).values()) == ["ok"] * 11
+    assert list(marks(said).values()) == ["ok"] * 12
     assert all(told in said for told in ("the fused back end", "to the same weights", "It is off", "All is well"))
     assert not list(tmp_path.iterdir())
 
@@ -120,7 +122,7 @@ def test_doctor_passes_on_two_ranks(short, tmp_path):
     (tmp_path / "steer.py").write_text(STEERLET)
     with Job(["doctor", *TWO, *short], tmp_path / "log", script="steer.py") as job:
         said = job.expect(0)
-    assert list(marks(said).values()) == ["ok"] * 11
+    assert list(marks(said).values()) == ["ok"] * 12
     assert all(said.count(told) == 1 for told in ("rank 1: ", "A sum over 2 ranks is right", "All is well"))
 
 
@@ -150,3 +152,29 @@ def test_the_8b_recipe_fits_an_80_gb_card_by_its_shapes(tmp_path, monkeypatch):
     assert estimate.lm.parameters == 8_190_735_360
     parts = estimate.parts()
     assert 2 * estimate.lm.parameters < parts["frozen LM"] < sum(parts.values()) < 60e9
+
+
+@pytest.mark.parametrize(
+    ("flags", "check"),
+    [
+        (["--data.source=gone.jsonl"], "Run"),
+        (["--ckpt_path=gone.ckpt"], "Run"),
+        (["--run_dir={trained}", "--seed=5"], "Run"),
+        (["--model.lm={bert}"], "LM"),
+        (["--model.lm=no_weights"], "LM"),
+        (["--model.lm=no_tokenizer"], "LM"),
+    ],
+)
+def test_doctor_fails_where_train_would_refuse(cli, short, models, trained, monkeypatch, flags, check):
+    monkeypatch.setattr(trials, "training", lambda *_: "")
+    for name, left_out in {"no_weights": "model.*", "no_tokenizer": "tokenizer*"}.items():
+        shutil.copytree(models["gpt2"], name, ignore=shutil.ignore_patterns(left_out))
+    flags = [*short, *(flag.format(trained=trained, **models) for flag in flags)]
+    assert [name for name, mark in marks(cli("doctor", *flags, code=2).out).items() if mark == "FAIL"] == [check]
+    cli("train", *flags, code=2)
+
+
+def test_doctor_says_what_it_could_not_check(cli, short, monkeypatch):
+    monkeypatch.setattr(trials, "training", lambda *_: "")
+    said = cli("doctor", *short, "--model.lm=lab/misspelt", "--data.source=lab/corpus").out
+    assert said.endswith("not checked: Run, LM, Memory.\n")

@@ -20,7 +20,7 @@ from steerlet.guides.time_control.infilling import overlap
 from steerlet.guides.time_control.pace import Pace
 from steerlet.guides.time_control.structure import Structure
 from steerlet.lm.frozen import FrozenLM
-from steerlet.training.recipes import build_data, build_module
+from steerlet.training.building import build_data, build_module
 from steerlet.training.settings import parse_settings
 
 FIRST, LAST = "The mayor praised the bridge.", "A farmer denied two schools."

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from steerlet.guides.pplm.settings import Pplm
     from steerlet.guides.time_control.planner import PlannedSample
     from steerlet.lm.loading import load_lm
+    from steerlet.training.entry import Run, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "PlannedSample",
     "Pplm",
     "Preferences",
+    "Run",
     "Sample",
     "Score",
     "Spec",
@@ -45,12 +47,14 @@ __all__ = [
     "load_lm",
     "score",
     "stream",
+    "train",
 ]
 
 # The rest are in `api`.
 _HOMES = {
     **dict.fromkeys(("Batch", "Preferences", "Wrapper"), "generation.contract"),
     **dict.fromkeys(("Guide", "Spec"), "generation.saved"),
+    **dict.fromkeys(("Run", "train"), "training.entry"),
     "PlannedSample": "guides.time_control.planner",
     "Pplm": "guides.pplm.settings",
     "Sample": "generation.generator",

@@ -9,13 +9,14 @@ from steerlet.training.layers import read_layers
 def command(args: list[str]) -> None:
     read_layers(args)
 
+    from steerlet.datamodules.base import CorpusDataModule
     from steerlet.lm.devices import pick_device
-    from steerlet.training.recipes import build_data, build_module
+    from steerlet.training.building import build_data, build_module
     from steerlet.training.settings import parse_settings
 
     settings = parse_settings(args, "prepare", __doc__)
     data = build_data(settings)
-    if data.corpus.is_on_hub:
+    if isinstance(data, CorpusDataModule) and data.is_remote:
         copy_from_hub(data.corpus.name, data.corpus.settings)
         data = build_data(settings)
     module = build_module(settings, data, pick_device(None))[0]

@@ -1,15 +1,18 @@
 """A source as documents, with a count of all that was skipped or changed on the way."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from steerlet.console import counted
 from steerlet.data.documents import BadRow, Document, Tally, to_document
 from steerlet.data.files import find_files, is_folder_of_articles, sort_into_splits
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
 from steerlet.data.hub import hub_splits
+from steerlet.data.memory import memory_splits
 from steerlet.data.rows import Row, Skipped
 from steerlet.data.settings import MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard
@@ -21,7 +24,7 @@ _BROKEN = "broken rows skipped"
 _HOPELESS = 1000
 
 
-def _is_hub_id(source: str) -> bool:
+def is_hub_id(source: str) -> bool:
     path = Path(source)
     return bool(_HUB_ID.fullmatch(source)) and not path.parent.is_dir() and stem_and_format(path)[1] not in FORMATS
 
@@ -33,19 +36,23 @@ def _listed(files: list[Path]) -> str:
 class Corpus:
     """`splits` has the shards of each split that the source gives. `notes` says what was decided about its files."""
 
-    def __init__(self, source: str | Shard, settings: ReadSettings) -> None:
+    def __init__(self, source: Any, settings: ReadSettings) -> None:
+        """`source` is a name, a `Shard`, or data in memory."""
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
         self.settings = settings
-        self.name = source if isinstance(source, str) else source.name
+        self.name = source if isinstance(source, str) else getattr(source, "name", "")
         self.notes: list[str] = []
         self.is_on_hub = False
         self._spellings: dict[str, str] = {}
         self._last_problem = ""
         self.splits: dict[Split, list[Shard]]
-        if not isinstance(source, str):
+        if callable(getattr(source, "rows", None)):
             self.splits = {"train": [source]}
+        elif not isinstance(source, str):
+            self.name, self.splits = memory_splits(source)
         elif source and (found := find_files(source)):
             self.splits = self._local_splits(*found)
-        elif _is_hub_id(source):
+        elif is_hub_id(source):
             self.is_on_hub = True
             self.splits = hub_splits(source, settings)
         else:

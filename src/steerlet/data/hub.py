@@ -17,7 +17,7 @@ from steerlet.errors import DataError, first_line
 from steerlet.keys import digest
 from steerlet.storage import build_once, cache_root
 
-_SPLIT_NAMES: dict[str, Split] = {"train": "train", "validation": "validation", "dev": "validation", "test": "test"}
+SPLIT_NAMES: dict[str, Split] = {"train": "train", "validation": "validation", "dev": "validation", "test": "test"}
 _ASSUMED_SHARD_BYTES = 2**28
 
 
@@ -74,7 +74,7 @@ def _streamed(name: str, settings: ReadSettings) -> dict[Split, list[HubShard]]:
         raise DataError(f"{name} has no train split; its splits are {', '.join(streams)}. Save the one you want.")
     splits: dict[Split, list[HubShard]] = {}
     for given, stream in streams.items():
-        if split := "train" if len(streams) == 1 else _SPLIT_NAMES.get(given):
+        if split := "train" if len(streams) == 1 else SPLIT_NAMES.get(given):
             count = stream.num_shards
             splits[split] = [HubShard(f"{name} ({given} {i})", revision, stream.shard(count, i)) for i in range(count)]
     return splits

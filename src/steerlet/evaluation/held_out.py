@@ -23,12 +23,13 @@ class HeldOut(Metric):
         self.add_state("rows", [], dist_reduce_fx="cat")
         self.add_state("values", [], dist_reduce_fx="cat")
 
-    def update(self, rows: list[int], values: Tensor) -> None:
-        self.rows.append(torch.tensor(rows, device=values.device))
+    def update(self, rows: list[int] | None, values: Tensor) -> None:
+        """`rows` are the examples' places in the split, which a batch of ours holds. With none, every row counts."""
+        self.rows.append(torch.tensor(rows or [0] * len(values), device=values.device))
         self.values.append(values.detach().float())
 
     def compute(self) -> dict[str, Tensor]:
-        rows, order = dim_zero_cat(self.rows).sort()
+        rows, order = dim_zero_cat(self.rows).sort(stable=True)
         values = dim_zero_cat(self.values)[order[rows != PADDING_ROW]]
         self.gathered = values
         return {**self.summarise(values), "rows": values.new_tensor(len(values))}

@@ -24,7 +24,7 @@ class Request:
     fine_tuned: Sequence[Any] = ()
     prompts: Sequence[str] | None = None
     lm: Any = None
-    source: str | None = None
+    source: Any = None
     reading: ReadSettings | None = None
     device: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)

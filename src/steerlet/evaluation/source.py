@@ -1,5 +1,6 @@
 """The corpus of an evaluation. By default it is the one that the guide learned from, read and split as it was then."""
 
+import os
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -13,17 +14,17 @@ from steerlet.errors import DataError
 
 
 class Source:
-    def __init__(self, source: str | None, reading: ReadSettings | None, training: dict[str, Any]) -> None:
+    def __init__(self, source: Any, reading: ReadSettings | None, training: dict[str, Any]) -> None:
         then = training.get("reading", {})
-        is_as_then = source in (None, training.get("data"))
+        is_as_then = source is None or not isinstance(source, str | os.PathLike) or str(source) == training.get("data")
         if is_as_then and reading in (None, ReadSettings()):
             reading = ReadSettings(**then.get("settings", {}))
-        name: Any = source or training.get("data", "")
+        name: Any = training.get("data", "") if source is None else source
         built_in: dict[str, Any] = {shard.name: shard for shard in (LanguageReference(), Reviews())}
         try:
-            self.corpus = Corpus(built_in.get(name, name), reading or ReadSettings())
+            self.corpus = Corpus(built_in.get(name, name) if isinstance(name, str) else name, reading or ReadSettings())
         except DataError as error:
-            raise error if source else DataError(f"{error} Name the corpus with --data.source.") from None
+            raise error if source is not None else DataError(f"{error} Name the corpus with --data.source.") from None
         self.name, self.max_documents = self.corpus.name, then.get("max_documents")
         self.split = HashSplit.of(self.corpus.splits)
         # Wherever the source makes the same splits by hash as the run's did, no training document may be held out.

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.adapters import base_of, import_peft, merged
+from steerlet.lm.adapters import base_of, import_peft
 from steerlet.lm.frozen import FrozenLM, context_limit
-from steerlet.lm.loading import trainable_lm
+from steerlet.lm.loading import is_name, trainable_lm
 from steerlet.lm.names import portable_name, split_revision
 from steerlet.lm.pretrained import BUILDING, pretrained, pretrained_weights
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
@@ -19,16 +19,13 @@ from steerlet.lm.tokens import Tokens
 _MAMBAS, _NO_LORA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ["out_proj", "dt_proj"]
 
 
-def pretrained_backbone(name: str, trust_remote_code: bool, device: str) -> Any:
-    """A model without its task head, in fp32 and in training mode: `from_pretrained` promises neither."""
-    return _checked(merged(pretrained_weights(AutoModel, name, trust_remote_code, torch.float32, device)), name).train()
-
-
-def causal_backbone(name: str, trust_remote_code: bool, device: str) -> Any:
-    """The same for a causal LM. An adapter's weights are named for the whole LM, so that is loaded first."""
-    if base_of(name):
-        return trainable_lm(name, device, trust_remote_code).model.base_model.train().requires_grad_(True)
-    return pretrained_backbone(name, trust_remote_code, device)
+def pretrained_backbone(given: Any, trust_remote_code: bool, device: str) -> tuple[Any, Tokens]:
+    """A model without its task head, in fp32 and in training mode, which `from_pretrained` does not promise."""
+    if not is_name(given) or base_of(given):  # An adapter's weights are named for the whole model.
+        whole = trainable_lm(given, device, trust_remote_code)
+        return _checked(whole.model.base_model, whole.name).train().requires_grad_(True), whole.tokens
+    backbone = pretrained_weights(AutoModel, given, trust_remote_code, torch.float32, device)
+    return _checked(backbone, given).train(), Tokens.load(given, trust_remote_code)
 
 
 def fresh_encoder(

@@ -56,7 +56,7 @@ class FrozenLM:
         self.origin: FrozenLM | None = None
         self.variants: dict[tuple[str, bool], FrozenLM] = {}
         self.reload: Callable[[], Any] | None = None
-        listed = model.generation_config.eos_token_id
+        listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self.stops: Ids = sorted({tokens.eos, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
 
     @property
@@ -92,7 +92,7 @@ class FrozenLM:
         if device != self.device:
             dtype = dtype_of(usual_precision(device))
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
-                parameter.data = parameter.data.to(dtype)
+                parameter.data = parameter.data.to(device, dtype)
             self.model.to(device)
             self.forget()
 

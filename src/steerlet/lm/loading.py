@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -20,6 +20,12 @@ from steerlet.lm.pretrained import pretrained, pretrained_weights
 from steerlet.lm.settings import DEFAULT_LM, Precision
 from steerlet.lm.tokens import Tokens
 from steerlet.lm.variants import running_as, tell_kl
+
+if TYPE_CHECKING:
+    #: A name; a live `transformers` model, perhaps as (model, tokenizer); or what `load_lm` gave.
+    Model = Any
+else:
+    Model = str  # What the command line takes
 
 _shared: ContextVar[dict[tuple[Any, ...], FrozenLM] | None] = ContextVar("shared", default=None)
 
@@ -35,10 +41,14 @@ def sharing_lms() -> Iterator[None]:
         _shared.reset(token)
 
 
+def check_is_causal(config: Any, name: str) -> None:
+    if any(kind.endswith("ForMaskedLM") for kind in config.architectures or []):
+        raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
+
+
 def _causal_model(name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device) -> Any:
     model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, dtype, device)
-    if any(kind.endswith("ForMaskedLM") for kind in model.config.architectures or []):
-        raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
+    check_is_causal(model.config, name)
     return model
 
 
@@ -105,8 +115,38 @@ def load_lm(
     return running_as(lm, precision)
 
 
-def trainable_lm(name: str, device: Device, trust_remote_code: bool) -> FrozenLM:
+def _live(model: Any) -> FrozenLM:
+    """A twin around the same weights. A bare model takes the tokenizer that is saved under its name."""
+    if isinstance(model, FrozenLM):
+        return FrozenLM(around_weights(model.model), model.tokens, model.name)
+    model, tokenizer = model if isinstance(model, tuple) else (model, None)
+    return _borrowed(model, tokenizer or (Tokens.load(model.name_or_path).tokenizer if model.name_or_path else None))
+
+
+def is_name(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def name_of_model(model: Any) -> str:
+    model = model[0] if isinstance(model, tuple) else model
+    return str(getattr(model, "name_or_path", None) or getattr(model, "name", None) or type(model).__name__)
+
+
+def frozen_lm(model: Model, device: Device, trust_remote_code: bool) -> FrozenLM:
+    """For a module to hold. Moving it leaves a live model as and where it is."""
+    if is_name(model):
+        return load_lm(model, device=device, trust_remote_code=trust_remote_code)
+    return _live(model)
+
+
+def trainable_lm(model: Model, device: Device, trust_remote_code: bool) -> FrozenLM:
     """A copy of its own in fp32, for a module to thaw. It has the fingerprint that `load_lm` gives."""
-    lm = _named(portable_name(name), device, "fp32", trust_remote_code)
+    if is_name(model):
+        lm = _named(portable_name(model), device, "fp32", trust_remote_code)
+    else:
+        lm = _live(model)
+        lm = FrozenLM(
+            copy.deepcopy(lm.model).to(device, torch.float32), Tokens(copy.deepcopy(lm.tokens.tokenizer)), lm.name
+        )
     merged(lm.model)
     return lm

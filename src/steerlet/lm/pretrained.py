@@ -31,6 +31,8 @@ def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **op
     if name.startswith((".", os.sep, "~")) and not Path(name).exists():
         raise UserError(f"the model folder {name} does not exist. Give a folder or a Hugging Face id.")
     home, revision = split_revision(name)
+    if revision and Path(home).exists():
+        raise UserError(f"{home} is a folder, which has no revisions. Leave out @{revision}.")
     options.update({"revision": revision} if revision else {})
     try:
         with BUILDING:
@@ -45,6 +47,7 @@ def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **op
             ) from error
         raise UserError(
             f"could not load the model {name!r}: {first_line(error)}\n"
+            f"{'Check the revision: a branch, a tag or a whole commit hash. ' if revision else ''}"
             "Give a Hugging Face id such as distilbert/distilgpt2, or a folder written by save_pretrained. "
             "For a node with no network, run `steerlet prepare` first."
         ) from error

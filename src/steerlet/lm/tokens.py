@@ -32,10 +32,10 @@ class Tokens:
         self._model: tuple[str, int] | None = None
 
     @classmethod
-    def load(cls, name: str, trust_remote_code: bool = False) -> Self:
+    def load(cls, name: str, trust_remote_code: bool = False, **options: Any) -> Self:
         base = base_of(name)
         tokenizer = pretrained(
-            AutoTokenizer, base if base and not _has_own_tokenizer(name) else name, trust_remote_code
+            AutoTokenizer, base if base and not _has_own_tokenizer(name) else name, trust_remote_code, **options
         )
         # For a folder with no tokenizer files, transformers makes up one that holds only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):

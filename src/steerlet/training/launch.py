@@ -19,8 +19,9 @@ def _number(name: str, default: int = 1) -> int:
 
 
 def _srun_line(nodes: int, per_node: int) -> str:
+    gpus = f" --gpus-per-node {per_node}" if torch.cuda.is_available() else ""
     return (
-        f"srun --nodes {nodes} --ntasks-per-node {per_node} --gpus-per-node {per_node} steerlet train --config ddp "
+        f"srun --nodes {nodes} --ntasks-per-node {per_node}{gpus} steerlet train --config ddp "
         f"--trainer.num_nodes {nodes} --trainer.devices {per_node} ..."
     )
 

@@ -8,17 +8,19 @@ import yaml
 
 from steerlet import configs
 from steerlet.errors import UserError, first_line
-
-_DEFAULT_RECIPE = "energy"
+from steerlet.imports import is_import_path
 
 Layer = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Layers:
-    recipe: str
-    base: Layer
+    """`classes` are the import paths of a user's own `model` and `data`."""
+
+    recipe: str | None
+    classes: dict[str, str]
     overlays: list[Layer]
+    are_packaged: list[bool]
     flags: list[str]
 
 
@@ -36,18 +38,36 @@ def _read(path: Path) -> Layer:
     return layer
 
 
+def base_layers() -> dict[str, Layer]:
+    """Each recipe's own settings."""
+    return {name: layer for name in configs.names() if (layer := _read(configs.packaged(name))).get("recipe") == name}
+
+
 def read_layers(args: list[str]) -> Layers:
-    names, flags, remaining = [], [], iter(args)
+    names, flags, classes, remaining = [], [], {}, iter(args)
     for arg in remaining:
-        if arg in ("--config", "-c"):
-            names.append(next(remaining, ""))
-        elif arg.startswith("--config="):
-            names.append(arg.removeprefix("--config="))
-        else:
+        flag, is_joined, value = arg.partition("=")
+        if flag not in ("--config", "-c", "--model", "--data", "--model.class_path", "--data.class_path"):
             flags.append(arg)
-    overlays = [_read(configs.find(name)) for name in names]
-    recipe = next((str(layer["recipe"]) for layer in reversed(overlays) if "recipe" in layer), _DEFAULT_RECIPE)
-    bases = {name: layer for name in configs.names() if (layer := _read(configs.packaged(name))).get("recipe") == name}
-    if recipe not in bases:
-        raise UserError(f"there is no recipe {recipe!r}. The recipes are: {', '.join(bases)}.")
-    return Layers(recipe, bases[recipe], overlays, flags)
+            continue
+        value = value if is_joined else next(remaining, "")
+        if flag in ("--config", "-c"):
+            names.append(value)
+        elif "." in flag or is_import_path(value):
+            classes[flag.removeprefix("--").partition(".")[0]] = value
+        else:  # A group's settings, in YAML or in a file
+            flags += [flag, value]
+    paths = list(map(configs.find, names))
+    overlays = list(map(_read, paths))
+    named = {
+        part: str(layer[part].pop("class_path"))
+        for layer in overlays
+        for part in ("model", "data")
+        if isinstance(layer.get(part), dict) and "class_path" in layer[part]
+    }
+    recipe = next((str(layer["recipe"]) for layer in reversed(overlays) if "recipe" in layer), None)
+    if recipe is not None and recipe not in base_layers():
+        raise UserError(f"there is no recipe {recipe!r}. The recipes are: {', '.join(base_layers())}.")
+    return Layers(
+        recipe, {**named, **classes}, overlays, [not Path(name).expanduser().is_file() for name in names], flags
+    )

@@ -1,5 +1,6 @@
 """This process as one rank among others: who speaks, and how all of them end."""
 
+import atexit
 import logging
 import os
 import subprocess
@@ -34,24 +35,39 @@ def as_one_rank() -> Iterator[None]:
     os.environ[_LAUNCHER] = str(os.getpid())
     if is_child:
         die_with_parent()
-    if not is_first_rank():
-        log.setLevel(logging.ERROR)
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    quieter = {logging.getLogger(name): logging.WARNING for name in ("lightning.pytorch", "lightning.fabric")}
+    quieter.update({} if is_first_rank() else {log: logging.ERROR})
+    before = {logger: logger.level for logger in quieter}
+    for logger, level in quieter.items():
+        logger.setLevel(level)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(LeafSpec|find_unused_parameters=True was specified).*")
+        warnings.filterwarnings(
+            "ignore", ".*(LeafSpec|find_unused_parameters=True was specified|nn.functional.all_gather).*"
+        )
         try:
             yield
         except (SteerletError, Stopped):
             if is_child:
                 time.sleep(_PATIENCE_SECONDS)
             raise
+        finally:
+            for logger, level in before.items():
+                logger.setLevel(level)
 
 
 def end_children(trainer: Trainer, has_finished: bool) -> None:
-    for child in getattr(trainer.strategy.launcher, "procs", []):
+    """After a good end they may have more of a user's script to run, so they are waited for as this process ends."""
+    children = getattr(trainer.strategy.launcher, "procs", [])
+    if has_finished:
+        atexit.register(_end, children, _PATIENCE_SECONDS)
+    else:
+        _end(children, 0)
+
+
+def _end(children: list[subprocess.Popen[bytes]], seconds: int) -> None:
+    for child in children:
         try:
-            child.wait(_PATIENCE_SECONDS if has_finished else 0)
+            child.wait(seconds)
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()

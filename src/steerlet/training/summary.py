@@ -36,7 +36,7 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         for counts in confusion:
             table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
         console.print(table)
-    labels = read_manifest(folder.export).get("attribute", {}).get("labels", [])
-    usage += f" --method {results['method']}" if "method" in results else ""
+    manifest = read_manifest(folder.export)
+    labels = manifest[manifest["kind"]].get("labels", [])
     guide = ":".join([str(folder.path), *labels[-1:]])
     print(printable(f"Try it: steerlet {usage.format(shlex.quote(guide))}"))

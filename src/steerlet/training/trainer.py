@@ -8,7 +8,6 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
 
-from steerlet.callbacks.checkpoint_files import AtomicCheckpointIO
 from steerlet.callbacks.checkpoints import Checkpoints
 from steerlet.callbacks.clock import ENDLESS, Clock
 from steerlet.callbacks.curves import Curves
@@ -24,6 +23,8 @@ from steerlet.training.settings import Settings
 
 @dataclass(frozen=True)
 class RunTrainer:
+    """A run's Trainer, and those of its callbacks and loggers that the run speaks to."""
+
     trainer: Trainer
     clock: Clock
     checkpoints: Checkpoints
@@ -72,7 +73,7 @@ def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
     options.update(
         callbacks=[clock, curves, checkpoints, *_listed(options["callbacks"])],
         logger=[table, wandb, *_listed(options["logger"])],
-        plugins=[AtomicCheckpointIO(), *_listed(options["plugins"])],
+        plugins=_listed(options["plugins"]),
         default_root_dir=folder.path,
         use_distributed_sampler=False,
         enable_checkpointing=False,
@@ -85,7 +86,9 @@ def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
     try:
         trainer = Trainer(**options, **ENDLESS)  # type: ignore[arg-type]
     except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
-        raise UserError(f"a --trainer setting cannot be used: {first_line(error)}") from error
+        raise UserError(
+            f"a --trainer setting cannot be used: {first_line(error)} Leave it out, or see --help."
+        ) from error
 
     strategy = trainer.strategy
     _check_strategy(strategy)

@@ -11,7 +11,7 @@ import torch.distributed
 from lightning.pytorch.strategies import DDPStrategy
 
 from steerlet.callbacks.run_folder import RunFolder
-from steerlet.cli.doctor import machine, trials
+from steerlet.cli.doctor import inputs, machine, trials
 from steerlet.cli.doctor.memory import Estimate, Unknown
 from steerlet.console import printable
 from steerlet.errors import SteerletError, UserError, first_line
@@ -30,8 +30,10 @@ _BUG = "Check that torch was built for this device's driver. If so, report it wi
 class Findings:
     def __init__(self) -> None:
         self.failures: dict[str, int] = {}
+        self.skipped: list[str] = []
 
     def tell(self, mark: str, title: str, text: str) -> None:
+        self.skipped += [title] if mark == "skip" else []
         if is_first_rank() or (mark == "FAIL" and not torch.distributed.is_initialized()):
             print(printable(f"{mark:6}{title:12}{text}".replace("\n", "\n" + " " * 18)), flush=True)
 
@@ -57,17 +59,26 @@ class Findings:
             kind = UserError if UserError.exit_code in self.failures.values() else SteerletError
             raise kind(f"doctor found a fault in: {', '.join(self.failures)}.")
         if is_first_rank():
-            print("All is well.")
+            print(
+                f"No fault was found, but not checked: {', '.join(self.skipped)}." if self.skipped else "All is well."
+            )
 
 
-def _among_ranks(settings: Settings, rig: RunTrainer, findings: Findings, cleanup: ExitStack) -> None:
-    strategy = rig.trainer.strategy
+def _among_ranks(settings: Settings, run: RunTrainer, findings: Findings, cleanup: ExitStack) -> None:
+    strategy = run.trainer.strategy
     if not findings.check("Ranks", lambda: machine.ranks(strategy), _NETWORK):
         return
     findings.check("Collective", lambda: machine.collective(strategy), _NETWORK)
-    estimate, made = Estimate(settings.values, strategy.root_device, rig.trainer.world_size), list[Path]()
-    findings.check("LM", estimate.methods)
-    findings.check("Memory", lambda: estimate.memory(machine.capacity(rig.trainer)))
+    estimate, made = Estimate(settings.values, strategy.root_device, run.trainer.world_size), list[Path]()
+
+    def models() -> str:
+        if estimate.lm:
+            inputs.check_models(settings.values)
+        return estimate.methods()
+
+    findings.check("Run", lambda: inputs.data_and_folder(settings))
+    findings.check("LM", models)
+    findings.check("Memory", lambda: estimate.memory(machine.capacity(run.trainer)))
 
     def folder() -> str:
         made.append(machine.shared_scratch(settings.run_dir, cleanup))
@@ -75,31 +86,31 @@ def _among_ranks(settings: Settings, rig: RunTrainer, findings: Findings, cleanu
 
     is_writable = findings.check("Folder", folder)
     findings.check("Cache", machine.cache)
-    findings.check("W&B", rig.wandb.forecast, "Training goes on without W&B. --wandb.mode disabled silences it.")
+    findings.check("W&B", run.wandb.forecast, "Training goes on without W&B. --wandb.mode disabled silences it.")
     with tempfile.TemporaryDirectory() as own:
         findings.check("Back end", lambda: trials.back_ends(Path(own), strategy.root_device))
-        if is_writable or rig.trainer.world_size == 1:
+        if is_writable or run.trainer.world_size == 1:
             findings.check("Training", lambda: trials.training(settings, made[0] if made else Path(own)))
         else:
             findings.tell("skip", "Training", "It needs a folder that all ranks can write to.")
 
 
 def examine(settings: Settings) -> None:
-    findings, rigs = Findings(), list[RunTrainer]()
+    findings, runs = Findings(), list[RunTrainer]()
 
     def launch() -> str:
-        rigs.append(build_trainer(settings, RunFolder(settings.run_dir)))
-        return machine.launch(rigs[0].trainer)
+        runs.append(build_trainer(settings, RunFolder(settings.run_dir)))
+        return machine.launch(runs[0].trainer)
 
     findings.check("Versions", machine.versions)
     if findings.check("Launch", launch):
-        trainer: Any = rigs[0].trainer
+        trainer: Any = runs[0].trainer
         if isinstance(trainer.strategy, DDPStrategy):
             trainer.strategy._timeout = _PATIENCE
             trainer.strategy.launcher.launch(lambda: None)  # type: ignore[union-attr]
         try:
             with ExitStack() as cleanup:
-                _among_ranks(settings, rigs[0], findings, cleanup)
+                _among_ranks(settings, runs[0], findings, cleanup)
         finally:
             end_children(trainer, has_finished=not findings.failures)
     findings.conclude()

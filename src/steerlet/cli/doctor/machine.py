@@ -125,7 +125,7 @@ def room(run_dir: Path, scratch: Path, needed: int | None) -> str:
             f"{run_dir} has {gigabytes(free)} free, and the run needs about {gigabytes(needed)}. "
             "Free some space, or give another --run_dir."
         )
-    wanted = f", and the run needs about {gigabytes(needed)}" if needed else ""
+    wanted = f", and the run needs about {gigabytes(needed)} while it saves" if needed else ""
     return f"{run_dir} can be written and locked. It has {gigabytes(free)} free{wanted}."
 
 

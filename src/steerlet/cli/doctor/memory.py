@@ -17,7 +17,7 @@ from steerlet.lm.stock_cache import has_keys_and_values
 from steerlet.storage import is_export
 
 _TRAIN_AN_LM = ("language_model", "residual_lm", "bridge_decoder")
-_UNKNOWN = "{} has not been downloaded, so nothing is known of it. `steerlet prepare` fetches it."
+_UNKNOWN = "{} is no folder and has not been downloaded. Check its spelling, and fetch it by `steerlet prepare`."
 
 
 class Unknown(str):
@@ -87,8 +87,10 @@ class Estimate:
     ranks: int
 
     def _shapes(self, what: str, auto_class: Any) -> Shapes | None:
-        v = self.values
-        return Shapes.of(v[f"model.{what}"], auto_class, v.get(f"model.{what}_config"), v["model.trust_remote_code"])
+        v, name = self.values, self.values.get(f"model.{what}")
+        return name and Shapes.of(
+            name, auto_class, v.get(f"model.{what}_config"), v.get("model.trust_remote_code", False)
+        )
 
     @cached_property
     def lm(self) -> Shapes | None:
@@ -108,7 +110,7 @@ class Estimate:
     def unknown(self) -> str | None:
         if self.lm and (self.network or self.values.get("model.network") != "bidirectional"):
             return None
-        return _UNKNOWN.format(self.values["model.encoder" if self.lm else "model.lm"])
+        return _UNKNOWN.format(self.values.get("model.encoder" if self.lm else "model.lm", "The LM"))
 
     @property
     def is_fused(self) -> bool:
@@ -173,6 +175,8 @@ class Estimate:
         return {**frozen, **(self._trained_parts(self.network) if self.network else {})}
 
     def memory(self, capacity: int) -> str:
+        if self.values["model.class"] or self.values["data.class"]:
+            return Unknown("There is no estimate for a class of your own.")
         if self.unknown:
             return Unknown(self.unknown)
         parts = self.parts()
@@ -190,6 +194,10 @@ class Estimate:
     def disk_bytes(self) -> int | None:
         """Three checkpoints and one being written, each with AdamW's moments, and the export."""
         try:
-            return 4 * 12 * self.trained + 4 * self.network.parameters if self.network else None
+            return (
+                4 * 12 * self.trained + 4 * self.network.parameters
+                if self.network and not self.values["model.class"]
+                else None
+            )
         except UserError:  # The check of the LM has told it.
             return None

@@ -24,7 +24,7 @@ from steerlet.lm.devices import usual_precision
 from steerlet.lm.loading import load_lm
 from steerlet.storage import write_text
 from steerlet.training.ranks import is_first_rank
-from steerlet.training.run import train
+from steerlet.training.run import run_training
 from steerlet.training.settings import Settings, parse_settings
 
 _WORDS = [f"w{number}" for number in range(64)]
@@ -104,7 +104,7 @@ def training(settings: Settings, folder: Path) -> str:
         for run, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
             from_all_ranks(None)  # The first rank has written its files.
             args = ["--config=smoke", *flags, f"--run_dir={folder / run}", f"--trainer.max_steps={steps}"]
-            train(parse_settings(args, "doctor", None))
+            run_training(parse_settings(args, "doctor", None))
     one, other = (load_checkpoint(RunFolder(folder / run).last)["state_dict"] for run in ("unbroken", "resumed"))
     gap = float(torch.stack([(one[name] - other[name]).abs().mean() for name in one]).max())
     if not gap < 1e-3:

@@ -1,0 +1,49 @@
+"""What `train` would refuse of a run's own inputs, as far as that shows with no network and no weights loaded."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+from steerlet.callbacks.run_folder import RunFolder
+from steerlet.cli.doctor.memory import Unknown
+from steerlet.data.corpus import is_hub_id
+from steerlet.data.files import find_files
+from steerlet.errors import UserError
+from steerlet.lm.adapters import base_of
+from steerlet.lm.loading import check_is_causal
+from steerlet.lm.names import local_file, portable_name
+from steerlet.lm.pretrained import pretrained
+from steerlet.lm.tokens import Tokens
+from steerlet.storage import is_export
+from steerlet.training.building import build_data
+from steerlet.training.resuming import Resumption
+from steerlet.training.settings import Settings
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def data_and_folder(settings: Settings) -> str:
+    """It opens the corpus, and holds it and the settings against the folder's checkpoint."""
+    resumption, source = Resumption.find(settings, RunFolder(settings.run_dir)), settings.values.get("data.source")
+    start = f"It goes on from step {resumption.saved.step}" if resumption.saved else "It is a new run"
+    if source and not find_files(source) and is_hub_id(source):
+        return Unknown(f"{start}. {source} is no file here, so it must be a Hub dataset, which needs a network.")
+    data = build_data(settings)
+    resumption.check_fingerprints({"data": data.fingerprint})
+    return f"{start}, and {data.provenance['data']} can be read."
+
+
+def check_models(values: dict[str, Any]) -> None:
+    """The LM must have been downloaded."""
+    given, is_trusted = portable_name(values["model.lm"]), values.get("model.trust_remote_code", False)
+    name = portable_name(base_of(given) or given)
+    config = pretrained(AutoConfig, name, is_trusted, local_files_only=True)
+    check_is_causal(config, name)
+    files = (*_WEIGHTS, getattr(config, "transformers_weights", _WEIGHTS[0]))
+    if values.get("model.pretrained") is not False and not any(local_file(name, file) for file in files):
+        raise UserError(
+            f"{name} has no weights here. Save them beside its config, or fetch them by `steerlet prepare`."
+        )
+    Tokens.load(given, is_trusted, local_files_only=True)
+    if values.get("model.conditioning") == "bridge" and not is_export(values["model.encoder"]):
+        raise UserError("give --model.encoder the folder of a finished run of: steerlet train --config bridge_encoder")

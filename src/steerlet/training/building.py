@@ -1,0 +1,39 @@
+"""From a run's settings to its DataModule, its LightningModule and their callbacks."""
+
+import inspect
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+
+from steerlet.datamodules.adopted import Adopted
+from steerlet.datamodules.ordered import OrderedDataModule
+from steerlet.keys import integer
+from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.names import pinned
+from steerlet.training.settings import Settings
+
+
+def build_data(settings: Settings) -> OrderedDataModule:
+    kind: Any = settings.parts.data
+    seed = {"seed": settings.seed} if issubclass(kind, OrderedDataModule) else {}
+    data = settings.live.get("data") or kind(**settings.group("data"), **seed)
+    return data if isinstance(data, OrderedDataModule) else Adopted(data, settings.seed)
+
+
+def build_module(
+    settings: Settings, data: OrderedDataModule, device: torch.device, commits: dict[str, str] | None = None
+) -> tuple[GuideModule, dict[str, Callback]]:
+    """`commits` are the Hub commits to load, by repository."""
+    kinds = settings.parts.callbacks
+    callbacks = {name: kind(**settings.group(name), seed=settings.seed) for name, kind in kinds.items()}
+    torch.manual_seed(integer(settings.seed, "weights"))
+    if (module := settings.live.get("model")) is None:
+        given = settings.group("model")
+        names = {key: pinned(given[key], commits or {}) for key in ("lm", "encoder") if isinstance(given.get(key), str)}
+        takes = inspect.signature(settings.parts.model).parameters.values()
+        placing = {"load_on": str(device)} if any(x.kind is x.VAR_KEYWORD or x.name == "load_on" for x in takes) else {}
+        module = settings.parts.model(**{**given, **names, **placing})
+    module.place(device)
+    module.connect(data, list(callbacks.values()))
+    return module, callbacks
