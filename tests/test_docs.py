@@ -1,4 +1,4 @@
-"""The commands and Python examples of the README and the walk-through run, on tiny models and a made-up corpus."""
+"""The commands and Python examples of the README and the docs run, on tiny models and a made-up corpus."""
 
 import csv
 import re
@@ -26,13 +26,17 @@ def shrunk(args, models):
     return ["train", *args, "--config=smoke", *tiny.flags(given)]
 
 
+def write_reviews(folder, texts):
+    with (folder / "reviews.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *zip(texts, ["positive", "negative"] * 30, strict=True)])
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md"])
 def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
     texts = tiny.documents(60)
     for name in ("news/part.jsonl", "other.jsonl"):
         tiny.write_jsonl(tmp_path / name, texts)
-    with (tmp_path / "reviews.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("text", "label"), *zip(texts, ["positive", "negative"] * 30, strict=True)])
+    write_reviews(tmp_path, texts)
     # The tiny LM stands in for the default one, and has no token for any word of a real topic.
     monkeypatch.setattr(api, "DEFAULT_LM", models["gpt2"])
     monkeypatch.setattr(choices, "read_words", lambda name: WordList(name, ("the",)))
@@ -48,3 +52,15 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
                 assert cli(*(words[1:] if words[0] == "steerlet" else shrunk(words[2:], models))).out
                 ran += 1
     assert ran > 8
+
+
+@pytest.mark.parametrize("page", ["docs/guides.md", "docs/training.md"])
+def test_every_python_example_runs(models, tmp_path, monkeypatch, capsys, page):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(api, "DEFAULT_LM", models["gpt2"])
+    write_reviews(tmp_path, tiny.documents(60))
+    text = (ROOT / page).read_text("utf-8").replace("distilbert/distilgpt2", models["gpt2"])
+    first, second = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    for block in (first, second):
+        exec(block, {})
+        assert capsys.readouterr().out

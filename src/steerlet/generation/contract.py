@@ -16,7 +16,7 @@ A guide may also have a `name`, a `fingerprint` (any JSON value that changes whe
 - `prompt(text, number)` and `finish(sample, prompt)`, to read prompts and give samples in a form of its own;
 - `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start.
 
-docs/guides.md says more. `export.Guide` adds saving, loading and evaluation.
+docs/guides.md says more. `saved.Guide` adds saving, loading and evaluation.
 """
 
 import math
