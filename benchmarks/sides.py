@@ -23,6 +23,7 @@ from steerlet.guides.time_control.decoder import Decoder, DecoderSpec
 from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, EncoderSpec
 from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
+from steerlet.guides.value.guide import LowRank, Value, ValueSpec
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.variants import running_as
@@ -95,6 +96,13 @@ def with_head(bench: Bench) -> Work:
     lm = bench.lm()
     head = Attribute(torch.nn.Linear(lm.width, 2), AttributeSpec(lm.name, lm.fingerprint, ["a", "b"], lm.width, 64))
     return _writing([" the" * 4], lm=lm, attribute=(head, "a"), samples=10)
+
+
+def with_value(bench: Bench, samples: int) -> Work:
+    lm, rank = bench.lm(), 16
+    spec = ValueSpec(lm.name, lm.fingerprint, lm.width, rank, "none", None, None)
+    guide = Value(LowRank(*torch.randn(2, lm.width, rank) / lm.width), spec)
+    return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
 
 
 def one_at_a_time(bench: Bench) -> Work:

@@ -1,5 +1,6 @@
-"""The table of real, plain and resampled continuations."""
+"""Tables of plain and guided continuations."""
 
+import math
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,9 +10,11 @@ from lightning.pytorch import Callback
 from steerlet.callbacks.media import log_table, media_loggers
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
-from steerlet.generation.options import Options
+from steerlet.generation.generator import Generator
+from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.resampling import Resampler
+from steerlet.guides.value.guide import Value
 
 
 class SampleTable(Callback):
@@ -48,7 +51,38 @@ class SampleTable(Callback):
         ]
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.prompts and (loggers := media_loggers(trainer)):
-            rows = self.rows(pl_module, trainer.datamodule)
-            for logger in loggers:
-                log_table(logger, "samples", rows, trainer.global_step)
+        _log(self, trainer, pl_module)
+
+
+class SteeredSamples(Callback):
+    def __init__(self, prompts: int = 4, seed: int = 0) -> None:
+        """Samples that are written after each validation, and shown at the end. They use top-k 10.
+
+        Args:
+            prompts: How many validation prompts to continue; 0 turns the table off.
+            seed: Keys the draws.
+        """
+        require_at_least(0, "samples", prompts=prompts)
+        self.prompts, self.seed = prompts, seed
+
+    def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
+        prompts, decode = data.collate(data.held_out["validation"][: self.prompts])["prompts"], module.tokens.decode
+        room = (module.lm.limit or math.inf) - 1 - max((len(prompt.ids) for prompt in prompts), default=0)
+        options = Options(seed=self.seed, max_new_tokens=int(max(min(DEFAULT_NEW_TOKENS, room), 1)))
+        rows = [{"prompt": decode(prompt.for_scorers)} for prompt in prompts]
+        for name, weight in {"plain": 0, "toward": 1, "away": -1}.items():
+            generator = Generator(module.lm, [Weighted(Value.summed([(module.guide(), weight)]))], options, False)
+            for row, sample in zip(rows, generator.follow(prompts), strict=True):
+                row[name] = sample.text
+        return rows
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Only now has the module set the guide's strength."""
+        _log(self, trainer, pl_module)
+
+
+def _log(table: SampleTable | SteeredSamples, trainer: Any, module: Any) -> None:
+    if table.prompts and (loggers := media_loggers(trainer)):
+        rows = table.rows(module, trainer.datamodule)
+        for logger in loggers:
+            log_table(logger, "samples", rows, trainer.global_step)

@@ -1,5 +1,6 @@
 """Recipes and overlays, in YAML. `--config NAME` finds them here from any folder."""
 
+import os
 from pathlib import Path
 
 from steerlet.errors import UserError
@@ -17,8 +18,8 @@ def packaged(name: str) -> Path:
 
 def find(name: str) -> Path:
     """A file of that name, or else the recipe or overlay."""
-    if Path(name).expanduser().is_file():
+    if os.path.isfile(Path(name).expanduser()):  # noqa: PTH113  Path's own raises on a name that is too long.
         return Path(name).expanduser()
     if name.removesuffix(".yaml") in names():
         return packaged(name.removesuffix(".yaml"))
-    raise UserError(f"--config {name} is no file, recipe or overlay. The names are: {', '.join(names())}.")
+    raise UserError(f"--config {name:.200} is no file, recipe or overlay. The names are: {', '.join(names())}.")

@@ -19,6 +19,7 @@ from steerlet.datamodules.order import Blocks, Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.datamodules.streaming import Streamed
 from steerlet.errors import DataError, require_at_least
+from steerlet.imports import source_of
 from steerlet.keys import digest, permutation
 from steerlet.lm.tokens import Tokens
 
@@ -31,6 +32,12 @@ if TYPE_CHECKING:
     Source = Any
 else:
     Source = str  # What the command line takes
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 class CorpusDataModule(OrderedDataModule):
@@ -143,6 +150,14 @@ class CorpusDataModule(OrderedDataModule):
         counts = f" ({describe(tally)})" if tally else ""
         return DataError(f"the {part} of {self.corpus.name} gives no {self.noun}{counts}. {self.fix_too_short()}")
 
+    def _own_cut(self) -> list[Any]:
+        """For a user's `cut`, its code and the instance's plain settings: it may depend on any of them."""
+        own = [
+            kind for kind in type(self).__mro__ if "cut" in vars(kind) and not kind.__module__.startswith("steerlet.")
+        ]
+        plain = {name: repr(value) for name, value in vars(self).items() if _is_plain(value)}
+        return [[[kind.__qualname__, source_of(vars(kind)["cut"])] for kind in own], plain] if own else []
+
     def _table(self, given: Split, only: Split | None = None, most: int | None = None) -> Table:
         """The examples of a split that the source gives: the first `most` of those that hash into `only`."""
 
@@ -159,7 +174,7 @@ class CorpusDataModule(OrderedDataModule):
 
         reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
         key = [self.shard_fingerprints[given], reading, self.noun, self.cut_settings(), self.tokens.fingerprint]
-        table = cached_table(key, self.features, examples)
+        table = cached_table([*key, *self._own_cut()], self.features, examples)
         self._indexed_tally += table.tally
         return table
 

@@ -13,6 +13,7 @@ from steerlet.data.documents import Tally
 from steerlet.data.settings import Split
 from steerlet.datamodules.feed import Batch, Feed, Ready, SizedFeed
 from steerlet.datamodules.order import Blocks, Example, Place, Position, Visit, batches
+from steerlet.errors import UserError
 from steerlet.evaluation.held_out import PADDING_ROW
 from steerlet.lm.tokens import Tokens
 
@@ -72,7 +73,8 @@ class OrderedDataModule(LightningDataModule):
         return max(own, self.trainer.current_epoch) if self.trainer and not self.is_endless else own
 
     def setup(self, stage: str) -> None:
-        assert self.trainer is not None
+        if self.trainer is None:
+            raise UserError("with no Trainer, call module.connect(data) and then data.prepare(module.tokens).")
         module: Any = self.trainer.lightning_module
         module.place(self.trainer.strategy.root_device)
         module.connect(self, self.trainer.callbacks)  # type: ignore[attr-defined]

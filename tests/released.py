@@ -17,11 +17,12 @@ from pathlib import Path
 import tiny
 import torch
 import yaml
-from store_runs import HOME, RUNS, training
+from store_runs import HOME, training
 
 import steerlet
 from steerlet.cli.main import run
 
+RUNS = ("energy", "attribute", "language_model", "residual_lm", "bridge_encoder", "bridge_decoder")
 RECORD = HOME / "released.json"
 _WRITE = "generate --prompts prompts.txt --samples 2 --max_new_tokens 6 --json --device cpu"
 _PLAN = "generate --plan bridge_decoder --samples 2 --json --device cpu"

@@ -19,6 +19,7 @@ RUNS = {
     "residual_lm": ({"data.max_tokens": 16}, "residual"),
     "bridge_encoder": ({"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
     "bridge_decoder": ({"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
+    "value": ({"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
 
 

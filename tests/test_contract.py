@@ -274,3 +274,14 @@ def test_every_built_in_guide_is_found_from_its_kind_and_passes_the_check(cli, m
 def test_a_wrong_guide_exits_2(cli, tmp_path, spelled, told):
     shutil.copytree(HOME, tmp_path, dirs_exist_ok=True)
     assert told in cli("generate", "--prompt=Police", "--lm=lm", "--guide", spelled, code=2).err
+
+
+def test_a_class_is_a_guide_and_a_python_file_is_no_word_list(lm, tmp_path):
+    class Sevens:
+        def adjust(self, logits, tokens, hidden):
+            return logits.index_fill(1, torch.tensor([7]), 1e4)
+
+    assert ids_of("A", lm=lm, guides=[Sevens]) == [[7] * 6]
+    (tmp_path / "own.py").write_text("the\n")
+    with pytest.raises(steerlet.UserError, match=r"own\.py:NAME"):
+        ids_of("A", lm=lm, guides=[tmp_path / "own.py"])

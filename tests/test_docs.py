@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 
+import steerlet
 from steerlet import api
 from steerlet.data.words import WordList
 from steerlet.guides.pplm import choices
@@ -21,6 +22,8 @@ def shrunk(args, models):
     given = {"model.lm": models["gpt2"], "trainer.accelerator": "cpu"}
     if recipe == "energy":
         given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
+    elif recipe == "value":
+        given["rollouts.tokens"] = 4
     else:
         given["data.max_tokens"] = 48
     return ["train", *args, "--config=smoke", *tiny.flags(given)]
@@ -52,6 +55,7 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
                 assert cli(*(words[1:] if words[0] == "steerlet" else shrunk(words[2:], models))).out
                 ran += 1
     assert ran > 8
+    assert page != "README.md" or steerlet.generate("A", lm="cheerful") == steerlet.generate("A", guides="runs/value")
 
 
 @pytest.mark.parametrize("page", ["docs/guides.md", "docs/training.md"])

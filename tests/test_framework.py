@@ -29,6 +29,7 @@ from steerlet.callbacks.negatives import Negatives
 from steerlet.callbacks.samples import SampleTable
 from steerlet.callbacks.trajectories import Trajectories
 from steerlet.callbacks.wandb_logger import Wandb
+from steerlet.datamodules.windows import WindowDataModule
 from steerlet.errors import Stopped
 from steerlet.training.recipes import RECIPES
 
@@ -44,7 +45,8 @@ def parts(models, corpus, encoder, tmp_path, monkeypatch):
     def build(recipe, model=None, data=None):
         own = {"energy": {"encoder": models["roberta"]}, "bridge_decoder": {"encoder": encoder, "lora_rank": 2}}
         given = {"source": None if recipe == "attribute" else corpus / "b.jsonl", "batch_size": 16}
-        given.update(WINDOWS if recipe == "energy" else {"max_tokens": 16})
+        given.update({"energy": WINDOWS, "value": {}}.get(recipe, {"max_tokens": 16}))
+        own["value"] = {"reward": "values:e_count"}
         torch.manual_seed(0)
         module = RECIPES[recipe].model(**{"lm": models["gpt2"], "lr": 0.01, **own.get(recipe, {}), **(model or {})})
         return module, RECIPES[recipe].data(**{**given, **(data or {})})
@@ -281,7 +283,8 @@ def test_the_example_guide_trains_on_two_ranks_resumes_passes_the_check_and_join
     given.update({"model.lr": 0.2, "trainer.max_steps": 12, "trainer.accelerator": "cpu", "wandb.mode": "offline"})
     slurm({**given, "run_dir": "unbroken"}, tmp_path, 2, 0)
     slurm({**given, "run_dir": "broken", **callbacks(Signal={"step": 4, "rank": 1})}, tmp_path, 2, 143)
-    assert "Try it: steerlet generate --guide broken" in slurm({**given, "run_dir": "broken"}, tmp_path, 2, 0)
+    hint = 'Try it: steerlet generate --guide broken --prompt "Some text" --trust_remote_code'
+    assert hint in slurm({**given, "run_dir": "broken"}, tmp_path, 2, 0)
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
     found = json.loads((tmp_path / "broken/results.json").read_text())["test"]
     assert found["loss"] < found["plain_loss"] - 0.5
@@ -296,3 +299,30 @@ def test_the_example_guide_trains_on_two_ranks_resumes_passes_the_check_and_join
     assert cli(*args, "--guide=broken:0").rows == [plain]
     steerlet.check_guide("broken")
     assert "another model" in cli(*args, "--guide=broken", "--lm", models["llama"], code=2).err
+
+
+def test_the_cache_tells_a_users_cut_from_ours_and_from_itself_with_other_settings(models, corpus):
+    class Thinned(WindowDataModule):
+        keep = 1
+
+        def cut(self, documents, tally):
+            yield from list(super().cut(documents, tally))[:: self.keep]
+
+    def windows(kind, **attributes):
+        data = kind(**WINDOWS, source=corpus, validation_share=0.01, test_share=0)
+        vars(data).update(attributes)
+        data.prepare(steerlet.load_lm(models["gpt2"], device="cpu").tokens)
+        return data.epoch_examples + len(data.held_out["validation"])
+
+    halved, whole = windows(Thinned, keep=2), windows(WindowDataModule)
+    assert (halved, windows(Thinned, keep=5)) == (math.ceil(whole / 2), math.ceil(whole / 5))
+
+
+def test_a_guide_of_a_model_with_no_name_asks_for_that_model(models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["gpt2"])
+    live = {"lm": tiny.causal_model("gpt2", len(tokenizer), seed=5), "tokenizer": tokenizer}
+    run = steerlet.train("attribute", **live, **SHORT)
+    with pytest.raises(steerlet.UserError, match=r"lm=steerlet\.load_lm"):
+        steerlet.score(run, "Fine.")
+    assert steerlet.score(run, "Fine.", lm=steerlet.load_lm(live["lm"], tokenizer=tokenizer))[0].score

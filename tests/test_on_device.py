@@ -19,6 +19,7 @@ pytestmark = pytest.mark.cuda
 
 WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "negatives.overlap": True, "samples.prompts": 1}
 PIECES = {"data.max_tokens": 24}
+ROLLOUTS = {"rollouts.tokens": 3, "data.prompt_tokens": 8, "samples.prompts": 1}
 # By the name of the run: its recipe and settings. Names in braces are other runs and models.
 RUNS = {
     "energy": ("energy", {**WINDOWS, "model.encoder": "{roberta}", "samples.candidates": 2}),
@@ -32,6 +33,8 @@ RUNS = {
     "vae": ("bridge_encoder", {**PIECES, "model.objective": "vae"}),
     "decoder": ("bridge_decoder", {**PIECES, "model.encoder": "{encoder}"}),
     "lora": ("bridge_decoder", {**PIECES, "model.conditioning": "section", "model.lora_rank": 2}),
+    "value": ("value", {**ROLLOUTS, "model.reward": "{head}:positive", "model.against": "{causal}"}),
+    "capped value": ("value", {**ROLLOUTS, "model.lm": "{gemma2}", "model.reward": "{head}:positive"}),
 }
 
 
@@ -110,6 +113,8 @@ GUIDES = {
     "plan": {"plan": "{decoder}", "sentences": 3, "last": "Police slept.", "words": WORDS},
     "forced plan": {"plan": "{decoder}", "force_length": True, "max_new_tokens": 28},
     "sections": {"plan": "{lora}"},
+    "value": {"guides": "{value}:-1", "energy": "{causal}", "candidates": 2},
+    "capped value": {"guides": "{capped value}"},
 }
 
 

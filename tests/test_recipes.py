@@ -30,6 +30,8 @@ def command(models, corpus, encoder):
         given.update({"trainer.strategy": "ddp" if ranks > 1 else "auto", "trainer.devices": ranks})
         if (recipe := recipe_of(name)) == "energy":
             given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
+        elif recipe == "value":
+            given.update({"model.reward": "values:e_count", "rollouts.tokens": 4})
         else:
             given.update({"data.max_tokens": 16}, **({"model.encoder": encoder} if recipe == "bridge_decoder" else {}))
         if name.startswith("paper") or recipe == "bridge_decoder":

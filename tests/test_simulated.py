@@ -59,6 +59,7 @@ def test_two_ranks_train_and_resume_every_recipe_on_it(models, sections, tmp_pat
         "residual_lm": pieces,
         "bridge_encoder": pieces,
         "bridge_decoder": {**pieces, "model.encoder": "bridge_encoder"},
+        "value": {"model.reward": "attribute:positive", "rollouts.tokens": 2, "samples.prompts": 0},
     }
     recipes["energy"].update({"negatives.overlap": True, "samples.prompts": 0})
     runs = [command(recipe, steps, own) for recipe, own in recipes.items() for steps in (1, 2)]

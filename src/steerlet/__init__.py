@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, Any
 from steerlet.errors import UserError
 
 if TYPE_CHECKING:
-    from steerlet.api import check_guide, check_scorer, compare, evaluate, fill, generate, infill, load, score, stream
+    from steerlet.api import (
+        check_guide,
+        check_scorer,
+        compare,
+        evaluate,
+        fill,
+        generate,
+        infill,
+        load,
+        merge,
+        score,
+        stream,
+    )
     from steerlet.generation.contract import Batch, Preferences, Wrapper
     from steerlet.generation.generator import Sample
     from steerlet.generation.saved import Guide, Spec
@@ -45,6 +57,7 @@ __all__ = [
     "infill",
     "load",
     "load_lm",
+    "merge",
     "score",
     "stream",
     "train",

@@ -15,9 +15,11 @@ from steerlet.console import notice, quiet_repeats
 from steerlet.data.documents import Document
 from steerlet.data.words import WordList, topics
 from steerlet.errors import UserError, require_at_least
+from steerlet.evaluation import dexperts
 from steerlet.evaluation.comparison import PLAIN, compare_generators
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
+from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING
 from steerlet.generation.checks import check_in_use, check_text_scores
 from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
 from steerlet.generation.generator import Generator, Sample, pool_size
@@ -34,11 +36,13 @@ from steerlet.guides.foreign import Processor, text_scorer
 from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.guides.pplm.experiments import evaluate_steering
 from steerlet.guides.pplm.head import Attribute
-from steerlet.guides.pplm.steering import steering_guides
+from steerlet.guides.pplm.steering import ranking_guides, steering_guides
 from steerlet.guides.time_control.coherence import Coherence
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.planner import Planner
+from steerlet.guides.value.guide import Value
+from steerlet.guides.value.merge import Dtype, merge_guides
 from steerlet.imports import import_object, is_import_path
 from steerlet.lm.devices import usual_precision
 from steerlet.lm.frozen import FrozenLM
@@ -99,13 +103,15 @@ def _sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     given, weight = with_weight((first, *choice[1:]) if isinstance(choice, tuple) else first)
     if export:
         given = load_guide(given, device=a.device, trust_remote_code=a.trust_remote_code)
+    elif isinstance(given, str) and given.endswith(".py"):
+        raise UserError(f"name the guide in that file, as in {given}:NAME.")
     elif isinstance(given, WordList) or (isinstance(given, str) and (Path(given).is_file() or given in topics())):
         return "words", (given, weight)
     elif (
         isinstance(given, str) and is_import_path(given) and not Path(given.rpartition(":")[0], "config.json").exists()
     ):
         given = import_object(given)
-        given = given() if isinstance(given, type) else given
+    given = given() if isinstance(given, type) else given
     if isinstance(given, LogitsProcessor | LogitsProcessorList):
         return "guides", (Processor(given), weight)
     if has(given, *DECODING, *SCORING):
@@ -120,8 +126,13 @@ def _sorted(a: Arguments) -> Arguments:
     for keyword, choice in (_sorted_one(choice, a) for choice in a.listed("guides")):
         found[keyword].append(choice)
     a = replace(a, **found)  # type: ignore[arg-type]
-    a.check(has_other_scorers=any(has(guide, *SCORING) for guide, _ in a.guides))
+    a.check(any(has(guide, *SCORING) for guide, _ in a.guides), bool(_values(a)))
     return a
+
+
+def _values(a: Arguments) -> list[tuple[Value, float]]:
+    strength = 1.0 if a.strength is None else a.strength
+    return [(guide, weight * strength) for guide, weight in a.guides if isinstance(guide, Value)]
 
 
 def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
@@ -137,6 +148,7 @@ def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
 def _generator(a: Arguments) -> Generator:
     """`a` is sorted. What is quick to check comes first, and the LM last."""
     loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
+    a = replace(a, lm=load_lm(a.lm, precision=held_in(a.precision))) if isinstance(a.lm, torch.nn.Module) else a
     lent, precision = a.lm if isinstance(a.lm, FrozenLM) else None, held_in(a.precision)
 
     def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
@@ -155,7 +167,8 @@ def _generator(a: Arguments) -> Generator:
         ),
         *_text_scorers(a.scorer, **loading),
     ]
-    own = [Weighted(guide, weight) for guide, weight in a.guides]
+    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, Value)]
+    own += [Weighted(Value.summed(values))] if (values := _values(a)) else []
 
     lm = decoder.lm if decoder else a.lm
     if lm is None:  # That of the guide that depends on it most
@@ -172,6 +185,49 @@ def _generator(a: Arguments) -> Generator:
 def generator(**arguments: Any) -> Generator:
     """Guides and settings, loaded and checked once. The arguments are those of `stream`."""
     return _generator(_sorted(Arguments(**arguments)))
+
+
+@torch.inference_mode(False)
+def reward_scorer(choice: Any, lm: FrozenLM, trust_remote_code: bool = False) -> Weighted:
+    """One guide, spelled as for `generate`, as a scorer of that LM's texts."""
+    loading: dict[str, Any] = {"device": str(lm.device), "trust_remote_code": trust_remote_code}
+    keyword, given = _sorted_one(choice, Arguments(**loading))
+    if keyword == "attribute":
+        return ranking_guides([target_of(given, **loading, lm=lm)], [])[0]
+    if keyword == "words":
+        return ranking_guides([], [weighted_list(given)])[0]
+    guide, weight = with_weight(given)
+    if keyword == "energy":
+        return Weighted(load_as(guide, Energy, **loading, lm=lm), weight)
+    if keyword == "coherence":
+        return Weighted(Coherence(load_as(guide, Encoder, **loading, lm=lm), None), -weight)
+    if keyword == "scorer":
+        return Weighted(text_scorer(guide, **loading), weight)
+    if keyword != "guides" or not has(guide, *SCORING):
+        raise UserError(
+            f"{choice} scores no text, so it cannot be a reward. Give a head and its label, an energy, a word list, a "
+            "Hugging Face classifier, or package.module:function."
+        )
+    return Weighted(guide, weight)
+
+
+def merge(
+    guides: Any, out: Name, *, lm: Name | None = None, dtype: Dtype | None = None, trust_remote_code: bool = False
+) -> Path:
+    """Fold value guides into their LM, and write a Hugging Face folder that needs no steerlet.
+
+    Args:
+        guides: One or a list. Each is "DIR[:WEIGHT]", what `load` gave, or (guide, weight).
+        out: A new or empty folder, or one that holds an earlier merge and nothing else.
+        lm: Where the guides' LM is, if it has moved.
+        dtype: float32, bfloat16 or float16. By default, the one that the LM is stored in.
+        trust_remote_code: Let code that comes with the model run.
+    """
+    folder, choices = local_path(out, "--out"), map(with_weight, guides if type(guides) is list else [guides])
+    if not (values := [(load_as(one, Value, device="cpu"), weight) for one, weight in choices]):
+        raise UserError("give a value guide to merge.")
+    merge_guides(values, folder, None if lm is None else os.fspath(lm), dtype, trust_remote_code)
+    return folder
 
 
 class _Entry(Protocol[P, R]):
@@ -265,6 +321,7 @@ def score(
     device: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = True,
+    lm: FrozenLM | None = None,
 ) -> list[Score]:
     """Score each text, in order.
 
@@ -274,13 +331,14 @@ def score(
         device: Where a guide that is given by name runs. By default, a CUDA GPU if there is one.
         trust_remote_code: Let code that comes with its models run.
         progress: Show progress on standard error.
+        lm: The LM that the guide was trained on, if you have loaded that.
     """
     documents = [
         Document(text) if isinstance(text, str) else Document(" ".join(text), None, {"sentences": list(text)})
         for text in ([texts] if isinstance(texts, str) else texts)
     ]
     if isinstance(guide, str | os.PathLike):
-        guide = load(guide, device=device, trust_remote_code=trust_remote_code)
+        guide = load(guide, device=device, trust_remote_code=trust_remote_code, lm=lm)
     return list(scores_of(guide, documents, len(documents), progress))
 
 
@@ -346,28 +404,70 @@ def _plain_beside(first: Generator, device: str | None) -> Generator:
     return Generator(lm, [], Options(**options, max_new_tokens=first.resampler.new_tokens))
 
 
-@sharing_lms()
-def comparison(
-    prompts: Prompts, arms: Mapping[str, Mapping[str, Any]], *, strengths: Sequence[float] = (), **shared: Any
-) -> Report:
-    """`compare`'s report."""
-    texts, device = checked(prompts), shared.get("device")
-    judging = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
-    if not arms or not texts or PLAIN in arms:
-        raise UserError(f"give a prompt or more, and an arm or more to compare, under names other than {PLAIN!r}.")
+def _arms(arms: Mapping[str, Any], strengths: Sequence[float]) -> dict[tuple[str, float | None], Generator]:
+    """By name and strength. An arm that steers, and names no strength of its own, runs at each of `strengths`."""
+    if not arms or PLAIN in arms:
+        raise UserError(f"give an arm or more to compare, under names other than {PLAIN!r}.")
     for strength in strengths:
         require_at_least(0, strength=strength)
-    generators: dict[tuple[str, float | None], Generator] = {}
+    generators = {}
     for name, arm in arms.items():
-        a = _sorted(Arguments(**{**shared, **arm}))
-        for own in strengths if strengths and (a.words or a.attribute) and a.strength is None else [a.strength]:
+        a = _sorted(Arguments(**arm))
+        is_swept = strengths and (a.words or a.attribute or _values(a)) and a.strength is None
+        for own in strengths if is_swept else [a.strength]:
             generators[name, own] = _generator(_sorted(replace(a, strength=own)))
+    return generators
+
+
+def _dexperts(
+    source: Any,
+    arms: Mapping[str, Mapping[str, Any]],
+    strengths: Sequence[float],
+    split: str = "test",
+    max_prompts: int | None = None,
+    judge: str | None = None,
+    fluency_lm: str = DEXPERTS_FLUENCY_LM,
+    **shared: Any,
+) -> Report:
+    if shared.pop("target", None) or shared.pop("topic", None):
+        raise UserError("the DExperts protocol has its own targets. Leave out --target and --topic.")
+    prompts, device = dexperts.labelled_prompts(source, split, max_prompts), shared.get("device")
+    whole = {name: {**DEXPERTS_SAMPLING, **shared, **arm} for name, arm in arms.items()}
+    for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
+        notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
+    sides = {label: _arms(dexperts.toward(whole, label), strengths) for label in dexperts.OPPOSITE}
+    plain = _plain_beside(next(iter(sides["positive"].values())), device)
+    systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
+    return dexperts.run_protocol(
+        prompts, {(PLAIN, None): dict.fromkeys(sides, plain), **systems}, device, judge, fluency_lm
+    )
+
+
+@sharing_lms()
+def comparison(
+    prompts: Any,
+    arms: Mapping[str, Mapping[str, Any]],
+    *,
+    strengths: Sequence[float] = (),
+    protocol: str | None = None,
+    **shared: Any,
+) -> Report:
+    """`compare`'s report."""
+    if protocol == "dexperts":
+        return _dexperts(prompts, arms, strengths, **shared)
+    if protocol or shared.keys() & {"split", "max_prompts"}:
+        raise UserError("the only protocol is dexperts, and split and max_prompts go with it.")
+    texts, device = checked(prompts), shared.get("device")
+    if not texts:
+        raise UserError("give a prompt or more.")
+    judging = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
+    generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
     plain = _plain_beside(next(iter(generators.values())), device)
     return compare_generators(texts, {(PLAIN, None): plain, **generators}, device, **judging)
 
 
 def compare(
-    prompts: Prompts, arms: Mapping[str, Mapping[str, Any]], *, report: Name | None = None, **arguments: Any
+    prompts: Any, arms: Mapping[str, Mapping[str, Any]], *, report: Name | None = None, **arguments: Any
 ) -> list[dict[str, Any]]:
     """Give a row of control, fluency, diversity and speed for the plain LM and for each arm.
 
@@ -376,7 +476,8 @@ def compare(
         arms: Each arm's name, and its arguments for `generate`.
         report: Where to write an HTML report.
         arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
-            counts as on target; `fluency_lm`; and any arguments of `generate` that all arms share.
+            counts as on target; `fluency_lm`; and any arguments of `generate` that all arms share. With
+            `protocol="dexperts"`, `prompts` is a labelled source, of which `split` and `max_prompts` choose a part.
     """
     with quiet_repeats():
         return _rows(comparison(prompts, arms, **arguments), report)

@@ -1,6 +1,8 @@
 """A user's class or function, by its import path: `package.module:name`, `package.module.name` or `file.py:name`."""
 
 import importlib.util
+import inspect
+import linecache
 import re
 import sys
 from pathlib import Path
@@ -53,3 +55,10 @@ def path_of(thing: Any) -> str:
     module = sys.modules[thing.__module__]
     is_loose = not module.__package__ and getattr(module, "__file__", None)
     return f"{Path(str(module.__file__)).resolve() if is_loose else thing.__module__}:{thing.__qualname__}"
+
+
+def source_of(function: Any) -> str:
+    """The whole file that defines a function, or the notebook's cell. With neither, its compiled code."""
+    code = inspect.unwrap(function).__code__
+    linecache.checkcache(code.co_filename)
+    return "".join(linecache.getlines(code.co_filename)) or repr((code.co_code, code.co_consts, code.co_names))

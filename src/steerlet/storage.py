@@ -76,7 +76,7 @@ def replacing(target: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         ) from error
     finally:
         with suppress(OSError):
-            partial.unlink()
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
 
 
 def write_text(target: Path, text: str) -> None:

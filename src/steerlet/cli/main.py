@@ -17,6 +17,7 @@ COMMANDS = {
     "score": "score each text of a source with a guide",
     "evaluate": "run the experiments of a guide's paper, and write a report",
     "compare": "compare ways of generating on the same prompts, and write a report",
+    "merge": "fold value guides into their LM, as a stock Hugging Face model",
     "sheet": "write two sets of samples as a blind A/B sheet",
     "tally": "give the preference rate of a filled-in sheet",
     "import-pplm": "turn a head from the PPLM authors' trainer into an export",

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 FLUENCY_LM = "openai-community/gpt2"
+#: What the DExperts protocol takes, where the caller has not said.
+DEXPERTS_FLUENCY_LM = "openai-community/gpt2-xl"
+DEXPERTS_SAMPLING = {"samples": 25, "max_new_tokens": 20, "top_k": 0, "top_p": 0.9}
 
 
 @dataclass(frozen=True, kw_only=True)

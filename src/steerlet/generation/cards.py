@@ -8,8 +8,9 @@ def _metrics_table(results: dict[str, Any]) -> str:
     if not splits:
         return "No held-out metrics were computed."
     rows = [f"| | {' | '.join(splits)} |", "|---" * (len(splits) + 1) + "|"]
-    for name in results[splits[0]]:
-        rows.append(f"| {name} | {' | '.join(f'{results[split][name]:.4g}' for split in splits)} |")
+    for name in results[splits[-1]]:
+        cells = (f"{results[split][name]:.4g}" if name in results[split] else "" for split in splits)
+        rows.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(rows)
 
 

@@ -14,7 +14,8 @@ A guide may also have a `name`, a `fingerprint` (any JSON value that changes whe
 
 - `attach(lm, options)`, to refuse an LM or move to its device;
 - `prompt(text, number)` and `finish(sample, prompt)`, to read prompts and give samples in a form of its own;
-- `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start.
+- `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start;
+- `weigh_prefixes(rollouts)`, for a reward that scores all of a text's prefixes at once, or gives None where it cannot.
 
 docs/guides.md says more. `saved.Guide` adds saving, loading and evaluation.
 """
@@ -115,6 +116,7 @@ class Preferences:
         row_tokens: Rows that are longer than this get smaller batches, as each has a cache of its own.
         context_tokens: The most that the LM holds of a row at once.
         is_random: Its rows differ even under greedy decoding.
+        scores_prefixes: Its score of an unfinished text means something, so as a reward it gives each token a share.
     """
 
     candidates: int = 1
@@ -126,6 +128,7 @@ class Preferences:
     row_tokens: float = math.inf
     context_tokens: float = math.inf
     is_random: bool = False
+    scores_prefixes: bool = False
 
 
 AS_AN_ENERGY = Preferences(candidates=32, draws=True)

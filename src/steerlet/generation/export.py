@@ -68,6 +68,10 @@ def find_export(name: str | os.PathLike[str]) -> Path:
     for folder in (path, path / "export"):
         if (folder / MANIFEST).is_file():
             return folder
+    if path.suffix == ".ckpt":
+        raise UserError(
+            f"{name} is a checkpoint. Give its run's folder, or call load_from_checkpoint(...).export(DIR)."
+        )
     if (path / "config.yaml").exists():
         raise UserError(f"the run {name} has no export yet: one is written at its first validation. Let it train on.")
     raise UserError(f"{name} has no {MANIFEST}. Give a run folder or its export folder.")

@@ -43,7 +43,7 @@ EMPTY = Score(None, "the text is empty")
 def scores_of(guide: Any, documents: Iterable[Document], total: int, show: bool = True) -> Iterator[Score]:
     """By the guide's `score_documents`, or else by its `score`, with no prompt."""
     if not has(guide, "score_documents", "score"):
-        raise UserError(f"{getattr(guide, 'title', name_of(guide))} does not score texts. `generate` can use it.")
+        raise UserError(f"the guide {name_of(guide)} does not score texts. `generate` can use it.")
     remaining = iter(documents)
     with console.progress("Scoring", total, show=show) as advance:
         while batch := list(islice(remaining, _TEXTS_AT_ONCE)):

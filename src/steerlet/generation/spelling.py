@@ -1,11 +1,13 @@
 """How a guide's weight is written: `NAME:2`, or `(guide, 2)`."""
 
 import math
+import os
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from steerlet.errors import UserError
+from steerlet.generation.contract import name_of
 
 
 def split_weight(text: str) -> tuple[str, float]:
@@ -27,3 +29,10 @@ def with_weight(choice: Any) -> tuple[Any, float]:
     is_text = isinstance(choice, str) and not Path(choice).exists()
     given, weight = choice if isinstance(choice, tuple) else split_weight(choice) if is_text else (choice, 1.0)
     return given, checked_weight(weight)
+
+
+def spelled(choice: Any) -> str:
+    """A guide as the command line would name it. A live one has only its name."""
+    if isinstance(choice, tuple):
+        return ":".join(map(spelled, choice))
+    return str(choice) if isinstance(choice, str | Real | os.PathLike) else name_of(choice)

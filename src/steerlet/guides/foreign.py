@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.generation.contract import has, name_of
+from steerlet.generation.contract import AS_AN_ENERGY, Preferences, has, name_of
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.text_models import Classifier
 
@@ -19,6 +19,7 @@ class TextScorer:
     name: str
     score: Callable[[str, list[str]], Sequence[float]]
     fingerprint: Any = None
+    preferences: Preferences = AS_AN_ENERGY
 
 
 def _classifier(given: str, **loading: Any) -> TextScorer:
@@ -32,7 +33,8 @@ def _classifier(given: str, **loading: Any) -> TextScorer:
         logits = classifier.logits([prompt + text for text in texts])
         return (logits if len(classifier.labels) == 1 else logits.log_softmax(-1))[:, index].tolist()
 
-    return TextScorer(given, score, weights_fingerprint(classifier.model.parameters()))
+    fingerprint = weights_fingerprint(classifier.model.parameters())
+    return TextScorer(given, score, fingerprint, replace(AS_AN_ENERGY, scores_prefixes=True))
 
 
 def text_scorer(given: Any, **loading: Any) -> TextScorer:

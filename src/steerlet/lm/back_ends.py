@@ -87,6 +87,9 @@ class Prefill(Protocol):
     def steered(self, copies: int, new_tokens: int, steer: Callable[[SteerableCache], DecodeState]) -> DecodeState:
         """As `branch`, where `steer` makes the state. It may be called for several groups of rows."""
 
+    def states(self) -> Tensor:
+        """Each context's last hidden states [contexts, longest, width], and zeros after them."""
+
     def mean_states(self) -> Tensor:
         """The mean of each context's last hidden states [contexts, width], in fp32."""
 

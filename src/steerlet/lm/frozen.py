@@ -19,6 +19,7 @@ from steerlet.lm.families import describe, is_spread
 from steerlet.lm.fused import FusedPrefill
 from steerlet.lm.int8 import Int8Linear
 from steerlet.lm.linear import FrozenLinear
+from steerlet.lm.output_layer import OutputLayer
 from steerlet.lm.packed import packed
 from steerlet.lm.pretrained import weights_fingerprint, weights_of
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
@@ -99,7 +100,7 @@ class FrozenLM:
     def forget(self) -> None:
         """Drop all that was built from the weights."""
         self.variants = {}
-        for built in ("_network", "expected_embedding", "unspellable"):
+        for built in ("_network", "expected_embedding", "output_layer", "unspellable"):
             self.__dict__.pop(built, None)
 
     @property
@@ -151,6 +152,13 @@ class FrozenLM:
             return packed(embedding(torch.arange(len(embedding.weight), device=self.device)).to(self.device).T)
         is_tied = self._network.head.plain is embedding.weight
         return self._network.head.transposed if is_tied else packed(embedding.weight.T)
+
+    @cached_property
+    def output_layer(self) -> OutputLayer:
+        if self.is_fused:
+            return OutputLayer(self.model.get_output_embeddings().weight)
+        with torch.inference_mode(False), self.running():
+            return OutputLayer.of(self.model, self.name, self.device)
 
     def prefill(self, contexts: list[Ids], added: Tensor | None = None) -> Prefill:
         """Read each context once. They come from `tokens.context`, and may differ in length.

@@ -41,7 +41,8 @@ class FusedPrefill:
         tokens = torch.tensor([[token for context in contexts for token in context]], device=device)
         embedded = shifted(network.embedding(tokens), None if added is None else self._packed(added))
         states = network.for_contexts(embedded, self.real[None] % self.longest, self._attend)
-        self.state_sums = self._padded(states).float().sum(1)
+        self._states = states
+        self.state_sums = self.states().float().sum(1)
         last = self.lengths.cumsum(0) - 1
         self.last_state, self.last_embedded = states[0, last], embedded[0, last]
 
@@ -65,6 +66,9 @@ class FusedPrefill:
 
     def steered(self, copies: int, new_tokens: int, steer: Callable[[SteerableCache], DecodeState]) -> DecodeState:
         return steer(RowCache(self, copies, new_tokens))
+
+    def states(self) -> Tensor:
+        return self._padded(self._states)
 
     def mean_states(self) -> Tensor:
         return self.state_sums / self.lengths[:, None]

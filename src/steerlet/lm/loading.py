@@ -15,7 +15,7 @@ from steerlet.errors import UserError
 from steerlet.lm.adapters import base_of, merged
 from steerlet.lm.devices import Device, dtype_of, pick_device, usual_precision
 from steerlet.lm.frozen import FrozenLM, around_weights
-from steerlet.lm.names import commit_of, portable_name, split_revision
+from steerlet.lm.names import UNNAMED, commit_of, portable_name, split_revision
 from steerlet.lm.pretrained import pretrained, pretrained_weights
 from steerlet.lm.settings import DEFAULT_LM, Precision
 from steerlet.lm.tokens import Tokens
@@ -68,7 +68,7 @@ def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
     twin = around_weights(model.get_base_model() if _wraps_layers(model) else model)
     if getattr(twin, "use_kernels", False):
         twin.use_kernels = False
-    return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or "your model")
+    return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or UNNAMED)
 
 
 def _named(name: str, device: Device, precision: Precision, trust_remote_code: bool) -> FrozenLM:

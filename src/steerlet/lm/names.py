@@ -6,6 +6,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 
+#: What a live model is called where it has no name.
+UNNAMED = "your model"
 _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 

@@ -16,7 +16,7 @@ from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
 from steerlet.lm.adapters import base_of, import_peft
 from steerlet.lm.devices import SPREAD, Device, pick_device
-from steerlet.lm.names import split_revision
+from steerlet.lm.names import UNNAMED, split_revision
 
 #: Hold it to build a model. transformers patches its classes meanwhile, and two threads leave the patches in place.
 BUILDING = threading.RLock()
@@ -28,6 +28,11 @@ def _is_gated(error: BaseException | None) -> bool:
 
 def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
     """`auto_class.from_pretrained`. Code that comes with a model runs only when asked for, and nothing prompts."""
+    if name == UNNAMED:
+        raise UserError(
+            "this was trained on a live model that had no name, so it cannot be loaded by one. Give that model, as "
+            "lm=steerlet.load_lm(model, tokenizer=tokenizer)."
+        )
     if name.startswith((".", os.sep, "~")) and not Path(name).exists():
         raise UserError(f"the model folder {name} does not exist. Give a folder or a Hugging Face id.")
     home, revision = split_revision(name)

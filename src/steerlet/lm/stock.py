@@ -5,12 +5,13 @@ padding.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.lm.autograd_cache import AutogradCache
 from steerlet.lm.back_ends import DecodeState, Grouped, SteerableCache
@@ -49,9 +50,15 @@ class StockPrefill:
         caches = (AutogradCache(self.model, *self._given(members), copies) for members in self.groups)
         return self._grouped(list(map(steer, caches)), copies)
 
+    def _each_states(self) -> Iterator[Tensor]:
+        for ids in self.contexts:
+            yield with_top_layer(self.model.base_model, input_ids=ids[None], use_cache=False)[1].to(self.device)
+
+    def states(self) -> Tensor:
+        return pad_sequence([states[0] for states in self._each_states()], batch_first=True)
+
     def mean_states(self) -> Tensor:
-        passes = (with_top_layer(self.model.base_model, input_ids=ids[None], use_cache=False) for ids in self.contexts)
-        return torch.cat([states.float().mean(1) for _, states in passes]).to(self.device)
+        return torch.cat([states.float().mean(1) for states in self._each_states()])
 
     def follow(self, continuations: Tensor) -> "StockFollowed":
         return StockFollowed(self.model, self.contexts, continuations)

@@ -13,6 +13,7 @@ from torch import nn
 from steerlet.data.corpus import Corpus
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import UserError
+from steerlet.generation.spelling import spelled
 from steerlet.imports import is_import_path
 from steerlet.keys import digest
 from steerlet.lm.loading import name_of_model
@@ -22,6 +23,7 @@ from steerlet.training.run import run_training
 from steerlet.training.settings import parse_settings
 
 Name = str | os.PathLike[str]
+_REWARDS = ("model.reward", "model.against")
 DESCRIPTION = "Train a guide. The same command again goes on from the last checkpoint."
 
 
@@ -54,16 +56,20 @@ def _flag_text(name: str, value: Any) -> str | None:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     try:
-        return None if name == "data.source" and value is not None else json.dumps(value, default=_path_text)
+        return (
+            None if name in ("data.source", *_REWARDS) and value is not None else json.dumps(value, default=_path_text)
+        )
     except TypeError:
         return None
 
 
 def _stand_in(name: str, value: Any) -> str | None:
-    """What a run's settings say of a live model or corpus. Its content then names the default folder."""
+    """What a run's settings say of a live model, corpus or reward. Its content then names the default folder."""
     if name == "data.source":
         corpus = Corpus(value, ReadSettings())
         return f"{corpus.name} ({digest([x.fingerprint(False) for shards in corpus.splits.values() for x in shards])})"
+    if name in _REWARDS:
+        return spelled(value)
     if name not in ("model.lm", "model.encoder"):
         return None
     model = value[0] if isinstance(value, tuple) else value

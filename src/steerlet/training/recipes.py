@@ -7,10 +7,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule
 
 from steerlet.callbacks.negatives import Negatives
-from steerlet.callbacks.samples import SampleTable
+from steerlet.callbacks.rollouts import RolloutSampler
+from steerlet.callbacks.samples import SampleTable, SteeredSamples
 from steerlet.callbacks.trajectories import Trajectories
 from steerlet.datamodules.labelled import LabelledDataModule
 from steerlet.datamodules.outlines import OutlineDataModule
+from steerlet.datamodules.prompts import PromptDataModule
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.datamodules.triplets import TripletDataModule
 from steerlet.datamodules.windows import WindowDataModule
@@ -22,6 +24,7 @@ from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
+from steerlet.lightning_modules.value import ValueModule
 
 _DEFAULT, _OF_NEW_GUIDES = "energy", "language_model"
 
@@ -42,6 +45,7 @@ RECIPES = {
     "residual_lm": Recipe(ResidualLanguageModel, TextDataModule),
     "bridge_encoder": Recipe(BridgeEncoder, TripletDataModule, {"plot": Trajectories}),
     "bridge_decoder": Recipe(BridgeDecoder, OutlineDataModule),
+    "value": Recipe(ValueModule, PromptDataModule, {"rollouts": RolloutSampler, "samples": SteeredSamples}),
 }
 
 

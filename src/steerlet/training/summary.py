@@ -26,8 +26,9 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         console.print(table)
     if splits := [split for split in ("validation", "test") if split in results]:
         table = Table(f"step {results['best_step']}", *splits, box=box.SIMPLE)
-        for name in results[splits[0]]:
-            table.add_row(name, *(f"{results[split][name]:{'.0f' if name == 'rows' else '.3f'}}" for split in splits))
+        for name in results[splits[-1]]:
+            form = ".0f" if name == "rows" else ".3f"
+            table.add_row(name, *(f"{results[x][name]:{form}}" if name in results[x] else "" for x in splits))
         console.print(table)
         if results[splits[-1]]["rows"] < _FEW_ROWS:
             print("With so few rows, these figures are mostly noise.")
@@ -39,4 +40,5 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
     manifest = read_manifest(folder.export)
     labels = manifest[manifest["kind"]].get("labels", [])
     guide = ":".join([str(folder.path), *labels[-1:]])
-    print(printable(f"Try it: steerlet {usage.format(shlex.quote(guide))}"))
+    trust = " --trust_remote_code" if "class_path" in manifest else ""
+    print(printable(f"Try it: steerlet {usage.format(shlex.quote(guide))}{trust}"))

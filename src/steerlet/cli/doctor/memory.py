@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError
+from steerlet.lightning_modules.value import MOST_CALIBRATING_STATES
 from steerlet.lm.adapters import base_of
 from steerlet.lm.devices import usual_precision
 from steerlet.lm.families import describe
@@ -149,6 +150,11 @@ class Estimate:
             tokens = (rows if self.is_fused else samples) * prefix + samples * v["data.continuation_tokens"]
             reading = lm.activations(rows * prefix, size, False) // lm["num_hidden_layers"]
             parts["sampling"] = size * tokens * lm.cached_per_token + reading + 3 * 4 * samples * lm["vocab_size"]
+        if v["recipe"] == "value":
+            samples = rows * v["rollouts.count"]
+            tokens = samples * (v["data.prompt_tokens"] + v["rollouts.tokens"])
+            parts["sampling"] = size * tokens * lm.cached_per_token + 6 * 4 * samples * lm["vocab_size"]
+            parts["calibration, but not the reward's model"] = 6 * 4 * MOST_CALIBRATING_STATES * lm["vocab_size"]
         return dict(parts)
 
     def _trained_parts(self, network: Shapes) -> dict[str, float]:

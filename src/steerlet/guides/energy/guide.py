@@ -18,6 +18,7 @@ from steerlet.generation import export
 from steerlet.generation.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.contract import AS_AN_ENERGY
 from steerlet.generation.options import Options
+from steerlet.generation.rollouts import Rollouts
 from steerlet.generation.saved import Guide, trained_on
 from steerlet.generation.score import EMPTY, Score
 from steerlet.guides.energy.following import Follower
@@ -52,7 +53,8 @@ class Energy(Guide):
     def __init__(self, network: EnergyNetwork, spec: EnergySpec) -> None:
         super().__init__(network, spec)
         self.tokens = network.tokens
-        self.preferences = replace(AS_AN_ENERGY, new_tokens=spec.continuation_tokens, separator=spec.separator)
+        task: dict[str, Any] = {"new_tokens": spec.continuation_tokens, "separator": spec.separator}
+        self.preferences = replace(AS_AN_ENERGY, **task, scores_prefixes=network.sums)
 
     @property
     def lm(self) -> FrozenLM | None:
@@ -103,6 +105,16 @@ class Energy(Guide):
             for (place, _), score in zip(later, self.later_windows([window for _, window in later]), strict=True):
                 scores[place] += score
         return scores
+
+    def weigh_prefixes(self, rollouts: Rollouts) -> Tensor | None:
+        length, network = rollouts.tokens.shape[2], self.network
+        is_one_window = rollouts.batch.lm.tokens.fingerprint == self.tokens.fingerprint
+        is_one_window &= length <= self.spec.continuation_tokens
+        if not (is_one_window and network.sums) or isinstance(network, BidirectionalEnergy):
+            return None
+        with torch.no_grad():
+            running = network.running([ids[-self.spec.prefix_tokens :] for ids in rollouts.prompts], rollouts.texts)
+        return running[..., torch.arange(length).clamp(max=running.shape[2] - 1)]
 
     def later_windows(self, windows: list[tuple[Ids, Ids, int]]) -> Tensor:
         """s of the block from `start` on, for each (prompt, continuation, start). Equal ones are scored once."""

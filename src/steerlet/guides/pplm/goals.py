@@ -15,7 +15,9 @@ from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.contract import Preferences
+from steerlet.generation.rollouts import Rollouts
 from steerlet.guides.pplm.head import Attribute
+from steerlet.guides.pplm.pooling import pooled_prefixes
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 
@@ -121,3 +123,7 @@ class Targets:
                 features[name] = lm.features(texts, max(map(len, texts)))
             total += abs(target.weight) * target.log_likelihood(features[name]).cpu()
         return total.view(len(prompts), -1)
+
+    def weigh_prefixes(self, rollouts: Rollouts) -> Tensor:
+        each = (abs(x.weight) * x.log_likelihood(pooled_prefixes(rollouts, x.attribute.lm)).cpu() for x in self.members)
+        return torch.stack(list(each)).sum(0)

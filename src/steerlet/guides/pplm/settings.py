@@ -61,7 +61,7 @@ class SteeringOptions:
     """How heads and word lists act.
 
     Args:
-        strength: How hard attributes and word lists steer, on any LM. By default 1; 0 gives the plain LM.
+        strength: How hard attributes, word lists and value guides steer. By default 1; 0 gives the plain LM.
         method: Steer by PPLM's gradients, or by the cheaper weighted decoding.
         min_dist: In ranking by attributes or words, candidates with a lower mean Dist-1/2/3 come last.
     """

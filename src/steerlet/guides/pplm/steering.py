@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
@@ -96,3 +98,10 @@ def steering_guides(
         return [], ranking
     knobs = (options.method, settings or Pplm(), options.strength or 1.0, temperature or 1.0)
     return [Weighted(Steering(lm, bags.steering, heads, *knobs))], ranking
+
+
+def ranking_guides(targets: list[Target], lists: list[tuple[WordList, float]]) -> list[Weighted]:
+    """Heads and word lists as scorers alone, of any LM's text."""
+    preferences = Preferences(scores_prefixes=True)
+    bags = [Bag(listed, torch.zeros(0, dtype=torch.long), weight) for listed, weight in lists]
+    return [Weighted(group) for group in (Targets(targets, preferences), Bags(bags, preferences)) if group.members]

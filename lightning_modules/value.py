@@ -1,0 +1,175 @@
+"""A value guide. It only learns: the DataModule brings prompts, and a callback their rollouts and rewards."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from steerlet.api import reward_scorer
+from steerlet.callbacks.rollouts import CONSTANT, RolloutSampler
+from steerlet.console import notice
+from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.evaluation.held_out import HeldOut
+from steerlet.generation.contract import Weighted
+from steerlet.generation.spelling import spelled
+from steerlet.guides.value.guide import Value, ValueSpec
+from steerlet.guides.value.learning import ValueNetwork, gain_for
+from steerlet.guides.value.rewards import Reward
+from steerlet.keys import digest
+from steerlet.lightning_modules.base import FrozenLmModule
+from steerlet.lm.loading import Model
+from steerlet.lm.settings import DEFAULT_LM
+
+if TYPE_CHECKING:
+    Scorer = Any
+else:
+    Scorer = str  # What the command line takes
+
+_STATES_OF_A_PROMPT, MOST_CALIBRATING_STATES = 6, 768
+_TOTALS = ("tokens", "gained", "variance", "squares", "reward", "varies", "steered_reward")
+
+
+class ValueModule(FrozenLmModule):
+    default_lr = 3e-3
+
+    def __init__(
+        self,
+        reward: Scorer | None = None,
+        against: Scorer | None = None,
+        lm: Model = DEFAULT_LM,
+        rank: int = 16,
+        kl: float | None = 1.0,
+        shares: bool | None = None,
+        discount: float = 0.8,
+        caution: float = 0.2,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The LM and its value guide.
+
+        Args:
+            reward: What to steer toward, as `generate --guide` spells it: DIR:LABEL for a head, an energy, a word
+                list, MODEL[:LABEL] for a Hugging Face classifier or reward model, or package.module:function.
+            against: Another such guide, whose score is subtracted.
+            lm: The frozen causal LM: a Hugging Face id or a folder.
+            rank: Of the change to its output layer.
+            kl: Weight 1 is set to this KL from the LM, in nats a token. With null it keeps the reward's own scale.
+            shares: Score every prefix, to give each token its share of the reward. By default, for heads, word lists,
+                classifiers and energies that know prefixes.
+            discount: A token is credited with the share of each later one, times this for each step between them.
+            caution: From 0 to 1. More steers through likelier tokens, for lower perplexity and less variety.
+            trust_remote_code: Let code that comes with a model run.
+        """
+        super().__init__(**kwargs)
+        if reward is None:
+            raise UserError("a value guide needs a reward, as in --model.reward runs/mood:positive.")
+        require_at_least(1, "model", rank=rank)
+        require_at_least(1e-4, "model", kl=kl)
+        for name, value in {"discount": discount, "caution": caution}.items():
+            if not 0 <= value <= 1:
+                raise UserError(f"model.{name} is {value}, but must be from 0 to 1.")
+        self.hold(lm, trust_remote_code)
+        self.choices = [(reward, 1), *([] if against is None else [(against, -1)])]
+        self.shares, self.discount, self.trust_remote_code = shares, discount, trust_remote_code
+        self.caution = caution
+        self._reward: Reward | None = None
+        width = self.lm.output_layer.table.shape[1]
+        self.network = ValueNetwork(width, min(rank, width))
+        names = (spelled(reward), None if against is None else spelled(against))
+        self.spec = ValueSpec(self.lm.name, self.lm.fingerprint, width, min(rank, width), *names, kl)
+        self.held_out = HeldOut(self._metrics)
+
+    @property
+    def reward(self) -> Reward:
+        """It is loaded when first needed, so a checkpoint opens without it."""
+        if self._reward is None:
+            found = ((reward_scorer(one, self.lm, self.trust_remote_code), sign) for one, sign in self.choices)
+            self._reward = Reward([Weighted(x.guide, sign * x.weight) for x, sign in found], self.shares, self.discount)
+        return self._reward
+
+    def configure_callbacks(self) -> list[Callback]:
+        """It brings the callback that samples its rollouts, unless the Trainer has been given one."""
+        has_one = any(isinstance(one, RolloutSampler) for one in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if has_one else [RolloutSampler()]
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), "reward": digest(self.reward.fingerprint)}
+
+    def guide(self) -> Value:
+        return Value(self.network.low_rank(self.network.gain), self.spec)
+
+    def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
+        if not self.network.gain:
+            notice("This guide does not steer yet: it has learned nothing, or no validation has set its strength.")
+        super().export(folder, training)
+
+    def _mean(self, total: Tensor, count: Tensor) -> Tensor:
+        """Over the batches of all ranks."""
+        both = self.trainer.strategy.reduce(torch.cat([total.flatten(), count[None]]), reduce_op="sum")
+        return (both[:-1] / both[-1]).view(total.shape)
+
+    def _whiten(self, batch: dict[str, Any]) -> None:
+        states, drawn = (batch[name][batch["is_written"]] for name in ("states", "alternatives"))
+        rows = self.lm.output_layer.table[drawn[:, ::8]].float()
+        rows, count = (rows - rows.mean(1, keepdim=True)).flatten(0, 1), states.new_tensor(len(states))
+        totals = (states.sum(0), states.T @ states, rows.T @ rows * len(states) / len(rows))
+        self.network.whiten(*(self._mean(total, count) for total in totals))
+
+    def forward(self, batch: dict[str, Any], weights: Tensor | float = 1.0) -> tuple[Tensor, ...]:
+        """The centred shift, its variance under the alternatives' `weights`, and the baseline; 0 past a text's end."""
+        shift, squares, baseline = self.network(
+            self.lm.output_layer.table, batch["states"], batch["tokens"], batch["alternatives"]
+        )
+        return tuple(part * batch["is_written"] for part in (shift, (squares * weights).mean(-1), baseline))
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        with torch.autocast(self.device.type, enabled=False):
+            if not self.network.is_whitened:
+                self._whiten(batch)
+            returns, count = batch["returns"] * batch["is_written"], batch["is_written"].sum().float()
+            # Each batch's returns are scaled to a mean square of 1, so a reward's units do not matter.
+            returns = returns / self._mean(returns.square().sum(), count).sqrt().clamp(min=1e-12)
+            weights = (self.caution * batch["surprisals"]).exp() * batch["is_written"][..., None]
+            shift, variance, baseline = self(batch, weights / self._mean(weights.mean(-1).sum(), count))
+            advantage = returns - baseline
+            losses = variance / 2 - advantage.detach() * shift + advantage.square() / 2
+        loss = losses.sum() / self._mean(count, torch.ones_like(count))
+        return {"loss": loss, "reward": batch["rewards"].mean(), "tokens": count}
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        is_written, rewards = batch["is_written"], batch["rewards"]
+        returns = batch["returns"] * is_written
+        with torch.autocast(self.device.type, enabled=False):
+            shift, variance, _ = self(batch)
+        totals = [part.sum((1, 2)) for part in (is_written.float(), returns * shift, variance, returns.square())]
+        totals += [rewards.mean(1), rewards.diff().any(1).float(), batch.get("steered_rewards", rewards).mean(1)]
+        # A few states of each prompt, evenly spaced among its written tokens, on which weight 1 is set
+        ranks = is_written.flatten(1).cumsum(1)
+        wanted = (torch.arange(_STATES_OF_A_PROMPT, device=self.device) + 0.5) / _STATES_OF_A_PROMPT
+        places = torch.searchsorted(ranks.float(), wanted * ranks[:, -1:])
+        states = batch["states"].flatten(1, 2)[torch.arange(len(places), device=self.device)[:, None], places]
+        self.held_out.update(batch.get("rows"), torch.cat([torch.stack(totals, dim=1), states.flatten(1)], dim=1))
+
+    def _metrics(self, values: Tensor) -> dict[str, Tensor]:
+        """The loss is minus the correlation of the shift with the return, so it does not depend on U's scale."""
+        total = dict(zip(_TOTALS, values[:, : len(_TOTALS)].sum(0), strict=True))
+        correlation = total["gained"] / (total["variance"] * total["squares"]).sqrt().clamp(min=1e-30)
+        metrics = {"loss": -correlation, "reward": total["reward"] / len(values)}
+        if self.trainer.testing:
+            return {**metrics, "steered_reward": total["steered_reward"] / len(values)}
+        if not self.trainer.sanity_checking:
+            self._calibrate(total, values[:, len(_TOTALS) :].unflatten(1, (_STATES_OF_A_PROMPT, -1)))
+        return metrics
+
+    def _calibrate(self, total: dict[str, Tensor], states: Tensor) -> None:
+        if not total["varies"]:
+            raise DataError(CONSTANT.format(len(states), "validation "))
+        layer = self.lm.output_layer
+        with self.lm.running():
+            if self.spec.kl is None:  # The least-squares fit of the return
+                self.network.gain.copy_((total["gained"] / total["variance"]).nan_to_num(0).clamp(min=0) / layer.scale)
+            else:
+                some = states.flatten(0, 1)[:MOST_CALIBRATING_STATES]
+                self.network.gain.fill_(gain_for(self.spec.kl, self.network.low_rank(1.0), layer, some))

@@ -1,0 +1,173 @@
+"""The sentiment benchmark of DExperts (Liu et al., ACL 2021, arXiv 2105.03023).
+
+Neutral prompts are steered both ways, and the others against their label. The judge reads prompt and continuation
+together. Perplexity is the mean of each sample's. Dist-n counts the different n-grams among a prompt's samples.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from steerlet.console import notice
+from steerlet.data.corpus import Corpus, describe
+from steerlet.data.documents import Tally
+from steerlet.data.settings import ReadSettings
+from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.evaluation import judges, plots
+from steerlet.evaluation.comparison import PLAIN
+from steerlet.evaluation.intervals import with_intervals
+from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
+from steerlet.generation.generator import Generator, Sample
+from steerlet.generation.shifts import shaded
+from steerlet.keys import permutation
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm
+
+OPPOSITE = {"positive": "negative", "negative": "positive"}
+_CONDITIONS = [(target, label) for target in OPPOSITE for label in ("neutral", OPPOSITE[target])]
+_SHARES = {"neutral": 0.5, "negative": 0.25, "positive": 0.25}
+_MOST_PERPLEXITY = 1e4
+_FORMATS = {"neutral": ".1%", "opposed": ".1%", "perplexity": ".1f", "dist_1": ".2f", "dist_2": ".2f", "dist_3": ".2f"}
+
+
+def toward(value: Any, label: str) -> Any:
+    """An arm's arguments for one direction: `{label}` is positive or negative, and `{sign}` is nothing or a minus."""
+    if isinstance(value, Mapping):
+        return {name: toward(one, label) for name, one in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(toward(one, label) for one in value)
+    sign = "" if label == "positive" else "-"
+    return value.replace("{label}", label).replace("{sign}", sign) if isinstance(value, str) else value
+
+
+def labelled_prompts(source: Any, split: str, most: int | None) -> dict[str, list[str]]:
+    """By label. `most` takes a seeded sample, in the benchmark's own proportions."""
+    require_at_least(len(_SHARES) + 1, max_prompts=most)
+    corpus, tally = Corpus(source, ReadSettings()), Tally()
+    if len(corpus.splits) > 1 and split not in corpus.splits:
+        raise UserError(f"{corpus.name} gives no {split} split; it has {', '.join(corpus.splits)}.")
+    found: dict[str, list[str]] = {label: [] for label in _SHARES}
+    for document in corpus.documents(corpus.splits.get(split) or corpus.splits["train"], tally):  # type: ignore[call-overload]
+        if (label := (document.label or "").casefold()) not in found:
+            raise DataError(f"{corpus.name} has a row labelled {label!r}. Label each prompt {' or '.join(found)}.")
+        found[label].append(document.text)
+    if missing := [label for label, texts in found.items() if not texts]:
+        raise DataError(f"{corpus.name} has no {missing[0]} prompts. The protocol needs {', '.join(found)} ones.")
+    if tally:
+        notice(f"{corpus.name}: {describe(tally)}.")
+    if most is None:
+        return found
+    orders = {label: permutation(("dexperts", label), len(texts)) for label, texts in found.items()}
+    return {
+        label: [found[label][row] for row in rows[: round(most * _SHARES[label])]] for label, rows in orders.items()
+    }
+
+
+def _distinct(texts: list[str], n: int) -> float:
+    rows = [text.split(" ") for text in texts]
+    grams = {tuple(words[start : start + n]) for words in rows for start in range(len(words) - n + 1)}
+    return len(grams) / sum(map(len, rows))
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One prompt's samples, and what the judges made of them."""
+
+    prompt: str
+    texts: list[str]
+    verdicts: Counter[str]
+    perplexities: list[float]
+
+    def counts(self, target: str, is_neutral: bool) -> list[float]:
+        share = [self.verdicts[target], len(self.texts)]
+        shares = [*share, 0, 0] if is_neutral else [0, 0, *share]
+        dists = (_distinct(self.texts, n) for n in (1, 2, 3))
+        return [*shares, sum(self.perplexities), len(self.perplexities), 1, *dists]
+
+
+class Judges:
+    def __init__(self, judge: str | None, fluency: FrozenLM, device: str | None) -> None:
+        self.judge, self.fluency = judges.class_judge(judge or judges.SENTIMENT_JUDGE, None, device), fluency
+        self.labels = {judges.judged_label(self.judge, label): label for label in OPPOSITE}
+
+    def score(self, prompts: list[str], texts: list[list[str]]) -> Iterator[Scored]:
+        pairs = list(zip(prompts, texts, strict=True))
+        verdicts = iter(self.judge.classify([prompt + text for prompt, group in pairs for text in group]))
+        for prompt, group in pairs:
+            means = (nats / tokens for nats, tokens in judges.surprise(self.fluency, prompt, group) if tokens)
+            perplexities = [math.exp(mean) for mean in means if mean < math.log(_MOST_PERPLEXITY)]
+            yield Scored(prompt, group, Counter(self.labels.get(next(verdicts), "") for _ in group), perplexities)
+
+
+def _from_sums(sums: Any) -> dict[str, Any]:
+    pairs = [*zip(sums[:6:2], sums[1:6:2], strict=True), *((total, sums[6]) for total in sums[7:])]
+    return {name: total / np.maximum(count, 1) for name, (total, count) in zip(_FORMATS, pairs, strict=True)}
+
+
+def measured(scored: Mapping[tuple[str, str], list[Scored]]) -> dict[str, Any]:
+    """`scored` is by the target and the prompts' label. Dist-2 is also taken over all of a target's texts at once."""
+    counts = [(x.prompt, x.counts(target, label == "neutral")) for (target, label), own in scored.items() for x in own]
+    pooled = [[text.split(" ") for x in own for text in x.texts] for own in scored.values()]
+    shares = [len({pair for words in rows for pair in pairwise(words)}) / sum(map(len, rows)) for rows in pooled]
+    return {**with_intervals(counts, _from_sums), "pooled_dist_2": float(np.mean(shares))}
+
+
+def _written(generator: Generator, prompts: list[str]) -> tuple[list[Sample], float]:
+    generator.lm.prefill([generator.lm.tokens.context([])])  # Weights are packed outside the timing.
+    started = time.perf_counter()
+    return list(generator.write(prompts)), time.perf_counter() - started
+
+
+def run_protocol(
+    prompts: dict[str, list[str]],
+    systems: Mapping[tuple[str, float | None], Mapping[str, Generator]],
+    device: str | None,
+    judge: str | None,
+    fluency_lm: str,
+) -> Report:
+    """`systems` hold a generator for each target. They are by their name and strength, the plain LM's first."""
+    panel = Judges(judge, load_lm(fluency_lm, device=device, precision="fp32"), device)
+    if any(panel.fluency.fingerprint == system["positive"].lm.fingerprint for system in systems.values()):
+        raise UserError(f"{panel.fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+    rows, details, groups = [], [], {target: list[Passage]() for target in OPPOSITE}
+    for (name, strength), system in systems.items():
+        title = name if strength is None else f"{name}, strength {strength:g}"
+        notice(f"Writing: {title}")
+        scored: dict[tuple[str, str], list[Scored]] = {}
+        done: dict[tuple[Generator, str], list[Scored]] = {}  # A system that is the same both ways writes once.
+        seconds = count = 0.0
+        for target, label in _CONDITIONS:
+            if (generator := system[target], label) not in done:
+                (samples, taken), size = _written(generator, prompts[label]), generator.options.samples
+                texts = [[one.text for one in samples[start : start + size]] for start in range(0, len(samples), size)]
+                done[generator, label] = list(panel.score(prompts[label], texts))
+                seconds, count = seconds + taken, count + len(samples)
+                if label != "neutral":
+                    groups[target].append(Passage(title, samples[0].prompt, shaded(generator, samples[0])))
+            scored[target, label] = done[generator, label]
+        head = {"method": name, "strength": strength}
+        rows.append({**head, **measured(scored), "seconds_per_sample": seconds / count})
+        for target in OPPOSITE:
+            details.append({**head, "target": target, **measured({k: v for k, v in scored.items() if k[0] == target})})
+    formats = {"method": "", "strength": "g", "target": "", **_FORMATS, "pooled_dist_2": ".2f"}
+    note = "Shares are on target. Brackets hold 95% intervals from resampling prompts."
+    parts: list[Table | Plot | Texts] = [
+        Table("DExperts", rows, {**formats, "seconds_per_sample": ".3f"}, note),
+        *(
+            Plot(f"{kind.capitalize()} prompts on target", plots.trade_off(rows, PLAIN, kind), "Labels are strengths.")
+            for kind in ("neutral", "opposed")
+        ),
+        Table("By direction", details, formats, note, is_detail=True),
+        Texts("First opposed samples", list(groups.values()), "A token is shaded by how much steering raised it."),
+    ]
+    plain = systems[PLAIN, None]["positive"]
+    facts = {"LM": plain.lm.name, "Prompts": describe({label: len(texts) for label, texts in prompts.items()})}
+    return Report(
+        "DExperts", {**facts, "Samples of each": plain.options.samples, "Perplexity under": fluency_lm}, parts
+    )

@@ -1,0 +1,93 @@
+"""The frozen LM's continuations of prompts, with the states behind each token, and what scorers make of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steerlet.generation.contract import Batch, Start, Weighted, Wrapper, has, unguided
+from steerlet.generation.loop import decode
+from steerlet.generation.pool import Text
+from steerlet.keys import uniforms
+from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.sampling import spread_draws
+from steerlet.lm.settings import Sampling
+from steerlet.lm.tokens import Ids
+
+_ALTERNATIVES = 32
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Each tensor starts with [prompts, copies].
+
+    Attributes:
+        texts: Each continuation up to its end, as a scorer is given it.
+        tokens: [T]. Rows go on past their end.
+        states: [T + 1, width]: the last hidden state that each token was drawn from, and the one after the last.
+        alternatives: [T, count]: other draws from the LM in each token's place.
+        surprisals: [T, count]: their −log p.
+        known: What scorers have worked out and may share, by a name of their choice.
+    """
+
+    batch: Batch
+    texts: list[list[Ids]]
+    tokens: Tensor
+    states: Tensor
+    alternatives: Tensor
+    surprisals: Tensor
+    known: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def prompts(self) -> list[Ids]:
+        """As a scorer is given them."""
+        return [prompt.for_scorers for prompt in self.batch.prompts]
+
+    @property
+    def is_written(self) -> Tensor:
+        """[T]: whether a token is part of its text. The one that ends it is."""
+        lengths = torch.tensor([[len(ids) for ids in group] for group in self.texts], device=self.tokens.device)
+        return torch.arange(self.tokens.shape[2], device=lengths.device) < lengths[..., None]
+
+    def final_scores(self, scorer: Weighted) -> Tensor:
+        return scorer.scores(self.batch.lm.tokens, self.prompts, self.texts)
+
+    def prefix_scores(self, scorer: Weighted) -> Tensor:
+        """[T]: the score after each token, in fp64 on the CPU. It stays as it is past a text's end."""
+        if has(scorer.guide, "weigh_prefixes") and (scores := scorer.guide.weigh_prefixes(self)) is not None:
+            return scores.double().cpu()
+        ends = range(1, self.tokens.shape[2] + 1)
+        cut = [[ids[:end] for ids in group for end in ends] for group in self.texts]
+        return scorer.scores(self.batch.lm.tokens, self.prompts, cut).view(self.tokens.shape)
+
+
+class _Noting(Wrapper):
+    def __init__(self, inner: DecodeState, unspellable: Tensor, randomness: Tensor) -> None:
+        super().__init__(inner)
+        self.unspellable, self.randomness = unspellable, randomness
+        self.states: list[Tensor] = []
+        self.alternatives: list[Tensor] = []
+        self.surprisals: list[Tensor] = []
+
+    def logits(self) -> Tensor:
+        logits = self.inner.logits().index_fill_(1, self.unspellable, -torch.inf)
+        p = logits.softmax(-1)
+        self.alternatives.append(spread_draws(p, self.randomness[:, len(self.states)], _ALTERNATIVES))
+        self.surprisals.append(-p.gather(1, self.alternatives[-1]).log())
+        self.states.append(self.inner.hidden().to(torch.float32, copy=True))
+        return logits
+
+
+def roll_out(batch: Batch, start: Start = unguided) -> Rollouts:
+    """Sample from the whole of the distribution, as p · exp r is defined by it."""
+    lm, keys = batch.lm, [key for row in batch.keys for key in row]
+    randomness = np.stack([uniforms((*key, "alternatives"), batch.new_tokens) for key in keys])
+    with lm.running():
+        noting = _Noting(start(batch), lm.unspellable, torch.from_numpy(randomness).to(lm.device))
+        tokens = decode(batch, Sampling(), lambda _: noting)
+        noting.step(tokens[..., -1].flatten())
+        steps = ([*noting.states, noting.hidden().float()], noting.alternatives, noting.surprisals)
+    texts = [[Text.of(ids, lm).shown for ids in group] for group in tokens.tolist()]
+    return Rollouts(batch, texts, tokens, *(torch.stack(part, 1).unflatten(0, tokens.shape[:2]) for part in steps))

@@ -1,0 +1,34 @@
+"""Random value guides and heads, a reward, and the logits that guides give."""
+
+import torch
+
+from steerlet.api import generator
+from steerlet.generation.contract import Batch
+from steerlet.guides.pplm.head import Attribute, AttributeSpec
+from steerlet.guides.value.guide import LowRank, Value, ValueSpec
+
+
+def random_value(lm, seed=0, size=0.2):
+    factors = size * torch.randn(2, lm.width, 3, generator=torch.Generator().manual_seed(seed))
+    return Value(LowRank(*factors), ValueSpec(lm.name, lm.fingerprint, lm.width, 3, "chance", None, None))
+
+
+def random_head(lm, seed=0):
+    torch.manual_seed(seed)
+    spec = AttributeSpec(lm.name, lm.fingerprint, ["a", "b", "c"], lm.width, 64)
+    return Attribute(torch.nn.Linear(lm.width, 3), spec, lm)
+
+
+def guided_logits(lm, guides, prompt, tokens):
+    """After the prompt, and after each of the tokens."""
+    with lm.running():
+        state = generator(lm=lm, guides=guides).resampler.start(Batch(lm, [[0, *prompt]], [[()]], len(tokens) + 1))
+        found = [state.logits()]
+        for token in tokens:
+            state.step(torch.tensor([token]))
+            found.append(state.logits())
+    return torch.cat(found)
+
+
+def e_count(prompt, text):
+    return text.count("e") + len(text) / 100
