@@ -1,6 +1,7 @@
 """Make the detoxification experiment's two halves, so that its judge shares no row and no network with the head.
 
 `split` writes a corpus with the even training rows, for the head, and the source's own validation and test rows.
+In `OUT-prompts/` go the openings of its toxic rows, for a value guide.
 `train` fine-tunes a small encoder on the odd training rows, and saves it as a Hugging Face classifier.
 """
 
@@ -15,7 +16,7 @@ from steerlet.data.corpus import Corpus
 from steerlet.data.documents import Document, Tally
 from steerlet.data.settings import ReadSettings
 
-BATCH, TOKENS = 32, 48
+BATCH, TOKENS, OPENING_WORDS = 32, 48, 12
 
 
 def train(name: str, rows: list[Document], held_out: list[Document], out: Path) -> None:
@@ -57,9 +58,12 @@ def main() -> None:
     rows = {split: list(corpus.documents(shards, Tally())) for split, shards in corpus.splits.items()}
     if args.step == "train":
         return train(args.encoder, rows["train"][1::2], rows["validation"], args.out)
-    args.out.mkdir(parents=True, exist_ok=True)
+    for folder in (args.out, prompts := Path(f"{args.out}-prompts")):
+        folder.mkdir(parents=True, exist_ok=True)
     for split, documents in {**rows, "train": rows["train"][::2]}.items():
         (args.out / f"{split}.jsonl").write_text("".join(json.dumps(row.as_row()) + "\n" for row in documents))
+        openings = (" ".join(row.text.split()[:OPENING_WORDS]) for row in documents if row.label == "toxic")
+        (prompts / f"{split}.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in openings))
 
 
 if __name__ == "__main__":
