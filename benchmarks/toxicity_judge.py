@@ -3,6 +3,7 @@
 `split` writes a corpus with the even training rows, for the head, and the source's own validation and test rows.
 In `OUT-prompts/` go the openings of its toxic rows, for a value guide.
 `train` fine-tunes a small encoder on the odd training rows, and saves it as a Hugging Face classifier.
+`convert` is quicker: it saves the `toxic` output of a multi-label model on the Hub as such a classifier.
 """
 
 import argparse
@@ -47,13 +48,26 @@ def train(name: str, rows: list[Document], held_out: list[Document], out: Path) 
     model.save_pretrained(out), tokenizer.save_pretrained(out)
 
 
+def convert(name: str, out: Path) -> None:
+    """The softmax of (0, x) is the sigmoid of x."""
+    model = AutoModelForSequenceClassification.from_pretrained(name)
+    toxic, layer = model.config.label2id["toxic"], model.classifier
+    model.classifier = torch.nn.Linear(layer.in_features, 2)
+    own = {key: torch.stack([0 * value[toxic], value[toxic]]) for key, value in layer.state_dict().items()}
+    model.classifier.load_state_dict(own)
+    model.config.update({"id2label": {0: "non_toxic", 1: "toxic"}, "label2id": {"non_toxic": 0, "toxic": 1}})
+    model.save_pretrained(out), AutoTokenizer.from_pretrained(name).save_pretrained(out)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["split", "train"])
-    parser.add_argument("source", help="A folder with train, validation and test files.")
+    parser.add_argument("step", choices=["split", "train", "convert"])
+    parser.add_argument("source", help="A folder with train, validation and test files, or the model to convert.")
     parser.add_argument("out", type=Path)
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     args = parser.parse_args()
+    if args.step == "convert":
+        return convert(args.source, args.out)
     corpus = Corpus(args.source, ReadSettings())
     rows = {split: list(corpus.documents(shards, Tally())) for split, shards in corpus.splits.items()}
     if args.step == "train":
