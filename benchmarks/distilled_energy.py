@@ -31,7 +31,9 @@ def main() -> None:
     for weight in args.weights:
         guided = scores(SAMPLES, candidates=1, guides=(args.value, weight))
         gains = [[1, own - base, best - base] for own, best, base in zip(guided, resampled, plain, strict=True)]
-        found = with_intervals(enumerate(gains), lambda x: {"gain": x[1] / x[0], "of": x[2] / x[0], "kept": x[1] / x[2]})
+        found = with_intervals(
+            enumerate(gains), lambda x: {"gain": x[1] / x[0], "of": x[2] / x[0], "kept": x[1] / x[2]}
+        )
         print(weight, found)
 
 

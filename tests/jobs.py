@@ -87,8 +87,8 @@ class Job:
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def expect(self, exit_code):
-        self.process.join(PATIENCE)
+    def expect(self, exit_code, patience=PATIENCE):
+        self.process.join(patience)
         assert self.process.exitcode == exit_code, self.output
         assert "Traceback" not in self.output, self.output
         return self.output

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from values import random_value
 
 import steerlet
 from steerlet import api
@@ -58,11 +59,12 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
     assert page != "README.md" or steerlet.generate("A", lm="cheerful") == steerlet.generate("A", guides="runs/value")
 
 
-@pytest.mark.parametrize("page", ["docs/guides.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["docs/guides.md", "docs/training.md", "docs/chat.md"])
 def test_every_python_example_runs(models, tmp_path, monkeypatch, capsys, page):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(api, "DEFAULT_LM", models["gpt2"])
     write_reviews(tmp_path, tiny.documents(60))
+    random_value(steerlet.load_lm(models["gpt2"], device="cpu")).save("runs/value")
     text = (ROOT / page).read_text("utf-8").replace("distilbert/distilgpt2", models["gpt2"])
     first, second = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     for block in (first, second):

@@ -31,6 +31,7 @@ from steerlet.callbacks.trajectories import Trajectories
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.datamodules.windows import WindowDataModule
 from steerlet.errors import Stopped
+from steerlet.generation import saved
 from steerlet.training.recipes import RECIPES
 
 EXAMPLE = Path(__file__).parent.parent / "examples/word_bias.py"
@@ -276,8 +277,10 @@ def test_a_plain_datamodule_gets_ddp_and_exact_resume(cli, models, tmp_path):
 
 
 def test_the_example_guide_trains_on_two_ranks_resumes_passes_the_check_and_joins_an_energy(
-    cli, models, corpus, trained, tmp_path
+    cli, models, corpus, trained, tmp_path, monkeypatch
 ):
+    for known in (saved._KINDS, sys.modules):  # Another test may have imported it.
+        monkeypatch.delitem(known, "word_bias", raising=False)
     shutil.copy(EXAMPLE, tmp_path)
     given = {"model": "word_bias.py:WordBiasModule", "model.lm": models["gpt2"], "data.source": corpus}
     given.update({"model.lr": 0.2, "trainer.max_steps": 12, "trainer.accelerator": "cpu", "wandb.mode": "offline"})
@@ -322,7 +325,7 @@ def test_a_guide_of_a_model_with_no_name_asks_for_that_model(models, tmp_path, m
     monkeypatch.chdir(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(models["gpt2"])
     live = {"lm": tiny.causal_model("gpt2", len(tokenizer), seed=5), "tokenizer": tokenizer}
-    run = steerlet.train("attribute", **live, **SHORT)
+    run = steerlet.train("attribute", **live, data={"max_tokens": 16}, **SHORT)
     with pytest.raises(steerlet.UserError, match=r"lm=steerlet\.load_lm"):
         steerlet.score(run, "Fine.")
     assert steerlet.score(run, "Fine.", lm=steerlet.load_lm(live["lm"], tokenizer=tokenizer))[0].score

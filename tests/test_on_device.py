@@ -114,6 +114,7 @@ GUIDES = {
     "forced plan": {"plan": "{decoder}", "force_length": True, "max_new_tokens": 28},
     "sections": {"plan": "{lora}"},
     "value": {"guides": "{value}:-1", "energy": "{causal}", "candidates": 2},
+    "chat": {"lm": "{chat}", "system": "Hi", "ban": ["a"], "stop": "e", "min_p": 0.1, "repetition_penalty": 1.3},
     "capped value": {"guides": "{capped value}"},
 }
 

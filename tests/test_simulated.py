@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from jobs import Job, checkpoint, srun
+from jobs import PATIENCE, Job, checkpoint, srun
 
 HERE = Path(__file__).parent
 REFUSALS = """import datetime, threading, pytest, simulated, torch, torch.distributed as dist
@@ -40,7 +40,7 @@ def test_all_that_runs_on_a_gpu_runs_on_it(tmp_path, part):
     args = ["--simulated", "-q", "-k", part, "--tb=short", "--show-capture=no", f"--basetemp={tmp_path / 'inner'}"]
     env = {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
     with Job(args, tmp_path / "log", ["-m", "pytest"], env, script=str(HERE / "test_on_device.py")) as job:
-        said = job.expect(0)
+        said = job.expect(0, 4 * PATIENCE)
     assert " passed" in said
     assert "skipped" not in said
 

@@ -32,6 +32,7 @@ def _logged_out(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    wandb.teardown()  # It keeps the variables that an earlier test's run found.
     yield
     wandb.teardown()
 

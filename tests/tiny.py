@@ -13,6 +13,10 @@ VERBS = ["approved", "denied", "described", "delayed", "praised", "questioned", 
 OBJECTS = ["the bridge", "a new budget", "the old mill", "its own report", "the harbour", "two schools", "the café"]
 TIMES = ["on Monday", "last night", "in March", "again", "at dawn", "this week"]
 END = "<|end|>"
+_SPANS = [(0, 1), (0, 2), (0, 4), (1, 2), (1, 3), (2, 4), (4, 9)]
+TURN = "<|turn|>"
+CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}" + TURN + "{% endfor %}"
+CHAT += "{% if add_generation_prompt %}assistant:{% endif %}"
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 
 
@@ -42,6 +46,18 @@ def byte_tokenizer(special, size=400, **roles):
     )
     tokenizer.train_from_iterator(documents(50), trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
+
+
+def piece_tokenizer(**roles):
+    """As SentencePiece models are: a mark for each space, and <0xNN> for the bytes of rare characters."""
+    words = {word.strip(".") for text in documents(50) for word in text.split()}
+    pieces = sorted({part[start:end] for word in words for part in [f"▁{word}"] for start, end in _SPANS} - {""})
+    scored = [(piece, -1.0) for piece in [END, "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]]
+    tokenizer = Tokenizer(models.Unigram(scored, unk_id=1, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", **roles)
 
 
 def word_tokenizer(words, **roles):
@@ -83,7 +99,10 @@ def build_models(root: Path):
     gpt2, llama = causal_model("gpt2", len(own)), causal_model("llama", len(other))
     roberta = transformers.RobertaModel(transformers.RobertaConfig(vocab_size=len(shared), **SIZES))
     bert = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(foreign), pad_token_id=2, **SIZES))
+    chat = byte_tokenizer([END, TURN], bos_token=END, eos_token=END, chat_template=CHAT)
+    chat_lm = causal_model("llama", len(chat), max_position_embeddings=2048)
     return {
+        "chat": save(root / "chat", chat_lm, chat),
         "gpt2": save(root / "gpt2", gpt2, own),
         "other_gpt2": save(root / "other_gpt2", causal_model("gpt2", len(own), seed=1), own),
         "llama": save(root / "llama", llama.bfloat16(), other),

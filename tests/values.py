@@ -19,10 +19,12 @@ def random_head(lm, seed=0):
     return Attribute(torch.nn.Linear(lm.width, 3), spec, lm)
 
 
-def guided_logits(lm, guides, prompt, tokens):
+def guided_logits(lm, guides, prompt, tokens, **options):
     """After the prompt, and after each of the tokens."""
     with lm.running():
-        state = generator(lm=lm, guides=guides).resampler.start(Batch(lm, [[0, *prompt]], [[()]], len(tokens) + 1))
+        state = generator(lm=lm, guides=guides, **options).resampler.start(
+            Batch(lm, [[0, *prompt]], [[()]], len(tokens) + 1)
+        )
         found = [state.logits()]
         for token in tokens:
             state.step(torch.tensor([token]))

@@ -10,6 +10,7 @@ from steerlet.errors import UserError
 
 if TYPE_CHECKING:
     from steerlet.api import (
+        ban_processor,
         check_guide,
         check_scorer,
         compare,
@@ -20,13 +21,16 @@ if TYPE_CHECKING:
         load,
         merge,
         score,
+        steering,
         stream,
+        stream_text,
     )
     from steerlet.generation.contract import Batch, Preferences, Wrapper
     from steerlet.generation.generator import Sample
     from steerlet.generation.saved import Guide, Spec
     from steerlet.generation.score import Score
     from steerlet.generation.skeleton import Story
+    from steerlet.generation.streaming import Piece
     from steerlet.guides.pplm.imported import import_pplm
     from steerlet.guides.pplm.settings import Pplm
     from steerlet.guides.time_control.planner import PlannedSample
@@ -37,6 +41,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Guide",
+    "Piece",
     "PlannedSample",
     "Pplm",
     "Preferences",
@@ -47,6 +52,7 @@ __all__ = [
     "Story",
     "UserError",
     "Wrapper",
+    "ban_processor",
     "check_guide",
     "check_scorer",
     "compare",
@@ -59,7 +65,9 @@ __all__ = [
     "load_lm",
     "merge",
     "score",
+    "steering",
     "stream",
+    "stream_text",
     "train",
 ]
 
@@ -68,6 +76,7 @@ _HOMES = {
     **dict.fromkeys(("Batch", "Preferences", "Wrapper"), "generation.contract"),
     **dict.fromkeys(("Guide", "Spec"), "generation.saved"),
     **dict.fromkeys(("Run", "train"), "training.entry"),
+    "Piece": "generation.streaming",
     "PlannedSample": "guides.time_control.planner",
     "Pplm": "guides.pplm.settings",
     "Sample": "generation.generator",

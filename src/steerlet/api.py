@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -13,7 +14,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 from steerlet.arguments import GUIDES, Arguments
 from steerlet.console import notice, quiet_repeats
 from steerlet.data.documents import Document
-from steerlet.data.words import WordList, topics
+from steerlet.data.words import WordList, are_plain_words, plain_words, read_words, topics
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation import dexperts
 from steerlet.evaluation.comparison import PLAIN, compare_generators
@@ -24,11 +25,13 @@ from steerlet.generation.checks import check_in_use, check_text_scores
 from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
 from steerlet.generation.generator import Generator, Sample, pool_size
 from steerlet.generation.options import Options
-from steerlet.generation.prompts import checked
+from steerlet.generation.prompts import Prompts, checked
 from steerlet.generation.saved import Guide, class_of, load_as, load_guide, manifest_of
 from steerlet.generation.score import Score, scores_of
 from steerlet.generation.skeleton import Story, given_sentences, write_stories
-from steerlet.generation.spelling import with_weight
+from steerlet.generation.spelling import spelled, with_weight
+from steerlet.generation.streaming import Piece, pieces_of
+from steerlet.guides.bans.guide import Ban, BanProcessor
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.energy.settings import EnergyProtocol
@@ -37,11 +40,13 @@ from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.guides.pplm.experiments import evaluate_steering
 from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.pplm.steering import ranking_guides, steering_guides
+from steerlet.guides.repetition import RepetitionPenalty
 from steerlet.guides.time_control.coherence import Coherence
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.planner import Planner
 from steerlet.guides.value.guide import Value
+from steerlet.guides.value.hooked import hooked
 from steerlet.guides.value.merge import Dtype, merge_guides
 from steerlet.imports import import_object, is_import_path
 from steerlet.lm.devices import usual_precision
@@ -52,7 +57,6 @@ from steerlet.lm.variants import running_as
 from steerlet.storage import is_export, local_path
 
 Name = str | os.PathLike[str]
-Prompts = str | Iterable[str]
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 _KEYWORDS = {Energy: "energy", Attribute: "attribute", Encoder: "coherence", Decoder: "plan", ResidualLM: "residual"}
@@ -121,7 +125,20 @@ def _sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     raise UserError(f"{name_of(given)} is no guide: it has none of the methods {', '.join(DECODING + SCORING)}.")
 
 
+def _banned(given: Any) -> tuple[str, ...]:
+    """A string or a path alone is a file. In a list, a string is a word, unless it ends in .txt."""
+    if isinstance(given, str | os.PathLike):
+        return read_words(os.fspath(given)).words
+    if isinstance(given, WordList):
+        return given.words
+    if not isinstance(given, list | tuple | set):
+        raise UserError(f"ban must be a file or a list of words, not {given!r:.80}.")
+    each = ((one,) if isinstance(one, str) and not one.endswith(".txt") else _banned(one) for one in given)
+    return plain_words(sorted(word for words in each for word in words)).words
+
+
 def _sorted(a: Arguments) -> Arguments:
+    a = replace(a, words=plain_words(a.words)) if are_plain_words(a.words) else a
     found = {name: [] if name == "guides" else list(a.listed(name)) for name in GUIDES}
     for keyword, choice in (_sorted_one(choice, a) for choice in a.listed("guides")):
         found[keyword].append(choice)
@@ -154,7 +171,7 @@ def _generator(a: Arguments) -> Generator:
     def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
         return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]
 
-    lists = list(map(weighted_list, a.words))
+    lists, bans = list(map(weighted_list, a.words)), [Weighted(Ban(_banned(a.ban)))] if a.ban else []
     targets = [target_of(choice, **loading, precision=precision, lm=lent) for choice in a.attribute]
     energies, residuals = loaded(a.energy, Energy, precision=precision, lm=lent), loaded(a.residual, ResidualLM)
     plans = [replace(one, guide=Planner(one.guide, a)) for one in loaded(a.plan, Decoder, precision=precision)]
@@ -178,8 +195,9 @@ def _generator(a: Arguments) -> Generator:
     lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
     can_rank, writing = pool_size([*scorers, *own], a) > 1, running_as(lm, a.precision, a.compile)
     options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
-    steering, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature, can_rank)
-    return Generator(writing, [*steering, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
+    steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature, can_rank)
+    own += [Weighted(RepetitionPenalty(a.repetition_penalty))] if a.repetition_penalty != 1 else []
+    return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
 
 
 def generator(**arguments: Any) -> Generator:
@@ -211,6 +229,13 @@ def reward_scorer(choice: Any, lm: FrozenLM, trust_remote_code: bool = False) ->
     return Weighted(guide, weight)
 
 
+def _loaded_values(guides: Any) -> list[tuple[Value, float]]:
+    choices = map(with_weight, guides if type(guides) is list else [guides])
+    if not (values := [(load_as(one, Value, device="cpu"), weight) for one, weight in choices]):
+        raise UserError("give a value guide or more.")
+    return values
+
+
 def merge(
     guides: Any, out: Name, *, lm: Name | None = None, dtype: Dtype | None = None, trust_remote_code: bool = False
 ) -> Path:
@@ -223,11 +248,52 @@ def merge(
         dtype: float32, bfloat16 or float16. By default, the one that the LM is stored in.
         trust_remote_code: Let code that comes with the model run.
     """
-    folder, choices = local_path(out, "--out"), map(with_weight, guides if type(guides) is list else [guides])
-    if not (values := [(load_as(one, Value, device="cpu"), weight) for one, weight in choices]):
-        raise UserError("give a value guide to merge.")
-    merge_guides(values, folder, None if lm is None else os.fspath(lm), dtype, trust_remote_code)
+    folder = local_path(out, "--out")
+    merge_guides(_loaded_values(guides), folder, None if lm is None else os.fspath(lm), dtype, trust_remote_code)
     return folder
+
+
+class Reweighable:
+    """Guides that are loaded once, and generators with other weights for them. The arguments are those of `stream`.
+
+    Attributes:
+        weights: Each guide's own, by its name: that of its folder or file, with a head's label.
+    """
+
+    @sharing_lms()
+    def __init__(self, **arguments: Any) -> None:
+        a = Arguments(**{**arguments, "progress": False})
+        loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
+        held = {**loading, "precision": held_in(a.precision)}
+        self.weights: dict[str, float] = {}
+        self._loaded: dict[str, tuple[str, tuple[Any, ...]]] = {}
+        given = [(keyword, choice) for keyword in GUIDES for choice in a.listed(keyword)]
+        for keyword, choice in given:
+            name = Path(spelled(with_weight(choice)[0])).name.removesuffix(".txt")
+            keyword, choice = _sorted_one(choice, a) if keyword == "guides" else (keyword, choice)
+            if keyword == "attribute":
+                target = target_of(choice, **held)
+                parts: tuple[Any, ...] = (target.attribute, target.attribute.labels[target.label])
+                name, weight = f"{name.partition(':')[0]}:{parts[1]}", target.weight
+            else:
+                one, weight = weighted_list(choice) if keyword == "words" else with_weight(choice)
+                if kind := next((kind for kind, known in _KEYWORDS.items() if known == keyword), None):
+                    one = load_as(one, kind, **held)
+                parts = (text_scorer(one, **loading) if keyword == "scorer" else one,)
+            if name in self.weights:
+                raise UserError(f"two guides are named {name}. Rename the folder or file of one.")
+            self.weights[name], self._loaded[name] = weight, (keyword, parts)
+        self._arguments = replace(a, ban=a.ban and list(_banned(a.ban)))
+        lm = self.generator({}).lm
+        self._arguments = replace(
+            self._arguments, lm=None if any(x == "plan" for x, _ in self._loaded.values()) else lm.origin or lm
+        )
+
+    def generator(self, weights: Mapping[str, float], **options: Any) -> Generator:
+        found: dict[str, Any] = {keyword: [] for keyword in GUIDES}
+        for name, (keyword, parts) in self._loaded.items():
+            found[keyword].append((*parts, weights.get(name, self.weights[name])))
+        return _generator(_sorted(replace(self._arguments, **found, **options)))
 
 
 class _Entry(Protocol[P, R]):
@@ -247,13 +313,14 @@ def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
     list, and a weight is given as "NAME:WEIGHT" or as (guide, weight).
 
     Args:
-        prompts: One text or many.
+        prompts: One text or many. A conversation, which is a list of messages, stands for a text.
         lm: A Hugging Face id, a folder, or what `load_lm` gave. By default the LM that a guide was trained on.
         guides: Any guides: all that the keywords below take, "package.module:name", a `transformers.LogitsProcessor`,
             or an object of your own. See `check_guide`.
         plan: A decoder. It writes whole documents, and gives `PlannedSample`s.
         attribute: "DIR:LABEL[:WEIGHT]" or (guide, label[, weight]). A negative weight steers away.
-        words: A file or a built-in topic.
+        words: A file, a built-in topic, or a list of words.
+        ban: A file, or a list of words and phrases, none of which will appear.
         residual: A residual LM, whose logits are added to the LM's.
         energy: An energy. Candidates are resampled by exp(−E).
         coherence: An encoder. Smoother candidates are preferred.
@@ -272,6 +339,26 @@ def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
 def generate(prompts: Prompts = "", **arguments: Any) -> list[Sample]:
     """Continue one prompt or many, and give each prompt's samples in turn. The arguments are those of `stream`."""
     return list(stream(prompts, **arguments))
+
+
+@_typed_by(Arguments)
+def stream_text(prompts: Prompts = "", **arguments: Any) -> Iterator[Piece]:
+    """Yield the samples' text as it is written. The arguments are those of `stream`.
+
+    Where a guide chooses among candidates, a sample comes in one piece. Closing the iterator stops the writing.
+    """
+    writer = generator(**{"progress": False, **arguments})
+    return pieces_of(writer, writer.prompts(prompts))
+
+
+def ban_processor(ban: Any, tokenizer: Any) -> LogitsProcessor:
+    """A ban, as `generate` takes it, for the `logits_processor` of a `transformers` model's own `generate`."""
+    return BanProcessor(_banned(ban), tokenizer)
+
+
+def steering(model: Any, guides: Any) -> AbstractContextManager[None]:
+    """Within this `with` block, value guides steer a `transformers` model. They are given as to `merge`."""
+    return hooked(model, Value.summed(_loaded_values(guides)))
 
 
 def infill(texts: Prompts, **arguments: Any) -> list[Sample]:
@@ -393,14 +480,15 @@ def evaluate(
         return _rows(evaluation(guide, **arguments), report)
 
 
-def _plain_beside(first: Generator, device: str | None) -> Generator:
+def _plain_beside(first: Generator, device: str | None, system: str | None) -> Generator:
     """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
     plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
     lm = load_lm(plans[0].lm_name, device=device) if plans else first.lm.origin or first.lm
     if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
         lm = running_as(lm, usual_precision(lm.device))
-    common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat")
+    common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat", "min_p", "stop")
     options = {name: getattr(first.options, name) for name in common}
+    options.update(chat=first.options.chat or bool(first.options.system), system=system)
     return Generator(lm, [], Options(**options, max_new_tokens=first.resampler.new_tokens))
 
 
@@ -436,7 +524,7 @@ def _dexperts(
     for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
         notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
     sides = {label: _arms(dexperts.toward(whole, label), strengths) for label in dexperts.OPPOSITE}
-    plain = _plain_beside(next(iter(sides["positive"].values())), device)
+    plain = _plain_beside(next(iter(sides["positive"].values())), device, shared.get("system"))
     systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
     return dexperts.run_protocol(
         prompts, {(PLAIN, None): dict.fromkeys(sides, plain), **systems}, device, judge, fluency_lm
@@ -458,11 +546,11 @@ def comparison(
     if protocol or shared.keys() & {"split", "max_prompts"}:
         raise UserError("the only protocol is dexperts, and split and max_prompts go with it.")
     texts, device = checked(prompts), shared.get("device")
-    if not texts:
-        raise UserError("give a prompt or more.")
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise UserError("give a prompt or more, as text. A system prompt goes in an arm, or among what they share.")
     judging = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
     generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
-    plain = _plain_beside(next(iter(generators.values())), device)
+    plain = _plain_beside(next(iter(generators.values())), device, shared.get("system"))
     return compare_generators(texts, {(PLAIN, None): plain, **generators}, device, **judging)
 
 

@@ -34,6 +34,7 @@ class Arguments(AllOptions):
     energy: Any = None
     coherence: Any = None
     scorer: Any = None
+    ban: Any = None
     pplm: Pplm | None = None
     device: str | None = None
     trust_remote_code: bool = False
@@ -66,5 +67,9 @@ class Arguments(AllOptions):
                 raise UserError(
                     f"{field.name} needs a decoder: --plan DIR. To train one: steerlet train --config bridge_decoder"
                 )
-        if "plan" in given and (given & {"lm", "residual"} or self.chat or len(self.listed("plan")) > 1):
-            raise UserError("a plan's own decoder writes the text, so it takes no lm, residual, chat or second plan.")
+        if "plan" in given and (
+            given & {"lm", "residual"} or self.chat or self.system or self.stops or len(self.listed("plan")) > 1
+        ):
+            raise UserError(
+                "a plan's own decoder writes the text, so it takes no lm, residual, chat, system, stop or second plan."
+            )

@@ -2,9 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from docstring_parser import parse
 from jsonargparse import ArgumentParser
@@ -26,7 +26,10 @@ class Parser(ArgumentParser):
         """A flag for each field of a dataclass. One that is off is a switch, and text is taken as it is written."""
         docs = {one.arg_name: one.description for base in kind.__mro__ for one in parse(base.__doc__ or "").params}
         raw = {one.name: one.default for one in fields(kind) if one.default is False or one.type == str | None}
-        self.add_class_arguments(kind, skip=set(raw), as_group=False)
+        several = [one.name for one in fields(kind) if Sequence[str] in get_args(one.type)]
+        self.add_class_arguments(kind, skip={*raw, *several}, as_group=False)
+        for name in several:
+            self.add_argument(f"--{name}", action="append", metavar="TEXT", help=docs[name])
         for name, default in raw.items():
             self.add_argument(f"--{name}", action="store" if default is None else "store_true", help=docs[name])
 

@@ -46,6 +46,7 @@ def command(args: list[str]) -> None:
         except ValueError as error:
             raise UserError(f"the flags {text!r} cannot be read: {error}.") from None
         arms[text.replace("--", "")] = generation_arguments(inner.parse_args(words))
+    system = inner.parse_args(shlex.split(flags.shared)).system  # The plain LM gets that one too.
     prompts = flags.prompts if flags.protocol else read_prompts(Path(flags.prompts).expanduser())
     path = report_path(flags, Path())
 
@@ -54,5 +55,7 @@ def command(args: list[str]) -> None:
     named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
     named += ("protocol", "split", "max_prompts")
     with quiet_repeats():
-        report = comparison(prompts, arms, **{name: flags[name] for name in named if flags[name] is not None})
+        report = comparison(
+            prompts, arms, system=system, **{name: flags[name] for name in named if flags[name] is not None}
+        )
     deliver(report, flags, path)

@@ -6,7 +6,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from steerlet.arguments import GUIDES, AllOptions, Arguments
-from steerlet.data.words import topics
+from steerlet.data.words import are_plain_words, read_words, topics
 from steerlet.guides.pplm.settings import Pplm
 from steerlet.parsing import Parser
 
@@ -25,6 +25,8 @@ def add_generation_flags(parser: Parser) -> None:
     parser.add_argument("--scorer", action="append", metavar="MODEL[:LABEL][:WEIGHT]", help=scorer)
     anything = "Any guide: a folder, a word list, a Hub classifier, or package.module:name"
     parser.add_argument("--guide", action="append", metavar="GUIDE[:LABEL][:WEIGHT]", help=f"{anything}. {several}")
+    banned = "A list of words and phrases, none of which will appear. It may be given several times."
+    parser.add_argument("--ban", action="append", metavar="FILE", help=banned)
     parser.add_options(AllOptions)
     parser.add_class_arguments(Pplm, "pplm")
 
@@ -34,6 +36,9 @@ def generation_arguments(flags: Namespace) -> dict[str, Any]:
     options = {field.name: flags[field.name] for field in fields(AllOptions)}
     named = {name: flags["guide" if name == "guides" else name] for name in ("lm", *GUIDES)}
     found = {**{name: value for name, value in named.items() if value is not None}, **options}
+    for name in flags.words if are_plain_words(flags.words) else ():  # Here each names a list, so this tells a typo.
+        read_words(name)
+    found.update({"ban": [list(read_words(name).words) for name in flags.ban]} if flags.ban else {})
     arguments = Arguments(**found, pplm=Pplm(**flags.pplm.as_dict()))
     if not arguments.guides:  # Their kinds are known only once they are found.
         arguments.check()

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from steerlet.console import notice
 from steerlet.errors import SteerletError, UserError, first_line
+from steerlet.generation.options import Options
 from steerlet.keys import digest
 from steerlet.storage import write_json
 
@@ -45,13 +46,14 @@ def _in_format_1(found: dict[str, Any]) -> dict[str, str]:
 class Job:
     """`rows` are the places of the prompts that are still to be written."""
 
-    def __init__(self, prompts: list[str], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
+    def __init__(self, prompts: list[Any], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
         self.rows, self.path, self.samples = _shard(shard, len(prompts)), path, arguments["samples"]
         settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None}
-        # A file that was begun by a version without these two must still be found to be this job's.
+        # A file that was begun by a version without these must still be found to be this job's.
         del settings["compile"]
-        if settings["precision"] is None:
-            del settings["precision"]
+        for name in ("precision", "min_p", "repetition_penalty", "stop", "system"):
+            if settings[name] == getattr(Options, name):
+                del settings[name]
         self.record = {"job": digest([prompts, settings, shard])}
         self.stack, self.pending, self.kept_bytes = ExitStack(), list[str](), 0
 

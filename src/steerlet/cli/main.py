@@ -14,10 +14,12 @@ from steerlet.processes import stop_at_once_on_signals
 COMMANDS = {
     "train": "train a guide, or go on with a run",
     "generate": "continue prompts, plainly or with guides",
+    "serve": "serve an LM with its guides, by OpenAI's routes",
     "score": "score each text of a source with a guide",
     "evaluate": "run the experiments of a guide's paper, and write a report",
     "compare": "compare ways of generating on the same prompts, and write a report",
     "merge": "fold value guides into their LM, as a stock Hugging Face model",
+    "push": "upload an export to the Hugging Face Hub",
     "sheet": "write two sets of samples as a blind A/B sheet",
     "tally": "give the preference rate of a filled-in sheet",
     "import-pplm": "turn a head from the PPLM authors' trainer into an export",

@@ -5,8 +5,9 @@ from pathlib import Path
 from steerlet.console import notice
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.documents import Tally
-from steerlet.data.formats import FORMATS, stem_and_format
+from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
 from steerlet.data.lines import read_utf8_lines
+from steerlet.data.messages import Conversation, checked_conversation
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError
 
@@ -46,3 +47,20 @@ def read_prompts(path: Path) -> list[str]:
     if tally:
         notice(f"{path}: {describe(tally)}.")
     return prompts
+
+
+def read_conversations(path: Path) -> list[Conversation]:
+    """The `messages` of each row of a JSONL file. It gives none if its first row has none."""
+    if not path.is_file() or stem_and_format(path)[1] not in (".jsonl", ".ndjson"):
+        return []
+    found: list[Conversation] = []
+    for number, line in enumerate(read_utf8_lines(path), 1):
+        if line.strip():
+            row = parse_json_row(line)
+            messages = row.get("messages") if isinstance(row, dict) else None
+            if not isinstance(messages, list):
+                if found:
+                    raise DataError(f"{path}, line {number}: this row has no list of messages, as those before it do.")
+                break
+            found.append(checked_conversation(messages, f"line {number} of {path}"))
+    return found

@@ -1,9 +1,12 @@
 """Word lists: a file with a word or phrase on each line, or a built-in topic."""
 
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from steerlet.data.lines import read_utf8_lines
 from steerlet.errors import DataError
@@ -52,3 +55,19 @@ def read_words(name: str) -> WordList:
     if not words:
         raise DataError(f"{path} holds no words. Write one on each line.")
     return WordList(path.stem, tuple(words))
+
+
+def are_plain_words(given: Any) -> bool:
+    """Whether a list holds words themselves. It does not if all are files or topics, or if any looks like a file."""
+    if not (isinstance(given, list) and given and all(isinstance(one, str) for one in given)):
+        return False
+    names = [re.sub(rf":{_NUMBER.pattern}$", "", one) for one in given]
+    are_lists = [name.casefold() in topics() or os.path.isfile(os.path.expanduser(name)) for name in names]  # noqa: PTH111, PTH113
+    return not all(are_lists) and not any(name.endswith(".txt") for name in names) and names == list(given)
+
+
+def plain_words(words: Iterable[str], name: str = "words") -> WordList:
+    found = dict.fromkeys(filter(None, (" ".join(word.split()) for word in words)))
+    if not 0 < len(found) <= MAX_WORDS:
+        raise DataError(f"a list must hold from 1 to {MAX_WORDS:,} words, and this one has {len(found):,}.")
+    return WordList(name, tuple(found))

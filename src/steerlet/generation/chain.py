@@ -69,12 +69,15 @@ def _around(one: Weighted, method: str, inner: Start, batch: Batch) -> DecodeSta
     return state
 
 
-def chained(guides: Sequence[Weighted]) -> Start:
-    start: Start = unguided
-    for method in ("steer", "feed"):
+def _wrapped(start: Start, guides: Sequence[Weighted], *methods: str) -> Start:
+    for method in methods:
         for one in (one for one in guides if has(one.guide, method)):
             if one.weight != 1 and not has(one.guide, "score", "weigh", "adjust"):
                 raise UserError(f"{one.name} takes no weight. Leave it out.")
             start = partial(_around, one, method, start)
-    adjusting = [one for one in guides if has(one.guide, "adjust")]
-    return partial(_Adjusted, adjusting, start) if adjusting else start
+    return start
+
+
+def chained(guides: Sequence[Weighted]) -> Start:
+    start, adjusting = _wrapped(unguided, guides, "steer", "feed"), [x for x in guides if has(x.guide, "adjust")]
+    return _wrapped(partial(_Adjusted, adjusting, start) if adjusting else start, guides, "constrain")

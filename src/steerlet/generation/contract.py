@@ -7,13 +7,15 @@
 | A weight on a text          | `score(prompt, texts)`: a number for each | `weigh(tokens, prompts, continuations)` |
 
 `feed` and `steer` give a `DecodeState`, most often a `Wrapper` around `start(batch)`, whose `select` keeps a guide's
-own state with its rows. From the LM outward, the order is `steer`, `feed`, `adjust`. A logit or a score of −∞ rules
+own state with its rows. From the LM outward, the order is `steer`, `feed`, `adjust`, and last `constrain`, which is
+as `steer` but sees what all the others made of the logits. A logit or a score of −∞ rules
 that token or text out, whatever the guide's weight. A score of +∞ from `weigh` means that the text has none yet.
 
 A guide may also have a `name`, a `fingerprint` (any JSON value that changes when its effect does), `preferences`, and:
 
 - `attach(lm, options)`, to refuse an LM or move to its device;
 - `prompt(text, number)` and `finish(sample, prompt)`, to read prompts and give samples in a form of its own;
+- `settled(text)`, the start of a growing text that its `finish` will not change, and that may therefore be streamed;
 - `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start;
 - `weigh_prefixes(rollouts)`, for a reward that scores all of a text's prefixes at once, or gives None where it cannot.
 
@@ -35,7 +37,7 @@ from steerlet.lm.back_ends import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 
-DECODING, SCORING = ("feed", "steer", "adjust"), ("score", "weigh")
+DECODING, SCORING = ("feed", "steer", "adjust", "constrain"), ("score", "weigh")
 
 
 @dataclass(frozen=True)

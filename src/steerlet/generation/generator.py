@@ -1,7 +1,9 @@
 """An LM, its guides and the options of a call, from prompts to samples."""
 
+import math
+import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from typing import Any
 
@@ -10,10 +12,11 @@ import torch
 from steerlet import console
 from steerlet.errors import UserError
 from steerlet.generation.chain import chained
-from steerlet.generation.contract import DECODING, SCORING, Weighted, has
+from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
-from steerlet.generation.prompts import Prompt, checked, in_chat
+from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, in_chat, request_in
 from steerlet.generation.resampling import Candidate, Resampler
+from steerlet.generation.watching import before_stop
 from steerlet.lm.frozen import FrozenLM
 
 
@@ -27,8 +30,9 @@ class Sample:
         token_ids: Its tokens, without the EOS that may have ended it.
         scores: A score from each guide that scored it. Higher is better, but for coherence: an energy's is −E, and an
             attribute's is a log-likelihood.
-        ended: Whether the LM ended the text before the length limit did.
+        ended: Whether the LM or a stop string ended the text before the length limit did.
         ruled_out: Whether guides ruled out this text and every other candidate for it.
+        seed: The one that was drawn, where the call's was None.
     """
 
     prompt: str
@@ -38,6 +42,7 @@ class Sample:
     ended: bool
     _: KW_ONLY
     ruled_out: InitVar[bool] = False  # No field: other samples have the attributes that `--json` prints, no more.
+    seed = None
 
     def __post_init__(self, ruled_out: bool) -> None:
         if ruled_out:
@@ -79,7 +84,7 @@ class Generator:
             samples=o.samples,
             candidates=candidates,
             batch_size=o.batch_size or (64 if lm.device.type == "cpu" else 512),
-            seed=o.seed,
+            seed=secrets.randbits(31) if o.seed is None else o.seed,
             start=chained(self.guides),
             takes_best=o.pick == "best" if o.pick else not any(wish.draws for wish in wishes),
             min_dist=max((wish.min_dist for wish in wishes), default=0.0),
@@ -98,6 +103,11 @@ class Generator:
         """Whether guides change the next-token distribution, and leave what the LM is given alone."""
         return bool(self._having(*DECODING)) and not self._having("feed")
 
+    @property
+    def streams(self) -> bool:
+        """Whether text can be given as it is written: nothing chooses among candidates, or may rewrite it."""
+        return self.resampler.candidates == 1 and all(has(guide, "settled") for guide in self._having("finish"))
+
     def fingerprints(self) -> dict[str, Any]:
         """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""
         return {
@@ -105,25 +115,45 @@ class Generator:
             "guides": {x.name: getattr(x.guide, "fingerprint", None) for x in self.guides},
         }
 
-    def prompts(self, given: str | Iterable[str], first_row: int = 0) -> list[Prompt]:
-        texts, tokens = checked(given), self.lm.tokens
+    def room_after(self, prompt_tokens: int) -> float:
+        """The most new tokens that fit."""
+        if self.lm.limit is None or self._having("prompt"):
+            return math.inf
+        lookahead = max((wish.lookahead for wish in self.preferences), default=0)
+        return self.lm.limit - max(prompt_tokens + len(self.lm.tokens.start), 1) - lookahead
+
+    def prompts(self, given: Prompts, first_row: int = 0, new_tokens: int | None = None) -> list[Prompt]:
+        prompts, tokens, o = checked(given), self.lm.tokens, self.options
+        texts, has_turns = list(map(request_in, prompts)), not all(isinstance(one, str) for one in prompts)
         for guide in self._having("prompt"):
+            if has_turns:
+                raise UserError(f"the {name_of(guide)} reads prompts in a form of its own, and takes no conversations.")
             return [guide.prompt(text, number) for number, text in enumerate(texts, first_row + 1)]
         plain = tokens.encode([text + (self._first("separator") or "") for text in texts])
-        encoded = in_chat(tokens, texts) if self.options.chat else plain
-        room = self.resampler.new_tokens + max((wish.lookahead for wish in self.preferences), default=0)
+        encoded = in_chat(tokens, prompts, o.system) if o.chat or o.system or has_turns else plain
+        room = (new_tokens or self.resampler.new_tokens) + max((wish.lookahead for wish in self.preferences), default=0)
         for number, ids in enumerate(encoded, first_row + 1):
             self.lm.check_room(
                 len(tokens.context(ids)), room, f"prompt {number}", "Shorten it, or lower max_new_tokens."
             )
         return [Prompt(text, ids, as_asked=own) for text, ids, own in zip(texts, encoded, plain, strict=True)]
 
-    def write(self, prompts: str | Iterable[str], first_row: int = 0) -> Iterator[Sample]:
+    def with_terms(self, prompts: Sequence[Prompt], first_row: int = 0) -> list[Prompt]:
+        """Those that have none get this call's."""
+        seed, new_tokens, stops = self.resampler.seed, self.resampler.new_tokens, self.options.stops
+        return [
+            replace(x, terms=x.terms or Terms(seed, row, new_tokens, stops)) for row, x in enumerate(prompts, first_row)
+        ]
+
+    def write(self, prompts: Prompts, first_row: int = 0) -> Iterator[Sample]:
         return self.follow(self.prompts(prompts), first_row)
 
     @torch.inference_mode(False)  # A caller's would leave a guide with no gradients.
     def follow(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
-        resampler = replace(self.resampler, first_row=first_row)
+        prompts = self.with_terms(prompts, first_row) if self.options.stops else prompts
+        new_tokens = max((x.terms.new_tokens for x in prompts if x.terms), default=self.resampler.new_tokens)
+        lm = self.lm.for_chat if any(prompt.ids != prompt.for_scorers for prompt in prompts) else self.lm
+        resampler = replace(self.resampler, lm=lm, first_row=first_row, new_tokens=new_tokens)
         longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
         length = min([longest, *(wish.context_tokens for wish in self.preferences)])
         allowance = min([length, *(wish.row_tokens for wish in self.preferences)])
@@ -137,8 +167,10 @@ class Generator:
     def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
         if winner.is_ruled_out:
             self.tell("Every candidate for a sample was ruled out, so it is marked ruled_out. Try more --candidates.")
-        text = self.lm.tokens.decode(winner.ids, prompt.ids)
+        text = before_stop(self.lm.tokens.decode(winner.ids, prompt.ids), prompt.terms.stop if prompt.terms else ())
         sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
         for guide in self._having("finish"):
             sample = guide.finish(sample, prompt)
+        if self.options.seed is None:
+            object.__setattr__(sample, "seed", self.resampler.seed)
         return sample

@@ -39,12 +39,14 @@ def decode(
     start: Start = unguided,
     for_users: bool = False,
     ancestors: Ancestors | None = None,
+    is_done: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Write one continuation for each of the batch's keys, as tokens [contexts, copies, T].
 
     A continuation depends on its context and its key alone, unless `ancestors` resamples them. EOS is an ordinary
     token, and rows go on past it. But in text `for_users`, what follows a row's end means nothing, T may be smaller,
     no id is drawn that the tokenizer lacks, and a negative one means that guides ruled out every token.
+    `is_done` is then given the tokens so far after each one, and says which rows need no more.
     """
     lm, new_tokens = batch.lm, batch.new_tokens
     randomness = np.stack([uniforms(key, new_tokens * UNIFORMS_PER_DRAW) for row in batch.keys for key in row])
@@ -63,8 +65,9 @@ def decode(
             del logits  # Or the step would hold two sets of them.
             if length == new_tokens:
                 break
-            if for_users and length % _tokens_between_looks(lm.device) == 0:
-                going = (~torch.isin(written[live, :length], stops).any(1)).nonzero()[:, 0]
+            if for_users and (is_done or length % _tokens_between_looks(lm.device) == 0):
+                has_ended = torch.isin(written[live, :length], stops).any(1)
+                going = (~(has_ended | is_done(written[:, :length])[live] if is_done else has_ended)).nonzero()[:, 0]
                 if not len(going):
                     break
                 if may_leave and len(going) <= (1 - _SHARE_THAT_LEAVES) * len(live):

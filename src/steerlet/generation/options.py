@@ -1,10 +1,12 @@
 """The settings of generation that no guide owns. They import no torch, so the command line can check them at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from steerlet.errors import require_at_least, require_choices
-from steerlet.lm.settings import Precision, Sampling
+from steerlet.data.messages import is_text
+from steerlet.errors import UserError, require_at_least, require_choices
+from steerlet.lm.settings import MinP, Precision, Sampling
 
 DEFAULT_NEW_TOKENS = 40
 
@@ -19,15 +21,19 @@ class Options:
         max_new_tokens: By default the length that the energy was trained on, room for a plan, or else 40.
         top_k: Keep this many of the likeliest tokens; 0 keeps all.
         top_p: Then keep the fewest likeliest tokens that hold this much probability.
+        min_p: Then keep those that are at least this many times as likely as the likeliest.
+        repetition_penalty: Above 1, tokens that the prompt or the text holds become less likely, as in transformers.
+        stop: A string, or several, that ends a text and is left out of it.
         temperature: Divides the logits.
         greedy: Take the likeliest token every time.
-        seed: The same seed gives the same text.
+        seed: The same seed gives the same text. With null a fresh one is drawn, which each sample reports.
         batch_size: Candidates written at once, which sets the memory used. By default 64, or 512 on a GPU.
         pick: Draw a candidate with probability softmax(s), or take the best. By default a draw with an energy or a
             scorer, and otherwise the best.
         resample: Choose among whole continuations, after each block of tokens, or by sequential Monte Carlo.
         block_tokens: The length of those blocks.
         chat: Give each prompt as a user's turn, in the LM's chat template.
+        system: A system prompt. It implies chat.
         precision: Of the LM that writes. By default fp32 on a CPU, and bf16 on a GPU. A lower one tells its KL from
             fp32.
         compile: Compile the LM's steps with fixed shapes. It is meant for long jobs on a GPU.
@@ -38,14 +44,18 @@ class Options:
     max_new_tokens: int | None = None
     top_k: int = 10
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: str | Sequence[str] | None = None
     temperature: float = 1.0
     greedy: bool = False
-    seed: int = 0
+    seed: int | None = 0
     batch_size: int | None = None
     pick: Literal["draw", "best"] | None = None
     resample: Literal["whole", "blocks", "smc"] = "whole"
     block_tokens: int = 10
     chat: bool = False
+    system: str | None = None
     precision: Precision | None = None
     compile: bool = False
 
@@ -54,7 +64,19 @@ class Options:
         require_at_least(1, **{name: getattr(self, name) for name in counts})
         require_at_least(0, temperature=self.temperature)
         require_choices(self)
+        require_at_least(1e-3, repetition_penalty=self.repetition_penalty)
+        if not 0 <= self.min_p <= 1:
+            raise UserError(f"min_p is {self.min_p}, but must be from 0 to 1.")
+        if not all(one and is_text(one) for one in self.stops) or not is_text(self.system or ""):
+            raise UserError("a stop string must be text of one character or more, and a system prompt must be text.")
         self.sampling()
 
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
     def sampling(self) -> Sampling:
-        return Sampling(top_k=1) if self.greedy else Sampling(self.temperature, self.top_k, self.top_p)
+        if self.greedy:
+            return Sampling(top_k=1)
+        usual = (self.temperature, self.top_k, self.top_p)
+        return MinP(*usual, self.min_p) if self.min_p else Sampling(*usual)

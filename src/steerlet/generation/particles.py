@@ -13,6 +13,8 @@ from torch import Tensor
 
 from steerlet.generation.contract import Weighted, has
 from steerlet.generation.pool import Text, log_weights
+from steerlet.generation.prompts import Prompt
+from steerlet.generation.watching import text_under
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
@@ -51,7 +53,7 @@ class Particles:
 
     def __init__(
         self,
-        pools: list[tuple[Ids, Key]],
+        pools: list[tuple[Prompt, Key]],
         size: int,
         scorers: Sequence[Weighted],
         lm: FrozenLM,
@@ -59,10 +61,7 @@ class Particles:
         block_tokens: int,
         takes_best: bool,
     ) -> None:
-        self.pools, self.keys = (
-            [_Pool(scorers, lm.tokens, prompt, size) for prompt, _ in pools],
-            [key for _, key in pools],
-        )
+        self.pools, self.named = [_Pool(scorers, lm.tokens, prompt.for_scorers, size) for prompt, _ in pools], pools
         self.size, self.lm = size, lm
         self.method, self.block_tokens, self.takes_best = method, block_tokens, takes_best
 
@@ -91,8 +90,12 @@ class Particles:
         if length % self.block_tokens:
             return None
         chosen: list[Tensor] = []
-        for pool, key, texts in zip(self.pools, self.keys, written.unflatten(0, (-1, self.size)).tolist(), strict=True):
-            scores = pool.score([Text.of(ids, self.lm) for ids in texts])
+        grouped = written.unflatten(0, (-1, self.size)).tolist()
+        for pool, (prompt, key), texts in zip(self.pools, self.named, grouped, strict=True):
+            if prompt.terms and length >= prompt.terms.new_tokens:  # Only its neighbours are still being written.
+                chosen.append(own + len(chosen) * self.size)
+                continue
+            scores = pool.score([text_under(prompt, ids, self.lm) for ids in texts])
             rows = self._ancestors(scores - pool.spent, uniforms((*key, "resample", length), 1)[0])
             if rows is not None:
                 pool.select(rows, scores)

@@ -1,12 +1,35 @@
-"""From the user's text to the tokens that the LM continues."""
+"""From the user's text or conversation to the tokens that the LM continues."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from steerlet.data.messages import Conversation, checked_conversation, is_text
 from steerlet.errors import UserError
+from steerlet.lm.chat import templated
 from steerlet.lm.tokens import Ids, Tokens
 
-_PLACEHOLDER = "STEERLET-USER-TEXT"
+#: One text or many, or one conversation or many.
+Prompts = str | Iterable[Any]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How one prompt is written, whichever others share its batch.
+
+    Attributes:
+        seed, row: They key its draws.
+        stop: Strings that end a text.
+        hear: It is told each sample's index and its text so far, after every token.
+        is_dropped: Whether no one waits for it any more.
+    """
+
+    seed: int
+    row: int
+    new_tokens: int
+    stop: tuple[str, ...] = ()
+    hear: Callable[[int, str], None] | None = None
+    is_dropped: Callable[[], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -16,33 +39,37 @@ class Prompt:
     text: str
     ids: Ids
     as_asked: Ids | None = field(default=None, kw_only=True)
+    terms: Terms | None = field(default=None, kw_only=True)
 
     @property
     def for_scorers(self) -> Ids:
         return self.ids if self.as_asked is None else self.as_asked
 
 
-def checked(prompts: str | Iterable[str]) -> list[str]:
-    texts = [prompts] if isinstance(prompts, str) else list(prompts)
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
-            raise UserError(f"prompt {number} is not valid text. Give a string that UTF-8 can hold.")
-    return texts
+def checked(prompts: Prompts) -> list[Any]:
+    """Texts and conversations. A list of messages is one conversation."""
+    given: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    given = [given] if given and isinstance(given[0], Mapping) else given
+    for number, one in enumerate(given, 1):
+        if isinstance(one, list | tuple):
+            given[number - 1] = checked_conversation(one, f"prompt {number}")
+        elif not is_text(one):
+            raise UserError(f"prompt {number} is not valid text. Give a string that UTF-8 can hold, or messages.")
+    return given
 
 
-def in_chat(tokens: Tokens, texts: list[str]) -> list[Ids]:
-    """Each text as a user's turn. The template's special tokens are tokens, and any that a text spells out are text."""
-    tokenizer = tokens.tokenizer
-    if not tokenizer.chat_template:
-        raise UserError("this LM has no chat template. Leave out --chat, or give an instruction-tuned --lm.")
-    turn = [{"role": "user", "content": _PLACEHOLDER}]
-    whole = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    before, _, after = whole.partition(_PLACEHOLDER)
-    special = [token.content for token in tokenizer.added_tokens_decoder.values()]
-    # The plain text beside the user's is tokenised together with it, as it would be in one string.
-    start = max((before.rfind(mark) + len(mark) for mark in special if mark in before), default=0)
-    end = min((after.find(mark) for mark in special if mark in after), default=len(after))
-    opening, closing = (tokenizer.encode(part, add_special_tokens=False) for part in (before[:start], after[end:]))
-    opening = opening[1:] if opening[:1] == tokens.start != [] else opening
-    turns = tokens.encode([before[start:] + text + after[:end] for text in texts])
-    return [tokens.checked(opening + ids + closing) for ids in turns]
+def request_in(prompt: str | Conversation) -> str:
+    """A text, or a conversation's last turn."""
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+
+def in_chat(tokens: Tokens, prompts: list[Any], system: str | None = None) -> list[Ids]:
+    """A text is a user's turn. `system` comes first in every conversation, before any system message of its own."""
+    found = []
+    for prompt in prompts:
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if system:
+            own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+            turns.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
+        found.append(templated(tokens, turns))
+    return found

@@ -13,8 +13,9 @@ from steerlet.generation.contract import Batch, Start, Weighted, unguided
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.loop import decode
 from steerlet.generation.particles import Method, Particles
-from steerlet.generation.pool import Text, log_weights
+from steerlet.generation.pool import log_weights
 from steerlet.generation.prompts import Prompt
+from steerlet.generation.watching import Watch, text_under
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Sampling
@@ -65,10 +66,8 @@ class Resampler:
             leaders: dict[tuple[int, int], tuple[tuple[bool, bool, float], Candidate]] = {}
             for start in range(0, total, step):
                 places = [divmod(i, self.candidates) for i in range(start, min(start + step, total))]
-                keys: list[list[Key]] = [
-                    [(self.seed, "generate", self.first_row + row, *place) for place in places] for row in rows
-                ]
-                pools = self._write(batch.with_keys(keys))
+                keys: list[list[Key]] = [[(*self._key(prompts[row], row), *place) for place in places] for row in rows]
+                pools = self._write(batch.with_keys(keys), [sample for sample, _ in places])
                 for row, row_keys, pool in zip(rows, keys, pools, strict=True):
                     for (sample, _), key, candidate in zip(places, row_keys, pool, strict=True):
                         gumbel = 0.0 if self.takes_best else -math.log(-math.log(uniforms((*key, "pick"), 1)[0]))
@@ -79,6 +78,10 @@ class Resampler:
                 advance(len(rows) * len(places))
             for row in rows:
                 yield [leaders[row, sample][1] for sample in range(self.samples)]
+
+    def _key(self, prompt: Prompt, row: int) -> Key:
+        terms = prompt.terms
+        return (terms.seed, "generate", terms.row) if terms else (self.seed, "generate", self.first_row + row)
 
     def _groups(self, prompts: Sequence[Prompt]) -> Iterator[range]:
         """Runs of prompts whose candidates fit in one batch."""
@@ -92,15 +95,18 @@ class Resampler:
         if prompts:
             yield range(start, len(prompts))
 
-    def _write(self, batch: Batch) -> Iterator[list[Candidate]]:
-        """Each prompt's candidates."""
+    def _write(self, batch: Batch, samples: list[int]) -> Iterator[list[Candidate]]:
+        """Each prompt's candidates. `samples` says which one each copy is a candidate for."""
         particles, asked = None, [prompt.for_scorers for prompt in batch.prompts]
         if self.method != "whole":
-            pools = [(ids, key) for ids, own in zip(asked, batch.keys, strict=True) for key in own[:: self.candidates]]
+            pairs = zip(batch.prompts, batch.keys, strict=True)
+            pools = [(prompt, key) for prompt, own in pairs for key in own[:: self.candidates]]
             how = (self.method, self.block_tokens, self.takes_best)
             particles = Particles(pools, self.candidates, self.scorers, self.lm, *how)
-        written = decode(batch, self.sampling, self.start, for_users=True, ancestors=particles)
-        texts = [[Text.of(ids, self.lm) for ids in pool] for pool in written.tolist()]
+        rows = [(prompt, sample if self.candidates == 1 else None) for prompt in batch.prompts for sample in samples]
+        watch = Watch(self.lm, rows) if any(prompt.terms for prompt in batch.prompts) else None
+        written = decode(batch, self.sampling, self.start, for_users=True, ancestors=particles, is_done=watch).tolist()
+        texts = [[text_under(x, ids, self.lm) for ids in pool] for x, pool in zip(batch.prompts, written, strict=True)]
         shown = [[text.shown for text in pool] for pool in texts]
         scored = [(one, one.scores(self.lm.tokens, asked, shown).flatten()) for one in self.scorers]
         flat = [text for pool in texts for text in pool]

@@ -14,6 +14,7 @@ from steerlet.errors import UserError
 from steerlet.lm.adapters import has_adapter
 from steerlet.lm.architectures import Architecture
 from steerlet.lm.back_ends import Prefill
+from steerlet.lm.chat import end_of_turn
 from steerlet.lm.devices import dtype_of, usual_precision
 from steerlet.lm.families import describe, is_spread
 from steerlet.lm.fused import FusedPrefill
@@ -80,6 +81,15 @@ class FrozenLM:
         ids = set(range(len(self.model.get_output_embeddings().weight))) - {*self.tokens.ids, *self.stops}
         return torch.tensor(sorted(ids), dtype=torch.long, device=self.device)
 
+    @cached_property
+    def for_chat(self) -> "FrozenLM":
+        """It also stops at its template's end of a turn."""
+        if set(stops := end_of_turn(self.tokens)) <= set(self.stops):
+            return self
+        twin = copy.copy(self)
+        twin.stops, twin._network = sorted({*self.stops, *stops}), self._network
+        return twin
+
     @property
     def device(self) -> torch.device:
         """Where its inputs go and its outputs arrive."""
@@ -100,7 +110,7 @@ class FrozenLM:
     def forget(self) -> None:
         """Drop all that was built from the weights."""
         self.variants = {}
-        for built in ("_network", "expected_embedding", "output_layer", "unspellable"):
+        for built in ("_network", "expected_embedding", "output_layer", "unspellable", "for_chat"):
             self.__dict__.pop(built, None)
 
     @property

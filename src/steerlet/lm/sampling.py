@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steerlet.lm.settings import Sampling
+from steerlet.lm.settings import MinP, Sampling
 
 UNIFORMS_PER_DRAW = 2
 _BLOCK = 256
@@ -68,6 +68,8 @@ def _draw_place(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_p < 1:
         cdf = weights.cumsum(-1)
         weights.masked_fill_(cdf - weights >= sampling.top_p * cdf[:, -1:], 0)
+    if isinstance(sampling, MinP):
+        weights.masked_fill_(weights < sampling.min_p, 0)
     return _draw_index(weights, uniforms)
 
 

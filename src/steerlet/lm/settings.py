@@ -33,6 +33,13 @@ class Sampling:
             raise UserError(f"top_p is {self.top_p}, but must be above 0 and at most 1.")
 
 
+@dataclass(frozen=True)
+class MinP(Sampling):
+    """Last of all, it keeps the tokens that are at least `min_p` times as likely as the likeliest."""
+
+    min_p: float = 0.0
+
+
 def held_in(precision: Precision | None) -> Precision | None:
     """The precision of the weights behind `precision`."""
     return "fp32" if precision == "int8" else precision

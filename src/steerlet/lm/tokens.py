@@ -1,6 +1,7 @@
 """Text to token ids and back, with the one rule for special tokens that every method shares."""
 
 import copy
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -15,6 +16,8 @@ from steerlet.lm.names import local_file
 from steerlet.lm.pretrained import pretrained
 
 Ids = list[int]
+#: Hold it to encode. A tokenizer keeps the options of a call, such as how it reads special tokens, in itself.
+ENCODING = threading.Lock()
 
 
 def _has_own_tokenizer(adapter: str) -> bool:
@@ -69,7 +72,8 @@ class Tokens:
         if not texts:
             return []
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
-        return list(map(self.checked, self.tokenizer(list(texts), verbose=False, **options)["input_ids"]))
+        with ENCODING:
+            return list(map(self.checked, self.tokenizer(list(texts), verbose=False, **options)["input_ids"]))
 
     def context(self, ids: Ids) -> Ids:
         """What the LM is given for `ids`. An LM with no BOS starts an empty text as it starts a new document."""
@@ -80,20 +84,20 @@ class Tokens:
         return [self.eos]
 
     @cached_property
-    def _bytes(self) -> dict[int, int]:
+    def bytes(self) -> dict[int, int]:
         """The byte that each token stands for, in a tokenizer that spells rare characters as <0xE4> and the like."""
         ids = self.tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
         return {token: byte for byte, token in enumerate(ids)} if len(set(ids)) == 256 else {}
 
     def _well_formed(self, ids: Ids) -> Ids:
         """Such a tokenizer gives up on a whole run of bytes if one character in it is cut. Only that one is lost."""
-        if not self._bytes.keys() & ids:
+        if not self.bytes.keys() & ids:
             return ids
-        tokens, found = list(self._bytes), []
-        for is_bytes, run in groupby(ids, self._bytes.__contains__):
+        tokens, found = list(self.bytes), []
+        for is_bytes, run in groupby(ids, self.bytes.__contains__):
             own = list(run)
             if is_bytes:
-                text = bytes(self._bytes[token] for token in own).decode(errors="replace")
+                text = bytearray(self.bytes[token] for token in own).decode(errors="replace")
                 own = [tokens[byte] for byte in text.encode()]
             found += own
         return found

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from steerlet.data.words import WordList, read_words
+from steerlet.data.words import WordList, plain_words, read_words
 from steerlet.errors import UserError
 from steerlet.generation.saved import load_as
 from steerlet.generation.spelling import checked_weight, split_weight, with_weight
@@ -39,4 +39,5 @@ def target_of(choice: Any, **loading: Any) -> Target:
 def weighted_list(choice: Any) -> tuple[WordList, float]:
     """From "FILE_OR_TOPIC[:WEIGHT]", or (list, weight)."""
     given, weight = with_weight(choice)
+    given = plain_words(given) if isinstance(given, list) else given
     return given if isinstance(given, WordList) else read_words(str(given)), weight

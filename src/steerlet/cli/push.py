@@ -1,0 +1,36 @@
+"""Upload a guide's export to the Hugging Face Hub, where its id then stands for its folder."""
+
+from pathlib import Path
+
+from steerlet.console import notice
+from steerlet.errors import UserError, first_line
+from steerlet.parsing import new_parser
+from steerlet.storage import is_export
+
+
+def command(args: list[str]) -> None:
+    parser = new_parser("push", __doc__)
+    parser.add_argument("folder", help="A run's folder or its export. Only the export is sent.")
+    parser.add_argument("repository", help="Such as your-name/mood. It is created if need be.")
+    parser.add_argument("--public", action="store_true", help="Let anyone read a repository that is created.")
+    flags = parser.parse_args(args)
+    if not is_export(flags.folder):
+        raise UserError(f"{flags.folder} is no export, nor a run that has one yet.")
+
+    from huggingface_hub import HfApi
+
+    from steerlet.generation.export import find_export, read_manifest
+
+    manifest = read_manifest(folder := find_export(flags.folder))
+    if Path(lm := manifest[manifest["kind"]]["lm"]).is_absolute():
+        notice(f"It names its LM as {lm}, a folder on this machine. Others will have to give that LM with --lm.")
+    try:
+        hub = HfApi()
+        name = hub.create_repo(flags.repository, private=not flags.public, exist_ok=True).repo_id
+        hub.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=[".*"], commit_message="Upload a guide")
+    except Exception as error:  # The Hub client has many kinds, and they differ between versions.
+        raise UserError(
+            f"could not push to {flags.repository}: {first_line(error)}\nLog in with `hf auth login`, with a token "
+            "that may write there."
+        ) from error
+    print(f"The guide is at {name}.")

@@ -1,0 +1,28 @@
+"""Serve an LM with its guides, by OpenAI's routes for completions and chat. Flags of `generate` are the defaults."""
+
+from dataclasses import fields
+from importlib.util import find_spec
+
+from steerlet.cli.flags import DEVICE_HELP
+from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
+from steerlet.errors import UserError
+from steerlet.parsing import new_parser
+from steerlet.serving.settings import Serving
+
+
+def command(args: list[str]) -> None:
+    parser = new_parser("serve", __doc__)
+    parser.add_options(Serving)
+    add_generation_flags(parser)
+    parser.add_argument("--device", type=str, help=DEVICE_HELP)
+    parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with a model run.")
+    flags = parser.parse_args(args)
+    arguments, settings = generation_arguments(flags), Serving(**{x.name: flags[x.name] for x in fields(Serving)})
+    if flags.seed != 0 or flags.samples != 1:
+        raise UserError("each request gives its own seed and n. Leave out --seed and --samples.")
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise UserError('serving needs FastAPI and uvicorn. In steerlet\'s folder, run: pip install ".[serve]"')
+
+    from steerlet.serving.server import serve
+
+    serve({**arguments, "device": flags.device, "trust_remote_code": flags.trust_remote_code}, settings)

@@ -1,0 +1,1 @@
+"""Bans: words and phrases that no text may hold."""

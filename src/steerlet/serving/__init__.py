@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's routes for completions and chat."""

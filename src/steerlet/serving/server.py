@@ -1,0 +1,47 @@
+"""Loading, listening, and stopping."""
+
+import ipaddress
+import os
+import socket
+from contextlib import closing, suppress
+from typing import Any
+
+import uvicorn
+
+from steerlet.api import Reweighable
+from steerlet.console import notice, quiet_repeats
+from steerlet.errors import Stopped, UserError, first_line
+from steerlet.serving.admission import Admission
+from steerlet.serving.app import build_app
+from steerlet.serving.engine import Engine
+from steerlet.serving.settings import API_KEY, Serving
+
+_SECONDS_TO_FINISH = 10
+
+
+def _listening(settings: Serving) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        raise UserError(f"cannot listen on {settings.host}:{settings.port}: {first_line(error)}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(arguments: dict[str, Any], settings: Serving) -> None:
+    """`arguments` are those of `generate`. A signal lets the requests that are under way finish, for a while."""
+    with _listening(settings) as listener, closing(Engine()) as engine, quiet_repeats(), suppress(Stopped):
+        admission, api_key = Admission(Reweighable(**arguments), settings), os.environ.get(API_KEY)
+        lm = admission.generator({}, {"samples": 1}).lm
+        lm.prefill([lm.tokens.context([])])  # No request waits for the weights to be packed.
+        address, port = listener.getsockname()[:2]
+        if not (api_key or ipaddress.ip_address(address).is_loopback):
+            notice(f"Anyone who can reach {address} can use this server. Set {API_KEY}.")
+        guides = ", ".join(admission.guides.weights) or "none"
+        host = f"[{address}]" if ":" in address else address
+        print(f"Serving {lm.name} as {settings.name!r} at http://{host}:{port}/v1. Guides: {guides}.", flush=True)
+        app = build_app(admission, engine, api_key)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH)).run(
+            [listener]
+        )

@@ -1,0 +1,35 @@
+"""The server's own settings. They import no torch."""
+
+from dataclasses import dataclass, fields
+
+from steerlet.errors import UserError, require_at_least
+
+API_KEY = "STEERLET_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving:
+    """How to serve.
+
+    Args:
+        host: The address to listen on. Set STEERLET_API_KEY before you give any other than this machine's own.
+        port: With 0, any free one.
+        name: The model's id in requests.
+        max_body_bytes: The largest request.
+        max_request_tokens: The most new tokens that a request may ask for.
+        max_n: The most choices in a request, over all of its prompts.
+        max_queue: The most requests that may be waiting or under way.
+    """
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    name: str = "steerlet"
+    max_body_bytes: int = 2**18
+    max_request_tokens: int = 1024
+    max_n: int = 16
+    max_queue: int = 256
+
+    def __post_init__(self) -> None:
+        require_at_least(1, **{x.name: getattr(self, x.name) for x in fields(self) if x.name.startswith("max_")})
+        if not 0 <= self.port < 2**16:
+            raise UserError(f"port is {self.port}, but must be from 0 to 65535.")

@@ -1,0 +1,155 @@
+"""Bans, against a regular expression on the decoded text."""
+
+import re
+from functools import cache
+
+import pytest
+import tiny
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_chat import Spelling
+from test_steering import WORDS
+from values import random_head, random_value
+
+import steerlet
+from steerlet.guides.bans.guide import Ban
+
+BANNED = ("the", "café", "old mill", "a", "ß", "雷雨", "re-do", "C++")
+PARTS = [
+    "the",
+    "THE",
+    "tHe",
+    "t",
+    "he",
+    "caf",
+    "é",
+    "É",
+    "old",
+    "OLD",
+    "mill",
+    "a",
+    "A",
+    "ss",
+    "雷",
+    "雨",
+    "re",
+    "-",
+    "do",
+]
+PARTS += ["c++", " ", " ", " ", "\n", ".", "_", "s", "1"]
+
+
+def holds_one(text, words=BANNED):
+    either = "|".join(r"\s+".join(map(re.escape, word.split())) for word in words)
+    return re.search(rf"(?<![^\W_])(?:{either})(?![^\W_])", text, re.IGNORECASE)
+
+
+@cache
+def lm_with(kind):
+    roles = {"bos_token": tiny.END, "eos_token": tiny.END, "pad_token": "<pad>"}
+    tokenizer = tiny.byte_tokenizer([tiny.END, "<pad>"], **roles) if kind == "bytes" else tiny.piece_tokenizer(**roles)
+    return steerlet.load_lm(tiny.causal_model("llama", len(tokenizer)), tokenizer=tokenizer)
+
+
+def spelled(lm, parts):
+    """Each part as its usual tokens, a byte at a time, or after a token that decodes to nothing."""
+    tokenizer, ids = lm.tokens.tokenizer, []
+    characters = transformers.convert_slow_tokenizer.bytes_to_unicode()
+    for text, how in parts:
+        in_bytes = [f"<0x{byte:02X}>" if lm.tokens.bytes else characters[byte] for byte in text.encode()]
+        own = lm.tokens.encode([text])[0] if how == "usual" else tokenizer.convert_tokens_to_ids(in_bytes)
+        ids += [tokenizer.pad_token_id] * (how == "padded") + own
+    return ids
+
+
+TEXTS = st.lists(
+    st.tuples(st.sampled_from(PARTS), st.sampled_from(["usual", "bytes", "padded"])), min_size=1, max_size=8
+)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@settings(max_examples=120)
+@given(
+    parts=TEXTS, prompt=st.sampled_from(["", "the", "old "]), cut=st.integers(0, 2), stop=st.sampled_from([None, "s"])
+)
+def test_no_banned_phrase_appears_however_hard_a_guide_spells_it(kind, parts, prompt, cut, stop):
+    ids = spelled(lm := lm_with(kind), parts)
+    options = {
+        "lm": lm,
+        "ban": list(BANNED),
+        "max_new_tokens": max(len(ids) + 1 - cut, 1),
+        "stop": stop,
+        "progress": False,
+    }
+    *pieces, last = steerlet.stream_text(prompt, guides=Spelling(ids), **options)
+    assert not holds_one(text := last.sample.text)
+    assert "".join(piece.text for piece in [*pieces, last]) == text
+    assert not (prompt == "old " and holds_one(prompt + text))
+    if not (cut or stop):  # The masks alone keep the promise, and cut nothing off.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Ban, "finish", lambda self, sample, prompt: sample)
+            (bare,) = steerlet.generate(prompt, guides=Spelling(ids), **{**options, "max_new_tokens": len(ids) + 4})
+        assert not holds_one(bare.text if bare.ended else bare.text + "x")
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@given(parts=TEXTS)
+def test_none_appears_in_stock_generate(kind, parts):
+    ids = spelled(lm := lm_with(kind), parts)
+    forcing, text = Spelling(ids), torch.tensor([[0]])
+    steps = transformers.LogitsProcessorList(
+        [lambda tokens, logits: forcing.adjust(logits, tokens, None), processor(kind)]
+    )
+    written = lm.model.generate(text, logits_processor=steps, max_new_tokens=len(ids), do_sample=False, pad_token_id=0)
+    assert not holds_one(lm.tokens.decode(written[0].tolist()))
+
+
+@cache
+def processor(kind):
+    return steerlet.ban_processor(BANNED, lm_with(kind).tokens.tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@pytest.mark.parametrize("how", ["usual", "bytes"])
+def test_longer_words_and_parts_of_phrases_may_appear(kind, how):
+    ids = spelled(lm := lm_with(kind), [("bathe there, cafés; an old miller's mill 雷.", how)])
+    (sample,) = steerlet.generate("", lm=lm, guides=Spelling(ids), ban=list(BANNED), max_new_tokens=len(ids))
+    assert sample.token_ids == ids
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"greedy": True},
+        {"top_k": 0, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 0.8},
+        {"method": "weighted"},
+        {"candidates": 3, "resample": "smc", "block_tokens": 2},
+    ],
+)
+def test_it_holds_beside_guides_that_want_the_words(how):
+    lm = lm_with("bytes")
+    options = {
+        "lm": lm,
+        "words": (WORDS, 5),
+        "attribute": (random_head(lm), "a", 0.1),
+        "guides": random_value(lm),
+        **how,
+    }
+    free, bound = (
+        steerlet.generate("Police", samples=4, max_new_tokens=10, ban=ban, **options) for ban in (None, WORDS)
+    )
+    assert any(holds_one(sample.text, WORDS.words) for sample in free)
+    assert not any(holds_one(sample.text, WORDS.words) for sample in bound)
+    assert sum(len(sample.token_ids) for sample in bound) > 30
+
+
+def test_it_holds_under_a_plan_and_from_files(cli, decoder, tmp_path):
+    (tmp_path / "one.txt").write_text("\ufeffThe Mayor\r\npolice\r\n")
+    (tmp_path / "other.txt").write_text("farmer")
+    command, words = ["generate", "--plan", decoder, "--samples=4", "--json"], ["the mayor", "police", "farmer"]
+    assert all(holds_one(row["document"], words) for row in cli(*command).rows)
+    assert not any(holds_one(row["document"], words) for row in cli(*command, "--ban=one.txt", "--ban=other.txt").rows)
+    assert "is no file" in cli(*command, "--ban=missing.txt", code=2).err
+    steerlet.check_guide(Ban(words), lm=lm_with("bytes"))

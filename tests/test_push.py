@@ -1,0 +1,44 @@
+"""`steerlet push`, against a stand-in for the Hub on loopback."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+from jobs import Job
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, home = self.rfile.read(int(self.headers["Content-Length"])), f"http://127.0.0.1:{self.server.server_port}"
+        answer = {}
+        if self.path.endswith("/repos/create"):
+            self.server.created = json.loads(body)
+            answer = {"url": f"{home}/me/news"}
+        elif "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            answer = {"files": [{"path": x["path"], "uploadMode": "regular", "shouldIgnore": False} for x in files]}
+        elif "/commit/" in self.path:
+            files = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"]
+            self.server.files = {one["path"]: base64.b64decode(one["content"]) for one in files}
+            answer = {"commitOid": "0" * 40, "commitUrl": f"{home}/me/news/commit/{'0' * 40}"}
+        self.send_response(200 if self.headers["Authorization"] == "Bearer good" else 401)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+
+def test_it_sends_the_export_alone_to_a_private_repository(cli, trained, tmp_path):
+    assert "is no export" in cli("push", ".", "me/news", code=2).err
+    (tmp_path / "main.py").write_text("from steerlet.cli.main import main\nmain()\n")
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+        env.update(HF_HOME=str(tmp_path / "home"), HF_HUB_DISABLE_TELEMETRY="1", NO_PROXY="127.0.0.1")
+        for token, code, message in (("bad", 2, "hf auth login"), ("good", 0, "The guide is at me/news")):
+            given = ["push", str(trained), "me/news"]
+            with Job(given, tmp_path / "log", ["-u"], {**env, "HF_TOKEN": token}, "main.py") as job:
+                assert message in job.expect(code)
+        hub.shutdown()
+    export = trained / "export"
+    assert hub.files == {x.relative_to(export).as_posix(): x.read_bytes() for x in export.rglob("*") if x.is_file()}
+    assert hub.created.get("private") or hub.created["visibility"] == "private"
