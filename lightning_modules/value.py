@@ -28,6 +28,7 @@ else:
     Scorer = str  # What the command line takes
 
 _STATES_OF_A_PROMPT, MOST_CALIBRATING_STATES = 6, 768
+_WEAK_FIT = 0.2
 _TOTALS = ("tokens", "gained", "variance", "squares", "reward", "varies", "steered_reward")
 
 
@@ -103,6 +104,11 @@ class ValueModule(FrozenLmModule):
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         if not self.network.gain:
             notice("This guide does not steer yet: it has learned nothing, or no validation has set its strength.")
+        elif training and "step" in training and (fit := -training.get("validation", {}).get("loss", -1)) < _WEAK_FIT:
+            notice(
+                f"This guide's shifts correlate only {fit:.2f} with the reward, so much of weight 1 is noise, which "
+                "costs fluency. Train it for more steps, or use a lower weight."
+            )
         super().export(folder, training)
 
     def _mean(self, total: Tensor, count: Tensor) -> Tensor:

@@ -95,6 +95,7 @@ def test_it_replaces_only_an_earlier_merge(cli, models, trained, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for out in ("out", "guide", "out/notes.txt", ".", models["gpt2"]):
         assert "which no merge wrote" in cli("merge", "--guide=guide", "--out", out, code=2).err
+    assert "takes no label" in cli("merge", "--guide=guide:positive", "--out=new", code=2).err
     assert "not a value guide" in cli("merge", "--guide", trained, "--out=new", code=2).err
     assert "another model" in cli("merge", "--guide=guide", "--out=new", "--lm", models["other_gpt2"], code=2).err
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before

@@ -211,7 +211,7 @@ def test_two_ranks_resume_exactly_after_a_signal_and_after_one_ranks_reward_rais
 def test_a_run_does_not_go_on_with_a_retrained_reward(cli, given, lm, tmp_path):
     own = tiny.flags({**given, "model.reward": "head:a", "trainer.max_steps": 1})
     random_head(lm).save("head")
-    cli("train", *own)
+    assert "much of weight 1 is noise" in cli("train", *own).err
     shutil.rmtree("head")
     random_head(lm, seed=1).save("head")
     assert "the reward changed" in cli("train", *own, "--trainer.max_steps=2", code=2).err

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
-from steerlet.storage import MANIFEST, replacing, write_json, write_text
+from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights.safetensors"
@@ -64,6 +64,11 @@ def find_export(name: str | os.PathLike[str]) -> Path:
     """The export that `name` means: an export folder, a run folder, or a Hub id."""
     path = Path(name).expanduser()
     if not path.exists():
+        home, _, label = str(name).rpartition(":")
+        if home and is_export(home):
+            raise UserError(
+                f"{home} takes no label such as {label!r} here. Only a head does, where it steers or scores."
+            )
         path = _download(str(name))
     for folder in (path, path / "export"):
         if (folder / MANIFEST).is_file():

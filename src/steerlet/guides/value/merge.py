@@ -29,11 +29,13 @@ _MOST_ROUNDING = 0.1  # Of the guide's own KL
 def _check_room(out: Path, lm_name: str) -> None:
     if not out.exists():
         return
+    if not out.is_dir():
+        raise UserError(f"{out} is a file, which no merge wrote. Give a new or empty folder as --out.")
     try:
         ours = {RECORD, *json.loads((out / RECORD).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
-    others = sorted({path.name for path in out.iterdir()} - ours) if out.is_dir() else [out.name]
+    others = sorted({path.name for path in out.iterdir()} - ours)
     if others or Path(lm_name) == out:
         held = f"{others[0]}, which no merge wrote" if others else "the LM that is being merged into"
         raise UserError(f"{out} holds {held}. Give a new or empty folder as --out.")
