@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from steerlet.api import reward_scorer
+from steerlet.api.assembly import reward_scorer
 from steerlet.callbacks.rollouts import CONSTANT, RolloutSampler
 from steerlet.console import notice
 from steerlet.errors import DataError, UserError, require_at_least

@@ -10,7 +10,7 @@ import tiny
 from values import random_value
 
 import steerlet
-from steerlet import api
+from steerlet.api import assembly
 from steerlet.data.words import WordList
 from steerlet.guides.pplm import choices
 from steerlet.training.settings import parse_settings
@@ -42,7 +42,7 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
         tiny.write_jsonl(tmp_path / name, texts)
     write_reviews(tmp_path, texts)
     # The tiny LM stands in for the default one, and has no token for any word of a real topic.
-    monkeypatch.setattr(api, "DEFAULT_LM", models["gpt2"])
+    monkeypatch.setattr(assembly, "DEFAULT_LM", models["gpt2"])
     monkeypatch.setattr(choices, "read_words", lambda name: WordList(name, ("the",)))
 
     ran = 0
@@ -62,7 +62,7 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
 @pytest.mark.parametrize("page", ["docs/guides.md", "docs/training.md", "docs/chat.md"])
 def test_every_python_example_runs(models, tmp_path, monkeypatch, capsys, page):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(api, "DEFAULT_LM", models["gpt2"])
+    monkeypatch.setattr(assembly, "DEFAULT_LM", models["gpt2"])
     write_reviews(tmp_path, tiny.documents(60))
     random_value(steerlet.load_lm(models["gpt2"], device="cpu")).save("runs/value")
     text = (ROOT / page).read_text("utf-8").replace("distilbert/distilgpt2", models["gpt2"])

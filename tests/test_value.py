@@ -16,7 +16,7 @@ from test_steering import PROMPTS, WORDS
 from values import guided_logits, random_head, random_value
 
 import steerlet
-from steerlet.api import generator, reward_scorer
+from steerlet.api.assembly import generator, reward_scorer
 from steerlet.datamodules.prompts import PromptDataModule
 from steerlet.generation.contract import Batch
 from steerlet.generation.prompts import Prompt

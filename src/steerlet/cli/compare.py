@@ -50,7 +50,7 @@ def command(args: list[str]) -> None:
     prompts = flags.prompts if flags.protocol else read_prompts(Path(flags.prompts).expanduser())
     path = report_path(flags, Path())
 
-    from steerlet.api import comparison
+    from steerlet.api.comparing import comparison
 
     named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
     named += ("protocol", "split", "max_prompts")

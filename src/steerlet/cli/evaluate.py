@@ -50,7 +50,7 @@ def command(args: list[str]) -> None:
     path = report_path(flags, home if home.is_dir() else Path())
     prompts = flags.prompts and read_prompts(Path(flags.prompts).expanduser())
 
-    from steerlet.api import evaluation
+    from steerlet.api.evaluating import evaluation
 
     lists = {name: flags[name] or () for name in ("words", "fine_tuned", "compare")}
     with quiet_repeats():

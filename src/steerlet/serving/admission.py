@@ -6,7 +6,7 @@ from functools import lru_cache
 from threading import Lock
 from typing import Any
 
-from steerlet.api import Reweighable
+from steerlet.api.reweighing import Reweighable
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt, Terms

@@ -8,7 +8,7 @@ from typing import Any
 
 import uvicorn
 
-from steerlet.api import Reweighable
+from steerlet.api.reweighing import Reweighable
 from steerlet.console import notice, quiet_repeats
 from steerlet.errors import Stopped, UserError, first_line
 from steerlet.serving.admission import Admission

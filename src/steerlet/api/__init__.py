@@ -1,0 +1,215 @@
+"""The library's front door. It turns names and keywords into guides, so it alone knows every kind of them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+from transformers import LogitsProcessor
+
+from steerlet.api.assembly import assembled, generator
+from steerlet.api.comparing import compare as compare
+from steerlet.api.evaluating import evaluate as evaluate
+from steerlet.api.naming import Name, banned, sorted_arguments
+from steerlet.arguments import Arguments
+from steerlet.data.documents import Document
+from steerlet.errors import UserError
+from steerlet.generation.checks import check_in_use, check_text_scores
+from steerlet.generation.contract import DECODING, Weighted, has
+from steerlet.generation.generator import Sample
+from steerlet.generation.prompts import Prompts
+from steerlet.generation.saved import Guide, load_as, load_guide
+from steerlet.generation.score import Score, scores_of
+from steerlet.generation.skeleton import Story, given_sentences, write_stories
+from steerlet.generation.spelling import with_weight
+from steerlet.generation.streaming import Piece, pieces_of
+from steerlet.guides.bans.guide import BanProcessor
+from steerlet.guides.foreign import text_scorer
+from steerlet.guides.value.guide import Value
+from steerlet.guides.value.hooked import hooked
+from steerlet.guides.value.merge import Dtype, merge_guides
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.settings import Precision
+from steerlet.storage import local_path
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+def load(
+    name: Name,
+    *,
+    device: str | None = None,
+    precision: Precision | None = None,
+    trust_remote_code: bool = False,
+    lm: FrozenLM | None = None,
+) -> Guide:
+    """Load a trained guide.
+
+    Args:
+        name: A run folder, its export folder, or the Hub id of an export.
+        device: Where it runs. By default, a CUDA GPU if there is one.
+        precision: Of the LM that it holds or reads, as in `load_lm`.
+        trust_remote_code: Let code that comes with its models run, and import a guide's class that is not known.
+        lm: The LM that it was trained on, if you have loaded that.
+    """
+    return load_guide(name, device=device, precision=precision, trust_remote_code=trust_remote_code, lm=lm)
+
+
+def _loaded_values(guides: Any) -> list[tuple[Value, float]]:
+    choices = map(with_weight, guides if type(guides) is list else [guides])
+    if not (values := [(load_as(one, Value, device="cpu"), weight) for one, weight in choices]):
+        raise UserError("give a value guide or more.")
+    return values
+
+
+def merge(
+    guides: Any, out: Name, *, lm: Name | None = None, dtype: Dtype | None = None, trust_remote_code: bool = False
+) -> Path:
+    """Fold value guides into their LM, and write a Hugging Face folder that needs no steerlet.
+
+    Args:
+        guides: One or a list. Each is "DIR[:WEIGHT]", what `load` gave, or (guide, weight).
+        out: A new or empty folder, or one that holds an earlier merge and nothing else.
+        lm: Where the guides' LM is, if it has moved.
+        dtype: float32, bfloat16 or float16. By default, the one that the LM is stored in.
+        trust_remote_code: Let code that comes with the model run.
+    """
+    folder = local_path(out, "--out")
+    merge_guides(_loaded_values(guides), folder, None if lm is None else os.fspath(lm), dtype, trust_remote_code)
+    return folder
+
+
+class _Entry(Protocol[P, R]):
+    def __call__(self, prompts: Prompts = "", *args: P.args, **arguments: P.kwargs) -> R: ...
+
+
+def _typed_by(_: Callable[P, Any]) -> Callable[[Callable[..., R]], _Entry[P, R]]:
+    """Tells type checkers that a function's keywords are the fields of a dataclass."""
+    return lambda function: function  # type: ignore[return-value]
+
+
+@_typed_by(Arguments)
+def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
+    """Yield each prompt's samples as they are finished. Every prompt is checked before the first is written.
+
+    A trained guide is a run folder, an export, a Hub id, or what `load` gave. Each keyword for guides takes one or a
+    list, and a weight is given as "NAME:WEIGHT" or as (guide, weight).
+
+    Args:
+        prompts: One text or many. A conversation, which is a list of messages, stands for a text.
+        lm: A Hugging Face id, a folder, or what `load_lm` gave. By default the LM that a guide was trained on.
+        guides: Any guides: all that the keywords below take, "package.module:name", a `transformers.LogitsProcessor`,
+            or an object of your own. See `check_guide`.
+        plan: A decoder. It writes whole documents, and gives `PlannedSample`s.
+        attribute: "DIR:LABEL[:WEIGHT]" or (guide, label[, weight]). A negative weight steers away.
+        words: A file, a built-in topic, or a list of words.
+        ban: A file, or a list of words and phrases, none of which will appear.
+        residual: A residual LM, whose logits are added to the LM's.
+        energy: An energy. Candidates are resampled by exp(−E).
+        coherence: An encoder. Smoother candidates are preferred.
+        scorer: "MODEL[:LABEL]" for a Hugging Face classifier or reward model, or a function or object of your own.
+            See `check_scorer`.
+        pplm: PPLM's own settings, as a `Pplm`.
+        device: Where models that are given by name run. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with a model or an export run.
+        progress: Show progress on standard error.
+        samples, candidates, max_new_tokens, seed, strength, sentences and the rest: As the command's flags.
+    """
+    return generator(**arguments).write(prompts)
+
+
+@_typed_by(Arguments)
+def generate(prompts: Prompts = "", **arguments: Any) -> list[Sample]:
+    """Continue one prompt or many, and give each prompt's samples in turn. The arguments are those of `stream`."""
+    return list(stream(prompts, **arguments))
+
+
+@_typed_by(Arguments)
+def stream_text(prompts: Prompts = "", **arguments: Any) -> Iterator[Piece]:
+    """Yield the samples' text as it is written. The arguments are those of `stream`.
+
+    Where a guide chooses among candidates, a sample comes in one piece. Closing the iterator stops the writing.
+    """
+    writer = generator(**{"progress": False, **arguments})
+    return pieces_of(writer, writer.prompts(prompts))
+
+
+def ban_processor(ban: Any, tokenizer: Any) -> LogitsProcessor:
+    """A ban, as `generate` takes it, for the `logits_processor` of a `transformers` model's own `generate`."""
+    return BanProcessor(banned(ban), tokenizer)
+
+
+def steering(model: Any, guides: Any) -> AbstractContextManager[None]:
+    """Within this `with` block, value guides steer a `transformers` model. They are given as to `merge`."""
+    return hooked(model, Value.summed(_loaded_values(guides)))
+
+
+def infill(texts: Prompts, **arguments: Any) -> list[Sample]:
+    """Write the sentence that `___` stands for in each text, with the decoder that `plan` names."""
+    if not (arguments.get("plan") or arguments.get("guides")):
+        raise UserError("infilling needs a decoder. Give plan=DIR.")
+    return generate(texts, **{**arguments, "infill": True})
+
+
+def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
+    """Write `samples` stories. Each gap continues the story so far, and is cut back to its last whole sentence.
+
+    The arguments are those of `stream`. The LM does not see the sentence that follows a gap.
+    """
+    fixed, a = given_sentences(sentences), sorted_arguments(Arguments(**arguments))
+    if a.plan:
+        raise UserError("a skeleton takes no plan. To fill a gap with a decoder, use --infill.")
+    return write_stories(assembled(replace(a, samples=1)), fixed, a.samples)
+
+
+def check_scorer(guide: Any) -> None:
+    """Raise a UserError unless `guide` keeps the contract that resampling relies on.
+
+    It must give one number for each text, empty and non-ASCII ones too, and the same number whenever it is asked and
+    whichever other texts come with it.
+    """
+    check_text_scores(Weighted(text_scorer(guide)))
+
+
+def check_guide(guide: Any, lm: Name | FrozenLM | None = None, **arguments: Any) -> None:
+    """Raise a UserError unless `guide`, which is anything that `guides` takes, keeps the contract.
+
+    A row's distribution and a text's score must be the same when asked again and when alone, and its state must follow
+    rows that leave or repeat. A `Guide` must be the same once saved and loaded. `lm` is by default the guide's own, and
+    the other arguments are those of `stream`.
+    """
+    a = sorted_arguments(Arguments(guides=[guide], lm=lm, **{"precision": "fp32", "max_new_tokens": 4, **arguments}))
+    if a.scorer or (a.guides and not isinstance(a.guides[0][0], Guide) and not has(a.guides[0][0], *DECODING, "weigh")):
+        return check_text_scores(Weighted(text_scorer((a.scorer or a.guides)[0][0])))  # It needs no LM.
+    check_in_use(assembled(replace(a, progress=False)))
+
+
+def score(
+    guide: Any,
+    texts: str | Iterable[str | Sequence[str]],
+    *,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    progress: bool = True,
+    lm: FrozenLM | None = None,
+) -> list[Score]:
+    """Score each text, in order.
+
+    Args:
+        guide: A run folder, an export, what `load` gave, or an object of your own with `score`.
+        texts: One text or many. A text may also be a list of its sentences, which are then not split again.
+        device: Where a guide that is given by name runs. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with its models run.
+        progress: Show progress on standard error.
+        lm: The LM that the guide was trained on, if you have loaded that.
+    """
+    documents = [
+        Document(text) if isinstance(text, str) else Document(" ".join(text), None, {"sentences": list(text)})
+        for text in ([texts] if isinstance(texts, str) else texts)
+    ]
+    if isinstance(guide, str | os.PathLike):
+        guide = load(guide, device=device, trust_remote_code=trust_remote_code, lm=lm)
+    return list(scores_of(guide, documents, len(documents), progress))

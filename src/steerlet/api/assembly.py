@@ -1,0 +1,109 @@
+"""From sorted keywords to loaded guides, and the LM that they steer."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from steerlet.api.naming import banned, sorted_arguments, sorted_one, value_guides
+from steerlet.arguments import Arguments
+from steerlet.errors import UserError
+from steerlet.generation.contract import SCORING, Weighted, has
+from steerlet.generation.generator import Generator, pool_size
+from steerlet.generation.saved import Guide, load_as
+from steerlet.generation.spelling import with_weight
+from steerlet.guides.bans.guide import Ban
+from steerlet.guides.energy.guide import Energy
+from steerlet.guides.energy.residual_lm import ResidualLM
+from steerlet.guides.foreign import text_scorer
+from steerlet.guides.pplm.choices import target_of, weighted_list
+from steerlet.guides.pplm.steering import ranking_guides, steering_guides
+from steerlet.guides.repetition import RepetitionPenalty
+from steerlet.guides.time_control.coherence import Coherence
+from steerlet.guides.time_control.decoder import Decoder
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.time_control.planner import Planner
+from steerlet.guides.value.guide import Value
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import load_lm, sharing_lms
+from steerlet.lm.settings import DEFAULT_LM, held_in
+from steerlet.lm.variants import running_as
+
+
+def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
+    seen = Counter(["energy", "attribute", "words", "coherence"])  # These names are the built-in guides'.
+    for given, weight in map(with_weight, choices):
+        scorer = text_scorer(given, **loading)
+        seen[scorer.name] += 1
+        yield Weighted(scorer, weight, f"{scorer.name} {seen[scorer.name]}" if seen[scorer.name] > 1 else None)
+
+
+@torch.inference_mode(False)
+@sharing_lms()
+def assembled(a: Arguments) -> Generator:
+    """`a` is sorted. What is quick to check comes first, and the LM last."""
+    loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
+    a = replace(a, lm=load_lm(a.lm, precision=held_in(a.precision))) if isinstance(a.lm, torch.nn.Module) else a
+    lent, precision = a.lm if isinstance(a.lm, FrozenLM) else None, held_in(a.precision)
+
+    def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
+        return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]
+
+    lists, bans = list(map(weighted_list, a.words)), [Weighted(Ban(banned(a.ban)))] if a.ban else []
+    targets = [target_of(choice, **loading, precision=precision, lm=lent) for choice in a.attribute]
+    energies, residuals = loaded(a.energy, Energy, precision=precision, lm=lent), loaded(a.residual, ResidualLM)
+    plans = [replace(one, guide=Planner(one.guide, a)) for one in loaded(a.plan, Decoder, precision=precision)]
+    decoder = plans[0].guide.decoder if plans else None
+    scorers = [
+        *energies,
+        *(
+            Weighted(Coherence(x.guide, decoder and decoder.marks), -x.weight)
+            for x in loaded(a.coherence, Encoder, lm=lent)
+        ),
+        *_text_scorers(a.scorer, **loading),
+    ]
+    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, Value)]
+    own += [Weighted(Value.summed(values))] if (values := value_guides(a)) else []
+
+    lm = decoder.lm if decoder else a.lm
+    if lm is None:  # That of the guide that depends on it most
+        guides = [*(one.guide for one in residuals), *(one.attribute for one in targets)]
+        guides += [one.guide for one in (*own, *energies) if isinstance(one.guide, Guide)]
+        lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
+    lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
+    can_rank, writing = pool_size([*scorers, *own], a) > 1, running_as(lm, a.precision, a.compile)
+    options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
+    steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature, can_rank)
+    own += [Weighted(RepetitionPenalty(a.repetition_penalty))] if a.repetition_penalty != 1 else []
+    return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
+
+
+def generator(**arguments: Any) -> Generator:
+    """Guides and settings, loaded and checked once. The arguments are those of `stream`."""
+    return assembled(sorted_arguments(Arguments(**arguments)))
+
+
+@torch.inference_mode(False)
+def reward_scorer(choice: Any, lm: FrozenLM, trust_remote_code: bool = False) -> Weighted:
+    """One guide, spelled as for `generate`, as a scorer of that LM's texts."""
+    loading: dict[str, Any] = {"device": str(lm.device), "trust_remote_code": trust_remote_code}
+    keyword, given = sorted_one(choice, Arguments(**loading))
+    if keyword == "attribute":
+        return ranking_guides([target_of(given, **loading, lm=lm)], [])[0]
+    if keyword == "words":
+        return ranking_guides([], [weighted_list(given)])[0]
+    guide, weight = with_weight(given)
+    if keyword == "energy":
+        return Weighted(load_as(guide, Energy, **loading, lm=lm), weight)
+    if keyword == "coherence":
+        return Weighted(Coherence(load_as(guide, Encoder, **loading, lm=lm), None), -weight)
+    if keyword == "scorer":
+        return Weighted(text_scorer(guide, **loading), weight)
+    if keyword != "guides" or not has(guide, *SCORING):
+        raise UserError(
+            f"{choice} scores no text, so it cannot be a reward. Give a head and its label, an energy, a word list, a "
+            "Hugging Face classifier, or package.module:function."
+        )
+    return Weighted(guide, weight)

@@ -1,0 +1,114 @@
+"""`compare`: any ways of generating, beside the plain LM."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from steerlet.api.assembly import assembled
+from steerlet.api.evaluating import rows_of
+from steerlet.api.naming import Name, sorted_arguments, value_guides
+from steerlet.arguments import Arguments
+from steerlet.console import notice, quiet_repeats
+from steerlet.errors import UserError, require_at_least
+from steerlet.evaluation import dexperts
+from steerlet.evaluation.comparison import PLAIN, compare_generators
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING
+from steerlet.generation.generator import Generator
+from steerlet.generation.options import Options
+from steerlet.generation.prompts import checked
+from steerlet.guides.time_control.planner import Planner
+from steerlet.lm.devices import usual_precision
+from steerlet.lm.loading import load_lm, sharing_lms
+from steerlet.lm.variants import running_as
+
+
+def _plain_beside(first: Generator, device: str | None, system: str | None) -> Generator:
+    """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
+    plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
+    lm = load_lm(plans[0].lm_name, device=device) if plans else first.lm.origin or first.lm
+    if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
+        lm = running_as(lm, usual_precision(lm.device))
+    common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat", "min_p", "stop")
+    options = {name: getattr(first.options, name) for name in common}
+    options.update(chat=first.options.chat or bool(first.options.system), system=system)
+    return Generator(lm, [], Options(**options, max_new_tokens=first.resampler.new_tokens))
+
+
+def _arms(arms: Mapping[str, Any], strengths: Sequence[float]) -> dict[tuple[str, float | None], Generator]:
+    """By name and strength. An arm that steers, and names no strength of its own, runs at each of `strengths`."""
+    if not arms or PLAIN in arms:
+        raise UserError(f"give an arm or more to compare, under names other than {PLAIN!r}.")
+    for strength in strengths:
+        require_at_least(0, strength=strength)
+    generators = {}
+    for name, arm in arms.items():
+        a = sorted_arguments(Arguments(**arm))
+        is_swept = strengths and (a.words or a.attribute or value_guides(a)) and a.strength is None
+        for own in strengths if is_swept else [a.strength]:
+            generators[name, own] = assembled(sorted_arguments(replace(a, strength=own)))
+    return generators
+
+
+def _dexperts(
+    source: Any,
+    arms: Mapping[str, Mapping[str, Any]],
+    strengths: Sequence[float],
+    split: str = "test",
+    max_prompts: int | None = None,
+    judge: str | None = None,
+    fluency_lm: str = DEXPERTS_FLUENCY_LM,
+    **shared: Any,
+) -> Report:
+    if shared.pop("target", None) or shared.pop("topic", None):
+        raise UserError("the DExperts protocol has its own targets. Leave out --target and --topic.")
+    prompts, device = dexperts.labelled_prompts(source, split, max_prompts), shared.get("device")
+    whole = {name: {**DEXPERTS_SAMPLING, **shared, **arm} for name, arm in arms.items()}
+    for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
+        notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
+    sides = {label: _arms(dexperts.toward(whole, label), strengths) for label in dexperts.OPPOSITE}
+    plain = _plain_beside(next(iter(sides["positive"].values())), device, shared.get("system"))
+    systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
+    return dexperts.run_protocol(
+        prompts, {(PLAIN, None): dict.fromkeys(sides, plain), **systems}, device, judge, fluency_lm
+    )
+
+
+@sharing_lms()
+def comparison(
+    prompts: Any,
+    arms: Mapping[str, Mapping[str, Any]],
+    *,
+    strengths: Sequence[float] = (),
+    protocol: str | None = None,
+    **shared: Any,
+) -> Report:
+    """`compare`'s report."""
+    if protocol == "dexperts":
+        return _dexperts(prompts, arms, strengths, **shared)
+    if protocol or shared.keys() & {"split", "max_prompts"}:
+        raise UserError("the only protocol is dexperts, and split and max_prompts go with it.")
+    texts, device = checked(prompts), shared.get("device")
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise UserError("give a prompt or more, as text. A system prompt goes in an arm, or among what they share.")
+    judging = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
+    generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
+    plain = _plain_beside(next(iter(generators.values())), device, shared.get("system"))
+    return compare_generators(texts, {(PLAIN, None): plain, **generators}, device, **judging)
+
+
+def compare(
+    prompts: Any, arms: Mapping[str, Mapping[str, Any]], *, report: Name | None = None, **arguments: Any
+) -> list[dict[str, Any]]:
+    """Give a row of control, fluency, diversity and speed for the plain LM and for each arm.
+
+    Args:
+        prompts: One text or many.
+        arms: Each arm's name, and its arguments for `generate`.
+        report: Where to write an HTML report.
+        arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
+            counts as on target; `fluency_lm`; and any arguments of `generate` that all arms share. With
+            `protocol="dexperts"`, `prompts` is a labelled source, of which `split` and `max_prompts` choose a part.
+    """
+    with quiet_repeats():
+        return rows_of(comparison(prompts, arms, **arguments), report)

@@ -1,0 +1,97 @@
+"""From the names and objects that `guides` takes to the keyword for each kind of guide."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from steerlet.arguments import GUIDES, Arguments
+from steerlet.data.words import WordList, are_plain_words, plain_words, read_words, topics
+from steerlet.errors import UserError
+from steerlet.generation.contract import DECODING, SCORING, has, name_of
+from steerlet.generation.saved import Guide, class_of, load_guide, manifest_of
+from steerlet.generation.spelling import with_weight
+from steerlet.guides.energy.guide import Energy
+from steerlet.guides.energy.residual_lm import ResidualLM
+from steerlet.guides.foreign import Processor
+from steerlet.guides.pplm.head import Attribute
+from steerlet.guides.time_control.decoder import Decoder
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.value.guide import Value
+from steerlet.imports import import_object, is_import_path
+from steerlet.storage import is_export
+
+Name = str | os.PathLike[str]
+KEYWORDS = {Energy: "energy", Attribute: "attribute", Encoder: "coherence", Decoder: "plan", ResidualLM: "residual"}
+
+
+def _export_in(text: str) -> str | None:
+    """What is left of DIR[:LABEL][:WEIGHT] without its label and weight, where that is an export here or on the Hub."""
+    if found := next(filter(is_export, (text.rsplit(":", cuts)[0] for cuts in range(3))), None):
+        return found
+    name = text.partition(":")[0]
+    try:
+        return name if not Path(name).exists() and manifest_of(name) else None
+    except UserError:
+        if name.startswith("runs/") or (not is_import_path(text) and name.count("/") != 1 and name not in topics()):
+            raise
+        return None
+
+
+def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
+    """The keyword that takes one of `guides`, and what to give it. Only a user's own stays under `guides`."""
+    first = choice[0] if isinstance(choice, tuple) else choice
+    first = os.fspath(first) if isinstance(first, os.PathLike) else first
+    export = _export_in(first) if isinstance(first, str) else None
+    if export or isinstance(first, Guide):
+        kind = class_of(manifest_of(export), export, a.trust_remote_code) if export else type(first)
+        if keyword := next((name for known, name in KEYWORDS.items() if issubclass(kind, known)), None):
+            return keyword, choice
+    given, weight = with_weight((first, *choice[1:]) if isinstance(choice, tuple) else first)
+    if export:
+        given = load_guide(given, device=a.device, trust_remote_code=a.trust_remote_code)
+    elif isinstance(given, str) and given.endswith(".py"):
+        raise UserError(f"name the guide in that file, as in {given}:NAME.")
+    elif isinstance(given, WordList) or (isinstance(given, str) and (Path(given).is_file() or given in topics())):
+        return "words", (given, weight)
+    elif (
+        isinstance(given, str) and is_import_path(given) and not Path(given.rpartition(":")[0], "config.json").exists()
+    ):
+        given = import_object(given)
+    given = given() if isinstance(given, type) else given
+    if isinstance(given, LogitsProcessor | LogitsProcessorList):
+        return "guides", (Processor(given), weight)
+    if has(given, *DECODING, *SCORING):
+        return "guides", (given, weight)
+    if isinstance(given, str) or callable(given):
+        return "scorer", (given, weight)
+    raise UserError(f"{name_of(given)} is no guide: it has none of the methods {', '.join(DECODING + SCORING)}.")
+
+
+def banned(given: Any) -> tuple[str, ...]:
+    """A string or a path alone is a file. In a list, a string is a word, unless it ends in .txt."""
+    if isinstance(given, str | os.PathLike):
+        return read_words(os.fspath(given)).words
+    if isinstance(given, WordList):
+        return given.words
+    if not isinstance(given, list | tuple | set):
+        raise UserError(f"ban must be a file or a list of words, not {given!r:.80}.")
+    each = ((one,) if isinstance(one, str) and not one.endswith(".txt") else banned(one) for one in given)
+    return plain_words(sorted(word for words in each for word in words)).words
+
+
+def sorted_arguments(a: Arguments) -> Arguments:
+    a = replace(a, words=plain_words(a.words)) if are_plain_words(a.words) else a
+    found = {name: [] if name == "guides" else list(a.listed(name)) for name in GUIDES}
+    for keyword, choice in (sorted_one(choice, a) for choice in a.listed("guides")):
+        found[keyword].append(choice)
+    a = replace(a, **found)  # type: ignore[arg-type]
+    a.check(any(has(guide, *SCORING) for guide, _ in a.guides), bool(value_guides(a)))
+    return a
+
+
+def value_guides(a: Arguments) -> list[tuple[Value, float]]:
+    strength = 1.0 if a.strength is None else a.strength
+    return [(guide, weight * strength) for guide, weight in a.guides if isinstance(guide, Value)]
