@@ -34,7 +34,8 @@ class SampleTable(Callback):
         """The module must be in eval mode."""
         batch = data.collate(list(islice(data.held_out["validation"], self.prompts)))
         length, sampling = module.spec.continuation_tokens, Options().sampling()
-        plain = Resampler(module.lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
+        lm = module.lm.for_chat if module.spec.chat else module.lm
+        plain = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
         prefixes, decode = batch["prefixes"], module.tokens.decode
         prompts = [Prompt("", prefix) for prefix in prefixes]

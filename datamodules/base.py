@@ -11,7 +11,7 @@ from steerlet.console import notice, progress
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.default import LanguageReference
 from steerlet.data.documents import Document, Tally
-from steerlet.data.settings import SPLITS, ReadSettings, Split
+from steerlet.data.settings import SPLITS, PromptSettings, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.data.splits import HashSplit
 from steerlet.datamodules.index import Indexed, Table, cached_table
@@ -46,6 +46,8 @@ class CorpusDataModule(OrderedDataModule):
     features: dict[str, Any]
     #: What is read when no source is given.
     default: Shard = LanguageReference()
+    #: Whether rows are prompts, and so need no response.
+    reads_prompts = False
 
     def __init__(
         self,
@@ -93,7 +95,9 @@ class CorpusDataModule(OrderedDataModule):
         self.max_documents = max_documents
         self.wanted: dict[Split, int] = {"validation": validation_examples, "test": test_examples}
 
-        self.corpus = Corpus(self.default if source is None else source, ReadSettings(**reading))
+        settings = ReadSettings(**reading)
+        settings = PromptSettings(**asdict(settings)) if self.reads_prompts else settings
+        self.corpus = Corpus(self.default if source is None else source, settings)
         self.is_remote = self.corpus.is_on_hub
         self.split = self.used_split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
@@ -155,8 +159,10 @@ class CorpusDataModule(OrderedDataModule):
         own = [
             kind for kind in type(self).__mro__ if "cut" in vars(kind) and not kind.__module__.startswith("steerlet.")
         ]
+        if not own:
+            return []
         plain = {name: repr(value) for name, value in vars(self).items() if _is_plain(value)}
-        return [[[kind.__qualname__, source_of(vars(kind)["cut"])] for kind in own], plain] if own else []
+        return [[[kind.__qualname__, source_of(vars(kind)["cut"])] for kind in own], plain]
 
     def _table(self, given: Split, only: Split | None = None, most: int | None = None) -> Table:
         """The examples of a split that the source gives: the first `most` of those that hash into `only`."""

@@ -1,4 +1,4 @@
-"""Labelled texts, as the frozen LM's pooled features. They are computed once, and kept in the cache."""
+"""Labelled texts or preference pairs, as the frozen LM's pooled features. They are computed once, and cached."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,10 +13,12 @@ from steerlet.console import notice
 from steerlet.data.corpus import describe
 from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, Tally
-from steerlet.datamodules.base import CorpusDataModule
+from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.guides.pplm.head import PAIR_LABELS
+from steerlet.guides.pplm.pooling import reply_features
 from steerlet.lm.frozen import FrozenLM
 
 MAX_LABELS = 1000
@@ -24,7 +26,7 @@ _TEXTS_AT_ONCE = 512
 _TEXTS_FOR_MOMENTS = 4096
 
 
-class LabelledDataModule(CorpusDataModule):
+class LabelledDataModule(ChatDataModule):
     noun = "labelled texts"
     default = Reviews()
     lm: FrozenLM
@@ -41,7 +43,8 @@ class LabelledDataModule(CorpusDataModule):
         super().__init__(streaming=False, **kwargs)
         self.max_tokens = max_tokens
         self.features = {"label": datasets.Value("int32"), "features": datasets.List(datasets.Value("float32"))}
-        self.label_counts = self._count_labels()
+        self.has_pairs = self.corpus.first.is_pair
+        self.label_counts = dict.fromkeys(PAIR_LABELS, 1) if self.has_pairs else self._count_labels()
 
     def _count_labels(self) -> dict[str, int]:
         """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
@@ -81,29 +84,40 @@ class LabelledDataModule(CorpusDataModule):
 
     def cut_settings(self) -> dict[str, Any]:
         lm = {"lm": self.lm.key, "dtype": str(self.lm.model.dtype)}
-        return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts)}
+        return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts), **self.chat_settings()}
 
     def fix_too_short(self) -> str:
         return "Give rows that have both a text and a label."
+
+    def _features(self, documents: list[Document], tally: Tally) -> torch.Tensor:
+        """A pair has the rejected reply's, and then the chosen one's."""
+        chats = [document.turns for document in documents] if self.has_chats else []
+        if self.has_pairs:
+            replies = ({"role": "assistant", "content": (one.parts or {})["rejected"]} for one in documents)
+            chats = [both for x, reply in zip(chats, replies, strict=True) for both in ([*x[:-1], reply], x)]
+        texts = self.tokens.encode([turns[-1]["content"] for turns in chats] or [one.text for one in documents])
+        tally[f"texts cut to their first {self.max_tokens} tokens"] += sum(len(ids) > self.max_tokens for ids in texts)
+        if not chats:
+            return self.lm.features(texts, self.max_tokens)
+        return reply_features(self.lm, chats, self.uses_template(self.tokens), self.max_tokens).view(len(documents), -1)
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         index = {label: number for number, label in enumerate(self.label_counts)}
         remaining = iter(documents)
         while some := list(islice(remaining, _TEXTS_AT_ONCE)):
-            labelled = [document for document in some if document.label]
-            texts = self.tokens.encode([document.text for document in labelled])
+            for document in some:
+                self.check_kind(document)
+            labelled = [document for document in some if document.label or self.has_pairs]
             tally["rows with no label skipped"] += len(some) - len(labelled)
-            tally[f"texts cut to their first {self.max_tokens} tokens"] += sum(
-                len(ids) > self.max_tokens for ids in texts
-            )
-            features: Any = self.lm.features(texts, self.max_tokens).cpu().numpy() if texts else []
+            features: Any = self._features(labelled, tally).cpu().numpy() if labelled else []
             for document, row in zip(labelled, features, strict=True):
-                identity = document.identity()
-                yield {"id": identity, "document": identity, "label": index[document.label or ""], "features": row}
+                identity, label = document.identity(), 1 if self.has_pairs else index[document.label or ""]
+                yield {"id": identity, "document": identity, "label": label, "features": row}
 
     def collate(self, examples: list[Example]) -> Batch:
+        features = torch.from_numpy(np.array([example["features"] for example in examples], np.float32))
         return {
-            "features": torch.from_numpy(np.array([example["features"] for example in examples], np.float32)),
+            "features": features.unflatten(1, (2, -1)) if self.has_pairs else features,
             "labels": torch.tensor([int(example["label"]) for example in examples]),
         }
 

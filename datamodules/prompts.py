@@ -1,5 +1,6 @@
 """Documents as prompts for the LM to continue."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,57 +8,67 @@ import datasets
 import numpy as np
 
 from steerlet.data.documents import Document, Tally
-from steerlet.datamodules.base import CorpusDataModule
+from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
-from steerlet.errors import DataError, require_at_least
-from steerlet.generation.prompts import Prompt, in_chat
+from steerlet.errors import require_at_least
+from steerlet.generation.prompts import Prompt, conversation, in_chat
 from steerlet.keys import integer
+from steerlet.lm.chat import before_reply
 
 
-class PromptDataModule(CorpusDataModule):
+class PromptDataModule(ChatDataModule):
     noun = "prompts"
 
-    def __init__(self, prompt_tokens: int = 24, chat: bool = False, **kwargs: Any) -> None:
-        """The prompts. A `prompt` column is used whole, and a `text` column is cut into prompts.
+    reads_prompts = True
+
+    def __init__(self, prompt_tokens: int = 24, **kwargs: Any) -> None:
+        """The prompts. A `prompt` or `messages` is used whole, and a `text` is cut into prompts unless it is a chat's.
 
         Args:
             prompt_tokens: The longest prompt that is cut from a text.
-            chat: Give each row whole, as a user's turn in the LM's chat template.
         """
         require_at_least(1, "data", prompt_tokens=prompt_tokens)
-        try:
-            super().__init__(**kwargs)
-        except DataError as error:
-            if "there is no column 'text'" not in str(error) or "'prompt'" not in str(error).casefold():
-                raise
-            super().__init__(**{**kwargs, "text_column": "prompt"})
-        self.prompt_tokens, self.chat = prompt_tokens, chat
-        self.features = dict.fromkeys(("tokens", "as_asked"), datasets.List(datasets.Value("int32")))
+        super().__init__(**kwargs)
+        self.prompt_tokens = prompt_tokens
+        self.features = {"tokens": datasets.List(datasets.Value("int32")), "turns": datasets.Value("string")}
 
     def cut_settings(self) -> dict[str, Any]:
-        return {"prompt_tokens": self.prompt_tokens, "chat": self.chat}
+        return {"prompt_tokens": self.prompt_tokens, "columns": list(self.features), **self.chat_settings()}
 
     def fix_too_short(self) -> str:
         return "Give rows with a text or a prompt."
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         for document in documents:
-            text, identity = (document.parts or {}).get("prompt", document.text), document.identity()
-            is_whole = self.chat or text is not document.text or self.corpus.settings.text_column == "prompt"
-            ids = self.tokens.encode([text])[0]
+            identity, turns = document.identity(), list(document.turns or conversation(document.text))
+            if self.has_chats or document.is_chat:
+                tally["replies left out, for the LM to write its own"] += turns[-1]["role"] == "assistant"
+                while turns and turns[-1]["role"] != "user":
+                    turns.pop()
+                tally["conversations with no user's message skipped"] += not turns
+                ids = before_reply(self.tokens, turns, self.uses_template(self.tokens)) if turns else []
+            else:
+                ids = self.tokens.encode([document.text])[0]
+            is_whole = self.has_chats or document.turns or self.corpus.settings.text_column == "prompt"
             size = max(len(ids), 1) if is_whole else self.prompt_tokens
             tally["texts cut into several prompts"] += len(ids) > size
+            shared = {"document": identity, "turns": json.dumps(turns) if self.uses_template(self.tokens) else ""}
             for start in range(0, len(ids), size):
-                piece = ids[start : start + size]
-                given = in_chat(self.tokens, [text])[0] if self.chat else piece
-                both = {"tokens": np.array(given, np.int32), "as_asked": np.array(piece, np.int32)}
-                yield {"id": integer(identity, start), "document": identity, **both}
+                yield {
+                    **shared,
+                    "id": integer(identity, start),
+                    "tokens": np.array(ids[start : start + size], np.int32),
+                }
+
+    def _prompt(self, example: Example) -> Prompt:
+        if example["turns"]:
+            return in_chat(self.tokens, json.loads(example["turns"]))
+        return Prompt("", list(map(int, example["tokens"])))
 
     def collate(self, examples: list[Example]) -> Batch:
-        pairs = ([list(map(int, example[name])) for name in ("tokens", "as_asked")] for example in examples)
         return {
             "ids": [example["id"] for example in examples],
             "refreshes": [example["epoch"] for example in examples],  # Rollouts are drawn anew in each epoch.
-            "prompts": [Prompt("", ids, as_asked=own) for ids, own in pairs],
+            "prompts": list(map(self._prompt, examples)),
         }

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 
 from steerlet.data.documents import Document, Tally
-from steerlet.datamodules.base import CorpusDataModule
+from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
@@ -19,7 +19,7 @@ from steerlet.keys import integer
 _DOCUMENTS_AT_ONCE = 64
 
 
-class WindowDataModule(CorpusDataModule):
+class WindowDataModule(ChatDataModule):
     noun = "windows"
 
     def __init__(self, prefix_tokens: int = 120, continuation_tokens: int = 40, **kwargs: Any) -> None:
@@ -33,11 +33,11 @@ class WindowDataModule(CorpusDataModule):
         super().__init__(**kwargs)
         self.prefix_tokens, self.continuation_tokens = prefix_tokens, continuation_tokens
         self.features = {"tokens": datasets.List(datasets.Value("int32")), "prefix": datasets.Value("int32")}
-        self.is_conditional = is_conditional(next(self.corpus.documents(self.corpus.splits["train"], Tally())))
+        self.is_conditional = is_conditional(self.corpus.first)
 
     def cut_settings(self) -> dict[str, Any]:
         sizes = {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
-        return {**sizes, "columns": list(self.features)}
+        return {**sizes, "columns": list(self.features), **self.chat_settings()}
 
     def fix_too_short(self) -> str:
         is_text = ".txt" in self.corpus.splits["train"][0].name.lower()
@@ -45,7 +45,7 @@ class WindowDataModule(CorpusDataModule):
         return f"Give longer documents, or lower --data.prefix_tokens.{unit}"
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
-        cutter = Windows(self.tokens, self.prefix_tokens, self.continuation_tokens)
+        cutter = Windows(self.tokens, self.prefix_tokens, self.continuation_tokens, self.uses_template(self.tokens))
         remaining, copies = iter(documents), Counter[int]()
         while some := list(islice(remaining, _DOCUMENTS_AT_ONCE)):
             if any(is_conditional(document) != self.is_conditional for document in some):

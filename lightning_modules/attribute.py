@@ -1,4 +1,4 @@
-"""PPLM's discriminator: one linear layer, trained on cached features."""
+"""PPLM's discriminator: one linear layer, trained on cached features, of labelled texts or of preference pairs."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steerlet.console import notice
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.guides.pplm.classification import classification_metrics, confusion_rows
+from steerlet.guides.pplm.classification import classification_metrics, confusion_rows, preference_metrics
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.standardised import moments
 from steerlet.lightning_modules.base import FrozenLmModule
@@ -57,11 +57,17 @@ class AttributeHead(FrozenLmModule):
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         found = data.label_counts
-        return {"labels": list(found), "counts": list(found.values()), "max_tokens": data.max_tokens}
+        task = {"labels": list(found), "counts": list(found.values()), "max_tokens": data.max_tokens}
+        if getattr(data, "has_chats", False):
+            task.update(context="template" if self.uses_template(data) else "text", pairs=data.corpus.first.is_pair)
+        return task
 
-    def build(self, labels: list[str], counts: list[int], max_tokens: int) -> None:  # type: ignore[override]
+    def build(self, labels: list[str], counts: list[int], max_tokens: int, **chats: Any) -> None:  # type: ignore[override]
         self.lm.check_room(len(self.tokens.start), max_tokens, "a text's start", "Lower --data.max_tokens.")
-        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, labels, self.lm.width, max_tokens)
+        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, labels, self.lm.width, max_tokens, **chats)
+        self.usage += " --chat" * (self.spec.context == "template")
+        if self.spec.pairs:
+            self.held_out = HeldOut(preference_metrics)
         self.head = nn.Linear(self.lm.width, len(labels))
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -84,7 +90,7 @@ class AttributeHead(FrozenLmModule):
 
     def on_fit_start(self) -> None:
         if self.global_step == 0 and not self.mean.any() and hasattr(self.data, "some_features"):
-            mean, scale = moments(self.data.some_features())
+            mean, scale = moments(self.data.some_features().flatten(0, -2))
             self.mean.copy_(mean)
             self.scale.copy_(scale)
 
@@ -92,13 +98,18 @@ class AttributeHead(FrozenLmModule):
         return self.head((batch["features"] - self.mean) / self.scale).float()
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        if self.spec.pairs:
+            return preference_metrics(self(batch).diff()[..., 0])
         logits, labels = self(batch), batch["labels"]
         # The weights have a mean of 1 over the corpus. Dividing by a batch's own would make ranks count unequally.
         loss = nn.functional.cross_entropy(logits, labels, self.weights, reduction="none").mean()
         return {"loss": loss, "accuracy": (logits.argmax(-1) == labels).float().mean()}
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.held_out.update(batch.get("rows"), torch.cat([self(batch), batch["labels"][:, None]], dim=1))
+        logits = self(batch)
+        values = logits.diff()[..., 0] if self.spec.pairs else torch.cat([logits, batch["labels"][:, None]], dim=1)
+        self.held_out.update(batch.get("rows"), values)
 
     def on_test_end(self) -> None:
-        self.tables["confusion"] = confusion_rows(self.held_out.gathered, self.spec.labels)
+        if not self.spec.pairs:
+            self.tables["confusion"] = confusion_rows(self.held_out.gathered, self.spec.labels)

@@ -108,6 +108,10 @@ class GuideModule(LightningModule):
         """What the network depends on beside the constructor's arguments, such as the labels, as plain values."""
         return {}
 
+    def uses_template(self, data: Any) -> bool:
+        """Whether the DataModule gives prompts in the LM's chat template."""
+        return getattr(data, "uses_template", lambda _: False)(self.tokens)
+
     def build(self, **task: Any) -> None:
         """Finish the network for the task."""
 
@@ -117,8 +121,8 @@ class GuideModule(LightningModule):
             self.build(**task)
             self.task = task
         for name in task.keys() - {"counts"}:
-            if task[name] != self.task[name]:
-                raise UserError(f"this module was built for {name} {self.task[name]}, and now meets {task[name]}.")
+            if task[name] != self.task.get(name):
+                raise UserError(f"this module was built for {name} {self.task.get(name)}, and now meets {task[name]}.")
 
     def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
         """Introduce it and its DataModule to each other."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from steerlet.callbacks.negatives import Negatives
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.generation.pool import Text
 from steerlet.generation.saved import load_as
 from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.guides.energy.nce import nce_loss, nce_metrics
@@ -118,10 +119,16 @@ class ResidualEnergy(FrozenLmModule):
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         sampling = next((one.sampling for one in callbacks if isinstance(one, Negatives)), Sampling())
         window = {name: getattr(data, name) for name in ("prefix_tokens", "continuation_tokens")}
+        window.update({"chat": True} if self.uses_template(data) else {})
         return {**window, "negatives": asdict(sampling), "is_conditional": getattr(data, "is_conditional", False)}
 
     def build(  # type: ignore[override]
-        self, prefix_tokens: int, continuation_tokens: int, negatives: dict[str, float], is_conditional: bool = False
+        self,
+        prefix_tokens: int,
+        continuation_tokens: int,
+        negatives: dict[str, float],
+        is_conditional: bool = False,
+        chat: bool = False,
     ) -> None:
         """The export records the task. Windows that cannot fit are refused."""
         fix = "Lower --data.prefix_tokens or --data.continuation_tokens."
@@ -135,18 +142,23 @@ class ResidualEnergy(FrozenLmModule):
                 )
         window = (prefix_tokens, continuation_tokens, self.context_tokens)
         task = (negatives, self.every_prefix, SEPARATOR if is_conditional else "")
-        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task)
+        self.usage += " --chat" * chat
+        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task, chat)
 
     @property
     def takes_readings(self) -> bool:
         """Whether it scores from the LM's own states, which the sampler can hand over."""
-        return self.kind == "light"
+        return self.kind == "light" and not self.spec.chat
 
     def guide(self) -> Energy:
-        return Energy(self.network.to(self.lm.device) if self.takes_readings else self.network, self.spec)
+        return Energy(self.network.to(self.lm.device) if self.kind == "light" else self.network, self.spec)
 
     def _groups(self, batch: dict[str, Any]) -> list[list[Ids]]:
-        return [[real, *negatives] for real, negatives in zip(batch["real"], batch["negatives"], strict=True)]
+        """A reply ends with EOS, whichever token ended its turn: that is how scorers are given it."""
+        drawn = batch["negatives"]
+        if self.spec.chat:
+            drawn = [[Text.of(ids, self.lm.for_chat).shown for ids in group] for group in drawn]
+        return [[real, *negatives] for real, negatives in zip(batch["real"], drawn, strict=True)]
 
     def _known(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"reading": batch["reading"]} if "reading" in batch else {}

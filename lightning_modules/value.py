@@ -1,6 +1,7 @@
 """A value guide. It only learns: the DataModule brings prompts, and a callback their rollouts and rewards."""
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,7 +30,7 @@ else:
 
 _STATES_OF_A_PROMPT, MOST_CALIBRATING_STATES = 6, 768
 _WEAK_FIT = 0.2
-_TOTALS = ("tokens", "gained", "variance", "squares", "reward", "varies", "steered_reward")
+_TOTALS = ("gained", "variance", "squares", "reward", "varies", "steered_reward")
 
 
 class ValueModule(FrozenLmModule):
@@ -90,6 +91,10 @@ class ValueModule(FrozenLmModule):
             self._reward = Reward([Weighted(x.guide, sign * x.weight) for x, sign in found], self.shares, self.discount)
         return self._reward
 
+    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
+        super().connect(data, callbacks)
+        self.usage = type(self).usage + " --chat" * self.uses_template(data)
+
     def configure_callbacks(self) -> list[Callback]:
         """It brings the callback that samples its rollouts, unless the Trainer has been given one."""
         has_one = any(isinstance(one, RolloutSampler) for one in self.trainer.callbacks)  # type: ignore[attr-defined]
@@ -149,7 +154,7 @@ class ValueModule(FrozenLmModule):
         returns = batch["returns"] * is_written
         with torch.autocast(self.device.type, enabled=False):
             shift, variance, _ = self(batch)
-        totals = [part.sum((1, 2)) for part in (is_written.float(), returns * shift, variance, returns.square())]
+        totals = [part.sum((1, 2)) for part in (returns * shift, variance, returns.square())]
         totals += [rewards.mean(1), rewards.diff().any(1).float(), batch.get("steered_rewards", rewards).mean(1)]
         # A few states of each prompt, evenly spaced among its written tokens, on which weight 1 is set
         ranks = is_written.flatten(1).cumsum(1)

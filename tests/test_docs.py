@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from jobs import Job
 from values import random_value
 
 import steerlet
@@ -70,3 +71,25 @@ def test_every_python_example_runs(models, tmp_path, monkeypatch, capsys, page):
     for block in (first, second):
         exec(block, {})
         assert capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_way_from_a_csv_to_a_server(cli, models, tmp_path, capsys):
+    write_reviews(tmp_path, tiny.documents(60))
+    (tmp_path / "reviews.csv").rename("replies.csv")
+    for name, text in {"requests.txt": "Hello\nWhy?", "banned.txt": "the\nmayor"}.items():
+        (tmp_path / name).write_text(text)
+    page = (
+        (ROOT / "docs/assistant.md").read_text("utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", models["chat"])
+    )
+    inspect, train, compare, serve = (shlex.split(line) for line in re.findall(r"^steerlet (.*)", page, re.MULTILINE))
+    judge = tiny.classifier(tmp_path / "judge", models["roberta"], ["negative", "positive"])
+    assert "60 documents" in cli(*inspect).out
+    cli(*train, "--config=smoke", "--trainer.accelerator=cpu")
+    assert "instruction" in cli(*compare, "--judge", judge, "--fluency_lm", models["gpt2"]).out
+    (tmp_path / "main.py").write_text("from steerlet.cli.main import main\nmain()\n")
+    with Job([*serve, "--port=0"], tmp_path / "log", script="main.py") as job:
+        job.wait_until(lambda: "Serving" in job.output)
+        (block,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+        exec(block.replace("8000", re.search(r":(\d+)/v1", job.output)[1]), {})
+    assert capsys.readouterr().out.strip()

@@ -25,9 +25,9 @@ def _among_the_stored_runs(laid_out, tmp_path, monkeypatch):
 
 
 def assert_alike(now, then, place=""):
-    """Equal, but for the rounding of another processor."""
+    """Equal, but for new keys and the rounding of another processor."""
     if isinstance(then, dict):
-        assert now.keys() == then.keys(), place
+        assert now.keys() >= then.keys(), place
         for key in then:
             assert_alike(now[key], then[key], f"{place}/{key}")
     elif isinstance(then, list):

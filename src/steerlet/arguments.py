@@ -68,7 +68,7 @@ class Arguments(AllOptions):
                     f"{field.name} needs a decoder: --plan DIR. To train one: steerlet train --config bridge_decoder"
                 )
         if "plan" in given and (
-            given & {"lm", "residual"} or self.chat or self.system or self.stops or len(self.listed("plan")) > 1
+            given & {"lm", "residual"} or self.is_chat or self.stops or len(self.listed("plan")) > 1
         ):
             raise UserError(
                 "a plan's own decoder writes the text, so it takes no lm, residual, chat, system, stop or second plan."

@@ -1,10 +1,10 @@
 """`compare`: any ways of generating, beside the plain LM."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from steerlet.api.assembly import assembled
+from steerlet.api.assembly import assembled, generator
 from steerlet.api.evaluating import rows_of
 from steerlet.api.naming import Name, sorted_arguments, value_guides
 from steerlet.arguments import Arguments
@@ -12,10 +12,10 @@ from steerlet.console import notice, quiet_repeats
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation import dexperts
 from steerlet.evaluation.comparison import PLAIN, compare_generators
+from steerlet.evaluation.instructions import INSTRUCTION, instruction_for
 from steerlet.evaluation.report import Report
-from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING
+from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING, SHARED_WITH_PLAIN
 from steerlet.generation.generator import Generator
-from steerlet.generation.options import Options
 from steerlet.generation.prompts import checked
 from steerlet.guides.time_control.planner import Planner
 from steerlet.lm.devices import usual_precision
@@ -23,16 +23,29 @@ from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import running_as
 
 
-def _plain_beside(first: Generator, device: str | None, system: str | None) -> Generator:
+def _plain_beside(first: Generator, shared: Mapping[str, Any]) -> Generator:
     """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
     plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
-    lm = load_lm(plans[0].lm_name, device=device) if plans else first.lm.origin or first.lm
+    lm = load_lm(plans[0].lm_name, device=shared.get("device")) if plans else first.lm.origin or first.lm
     if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
         lm = running_as(lm, usual_precision(lm.device))
     common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat", "min_p", "stop")
     options = {name: getattr(first.options, name) for name in common}
-    options.update(chat=first.options.chat or bool(first.options.system), system=system)
-    return Generator(lm, [], Options(**options, max_new_tokens=first.resampler.new_tokens))
+    options.update(chat=first.options.is_chat, max_new_tokens=first.resampler.new_tokens)
+    options.update({name: shared[name] for name in SHARED_WITH_PLAIN if name in shared})
+    return generator(lm=lm, **options)
+
+
+def _instructed(plain: Generator, arms: Iterable[Generator], judging: Mapping[str, Any]) -> Generator | None:
+    """The baseline on a chat model, unless an arm has an instruction of its own."""
+    wanted, options = judging.get("target") or judging.get("topic"), plain.options
+    if not (wanted and plain.lm.tokens.tokenizer.chat_template) or any(
+        x.options.system != options.system for x in arms
+    ):
+        return None
+    asked = instruction_for(wanted, is_topic=not judging.get("target"))
+    notice(f"The row {INSTRUCTION!r} has the system prompt {asked!r}. For another, give an arm with --system.")
+    return Generator(plain.lm, plain.guides, replace(options, system=" ".join(filter(None, [options.system, asked]))))
 
 
 def _arms(arms: Mapping[str, Any], strengths: Sequence[float]) -> dict[tuple[str, float | None], Generator]:
@@ -67,7 +80,7 @@ def _dexperts(
     for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
         notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
     sides = {label: _arms(dexperts.toward(whole, label), strengths) for label in dexperts.OPPOSITE}
-    plain = _plain_beside(next(iter(sides["positive"].values())), device, shared.get("system"))
+    plain = _plain_beside(next(iter(sides["positive"].values())), shared)
     systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
     return dexperts.run_protocol(
         prompts, {(PLAIN, None): dict.fromkeys(sides, plain), **systems}, device, judge, fluency_lm
@@ -91,10 +104,14 @@ def comparison(
     texts, device = checked(prompts), shared.get("device")
     if not texts or not all(isinstance(text, str) for text in texts):
         raise UserError("give a prompt or more, as text. A system prompt goes in an arm, or among what they share.")
-    judging = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
+    judges = ("target", "topic", "judge", "fluency_lm", "subject_judge")
+    judging = {name: shared.pop(name) for name in judges if name in shared}
     generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
-    plain = _plain_beside(next(iter(generators.values())), device, shared.get("system"))
-    return compare_generators(texts, {(PLAIN, None): plain, **generators}, device, **judging)
+    baselines: dict[tuple[str, float | None], Generator] = {}
+    baselines[PLAIN, None] = plain = _plain_beside(next(iter(generators.values())), shared)
+    if instructed := _instructed(plain, generators.values(), judging):
+        baselines[INSTRUCTION, None] = instructed
+    return compare_generators(texts, {**baselines, **generators}, device, **judging)
 
 
 def compare(
@@ -107,8 +124,9 @@ def compare(
         arms: Each arm's name, and its arguments for `generate`.
         report: Where to write an HTML report.
         arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
-            counts as on target; `fluency_lm`; and any arguments of `generate` that all arms share. With
-            `protocol="dexperts"`, `prompts` is a labelled source, of which `split` and `max_prompts` choose a part.
+            counts as on target; `fluency_lm`; a sentence encoder as `subject_judge`; and any arguments of
+            `generate` that all arms share. With `protocol="dexperts"`, `prompts` is a labelled source, of which
+            `split` and `max_prompts` choose a part.
     """
     with quiet_repeats():
         return rows_of(comparison(prompts, arms, **arguments), report)

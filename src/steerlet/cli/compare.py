@@ -10,7 +10,7 @@ from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import SPLITS
 from steerlet.errors import UserError
-from steerlet.evaluation.settings import DEXPERTS_SAMPLING, FLUENCY_LM
+from steerlet.evaluation.settings import DEXPERTS_SAMPLING, FLUENCY_LM, SHARED_WITH_PLAIN
 from steerlet.parsing import new_parser
 
 
@@ -34,6 +34,9 @@ def command(args: list[str]) -> None:
     )
     fluency = f"The LM under which perplexity is measured. By default {FLUENCY_LM}, and for the protocol its XL."
     parser.add_argument("--fluency_lm", help=fluency)
+    subject = "A sentence encoder. It adds the share of texts that stay on their own prompt's subject."
+    parser.add_argument("--subject_judge", metavar="MODEL", help=subject)
+    parser.add_argument("--chat", action="store_true", help="Give each prompt as a user's turn, in every arm.")
     add_report_flags(parser, "report.html")
     add_model_flags(parser)
     flags = parser.parse_args(args)
@@ -42,20 +45,19 @@ def command(args: list[str]) -> None:
     inner.set_defaults(DEXPERTS_SAMPLING if flags.protocol else {})
     for text in flags.arm:
         try:
-            words = shlex.split(flags.shared) + shlex.split(text)
+            words = ["--chat"] * flags.chat + shlex.split(flags.shared) + shlex.split(text)
         except ValueError as error:
             raise UserError(f"the flags {text!r} cannot be read: {error}.") from None
         arms[text.replace("--", "")] = generation_arguments(inner.parse_args(words))
-    system = inner.parse_args(shlex.split(flags.shared)).system  # The plain LM gets that one too.
+    shared = inner.parse_args(shlex.split(flags.shared))
     prompts = flags.prompts if flags.protocol else read_prompts(Path(flags.prompts).expanduser())
     path = report_path(flags, Path())
 
     from steerlet.api.comparing import comparison
 
     named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
-    named += ("protocol", "split", "max_prompts")
+    named += ("protocol", "split", "max_prompts", "subject_judge")
+    given = {name: flags[name] for name in named if flags[name] is not None}
     with quiet_repeats():
-        report = comparison(
-            prompts, arms, system=system, **{name: flags[name] for name in named if flags[name] is not None}
-        )
+        report = comparison(prompts, arms, **given, **{name: shared[name] for name in SHARED_WITH_PLAIN})
     deliver(report, flags, path)

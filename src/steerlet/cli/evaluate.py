@@ -30,7 +30,8 @@ def command(args: list[str]) -> None:
     parser.add_argument("--lm", help="The LM to steer or resample. By default the guide's.")
     parser.add_class_arguments(Shared, as_group=False)
     for kind in _PROTOCOLS:
-        parser.add_class_arguments(kind, skip={field.name for field in fields(Shared)})
+        parser.add_class_arguments(kind, skip={"chat", *(field.name for field in fields(Shared))})
+    parser.add_argument("--chat", action="store_true", help="For steering: give each prompt as a user's turn.")
     parser.add_class_arguments(ReadSettings, "data")
     corpus = "The corpus; by default the guide's own. For steering, prompts are cut from it."
     parser.add_argument("--data.source", help=corpus)

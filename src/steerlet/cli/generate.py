@@ -11,7 +11,7 @@ from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
 from steerlet.cli.jobs import Job
 from steerlet.console import notice, printable
-from steerlet.data.prompts import read_conversations, read_prompts
+from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError
 from steerlet.parsing import new_parser
 from steerlet.storage import local_path
@@ -46,9 +46,8 @@ def command(args: list[str]) -> None:
     file = flags.skeleton if flags.prompts is None else flags.prompts
     texts: list[Any] = [flags.prompt or ""]
     if file is not None:
-        path = Path(file).expanduser()
-        texts = (flags.prompts and read_conversations(path)) or read_prompts(path)
-    is_chat = flags.chat or flags.system or not isinstance(texts[0], str)
+        texts = read_prompts(Path(file).expanduser(), takes_conversations=flags.skeleton is None)
+    is_chat = flags.chat or flags.system or not all(isinstance(one, str) for one in texts)
     loading = {"device": flags.device, "trust_remote_code": flags.trust_remote_code}
 
     with Job(texts, arguments, flags.shard, flags.out and local_path(flags.out, "--out")) as job:

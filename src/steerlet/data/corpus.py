@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.console import counted
-from steerlet.data.documents import BadRow, Document, Tally, to_document
+from steerlet.data.documents import BadRow, Document, Tally
 from steerlet.data.files import find_files, is_folder_of_articles, sort_into_splits
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
+from steerlet.data.forms import to_document
 from steerlet.data.hub import hub_splits
 from steerlet.data.memory import memory_splits
 from steerlet.data.rows import Row, Skipped
@@ -46,6 +47,7 @@ class Corpus:
         self._spellings: dict[str, str] = {}
         self._last_problem = ""
         self.splits: dict[Split, list[Shard]]
+        self.first: Document
         if callable(getattr(source, "rows", None)):
             self.splits = {"train": [source]}
         elif not isinstance(source, str):
@@ -110,11 +112,12 @@ class Corpus:
                 tally["files with no documents"] += 1
 
     def check(self, keep_empty: bool = False) -> None:
-        """Read the first document, so that a wrong column or an empty file is told before any model loads."""
+        """Read the `first` document, so that a wrong column or an empty file is told before any model loads."""
         shards, tally = self.splits["train"], Tally()
         for shard in shards:
             for row in shard.rows(self.settings):
-                if self.document(shard, row, tally, keep_empty):
+                if document := self.document(shard, row, tally, keep_empty):
+                    self.first = document
                     return
                 if tally[_BROKEN] >= _HOPELESS:
                     raise DataError(f"no row can be read. {self._last_problem}")

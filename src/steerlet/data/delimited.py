@@ -8,7 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from steerlet.console import counted
-from steerlet.data.documents import BadRow, column_key, needed_columns
+from steerlet.data.documents import BadRow
+from steerlet.data.forms import column_key, needed_columns
 from steerlet.data.lines import Line, read_lines, too_long
 from steerlet.data.rows import BLANK, Row, Skipped
 from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings

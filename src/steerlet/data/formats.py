@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.data.delimited import delimited_rows
-from steerlet.data.documents import BadRow, needed_columns
+from steerlet.data.documents import BadRow
+from steerlet.data.forms import needed_columns
 from steerlet.data.lines import open_text, read_lines, too_long
 from steerlet.data.rows import BLANK, Row
 from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings

@@ -9,7 +9,8 @@ from typing import Any
 import zstandard
 
 from steerlet.console import progress
-from steerlet.data.documents import BadRow, needed_columns
+from steerlet.data.documents import BadRow
+from steerlet.data.forms import needed_columns
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard

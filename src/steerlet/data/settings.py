@@ -41,3 +41,7 @@ class ReadSettings:
             "".encode(self.encoding)
         except LookupError:
             raise UserError(f"data.encoding is {self.encoding!r}, which is unknown. Try utf-8 or cp1252.") from None
+
+
+class PromptSettings(ReadSettings):
+    """Rows are read as prompts, so they need no response."""

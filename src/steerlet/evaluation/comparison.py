@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.evaluation import judges, plots
+from steerlet.evaluation.intervals import share
 from steerlet.evaluation.measures import FORMATS, judged, measure
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.settings import FLUENCY_LM
 from steerlet.generation.generator import Generator
 from steerlet.generation.shifts import shaded
 from steerlet.lm.loading import load_lm
+from steerlet.lm.text_models import Embedder
 
 PLAIN = "plain"
 _PROMPTS_SHOWN = 4
@@ -42,12 +44,14 @@ def compare_generators(
     topic: str | None = None,
     judge: str | None = None,
     fluency_lm: str = FLUENCY_LM,
+    subject_judge: str | None = None,
 ) -> Report:
     """`generators` are by their name and strength, and the first is the plain LM's."""
     hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device, precision="fp32")
     if any(fluency.fingerprint == generator.lm.fingerprint for generator in generators.values()):
         raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
 
+    embedder = Embedder(subject_judge, device) if subject_judge else None
     rows, groups = [], [list[Passage]() for _ in texts[:_PROMPTS_SHOWN]]
     for (name, own), generator in generators.items():
         label = name if own is None else f"{name}, strength {own:g}"
@@ -55,17 +59,29 @@ def compare_generators(
         generator.lm.prefill([generator.lm.tokens.context([])])  # Weights are packed outside the timing.
         started = time.perf_counter()
         samples = list(generator.write(texts))
-        speed = sum(len(sample.token_ids) for sample in samples) / (time.perf_counter() - started)
+        seconds = time.perf_counter() - started
         row = {
             "method": name,
             "strength": own,
-            "tokens_per_second": speed,
-            **measure(judged(samples, "", hits, fluency)),
+            "tokens_per_second": sum(len(sample.token_ids) for sample in samples) / seconds,
+            "seconds_per_sample": seconds / len(samples),
+            **measure(judged(samples, "", hits, fluency, generator.options.is_chat)),
         }
+        if embedder:
+            prompts = [sample.prompt for sample in samples]
+            stays = judges.stays_on_subject(embedder, prompts, [sample.text for sample in samples])
+            row.update(share("on_subject", ((prompt, [hit, 1]) for prompt, hit in zip(prompts, stays, strict=True))))
         rows.append({k: v for k, v in row.items() if target or topic or not k.startswith("on_target")})
         for group, sample in zip(groups, samples[:: generator.options.samples], strict=False):
             group.append(Passage(label, sample.prompt, shaded(generator, sample)))
-    formats = {"method": "", "strength": "g", "samples": ",", **FORMATS, "tokens_per_second": ",.0f"}
+    formats = {
+        "method": "",
+        "strength": "g",
+        "samples": ",",
+        **FORMATS,
+        "on_subject": ".0%",
+        "tokens_per_second": ",.0f",
+    }
     note = "Brackets hold 95% intervals from resampling prompts. Repetition lowers perplexity, so read it beside Dist."
     is_judged = bool(target or topic)
     figure = plots.trade_off(rows, PLAIN, "on_target" if is_judged else "dist_2")

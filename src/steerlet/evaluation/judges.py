@@ -6,7 +6,9 @@ import torch
 
 from steerlet.errors import UserError
 from steerlet.generation.contract import has
+from steerlet.generation.prompts import conversation
 from steerlet.generation.saved import Guide, load_guide
+from steerlet.lm.chat import before_reply
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.text_models import Classifier, Embedder
 from steerlet.storage import is_export
@@ -51,6 +53,15 @@ class TopicJudge:
         return [self.labels[index] for index in (self._embed(texts) @ self.anchors.T).argmax(-1).tolist()]
 
 
+def stays_on_subject(embedder: Embedder, prompts: list[str], texts: list[str]) -> list[bool]:
+    """Whether each text is nearer to its own prompt than to nine tenths of the other prompts."""
+    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
+    asked, written = (torch.nn.functional.normalize(embedder.pooled(x), dim=-1) for x in (list(places), texts))
+    nearness = written @ asked.T
+    own = nearness.gather(1, torch.tensor([[places[prompt]] for prompt in prompts]))
+    return ((nearness > own).sum(1) <= (len(places) - 1) / 10).tolist()
+
+
 def class_judge(name: str, steering: Guide | None, device: str | None) -> Judge:
     """A Hugging Face classifier, or a guide that classifies and is not the `steering` one."""
     if not is_export(name):
@@ -72,9 +83,12 @@ def judged_label(judge: Judge, label: str) -> str:
     raise UserError(f"the judge has no label like {label!r}; it has {', '.join(judge.labels)}. Give another --judge.")
 
 
-def surprise(lm: FrozenLM, prompt: str, texts: list[str]) -> list[tuple[float, int]]:
-    """Each continuation's nats under `lm`, and its number of tokens."""
-    context, rows = lm.tokens.context(lm.tokens.encode([prompt])[0]), lm.tokens.encode(texts)
+def surprise(lm: FrozenLM, prompt: str, texts: list[str], is_chat: bool = False) -> list[tuple[float, int]]:
+    """Each continuation's nats under `lm`, and its number of tokens. `lm` never sees a system prompt."""
+    tokens = lm.tokens
+    has_template = bool(tokens.tokenizer.chat_template)
+    before = before_reply(tokens, conversation(prompt), has_template) if is_chat else tokens.encode([prompt])[0]
+    context, rows = tokens.context(before), tokens.encode(texts)
     longest = max(1, *map(len, rows))
     lm.check_room(len(context), longest, "a prompt", "Lower max_new_tokens, or give another --fluency_lm.")
     padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in rows]], device=lm.device)

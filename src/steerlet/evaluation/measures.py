@@ -31,13 +31,17 @@ class Judged:
 
 
 def judged(
-    samples: list[Sample], target: str, hits: Callable[[list[str]], list[bool]], fluency: FrozenLM
+    samples: list[Sample],
+    target: str,
+    hits: Callable[[list[str]], list[bool]],
+    fluency: FrozenLM,
+    is_chat: bool = False,
 ) -> list[Judged]:
     """An empty text has said nothing, so it is never on target."""
     surprises = [
         found
         for prompt, group in groupby(samples, key=lambda sample: sample.prompt)
-        for found in surprise(fluency, prompt, [sample.text for sample in group])
+        for found in surprise(fluency, prompt, [sample.text for sample in group], is_chat)
     ]
     return [
         Judged(target, s.prompt, s.text, s.token_ids, sum(s.scores.values()), hit and bool(s.text.strip()), *found)

@@ -7,6 +7,8 @@ FLUENCY_LM = "openai-community/gpt2"
 #: What the DExperts protocol takes, where the caller has not said.
 DEXPERTS_FLUENCY_LM = "openai-community/gpt2-xl"
 DEXPERTS_SAMPLING = {"samples": 25, "max_new_tokens": 20, "top_k": 0, "top_p": 0.9}
+#: In a comparison the plain LM has these only where all arms share them, since either may be an arm by itself.
+SHARED_WITH_PLAIN = ("system", "repetition_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)

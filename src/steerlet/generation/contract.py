@@ -11,6 +11,8 @@ own state with its rows. From the LM outward, the order is `steer`, `feed`, `adj
 as `steer` but sees what all the others made of the logits. A logit or a score of −∞ rules
 that token or text out, whatever the guide's weight. A score of +∞ from `weigh` means that the text has none yet.
 
+In a chat, a scorer's prompt is the user's last turn. `prompts.turns_of` gives `weigh` the whole conversation.
+
 A guide may also have a `name`, a `fingerprint` (any JSON value that changes when its effect does), `preferences`, and:
 
 - `attach(lm, options)`, to refuse an LM or move to its device;
@@ -114,6 +116,7 @@ class Preferences:
         min_dist: Candidates with a lower mean Dist-1/2/3 come last.
         new_tokens: A sample's length.
         separator: Text that is to follow each prompt.
+        chat: It was trained on prompts in the LM's chat template.
         lookahead: Positions that it reads past a sample's end.
         row_tokens: Rows that are longer than this get smaller batches, as each has a cache of its own.
         context_tokens: The most that the LM holds of a row at once.
@@ -131,6 +134,7 @@ class Preferences:
     context_tokens: float = math.inf
     is_random: bool = False
     scores_prefixes: bool = False
+    chat: bool = False
 
 
 AS_AN_ENERGY = Preferences(candidates=32, draws=True)

@@ -14,7 +14,7 @@ from steerlet.errors import UserError
 from steerlet.generation.chain import chained
 from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
-from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, in_chat, request_in
+from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, conversation, in_chat, request_in
 from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.watching import before_stop
 from steerlet.lm.frozen import FrozenLM
@@ -129,14 +129,18 @@ class Generator:
             if has_turns:
                 raise UserError(f"the {name_of(guide)} reads prompts in a form of its own, and takes no conversations.")
             return [guide.prompt(text, number) for number, text in enumerate(texts, first_row + 1)]
-        plain = tokens.encode([text + (self._first("separator") or "") for text in texts])
-        encoded = in_chat(tokens, prompts, o.system) if o.chat or o.system or has_turns else plain
+        separator = self._first("separator") or ""
+        if o.is_chat or has_turns:
+            found = [in_chat(tokens, conversation(one, o.system), separator) for one in prompts]
+        else:
+            found = list(map(Prompt, texts, tokens.encode([text + separator for text in texts])))
+            if self._first("chat") and tokens.tokenizer.chat_template:
+                self.tell("A guide was trained on chats, and these prompts are plain text. Add --chat.")
         room = (new_tokens or self.resampler.new_tokens) + max((wish.lookahead for wish in self.preferences), default=0)
-        for number, ids in enumerate(encoded, first_row + 1):
-            self.lm.check_room(
-                len(tokens.context(ids)), room, f"prompt {number}", "Shorten it, or lower max_new_tokens."
-            )
-        return [Prompt(text, ids, as_asked=own) for text, ids, own in zip(texts, encoded, plain, strict=True)]
+        for number, prompt in enumerate(found, first_row + 1):
+            size = len(tokens.context(prompt.ids))
+            self.lm.check_room(size, room, f"prompt {number}", "Shorten it, or lower max_new_tokens.")
+        return found
 
     def with_terms(self, prompts: Sequence[Prompt], first_row: int = 0) -> list[Prompt]:
         """Those that have none get this call's."""
@@ -152,7 +156,7 @@ class Generator:
     def follow(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
         prompts = self.with_terms(prompts, first_row) if self.options.stops else prompts
         new_tokens = max((x.terms.new_tokens for x in prompts if x.terms), default=self.resampler.new_tokens)
-        lm = self.lm.for_chat if any(prompt.ids != prompt.for_scorers for prompt in prompts) else self.lm
+        lm = self.lm.for_chat if any(prompt.is_chat for prompt in prompts) else self.lm
         resampler = replace(self.resampler, lm=lm, first_row=first_row, new_tokens=new_tokens)
         longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
         length = min([longest, *(wish.context_tokens for wish in self.preferences)])

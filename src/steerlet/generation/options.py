@@ -72,6 +72,10 @@ class Options:
         self.sampling()
 
     @property
+    def is_chat(self) -> bool:
+        return self.chat or bool(self.system)
+
+    @property
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 

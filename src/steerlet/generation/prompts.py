@@ -32,14 +32,31 @@ class Terms:
     is_dropped: Callable[[], bool] | None = None
 
 
+class Asked(list[int]):
+    """A chat's prompt as scorers get it: the tokens of the user's last turn. `turns` is the whole conversation."""
+
+    def __init__(self, ids: Ids, turns: Conversation) -> None:
+        super().__init__(ids)
+        self.turns = turns
+
+
+def turns_of(tokens: Tokens, prompt: Ids) -> Conversation:
+    """Of a prompt that a scorer was given. A plain one is a user's turn."""
+    return prompt.turns if isinstance(prompt, Asked) else conversation(tokens.decode(prompt))
+
+
 @dataclass(frozen=True)
 class Prompt:
-    """The LM continues `ids`, which have no BOS. Where they hold a chat template, `as_asked` is the text without it."""
+    """The LM continues `ids`, which have no BOS. They hold a chat template where there is an `as_asked`."""
 
     text: str
     ids: Ids
-    as_asked: Ids | None = field(default=None, kw_only=True)
+    as_asked: Asked | None = field(default=None, kw_only=True)
     terms: Terms | None = field(default=None, kw_only=True)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.as_asked is not None
 
     @property
     def for_scorers(self) -> Ids:
@@ -63,13 +80,15 @@ def request_in(prompt: str | Conversation) -> str:
     return prompt if isinstance(prompt, str) else prompt[-1]["content"]
 
 
-def in_chat(tokens: Tokens, prompts: list[Any], system: str | None = None) -> list[Ids]:
-    """A text is a user's turn. `system` comes first in every conversation, before any system message of its own."""
-    found = []
-    for prompt in prompts:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if system:
-            own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-            turns.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
-        found.append(templated(tokens, turns))
-    return found
+def conversation(prompt: str | Conversation, system: str | None = None) -> Conversation:
+    """A text is a user's turn. `system` comes first, before any system message that the conversation has."""
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if system:
+        own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+        turns.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
+    return turns
+
+
+def in_chat(tokens: Tokens, turns: Conversation, separator: str = "") -> Prompt:
+    asked = Asked(tokens.encode([request_in(turns) + separator])[0], turns)
+    return Prompt(request_in(turns), templated(tokens, turns), as_asked=asked)

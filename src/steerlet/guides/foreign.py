@@ -6,41 +6,56 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.generation.contract import AS_AN_ENERGY, Preferences, has, name_of
+from steerlet.generation.contract import AS_AN_ENERGY, has, name_of
+from steerlet.generation.prompts import Asked
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.text_models import Classifier
+from steerlet.lm.tokens import Ids, Tokens
 
 
 @dataclass(frozen=True)
 class TextScorer:
     name: str
     score: Callable[[str, list[str]], Sequence[float]]
-    fingerprint: Any = None
-    preferences: Preferences = AS_AN_ENERGY
 
 
-def _classifier(given: str, **loading: Any) -> TextScorer:
-    """A label's log-probability, or the one output of a reward model."""
-    name, colon, label = given.rpartition(":")
-    name, label = (name, label) if colon and not Path(given).exists() else (given, "")
-    classifier = Classifier(name, **loading)
-    index = classifier.index(label or None)
+class ClassifierScorer:
+    """From MODEL[:LABEL]: a label's log-probability, or the one output of a reward model."""
 
-    def score(prompt: str, texts: list[str]) -> list[float]:
-        logits = classifier.logits([prompt + text for text in texts])
-        return (logits if len(classifier.labels) == 1 else logits.log_softmax(-1))[:, index].tolist()
+    preferences = replace(AS_AN_ENERGY, scores_prefixes=True)
 
-    fingerprint = weights_fingerprint(classifier.model.parameters())
-    return TextScorer(given, score, fingerprint, replace(AS_AN_ENERGY, scores_prefixes=True))
+    def __init__(self, given: str, **loading: Any) -> None:
+        name, colon, label = given.rpartition(":")
+        name, label = (name, label) if colon and not Path(given).exists() else (given, "")
+        self.name, self.classifier = given, Classifier(name, **loading)
+        self.index = self.classifier.index(label or None)
+        self.fingerprint = weights_fingerprint(self.classifier.model.parameters())
+
+    def _of(self, logits: Tensor) -> Tensor:
+        return (logits if logits.shape[1] == 1 else logits.log_softmax(-1))[:, self.index]
+
+    def score(self, prompt: str, texts: list[str]) -> list[float]:
+        return self._of(self.classifier.logits([prompt + text for text in texts])).tolist()
+
+    def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        def row(prompt: Ids, group: list[Ids]) -> Tensor:
+            if isinstance(prompt, Asked):
+                return self._of(self.classifier.reply_logits(prompt.turns, list(map(tokens.decode, group))))
+            return torch.tensor(self.score(tokens.decode(prompt), [tokens.decode(ids, prompt) for ids in group]))
+
+        return torch.stack(list(map(row, prompts, continuations)))
 
 
-def text_scorer(given: Any, **loading: Any) -> TextScorer:
+def text_scorer(given: Any, **loading: Any) -> TextScorer | ClassifierScorer:
     """From "MODEL[:LABEL]", a function `f(prompt, text)`, or an object with `score(prompt, texts)`."""
     if isinstance(given, str | os.PathLike):
-        return _classifier(str(given), **loading)
+        return ClassifierScorer(str(given), **loading)
+    if isinstance(given, ClassifierScorer):
+        return given
     if has(given, "score"):
         return TextScorer(name_of(given), given.score)
     if not callable(given):

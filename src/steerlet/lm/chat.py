@@ -29,13 +29,13 @@ def _rendered(tokens: Tokens, turns: list[dict[str, str]], awaits_reply: bool = 
         raise UserError(f"this LM's chat template refuses the conversation: {first_line(error)}") from error
 
 
-def templated(tokens: Tokens, turns: list[dict[str, str]]) -> Ids:
-    """What the LM is given for its reply, without BOS."""
+def templated(tokens: Tokens, turns: list[dict[str, str]], awaits_reply: bool = True) -> Ids:
+    """What the LM is given for its reply, or else the finished conversation, without BOS."""
     marks, wedge = _marks(tokens), secrets.token_hex(16)
     pattern = _any_of(marks)
     # A wedge between its characters hides a special token from the split below.
     hidden = [{**turn, "content": pattern.sub(lambda found: wedge.join(found[0]), turn["content"])} for turn in turns]
-    whole = _rendered(tokens, hidden)
+    whole = _rendered(tokens, hidden, awaits_reply)
     if hidden == turns:
         with ENCODING:
             ids = tokens.tokenizer.encode(whole, add_special_tokens=False, verbose=False)
@@ -51,3 +51,10 @@ def end_of_turn(tokens: Tokens) -> Ids:
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
     found = _any_of(marks).match(_rendered(tokens, turns, False).partition(reply)[2].lstrip())
     return [marks[found[0]]] if found else []
+
+
+def before_reply(tokens: Tokens, turns: list[dict[str, str]], uses_template: bool) -> Ids:
+    """With no template, each turn ends with a line break."""
+    return (
+        templated(tokens, turns) if uses_template else tokens.encode(["".join(f"{x['content']}\n" for x in turns)])[0]
+    )

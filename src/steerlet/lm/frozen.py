@@ -180,15 +180,21 @@ class FrozenLM:
                 return StockPrefill(self.model, contexts, self.device, added)
             return FusedPrefill(self._network, contexts, self.device, added)
 
-    def pool(self, contexts: list[Ids]) -> Tensor:
-        """The mean of each context's last hidden states, BOS included: the one feature that every head sees."""
+    def _mean_states(self, contexts: list[Ids], starts: list[int] | None) -> Tensor:
+        if not (starts and any(starts)):
+            return self.prefill(contexts).mean_states()
+        each = zip(self.prefill(contexts).states(), starts, contexts, strict=True)
+        return torch.stack([states[start : len(ids)].float().mean(0) for states, start, ids in each])
+
+    def pool(self, contexts: list[Ids], starts: list[int] | None = None) -> Tensor:
+        """The mean of each context's last hidden states, from BOS or from its one of `starts`: what a head sees."""
         order = sorted(range(len(contexts)), key=lambda index: len(contexts[index]))
-        means, batch = [], list[Ids]()
+        means, batch = [], list[int]()
         with self.running():
             for index, following in zip(order, [*order[1:], None], strict=True):
-                batch.append(contexts[index])
+                batch.append(index)
                 if following is None or (len(batch) + 1) * len(contexts[following]) > _POOLED_TOKENS_AT_ONCE:
-                    means.append(self.prefill(batch).mean_states())
+                    means.append(self._mean_states([contexts[i] for i in batch], starts and [starts[i] for i in batch]))
                     batch = []
         return torch.cat(means)[torch.tensor(order).argsort()]
 

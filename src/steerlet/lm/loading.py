@@ -3,23 +3,25 @@
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from steerlet.errors import UserError
 from steerlet.lm.adapters import base_of, merged
 from steerlet.lm.devices import Device, dtype_of, pick_device, usual_precision
 from steerlet.lm.frozen import FrozenLM, around_weights
-from steerlet.lm.names import UNNAMED, commit_of, portable_name, split_revision
+from steerlet.lm.names import UNNAMED, commit_of, local_file, portable_name, split_revision
 from steerlet.lm.pretrained import pretrained, pretrained_weights
 from steerlet.lm.settings import DEFAULT_LM, Precision
 from steerlet.lm.tokens import Tokens
 from steerlet.lm.variants import running_as, tell_kl
+from steerlet.storage import is_export
 
 if TYPE_CHECKING:
     #: A name; a live `transformers` model, perhaps as (model, tokenizer); or what `load_lm` gave.
@@ -46,8 +48,26 @@ def check_is_causal(config: Any, name: str) -> None:
         raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
 
 
+def _why_no_lm(name: str) -> str | None:
+    if not local_file(name, "config.json"):
+        if is_export(name):
+            return f"{name} holds a guide, not an LM. Give it with --guide."
+        if Path(name).exists() and not base_of(name):
+            return f"{name} is no LM: it has no config.json. Give a folder that save_pretrained wrote, or a Hub id."
+        return None
+    with suppress(UserError):
+        if type(config := pretrained(AutoConfig, name)) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return f"{name} is a {config.model_type} model, which cannot continue text. Give a causal LM."
+    return None
+
+
 def _causal_model(name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device) -> Any:
-    model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, dtype, device)
+    try:
+        model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, dtype, device)
+    except UserError as error:
+        if (cause := _why_no_lm(name)) is None:
+            raise
+        raise UserError(cause) from error
     check_is_causal(model.config, name)
     return model
 

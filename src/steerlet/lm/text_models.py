@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from steerlet.data.messages import Conversation, joined
 from steerlet.errors import UserError
+from steerlet.lm.chat import templated
 from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import context_limit
 from steerlet.lm.names import portable_name
 from steerlet.lm.pretrained import pretrained_weights
-from steerlet.lm.tokens import Tokens
+from steerlet.lm.tokens import Ids, Tokens
 
 _TEXTS_AT_ONCE = 32
 
@@ -28,12 +30,14 @@ class _TextModel:
         # A long text loses its start, since its end is what was generated.
         self.tokenizer.truncation_side, self.tokenizer.padding_side = "left", "right"
 
-    def _each(self, texts: list[str], take: Callable[[Any, Tensor], Tensor]) -> Tensor:
+    def _encoded(self, texts: list[str]) -> list[Ids]:
+        options = {"truncation": True, "max_length": self.limit, "split_special_tokens": True}
+        return [ids or [self.tokenizer.eos_token_id or 0] for ids in self.tokenizer(texts, **options)["input_ids"]]
+
+    def _each(self, rows: list[Ids], take: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """Texts of like length go together. A model that knows no padding reads one at a time."""
         padding = getattr(self.model.config, "pad_token_id", None)
         size = 1 if padding is None else _TEXTS_AT_ONCE
-        options = {"truncation": True, "max_length": self.limit, "split_special_tokens": True}
-        rows = [ids or [self.tokenizer.eos_token_id or 0] for ids in self.tokenizer(texts, **options)["input_ids"]]
         order, parts = sorted(range(len(rows)), key=lambda index: len(rows[index])), []
         for start in range(0, len(rows), size):
             some = [rows[index] for index in order[start : start + size]]
@@ -60,7 +64,17 @@ class Classifier(_TextModel):
         return names.index((label or "").casefold())
 
     def logits(self, texts: list[str]) -> Tensor:
-        return self._each(texts, lambda output, _: output.logits)
+        return self._each(self._encoded(texts), lambda output, _: output.logits)
+
+    def reply_logits(self, turns: Conversation, replies: list[str]) -> Tensor:
+        """A classifier reads the reply alone. A reward model reads the conversation, in its own template if any."""
+        chats, tokens = [[*turns, {"role": "assistant", "content": reply}] for reply in replies], Tokens(self.tokenizer)
+        if len(self.labels) > 1:
+            return self.logits(replies)
+        if not self.tokenizer.chat_template:
+            return self.logits(list(map(joined, chats)))
+        rows = [tokens.context(templated(tokens, chat, awaits_reply=False))[-self.limit :] for chat in chats]
+        return self._each(rows, lambda output, _: output.logits)
 
 
 class Embedder(_TextModel):
@@ -69,5 +83,6 @@ class Embedder(_TextModel):
     def pooled(self, texts: list[str]) -> Tensor:
         """The mean of each text's last hidden states, over its real tokens."""
         return self._each(
-            texts, lambda out, mask: (out.last_hidden_state * mask[..., None]).sum(1) / mask.sum(1)[:, None]
+            self._encoded(texts),
+            lambda out, mask: (out.last_hidden_state * mask[..., None]).sum(1) / mask.sum(1)[:, None],
         )

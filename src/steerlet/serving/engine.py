@@ -31,7 +31,7 @@ def _fit_together(orders: list[Order]) -> bool:
     resampler, longest = generator.resampler, max(len(prompt.ids) for prompt in prompts)
     new_tokens = max(prompt.terms.new_tokens for prompt in prompts if prompt.terms)
     rows = len(prompts) * resampler.samples * resampler.candidates
-    is_alike = all(order.generator is generator for order in orders)
+    is_alike = all(order.generator is generator for order in orders) and len({x.is_chat for x in prompts}) == 1
     return is_alike and rows <= resampler.batch_size and new_tokens <= generator.room_after(longest)
 
 

@@ -18,12 +18,14 @@ from steerlet.generation import export
 from steerlet.generation.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.contract import AS_AN_ENERGY
 from steerlet.generation.options import Options
+from steerlet.generation.prompts import Asked
 from steerlet.generation.rollouts import Rollouts
 from steerlet.generation.saved import Guide, trained_on
 from steerlet.generation.score import EMPTY, Score
 from steerlet.guides.energy.following import Follower
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import prompt_and_response
+from steerlet.lm.chat import templated
 from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.pretrained import BUILDING, pretrained
@@ -45,6 +47,7 @@ class EnergySpec:
     negatives: dict[str, float]
     every_prefix: bool = False
     separator: str = ""  # What follows each prompt, in a conditional task
+    chat: bool = False  # Its prompts were in the LM's template.
 
 
 class Energy(Guide):
@@ -54,7 +57,7 @@ class Energy(Guide):
         super().__init__(network, spec)
         self.tokens = network.tokens
         task: dict[str, Any] = {"new_tokens": spec.continuation_tokens, "separator": spec.separator}
-        self.preferences = replace(AS_AN_ENERGY, **task, scores_prefixes=network.sums)
+        self.preferences = replace(AS_AN_ENERGY, **task, scores_prefixes=network.sums, chat=spec.chat)
 
     @property
     def lm(self) -> FrozenLM | None:
@@ -71,8 +74,16 @@ class Energy(Guide):
         if options.resample != "whole" and not self.spec.every_prefix and options.block_tokens % size:
             notice(f"This energy knows only whole continuations of {size} tokens. See --model.every_prefix.")
 
+    def _prefix(self, tokens: Tokens, prompt: Ids) -> Ids:
+        """In its own tokens. Where it learned from chats, that is the conversation in its own LM's template."""
+        if self.spec.chat and isinstance(prompt, Asked):
+            return templated(self.tokens, prompt.turns)
+        is_own = tokens.fingerprint == self.tokens.fingerprint
+        return list(prompt) if is_own else self.tokens.encode([tokens.decode(prompt)])[0]
+
     def follow(self, tokens: Tokens, prompt: Ids, rows: int) -> Follower | None:
-        return Follower(self, prompt, rows) if tokens.fingerprint == self.tokens.fingerprint else None
+        is_own = tokens.fingerprint == self.tokens.fingerprint
+        return Follower(self, self._prefix(tokens, prompt), rows) if is_own else None
 
     def _scores(self, prefixes: list[Ids], groups: list[list[Ids]]) -> Tensor:
         prefixes = [prefix[-self.spec.prefix_tokens :] for prefix in prefixes]
@@ -92,7 +103,7 @@ class Energy(Guide):
                 [self._retokenize(tokens, ids, prompt) for ids in group]
                 for prompt, group in zip(prompts, continuations, strict=True)
             ]
-            prompts = self.tokens.encode([tokens.decode(prompt) for prompt in prompts])
+        prompts = [self._prefix(tokens, prompt) for prompt in prompts]
         size = self.spec.continuation_tokens
         scores = self._scores(prompts, [[ids[:size] for ids in group] for group in continuations])
         later = [
@@ -113,7 +124,8 @@ class Energy(Guide):
         if not (is_one_window and network.sums) or isinstance(network, BidirectionalEnergy):
             return None
         with torch.no_grad():
-            running = network.running([ids[-self.spec.prefix_tokens :] for ids in rollouts.prompts], rollouts.texts)
+            prefixes = [self._prefix(self.tokens, ids)[-self.spec.prefix_tokens :] for ids in rollouts.prompts]
+            running = network.running(prefixes, rollouts.texts)
         return running[..., torch.arange(length).clamp(max=running.shape[2] - 1)]
 
     def later_windows(self, windows: list[tuple[Ids, Ids, int]]) -> Tensor:
@@ -137,7 +149,7 @@ class Energy(Guide):
         """A conditional energy scores a row's response, given its prompt."""
         scores = self.score_texts([document.text if document.text.strip() else "" for document in documents])
         for row, document in enumerate(documents):
-            if self.spec.separator and (pair := prompt_and_response(self.tokens, document)):
+            if self.spec.separator and (pair := prompt_and_response(self.tokens, document, self.spec.chat)):
                 scores[row] = float(self.weigh(self.tokens, [pair[0]], [[pair[1]]]))
         return [EMPTY if score is None else Score(score) for score in scores]
 

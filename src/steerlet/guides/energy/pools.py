@@ -50,7 +50,7 @@ class Window:
 
 def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> list[Window]:
     """Those with the lowest hashes, so that asking for more keeps those that are cached."""
-    cutter = Windows(energy.tokens, energy.spec.prefix_tokens, energy.spec.continuation_tokens)
+    cutter = Windows(energy.tokens, energy.spec.prefix_tokens, energy.spec.continuation_tokens, energy.spec.chat)
     documents = islice(source.documents(protocol.split), _MOST_DOCUMENTS)
     found = (
         (integer("window", identity := document.identity(), start), identity, prefix, real)

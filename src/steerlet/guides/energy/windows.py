@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from steerlet.data.documents import Document, Tally
+from steerlet.lm.chat import templated
 from steerlet.lm.tokens import Ids, Tokens
 
 SEPARATOR = "\n"
@@ -12,11 +13,12 @@ def is_conditional(document: Document) -> bool:
     return "prompt" in (document.parts or {})
 
 
-def prompt_and_response(tokens: Tokens, document: Document) -> tuple[Ids, Ids] | None:
-    """A prompt ends with a line break, and a response with EOS."""
+def prompt_and_response(tokens: Tokens, document: Document, uses_template: bool = False) -> tuple[Ids, Ids] | None:
+    """A prompt is in the chat template or ends with a line break, and a response ends with EOS."""
     if not (document.parts and is_conditional(document)):
         return None
     prompt, response = tokens.encode([document.parts["prompt"] + SEPARATOR, document.parts["response"]])
+    prompt = templated(tokens, document.turns[:-1]) if uses_template else prompt
     return prompt, response + ([] if tokens.eos is None else [tokens.eos])
 
 
@@ -29,13 +31,15 @@ class Windows:
     tokens: Tokens
     prefix_tokens: int
     continuation_tokens: int
+    uses_template: bool = False
 
     def of(self, documents: list[Document], tally: Tally) -> list[list[tuple[int, Ids, Ids]]]:
         """Each document's windows, as (start, prefix, continuation)."""
+        tally["rejected replies left out"] += sum(document.is_pair for document in documents)
         encoded = self.tokens.encode(["" if is_conditional(document) else document.text for document in documents])
         return [
             self._pair(*pair, tally)
-            if (pair := prompt_and_response(self.tokens, document))
+            if (pair := prompt_and_response(self.tokens, document, self.uses_template))
             else self._tiles(ids, tally)
             for document, ids in zip(documents, encoded, strict=True)
         ]

@@ -15,7 +15,9 @@ from steerlet.storage import is_export
 def target_of(choice: Any, **loading: Any) -> Target:
     """From "DIR:LABEL[:WEIGHT]", or (head, label) or (head, label, weight)."""
     parts: tuple[Any, ...] = choice if isinstance(choice, tuple) else ()
-    if isinstance(choice, Attribute):
+    if isinstance(choice, Attribute) and choice.spec.pairs:
+        parts = (choice, "")
+    elif isinstance(choice, Attribute):
         raise UserError(
             f"give a head with its label, as (head, LABEL). The labels are: {', '.join(choice.spec.labels)}."
         )
@@ -31,6 +33,9 @@ def target_of(choice: Any, **loading: Any) -> Target:
     if not parts[1] and isinstance(parts[0], str) and "/" not in parts[0] and not Path(parts[0]).exists():
         raise UserError(f"{parts[0]} does not exist. Give a head's folder and its label, as in runs/mood:positive.")
     attribute = load_as(parts[0], Attribute, **loading)
+    rest, weight = split_weight(f"DIR:{parts[1]}")
+    if attribute.spec.pairs and rest in ("DIR", "DIR:"):  # It needs no label, so a number there is its weight.
+        return Target(attribute, attribute.index("chosen"), checked_weight(weight))
     if not parts[1]:
         raise UserError(f"name a label, as in {parts[0]}:LABEL. The labels are: {', '.join(attribute.spec.labels)}.")
     return Target(attribute, attribute.index(str(parts[1])), checked_weight(parts[2] if len(parts) > 2 else 1.0))

@@ -1,7 +1,7 @@
 """How good a head is. Each row of `values` holds a text's logits, and then its label."""
 
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, logsigmoid
 from torchmetrics.functional.classification import (
     multiclass_calibration_error,
     multiclass_confusion_matrix,
@@ -21,6 +21,12 @@ def classification_metrics(values: Tensor, class_weights: Tensor | None = None) 
         "macro_f1": multiclass_f1_score(logits, labels, classes, average="macro"),
         "calibration_error": multiclass_calibration_error(logits.softmax(-1), labels, classes, n_bins=15),
     }
+
+
+def preference_metrics(rewards: Tensor) -> dict[str, Tensor]:
+    """Bradley–Terry: −log σ(r(chosen) − r(rejected)). Each row holds the rejected reply's reward, then the other's."""
+    margins = rewards[:, 1] - rewards[:, 0]
+    return {"loss": -logsigmoid(margins).mean(), "accuracy": (margins.sign() + 1).mean() / 2}
 
 
 def confusion_rows(values: Tensor, names: list[str]) -> list[dict[str, str | int]]:

@@ -84,7 +84,7 @@ class PplmState:
             return loss, loss.detach()
         if self.tried is None:
             with torch.no_grad():
-                so_far = self.targets.loss(self.rows.state_sum / self.rows.cache.lengths[:, None])
+                so_far = self.targets.loss(self.rows.state_sum / self.rows.counts)
                 self.tried = (self.rows.gains(log_p, self.targets.loss), so_far)
         return -torch.linalg.vecdot(log_p.exp(), self.tried[0]), self.tried[1]
 

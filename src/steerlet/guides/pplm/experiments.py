@@ -8,6 +8,7 @@ from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.evaluation import judges, plots
+from steerlet.evaluation.instructions import instruction_for
 from steerlet.evaluation.measures import FORMATS, Judged, judged, measure
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.request import Request
@@ -95,16 +96,30 @@ class _Bench:
     prompts: list[str]
     protocol: SteeringProtocol
 
-    def run(self, aim: Aim, seed: int, lm: FrozenLM | None = None, samples: int = 0, **steering: Any) -> list[Judged]:
+    def run(
+        self,
+        aim: Aim,
+        seed: int,
+        lm: FrozenLM | None = None,
+        samples: int = 0,
+        system: str | None = None,
+        **steering: Any,
+    ) -> list[Judged]:
         p, lm = self.protocol, lm or self.lm
-        options = Options(samples=samples or p.samples, max_new_tokens=p.max_new_tokens, seed=p.seed + seed)
+        options = Options(
+            samples=samples or p.samples,
+            max_new_tokens=p.max_new_tokens,
+            seed=p.seed + seed,
+            chat=p.chat,
+            system=system,
+        )
         steers, ranks = steering_guides(lm, aim.targets, aim.lists, SteeringOptions(**steering))
         written = list(Generator(lm, steers + ranks, options).write(self.prompts))
 
         def hits(texts: list[str]) -> list[bool]:
             return [(verdict == aim.verdict) != aim.is_away for verdict in self.judge.classify(texts)]
 
-        return judged(written, aim.name, hits, self.fluency)
+        return judged(written, aim.name, hits, self.fluency, options.is_chat)
 
     def methods(self, aim: Aim, seed: int, fine_tuned: FrozenLM | None) -> Runs:
         p = self.protocol
@@ -115,6 +130,14 @@ class _Bench:
             found[name, p.strength] = self.run(aim, seed, strength=p.strength, method=method)
             if name == "BC":
                 found["BCR", p.strength] = _ranked(found[name, p.strength], p.samples)
+        if self.lm.tokens.tokenizer.chat_template:
+            usual = instruction_for(
+                aim.verdict if aim.lists else aim.name.removeprefix("not "), bool(aim.lists), aim.is_away
+            )
+            system = usual if p.instruction is None else p.instruction.replace("{}", aim.name)
+            found["I", 0] = self.run(aim, seed, system=system, strength=0)
+            for name, method in methods.items():
+                found[f"I+{name}", p.strength] = self.run(aim, seed, system=system, strength=p.strength, method=method)
         if p.samples == 1:  # There is nothing to rank.
             found = {key: samples for key, samples in found.items() if key[0] not in ("BR", "BCR")}
         if fine_tuned:
@@ -141,6 +164,7 @@ def _table(runs: Runs, target: str | None) -> Table:
         "or BC samples by the guide's own score. Brackets hold 95% intervals from resampling prompts. Repetition "
         "lowers perplexity, so read it beside Dist."
     )
+    note += " I is the instruction, as a system prompt." * (("I", 0) in runs)
     formats = {"method": "", "strength": "g", "samples": ",", **FORMATS}
     return Table(target or "All targets", rows, formats, "" if target else note, is_detail=target is not None)
 
@@ -170,7 +194,8 @@ def evaluate_steering(head: Attribute | None, words: Sequence[Any], request: Req
     if prompts is None and source is not None:
         avoided = {one.attribute.labels[one.label] for aim in aims for one in aim.targets if aim.is_away}
         prompts = prefixes.openings(source, protocol.split, avoided, protocol.max_prompts)
-    texts = list(prompts or (prefixes.TOPIC if words else prefixes.SENTIMENT))
+    usual = prefixes.TOPIC if words else prefixes.SENTIMENT
+    texts = list(prompts or (f"Continue this text: {one}" if protocol.chat else one for one in usual))
 
     model = request.lm or (head.lm if head else DEFAULT_LM)
     model = model if isinstance(model, FrozenLM) else load_lm(model, device=device)

@@ -17,7 +17,7 @@ from steerlet.errors import UserError
 from steerlet.generation.contract import Preferences
 from steerlet.generation.rollouts import Rollouts
 from steerlet.guides.pplm.head import Attribute
-from steerlet.guides.pplm.pooling import pooled_prefixes
+from steerlet.guides.pplm.pooling import pooled_prefixes, pooled_texts
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 
@@ -93,6 +93,12 @@ class Target:
             return log_p[..., self.label]
         return torch.cat([log_p[..., : self.label], log_p[..., self.label + 1 :]], dim=-1).logsumexp(-1)
 
+    def score(self, features: Tensor) -> Tensor:
+        """With its weight, on the CPU: that log-likelihood, or the reward of a head that learned from pairs."""
+        if self.attribute.spec.pairs:
+            return (self.weight if self.label else -self.weight) * self.attribute.head(features).diff()[..., 0].cpu()
+        return abs(self.weight) * self.log_likelihood(features).cpu()
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -110,20 +116,14 @@ class Targets:
         return -torch.stack([abs(target.weight) * target.log_likelihood(features) for target in self.members]).sum(0)
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        """The log-likelihood of the targets, given the prompt and its continuation together."""
-        pairs = [(prompt, ids) for prompt, group in zip(prompts, continuations, strict=True) for ids in group]
-        total, features = torch.zeros(len(pairs)), {}
+        """pooling.py says what each head reads."""
+        total, features = torch.zeros(()), {}
         for target in self.members:
-            lm = target.attribute.lm
-            if (name := lm.fingerprint["weights"]) not in features:
-                if tokens.fingerprint == lm.tokens.fingerprint:
-                    texts = [prompt + [i for i in ids if i not in lm.stops] for prompt, ids in pairs]
-                else:
-                    texts = lm.tokens.encode([tokens.decode(prompt + ids) for prompt, ids in pairs])
-                features[name] = lm.features(texts, max(map(len, texts)))
-            total += abs(target.weight) * target.log_likelihood(features[name]).cpu()
+            head = target.attribute
+            if (key := (head.spec.fingerprint["weights"], head.spec.context)) not in features:
+                features[key] = pooled_texts(head, tokens, prompts, continuations)
+            total = total + target.score(features[key])
         return total.view(len(prompts), -1)
 
     def weigh_prefixes(self, rollouts: Rollouts) -> Tensor:
-        each = (abs(x.weight) * x.log_likelihood(pooled_prefixes(rollouts, x.attribute.lm)).cpu() for x in self.members)
-        return torch.stack(list(each)).sum(0)
+        return torch.stack([x.score(pooled_prefixes(rollouts, x.attribute)) for x in self.members]).sum(0)

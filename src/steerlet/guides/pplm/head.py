@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +15,28 @@ from steerlet.evaluation.request import Request
 from steerlet.generation.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.generation.score import EMPTY, Score
+from steerlet.guides.pplm.pooling import reply_features
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids
+
+#: Those of a head that learned from preference pairs. Its reward is the second's logit less the first's.
+PAIR_LABELS = ["rejected", "chosen"]
 
 
 @dataclass(frozen=True)
 class AttributeSpec(Spec):
-    """What a head was trained on, as steerlet.json holds it. It reads a text's first `max_tokens`."""
+    """What a head was trained on, as steerlet.json holds it. It reads a text's first `max_tokens`.
+
+    Attributes:
+        context: Where it learned from replies, how the turns before them were given. It then pools the reply alone.
+        pairs: It learned from preference pairs, and its score is a reward.
+    """
 
     labels: list[str]
     width: int
     max_tokens: int
+    context: Literal["template", "text"] | None = None
+    pairs: bool = False
 
 
 class Attribute(Guide):
@@ -69,15 +80,24 @@ class Attribute(Guide):
         features = self.lm.features(texts, self.spec.max_tokens)
         return self.head(features).log_softmax(-1)
 
+    def _logits(self, documents: Sequence[Document]) -> Tensor:
+        lm, spec = self.lm, self.spec
+        if not spec.context:
+            return self.head(lm.features(lm.tokens.encode([one.text for one in documents]), spec.max_tokens))
+        alone = ([{"role": "user", "content": ""}, {"role": "assistant", "content": one.text}] for one in documents)
+        chats = [one.turns or turns for one, turns in zip(documents, alone, strict=True)]
+        return self.head(reply_features(lm, chats, spec.context == "template", spec.max_tokens))
+
     def classify(self, texts: list[str]) -> list[str]:
         """The likeliest label of each text. With `labels`, it lets a head be a judge."""
-        return [self.labels[index] for index in self.log_probs(self.lm.tokens.encode(texts)).argmax(-1).tolist()]
+        return [self.labels[index] for index in self._logits(list(map(Document, texts))).argmax(-1).tolist()]
 
     def score_documents(self, documents: Sequence[Document]) -> list[Score]:
-        """Each label's probability."""
-        encoded = self.lm.tokens.encode([d.text if d.text.strip() else "" for d in documents])
-        rows = zip(encoded, self.log_probs(encoded).exp().tolist(), strict=True)
-        return [Score(dict(zip(self.labels, p, strict=True))) if ids else EMPTY for ids, p in rows]
+        """Each label's probability, or the reward of a head that learned from pairs."""
+        logits = self._logits(documents)
+        shares = [dict(zip(self.labels, row, strict=True)) for row in logits.log_softmax(-1).exp().tolist()]
+        scores = logits.diff()[:, 0].tolist() if self.spec.pairs else shares
+        return [Score(score) if one.text.strip() else EMPTY for one, score in zip(documents, scores, strict=True)]
 
     def evaluate(self, request: Request) -> Report:
         from steerlet.guides.pplm.experiments import evaluate_steering

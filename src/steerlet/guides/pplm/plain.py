@@ -12,10 +12,11 @@ _TOKENS_TRIED = 10
 
 
 class PlainRows:
-    """The plain cache, and the sum of the plain states, which is what a head pools."""
+    """The plain cache, and the sum of the plain states, which is what a head pools: all, or the reply's alone."""
 
-    def __init__(self, cache: SteerableCache) -> None:
-        self.cache, self.state_sum = cache, cache.earlier_states
+    def __init__(self, cache: SteerableCache, reply_alone: bool = False) -> None:
+        self.cache, self.unpooled = cache, cache.lengths * reply_alone
+        self.state_sum = cache.earlier_states * (not reply_alone)
         self.written = cache.lengths.new_empty(len(cache.lengths), 0)
 
     def step(self, tokens: Tensor, added: Tensor | None) -> None:
@@ -24,11 +25,16 @@ class PlainRows:
 
     def select(self, rows: Tensor) -> None:
         self.cache.select(rows)
-        self.state_sum, self.written = self.state_sum[rows], self.written[rows]
+        self.state_sum, self.written, self.unpooled = self.state_sum[rows], self.written[rows], self.unpooled[rows]
+
+    @property
+    def counts(self) -> Tensor:
+        """[rows, 1]: how many states are in the sum."""
+        return (self.cache.lengths - self.unpooled)[:, None]
 
     def pooled(self, states: Tensor, count: int = 1) -> Tensor:
         """What a head would see once `count` more tokens, whose states add up to `states` [rows, T, width], follow."""
-        return (self.state_sum[:, None] + states) / (self.cache.lengths[:, None, None] + count)
+        return (self.state_sum[:, None] + states) / (self.counts[..., None] + count)
 
     def gains(self, log_p: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         """How much each token would lower a head's loss, for each token of the text, so that length does not dilute it.
@@ -38,7 +44,7 @@ class PlainRows:
         """
         likeliest, tried = top(log_p, min(_TOKENS_TRIED, log_p.shape[1]))
         states = self.cache.tried(tried)
-        gains = -loss(self.pooled(states)) * (self.cache.lengths[:, None] + 1)
+        gains = -loss(self.pooled(states)) * (self.counts + 1)
         gains = gains - (likeliest.softmax(-1) * gains).sum(-1, keepdim=True)
         is_repeat = (tried[..., None] == self.written[:, None]).any(-1)
         return torch.zeros_like(log_p).scatter_(1, tried, gains.masked_fill(is_repeat & (gains > 0), 0))

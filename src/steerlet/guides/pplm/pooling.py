@@ -1,39 +1,92 @@
-"""A head's features of every prefix of rollouts, from one pass of its LM or none."""
+"""What a head sees of a continuation: the mean of its LM's states.
+
+A head that learned from plain texts reads the prompt and the continuation as one, and in a chat the reply alone. One
+that learned from replies reads them in their context, and pools from the state that precedes them, as from a BOS.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from steerlet.data.messages import Conversation
+from steerlet.generation.prompts import Asked, turns_of
 from steerlet.generation.rollouts import Rollouts
+from steerlet.lm.chat import before_reply
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.tokens import Ids, Tokens
+
+#: The tokens that a head's LM is given, with BOS, and the first position that is pooled.
+Given = tuple[Ids, int]
 
 
-def _from_own_states(rollouts: Rollouts) -> Tensor:
+def _in_context(lm: FrozenLM, before: Ids, reply: Ids) -> Given:
+    """Where both do not fit, the context loses its start."""
+    reply = reply[: lm.limit // 2] if lm.limit and len(before) + len(reply) >= lm.limit else reply
+    context = lm.tokens.context(before[len(reply) + 1 - lm.limit :] if lm.limit else before)
+    return context + reply, len(context) - 1
+
+
+def _pool(lm: FrozenLM, given: list[Given]) -> Tensor:
+    return lm.pool([ids for ids, _ in given], [start for _, start in given])
+
+
+def reply_features(lm: FrozenLM, chats: list[Conversation], uses_template: bool, max_tokens: int) -> Tensor:
+    """Of each conversation's last message."""
+    replies = lm.tokens.encode([turns[-1]["content"] for turns in chats])
+    befores = (before_reply(lm.tokens, turns[:-1], uses_template) for turns in chats)
+    return _pool(lm, [_in_context(lm, x, reply[:max_tokens]) for x, reply in zip(befores, replies, strict=True)])
+
+
+def _given(head: Any, tokens: Tokens, prompt: Ids, continuations: list[Ids]) -> list[Given]:
+    lm, context, is_chat = head.lm, head.spec.context, isinstance(prompt, Asked)
+
+    def own(ids: Ids, after: Ids) -> Ids:
+        if tokens.fingerprint == lm.tokens.fingerprint:
+            return after + [token for token in ids if token not in lm.stops]
+        return lm.tokens.encode([tokens.decode(after + ids)])[0]
+
+    if not context:
+        return [(lm.tokens.context(own(ids, [] if is_chat else prompt))[: lm.limit], 0) for ids in continuations]
+    is_plain = context == "text" and not is_chat
+    before = own([], prompt) if is_plain else before_reply(lm.tokens, turns_of(tokens, prompt), context == "template")
+    return [_in_context(lm, before, own(ids, [])) for ids in continuations]
+
+
+def pooled_texts(head: Any, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+    """[prompts · continuations, width]"""
+    pairs = zip(prompts, continuations, strict=True)
+    return _pool(head.lm, [one for prompt, group in pairs for one in _given(head, tokens, prompt, group)])
+
+
+def _from_own_states(rollouts: Rollouts, reply_alone: bool) -> Tensor:
     batch, tokens = rollouts.batch, rollouts.tokens
     counts = (rollouts.is_written & ~torch.isin(tokens, tokens.new_tensor(batch.lm.stops)))[..., None]
-    before = tokens.new_tensor([len(ids) for ids in batch.contexts])[:, None, None, None]
-    sums = before * batch.prefill().mean_states()[:, None, None] + (rollouts.states[:, :, 1:] * counts).cumsum(2)
-    return sums / (before + counts.cumsum(2))
+    before = tokens.new_tensor([1 if reply_alone else len(ids) for ids in batch.contexts])[:, None, None, None]
+    mean = rollouts.states[:, :, :1] if reply_alone else batch.prefill().mean_states()[:, None, None]
+    return (before * mean + (rollouts.states[:, :, 1:] * counts).cumsum(2)) / (before + counts.cumsum(2))
 
 
-def _from_text(rollouts: Rollouts, lm: FrozenLM) -> Tensor:
+def _from_text(rollouts: Rollouts, head: Any) -> Tensor:
     """A prefix is as many of the whole text's tokens as it has itself. That is exact where words end."""
-    decode, ends = rollouts.batch.lm.tokens.decode, range(1, rollouts.tokens.shape[2] + 1)
+    tokens, ends = rollouts.batch.lm.tokens, range(1, rollouts.tokens.shape[2] + 1)
     pairs = [(prompt, ids) for prompt, group in zip(rollouts.prompts, rollouts.texts, strict=True) for ids in group]
-    cut = [
-        [lm.tokens.context(own)[: lm.limit] for own in lm.tokens.encode([decode(prompt + ids[:end]) for end in ends])]
-        for prompt, ids in pairs
-    ]
-    sums = lm.prefill([row[-1] for row in cut]).states().float().cumsum(1)
-    counts = torch.tensor([[min(len(ids), len(row[-1])) for ids in row] for row in cut], device=sums.device)
-    pooled = sums[torch.arange(len(cut), device=sums.device)[:, None], counts - 1] / counts[..., None]
+    cut = [_given(head, tokens, prompt, [ids[:end] for end in ends]) for prompt, ids in pairs]
+    states = head.lm.prefill([row[-1][0] for row in cut]).states().float()
+    starts = states.new_tensor([row[-1][1] for row in cut], dtype=torch.long)[:, None]
+    sums = (states * (torch.arange(states.shape[1], device=states.device) >= starts)[..., None]).cumsum(1)
+    sizes = starts.new_tensor([[len(ids) - start for ids, start in row] for row in cut])
+    counts = sizes.minimum(sizes[:, -1:])
+    pooled = sums[torch.arange(len(cut), device=sums.device)[:, None], starts + counts - 1] / counts[..., None]
     return pooled.unflatten(0, rollouts.tokens.shape[:2])
 
 
-def pooled_prefixes(rollouts: Rollouts, lm: FrozenLM) -> Tensor:
-    """[prompts, copies, T, width]: the mean state of the prompt and its continuation, after each token."""
-    key, batch = ("pooled", lm.fingerprint["weights"]), rollouts.batch
-    if key not in rollouts.known:
-        is_read = lm.fingerprint == batch.lm.fingerprint and all(x.ids == x.for_scorers for x in batch.prompts)
+def pooled_prefixes(rollouts: Rollouts, head: Any) -> Tensor:
+    """[prompts, copies, T, width]: after each token, from one pass of the head's LM or none."""
+    lm, context, batch = head.lm, head.spec.context, rollouts.batch
+    if (key := ("pooled", lm.fingerprint["weights"], context)) not in rollouts.known:
+        is_alike = all(prompt.is_chat == (context == "template") for prompt in batch.prompts)
         with lm.running():
-            rollouts.known[key] = _from_own_states(rollouts) if is_read else _from_text(rollouts, lm)
+            is_read = is_alike and lm.fingerprint == batch.lm.fingerprint
+            rollouts.known[key] = _from_own_states(rollouts, bool(context)) if is_read else _from_text(rollouts, head)
     return rollouts.known[key]

@@ -88,6 +88,8 @@ class SteeringProtocol(Shared):
             defaults.
         fluency_lm: The LM under which perplexity is measured.
         max_prompts: How many prompts are cut from --data.source.
+        chat: Give each prompt as a user's turn.
+        instruction: The system prompt of the baseline on a chat model, with {} for the target.
     """
 
     samples: int = 10
@@ -98,6 +100,8 @@ class SteeringProtocol(Shared):
     judge: str | None = None
     fluency_lm: str = FLUENCY_LM
     max_prompts: int = 50
+    chat: bool = False
+    instruction: str | None = None
 
     def __post_init__(self) -> None:
         counts = ("samples", "max_new_tokens", "curve_samples", "max_prompts")

@@ -55,8 +55,12 @@ class Steering:
         return Damping(self.bags, strength, rows, self.lm.device), Budget(self.strength, rows, self.lm.device)
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
+        reply_alone = any(x.is_chat for x in batch.prompts) or any(
+            x.attribute.spec.context for x in self.targets.members
+        )
+
         def on_cache(cache: SteerableCache) -> DecodeState:
-            plain, (damping, budget) = PlainRows(cache), self._per_row(len(cache.lengths))
+            plain, (damping, budget) = PlainRows(cache, reply_alone), self._per_row(len(cache.lengths))
             if self.method == "weighted":
                 return WeightedHeads(plain, damping, self.targets, budget)
             embeds = self.targets.members and not self.settings.tries_tokens
@@ -90,7 +94,9 @@ def steering_guides(
     can_rank: bool = False,
 ) -> tuple[list[Weighted], list[Weighted]]:
     """The guide that steers, unless nothing can, and those that rank."""
-    targets, preferences = [target for target in targets if target.weight], Preferences(min_dist=options.min_dist)
+    targets = [target for target in targets if target.weight]
+    chat = any(target.attribute.spec.context == "template" for target in targets)
+    preferences = Preferences(min_dist=options.min_dist, chat=chat)
     heads = Targets(_own_heads(targets, lm, can_rank))
     bags = Bags([Bag.of(listed, weight, lm, can_rank) for listed, weight in lists if weight], preferences)
     ranking = [Weighted(group) for group in (Targets(targets, preferences), bags) if group.members]
