@@ -151,8 +151,9 @@ class Checkpoints(Callback):
         self._stop_on(trainer, *self._pooled(trainer, self.signum))
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        """All ranks meet a broken row in the same batch, before it is used. A failing network may hit just one."""
-        is_everywhere = trainer.world_size == 1 or not trainer.datamodule.is_remote  # type: ignore[attr-defined]
+        """All ranks meet a broken row in one batch, before it is used. In version 1, a failing network may hit one."""
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        is_everywhere = trainer.world_size == 1 or data.has_shares or not data.is_remote
         if isinstance(exception, DataError) and is_everywhere and trainer.global_step != self.saved_step:
             self._save(trainer)
             notice(f"Step {trainer.global_step} is saved.")

@@ -17,6 +17,8 @@ from steerlet.keys import integer
 
 #: Trainer arguments that leave timing to the clock.
 ENDLESS = {"max_steps": -1, "max_epochs": -1, "val_check_interval": sys.maxsize, "check_val_every_n_epoch": None}
+# A stream may be longer than it was estimated to be, and its last steps must not have a rate of 0.
+_LONGER_THAN_EXPECTED = 1.15
 
 
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:
@@ -73,12 +75,15 @@ class Clock(Callback):
         if self.max_epochs and self.epoch_batches:
             steps = math.ceil(self.max_epochs * self.epoch_batches / trainer.accumulate_grad_batches - 1e-9)
             self.total_steps = min(steps, self.max_steps or steps)
-        if self.total_steps is None and module.schedule != "constant":
-            raise UserError(
-                f"the {module.schedule} schedule needs the run's length, which is not known for a stream or with no "
-                "limit. Give --trainer.max_steps, or add --model.schedule constant."
-            )
         module.total_steps = self.total_steps
+        if self.total_steps is None and self.max_epochs and data.expected_examples:
+            batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
+            module.total_steps = math.ceil(_LONGER_THAN_EXPECTED * self.max_epochs * data.expected_examples / batch)
+        if module.total_steps is None and module.schedule != "constant":
+            raise UserError(
+                f"the {module.schedule} schedule needs the run's length, which is not known with no limit, or for a "
+                "stream of unknown size. Give --trainer.max_steps, or add --model.schedule constant."
+            )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

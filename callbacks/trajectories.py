@@ -3,13 +3,16 @@
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 
 from steerlet.callbacks.media import log_figure, media_loggers
 from steerlet.errors import require_at_least
 from steerlet.evaluation.plots import trajectories
-from steerlet.guides.time_control.sentence_features import stored
+
+# Of a document whose features would be computed for the plot alone
+_FEW_SENTENCES = 8
 
 
 class Trajectories(Callback):
@@ -25,9 +28,13 @@ class Trajectories(Callback):
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self.documents and (loggers := media_loggers(trainer)):
-            held_out = trainer.datamodule.held_out["validation"]
-            spans = islice(dict.fromkeys((e["file"], e["start"], e["count"]) for e in held_out), self.documents)
-            features = [torch.tensor(stored(file, slice(start, start + count))) for file, start, count in spans]
+            held_out, store = trainer.datamodule.held_out["validation"], trainer.datamodule.store
+            spans = islice(dict.fromkeys((e["piece"], e["start"], e["count"]) for e in held_out), self.documents)
+            wanted = (
+                (x, start + np.arange(count)[: None if store.is_whole(x) else _FEW_SENTENCES])
+                for x, start, count in spans
+            )
+            features = map(torch.from_numpy, store.gather(wanted))
             figure = trajectories([pl_module.network(rows.to(pl_module.device)).float().cpu() for rows in features])
             for logger in loggers:
                 log_figure(logger, "trajectories", figure, trainer.global_step)

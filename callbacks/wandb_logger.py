@@ -138,6 +138,9 @@ class Wandb(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._try(lambda run: run.log({**metrics, _STEP: step}))
 
+    def summarise(self, name: str, values: dict[str, Any] | None) -> None:
+        self._try(lambda run: run.summary.update({f"{name}/{key}": value for key, value in (values or {}).items()}))
+
     def log_table(self, key: str, rows: list[dict[str, Any]], step: int) -> None:
         cells = [list(row.values()) for row in rows]
         self._try(lambda run: run.log({key: wandb.Table(columns=list(rows[0]), data=cells), _STEP: step}))

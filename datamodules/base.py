@@ -1,9 +1,10 @@
 """The DataModule of a corpus. A subclass only says how documents become examples, and examples a batch."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -11,22 +12,19 @@ from steerlet.console import notice, progress
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.default import LanguageReference
 from steerlet.data.documents import Document, Tally
-from steerlet.data.settings import SPLITS, PromptSettings, ReadSettings, Split
+from steerlet.data.settings import DATA_VERSION, SPLITS, PromptSettings, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.data.splits import HashSplit
-from steerlet.datamodules.index import Indexed, Table, cached_table
+from steerlet.datamodules.index import DOCUMENTS_READ, Indexed, Table, cached_table
 from steerlet.datamodules.order import Blocks, Example
 from steerlet.datamodules.ordered import OrderedDataModule
+from steerlet.datamodules.selection import Selection
+from steerlet.datamodules.shares import Shared
 from steerlet.datamodules.streaming import Streamed
-from steerlet.errors import DataError, require_at_least
+from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.imports import source_of
 from steerlet.keys import digest, permutation
 from steerlet.lm.tokens import Tokens
-
-_MOST_INDEXED_BYTES = 2**27
-# A streamed held-out split is read until it has this many examples for each that is wanted, to span more documents.
-_HELD_OUT_SURPLUS = 2
-
 
 if TYPE_CHECKING:
     Source = Any
@@ -48,6 +46,8 @@ class CorpusDataModule(OrderedDataModule):
     default: Shard = LanguageReference()
     #: Whether rows are prompts, and so need no response.
     reads_prompts = False
+    #: A streamed held-out split reads this many examples for each that is wanted, to span more documents.
+    held_out_surplus = 2
 
     def __init__(
         self,
@@ -64,6 +64,7 @@ class CorpusDataModule(OrderedDataModule):
         max_documents: int | None = None,
         num_workers: int = 0,
         *,
+        version: Literal[1, 2] | None = None,
         seed: int = 0,
         **reading: Any,
     ) -> None:
@@ -82,8 +83,9 @@ class CorpusDataModule(OrderedDataModule):
             test_share: The same for the test split.
             validation_examples: The most examples that validation uses.
             test_examples: The most examples that the final test uses.
-            max_documents: Read only the first so many documents of each split that the source gives.
+            max_documents: Use a sample of so many documents from each split that the source gives.
             num_workers: Processes that prepare batches, for each rank. A stream uses at most one.
+            version: Of the order, the samples and the labels. By default 2, but a stored run keeps its own.
             seed: Keys the order of examples.
         """
         super().__init__(batch_size, num_workers, seed)
@@ -101,14 +103,26 @@ class CorpusDataModule(OrderedDataModule):
         self.is_remote = self.corpus.is_on_hub
         self.split = self.used_split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
-        is_large = sum(shard.size for shards in self.corpus.splits.values() for shard in shards) > _MOST_INDEXED_BYTES
-        self.streaming = max_documents is None and (is_large if streaming is None else streaming)
-        self.shard_fingerprints = {
-            split: [shard.fingerprint(thorough=not is_large) for shard in shards]
-            for split, shards in self.corpus.splits.items()
-        }
+        self.asks_to_stream, self._asked_version = streaming, version
+        self.use_version(version or DATA_VERSION)
 
-        self._indexed_tally = Tally()
+    def use_version(self, version: int) -> None:
+        """It forgets what was prepared."""
+        if version != (self._asked_version or version):
+            raise UserError(f"this run began with data.version {version}, and cannot go on with another. Leave it out.")
+        self.version = self.corpus.version = version
+        is_capped, asked = self.max_documents is not None, self.asks_to_stream
+        self.streaming = self.corpus.is_large and not is_capped if asked is None else asked
+        self.streaming &= version > 1 or not is_capped
+        self.selection = Selection(self.corpus, self.max_documents, self.has_shares)
+        self.held_out, self.tables, self._indexed_tally = {}, list[Table](), Tally()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A plain Trainer prepares the data before it reads the checkpoint."""
+        if (version := state_dict.get("version", 1)) != self.version:
+            self.use_version(version)
+            self.setup("fit") if self.trainer else self.prepare(self.tokens)
+        super().load_state_dict(state_dict)
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         """Examples, each with its document's identity and an `id` of its own. What is left out goes in the tally."""
@@ -124,7 +138,7 @@ class CorpusDataModule(OrderedDataModule):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.shard_fingerprints)
+        return digest(self.corpus.fingerprints)
 
     @property
     def tally(self) -> Tally:
@@ -133,7 +147,11 @@ class CorpusDataModule(OrderedDataModule):
     @property
     def provenance(self) -> dict[str, Any]:
         """What an evaluation needs in order to find the same documents on the same sides of the splits."""
-        reading = {"settings": asdict(self.corpus.settings), "max_documents": self.max_documents}
+        reading = {
+            "settings": asdict(self.corpus.settings),
+            "max_documents": self.max_documents,
+            "version": self.version,
+        }
         return {"data": self.corpus.name, "reading": {**reading, "split": asdict(self.used_split)}}
 
     def prepare(self, tokens: Tokens) -> None:
@@ -167,21 +185,30 @@ class CorpusDataModule(OrderedDataModule):
     def _table(self, given: Split, only: Split | None = None, most: int | None = None) -> Table:
         """The examples of a split that the source gives: the first `most` of those that hash into `only`."""
 
-        def documents(tally: Tally) -> Iterator[Document]:
+        def documents(tally: Tally, counts: Tally) -> Iterator[Document]:
             with progress(f"Reading {only or given} documents") as advance:
-                for document in islice(self.corpus.documents(self.corpus.splits[given], tally), self.max_documents):
+                for document in self.selection.documents(given, tally):
                     advance(1)
+                    counts[DOCUMENTS_READ] += 1
                     if only is None or self.split(document.identity()) == only:
                         yield document
 
         def examples(tally: Tally) -> Iterator[Example]:
             # The training stream counts the bad rows of its own files.
-            return islice(self.cut(documents(Tally() if only else tally), tally), most)
+            return islice(self.cut(documents(Tally() if only else tally, tally), tally), most)
 
         reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
-        key = [self.shard_fingerprints[given], reading, self.noun, self.cut_settings(), self.tokens.fingerprint]
+        key = [
+            self.corpus.fingerprints[given],
+            self.version,
+            reading,
+            self.noun,
+            self.cut_settings(),
+            self.tokens.fingerprint,
+        ]
         table = cached_table([*key, *self._own_cut()], self.features, examples)
         self._indexed_tally += table.tally
+        self.tables.append(table)
         return table
 
     def _hold_out(self, split: Split, table: Table, rows: Any = None) -> None:
@@ -213,7 +240,7 @@ class CorpusDataModule(OrderedDataModule):
 
     def _prepare_streamed(self) -> Blocks:
         for name in SPLITS[1:]:
-            most = self.wanted[name] * _HELD_OUT_SURPLUS
+            most = self.wanted[name] * self.held_out_surplus
             if name in self.corpus.splits:
                 self._hold_out(name, self._table(name, most=most))
             else:
@@ -223,4 +250,39 @@ class CorpusDataModule(OrderedDataModule):
                 f"no document of {self.corpus.name} falls in the validation split. "
                 "Raise --data.validation_share, or add --data.streaming false, which suits a small corpus."
             )
-        return Streamed(self.corpus, self.split, self.cut, self.shuffle_documents, self.seed, self._too_short)
+        given = (self.split, self.cut, self.shuffle_documents, self.seed, self._too_short)
+        if self.version == 1:
+            return Streamed(self.corpus, *given)
+        parts, documents = (
+            self.selection.parts("train"),
+            len(np.unique(np.concatenate([x.documents for x in self.tables]))),
+        )
+        if parts.unseekable:
+            notice(f"Its {len(parts.unseekable):,} large shards cannot seek, so each is read from its start.")
+        if parts.row_count is not None and documents:
+            each = sum(len(table.documents) for table in self.tables) / documents
+            self._trained_rows = parts.row_count * (self.split.high - self.split.low) / 2**63
+            self.expected_examples = math.ceil(self._trained_rows * each) * self.reuse
+        return Shared(self.corpus, parts, *given, self._ranks)
+
+    def coverage(self, visits: float | None = None) -> dict[str, Any] | None:
+        """A stream's documents are those that were read, which is up to a block more than were trained on."""
+        if isinstance(self._blocks, Indexed):
+            order = next(self._blocks(None)).order
+            visits = (self.epoch * len(order) * self.reuse + self.position.offset) if visits is None else visits
+            rows = order[: math.ceil(min(visits / self.reuse, len(order)))]
+            used: int | None = len(np.unique(self.tables[0].documents[rows]))
+            is_whole = len(rows) == len(order)
+        elif visits is None:
+            used = sum(x.place.documents for x in self.positions if x.place) if self.has_shares else None
+            is_whole = self.epoch > 0
+        else:
+            is_whole = visits >= (self.expected_examples or math.inf)
+            used = self.expected_examples and round(self._trained_rows * min(visits / self.expected_examples, 1))
+        total = (
+            self.corpus.parts("train").row_count if self.has_shares else None if self.streaming else self.tables[0].read
+        )
+        drawn, is_cut = self.selection.sample("train"), self.version == 1 and total == self.max_documents is not None
+        total = drawn.notes["documents"] if drawn else None if is_cut else total
+        limits = {"--data.max_documents": drawn or is_cut, "--trainer.max_steps": not is_whole}
+        return {"documents": used, "of": total, "limited_by": [flag for flag, holds in limits.items() if holds]}

@@ -59,13 +59,13 @@ class Feed:
         self,
         visits: Callable[[], Iterator[tuple[list[Visit], Position]]],
         collate: Callable[[list[Example]], Batch],
-        rank: int,
-        ranks: int,
+        share: slice,
+        in_step: Callable[[Iterator[Batch]], Generator[Batch]],
         workers: int,
         looks_ahead: bool = False,
     ) -> None:
-        # Strided shares give a reused example to the same rank each time, whose cache holds its negatives.
-        self.batches = _Batches(visits, collate, slice(rank, None, ranks))
+        """`share` is this rank's visits of a batch. `in_step` is given the batches in the main process."""
+        self.batches, self.in_step = _Batches(visits, collate, share), in_step
         self.workers, self.looks_ahead = workers, looks_ahead
         self.running: list[Generator[Batch]] = []
 
@@ -88,6 +88,7 @@ class Feed:
     def __iter__(self) -> Iterator[Batch]:
         self.close()
         self.running.append(self._run())
+        self.running.append(self.in_step(self.running[-1]))
         return _with_following(self.running[-1]) if self.looks_ahead else self.running[-1]
 
     def close(self) -> None:

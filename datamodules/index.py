@@ -18,15 +18,18 @@ from steerlet.keys import digest, permutation
 from steerlet.storage import build_once
 
 # Raise it when the same settings would give other examples.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+#: The key in the tally of `examples` that becomes `read`.
+DOCUMENTS_READ = "documents read"
 
 
 @dataclass(frozen=True)
 class Table:
-    """`documents` holds the identity of each example's document."""
+    """`documents` holds the identity of each example's document. `read` counts those that gave none too."""
 
     examples: Any
     documents: NDArray[np.int64]
+    read: int
     tally: Tally
 
 
@@ -46,7 +49,7 @@ def cached_table(key: object, features: dict[str, Any], examples: Callable[[Tall
     folder = build_once(f"examples-{digest([_CACHE_VERSION, key])}", build)
     table = datasets.Dataset.from_file(str(folder / "examples.arrow"))
     tally = Tally(json.loads((folder / "tally.json").read_text()))
-    return Table(table, table.data.column("document").to_numpy(), tally)
+    return Table(table, table.data.column("document").to_numpy(), tally.pop(DOCUMENTS_READ, 0), tally)
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,35 @@
-"""Labelled texts or preference pairs, as the frozen LM's pooled features. They are computed once, and cached."""
+"""Labelled texts or preference pairs, as the frozen LM's pooled features."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import cached_property, partial
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
 
-from steerlet.console import notice
-from steerlet.data.corpus import describe
 from steerlet.data.default import Reviews
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, Tally, in_runs
+from steerlet.data.settings import MAX_LABELS
 from steerlet.datamodules.chats import ChatDataModule
+from steerlet.datamodules.featured import FeaturedDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
-from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.errors import DataError, require_at_least
 from steerlet.guides.pplm.head import PAIR_LABELS
-from steerlet.guides.pplm.pooling import reply_features
+from steerlet.guides.pplm.pooling import Given, pooled, replies_given
+from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.frozen import FrozenLM
 
-MAX_LABELS = 1000
-_TEXTS_AT_ONCE = 512
-_TEXTS_FOR_MOMENTS = 4096
+_TEXTS_IN_A_PIECE = {1: 512, 2: 128}  # By the data's version
+_TEXTS_FOR_MOMENTS, _TRIAL_TEXTS = 4096, 32
 
 
-class LabelledDataModule(ChatDataModule):
+class LabelledDataModule(ChatDataModule, FeaturedDataModule):
     noun = "labelled texts"
     default = Reviews()
+    held_out_surplus = 1
     lm: FrozenLM
 
     def __init__(self, max_tokens: int = 128, **kwargs: Any) -> None:
@@ -38,38 +39,35 @@ class LabelledDataModule(ChatDataModule):
             max_tokens: A head reads a text's first so many tokens.
         """
         require_at_least(1, "data", max_tokens=max_tokens)
-        if kwargs.pop("streaming", None):
-            raise UserError("labelled texts are not streamed, as their features are cached. Use --data.max_documents.")
-        super().__init__(streaming=False, **kwargs)
-        self.max_tokens = max_tokens
-        self.features = {"label": datasets.Value("int32"), "features": datasets.List(datasets.Value("float32"))}
-        self.has_pairs = self.corpus.first.is_pair
-        self.label_counts = dict.fromkeys(PAIR_LABELS, 1) if self.has_pairs else self._count_labels()
+        super().__init__(**kwargs)
+        self.max_tokens, self.has_pairs = max_tokens, self.corpus.first.is_pair
+        numbers = dict.fromkeys(("label", "row"), datasets.Value("int32"))
+        self.features = {**numbers, "piece": datasets.Value("string")}
 
-    def _count_labels(self) -> dict[str, int]:
+    def use_version(self, version: int) -> None:
+        super().use_version(version)
+        vars(self).pop("label_counts", None)
+
+    def check(self) -> None:
+        assert self.label_counts
+
+    @cached_property
+    def label_counts(self) -> dict[str, int]:
         """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
+        if self.has_pairs:
+            return dict.fromkeys(PAIR_LABELS, 1)
         found = {}
-        for split, shards in self.corpus.splits.items():
+        for split in self.corpus.splits:
             found[split] = Counter[str]()
-            for document in islice(self.corpus.documents(shards, Tally()), self.max_documents):
+            for document in self.selection.some(split):
                 found[split].update(filter(None, [document.label]))
                 if len(found[split]) > MAX_LABELS:
                     raise DataError(f"{self.corpus.name} has over {MAX_LABELS:,} labels. Check --data.label_column.")
         counts = dict(sorted(found["train"].items()))
         if len(counts) < 2:
-            cut = (
-                " If they are sorted by label, raise --data.max_documents."
-                if found["train"].total() == self.max_documents
-                else ""
-            )
             raise DataError(
                 f"a head needs two labels or more, and the training rows of {self.corpus.name} have "
-                f"{f'only {next(iter(counts))!r}' if counts else 'none'}. Check --data.label_column.{cut}"
-            )
-        if found["train"].total() == self.max_documents:
-            notice(
-                f"Only the first {self.max_documents:,} training rows are read: {describe(counts)}. "
-                "If the rows are sorted by label, shuffle them or raise --data.max_documents."
+                f"{f'only {next(iter(counts))!r}' if counts else 'none'}. Check --data.label_column."
             )
         for split, labels in found.items():
             if unknown := sorted(labels.keys() - counts.keys()):
@@ -80,48 +78,65 @@ class LabelledDataModule(ChatDataModule):
         return counts
 
     def connect(self, module: Any) -> None:
-        self.lm = module.lm
+        if module.lm is not getattr(self, "lm", None):
+            self.lm, self.store = module.lm, FeatureStore([module.lm.key, "pooled"], partial(pooled, module.lm))
 
     def cut_settings(self) -> dict[str, Any]:
-        lm = {"lm": self.lm.key, "dtype": str(self.lm.model.dtype)}
-        return {**lm, "max_tokens": self.max_tokens, "labels": list(self.label_counts), **self.chat_settings()}
+        own = {"limit": self.lm.limit, "max_tokens": self.max_tokens, "labels": list(self.label_counts)}
+        return {**own, **self.chat_settings()}
 
     def fix_too_short(self) -> str:
         return "Give rows that have both a text and a label."
 
-    def _features(self, documents: list[Document], tally: Tally) -> torch.Tensor:
+    def _given(self, documents: list[Document], tally: Tally) -> list[Given]:
         """A pair has the rejected reply's, and then the chosen one's."""
-        chats = [document.turns for document in documents] if self.has_chats else []
+        chats, most = [document.turns for document in documents] if self.has_chats else [], self.max_tokens
         if self.has_pairs:
             replies = ({"role": "assistant", "content": (one.parts or {})["rejected"]} for one in documents)
             chats = [both for x, reply in zip(chats, replies, strict=True) for both in ([*x[:-1], reply], x)]
-        texts = self.tokens.encode([turns[-1]["content"] for turns in chats] or [one.text for one in documents])
-        tally[f"texts cut to their first {self.max_tokens} tokens"] += sum(len(ids) > self.max_tokens for ids in texts)
-        if not chats:
-            return self.lm.features(texts, self.max_tokens)
-        return reply_features(self.lm, chats, self.uses_template(self.tokens), self.max_tokens).view(len(documents), -1)
+        texts = self.tokens.openings([x[-1]["content"] for x in chats] or [one.text for one in documents], most + 1)
+        tally[f"texts cut to their first {most} tokens"] += sum(len(ids) > most for ids in texts)
+        if chats:
+            return replies_given(self.lm, chats, self.uses_template(self.tokens), most)
+        return [(self.tokens.context(ids[:most]), 0) for ids in texts]
+
+    def _index(self, label: str | None) -> int:
+        names = [name.casefold() for name in self.label_counts]
+        if (label or "").casefold() not in names:
+            raise DataError(
+                f"{self.corpus.name} has the label {label!r}, which is too rare to be in the sample that a stream's "
+                "labels are taken from. Fix or remove its rows, or add --data.streaming false."
+            )
+        return names.index((label or "").casefold())
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
-        index = {label: number for number, label in enumerate(self.label_counts)}
-        remaining = iter(documents)
-        while some := list(islice(remaining, _TEXTS_AT_ONCE)):
+        assert self.store
+        for some in in_runs(documents, _TEXTS_IN_A_PIECE[self.version]):
             for document in some:
                 self.check_kind(document)
             labelled = [document for document in some if document.label or self.has_pairs]
             tally["rows with no label skipped"] += len(some) - len(labelled)
-            features: Any = self._features(labelled, tally).cpu().numpy() if labelled else []
-            for document, row in zip(labelled, features, strict=True):
-                identity, label = document.identity(), 1 if self.has_pairs else index[document.label or ""]
-                yield {"id": identity, "document": identity, "label": label, "features": row}
+            piece = self.store.put(self._given(labelled, tally)) if labelled else None
+            for row, document in enumerate(labelled):
+                identity, label = document.identity(), 1 if self.has_pairs else self._index(document.label)
+                yield {"id": identity, "document": identity, "label": label, "piece": piece, "row": row}
 
     def collate(self, examples: list[Example]) -> Batch:
-        features = torch.from_numpy(np.array([example["features"] for example in examples], np.float32))
+        assert self.store
+        rows = ([2 * x["row"], 2 * x["row"] + 1] if self.has_pairs else [x["row"]] for x in examples)
+        features = torch.from_numpy(np.stack(self.store.gather(zip((x["piece"] for x in examples), rows, strict=True))))
         return {
-            "features": features.unflatten(1, (2, -1)) if self.has_pairs else features,
+            "features": features if self.has_pairs else features[:, 0],
             "labels": torch.tensor([int(example["label"]) for example in examples]),
         }
 
     def some_features(self) -> torch.Tensor:
-        """Of enough training texts to standardise by."""
+        """Of enough training texts to standardise by, which are the same on every rank."""
+        count = _TRIAL_TEXTS if self.is_trial else _TEXTS_FOR_MOMENTS
+        if self.streaming:
+            own = sorted(
+                (x for x in self.selection.some() if self.split(x.identity()) == "train"), key=Document.identity
+            )
+            return self.collate(list(self.cut(own[:count], Tally())))["features"]
         block = next(self._blocks(None))
-        return self.collate([block.examples[int(row)] for row in block.order[:_TEXTS_FOR_MOMENTS]])["features"]
+        return self.collate([block.examples[int(row)] for row in block.order[:count]])["features"]

@@ -1,8 +1,9 @@
 """The order in which a run sees its examples.
 
-There is one endless sequence, the same on every rank. A batch takes the next examples from it, and each rank keeps its
-share. So ranks take equal numbers of steps whatever the files' sizes, a run's position is one value for all of them,
-and a run can go on with another number of ranks. A batch may span an epoch's end: no example is dropped to fill it.
+An indexed corpus is one endless sequence, the same on every rank. A batch takes the next examples from it, and each
+rank keeps its share. In a stream each rank has an endless sequence of its own: see shares.py. Either way ranks take
+equal numbers of steps whatever the files' sizes, and a run can go on with another number of them. A batch may span an
+epoch's end: no example is dropped to fill it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +33,7 @@ class Place:
 class Position:
     """The next example is the block's `offset`th visit. No place means the start of the run."""
 
-    place: Place | None = None
+    place: Any = None  # A Place, or a Share
     offset: int = 0
 
 
@@ -40,12 +41,13 @@ class Position:
 class Block:
     """Examples that are shuffled together. It is never empty."""
 
-    place: Place
+    place: Any
     examples: Any
     order: Sequence[int]
+    start: int = 0  # The visits that another rank has made
 
 
-Blocks = Callable[[Place | None], Iterator[Block]]
+Blocks = Callable[[Any], Iterator[Block]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Visit:
     index: int
 
     def load(self) -> Example:
-        return {**self.block.examples[int(self.block.order[self.index])], "epoch": self.block.place.epoch}
+        return {"epoch": self.block.place.epoch, **self.block.examples[int(self.block.order[self.index])]}
 
 
 def visited(offset: int, count: int, reuse: int, span: int) -> int:
@@ -68,12 +70,12 @@ def batches(
 ) -> Iterator[tuple[list[Visit], Position]]:
     """Each batch of all ranks together, and the position after it."""
     remaining = blocks(start.place)
-    block, offset = next(remaining), start.offset
+    offset = max(start.offset, (block := next(remaining)).start)
     while True:
         visits = []
         for _ in range(size):
             visits.append(Visit(block, visited(offset, len(block.order), reuse, span)))
             offset += 1
             if offset == len(block.order) * reuse:
-                block, offset = next(remaining), 0
+                offset = (block := next(remaining)).start
         yield visits, Position(block.place, offset)

@@ -1,19 +1,22 @@
 """The loaders that every DataModule shares: one keyed order of examples, and held-out batches for any ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 
 from steerlet.data.documents import Tally
-from steerlet.data.settings import Split
+from steerlet.data.settings import DATA_VERSION, Split
 from steerlet.datamodules.feed import Batch, Feed, Ready, SizedFeed
 from steerlet.datamodules.order import Blocks, Example, Place, Position, Visit, batches
-from steerlet.errors import UserError
+from steerlet.datamodules.shares import Share, Shared, dealt_again
+from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import PADDING_ROW
 from steerlet.lm.tokens import Tokens
 
@@ -31,18 +34,37 @@ class OrderedDataModule(LightningDataModule):
     #: Whether rows are read as training goes, and whether they come over a network.
     streaming = is_remote = False
     reuse, reuse_span = 1, 1
+    #: Of the order. A run keeps the one that it began with.
+    version = DATA_VERSION
+    #: A guess at `epoch_examples`, for a stream.
+    expected_examples: int | None = None
     _blocks: Blocks
 
     def __init__(self, batch_size: int, num_workers: int, seed: int) -> None:
         super().__init__()
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
-        self.position = self._fetched = Position()
+        self.position, self._epoch = self._fetched = (Position(), 0)
+        self._others: list[Position] = []
         self.held_out: dict[Split, list[Example]] = {}
         self.epoch_examples: int | None = None
         self._feed: Feed | None = None
 
     def connect(self, module: Any) -> None:
         """Take from the LightningModule what cutting examples needs, such as its LM."""
+
+    def use_version(self, version: int) -> None:
+        self.version = version
+
+    def check(self) -> None:
+        """Refuse what can be told with no model."""
+
+    def coverage(self, visits: float | None = None) -> dict[str, Any] | None:
+        """How many `documents` so many training examples come from, or those so far, and `of` how many."""
+        return None
+
+    @property
+    def has_shares(self) -> bool:
+        return self.streaming and self.version > 1
 
     def prepare(self, tokens: Tokens) -> None:
         """Set the order, the held-out examples and the size of an epoch."""
@@ -62,15 +84,22 @@ class OrderedDataModule(LightningDataModule):
 
     @property
     def tally(self) -> Tally:
-        """What was skipped or changed."""
-        return Tally(self.position.place.tally if self.position.place else {})
+        """What was skipped or changed. Of other ranks' shares, it holds what `gather` last heard."""
+        return sum((Tally(position.place.tally) for position in self.positions if position.place), Tally())
+
+    @property
+    def positions(self) -> list[Position]:
+        return [self.position, *self._others]
+
+    @property
+    def workers(self) -> int:
+        return min(self.num_workers, 1) if self.streaming else self.num_workers
 
     @property
     def epoch(self) -> int:
         """How many whole epochs have been trained on."""
-        own = self.position.place.epoch if self.position.place else 0
         # On a resume, Lightning fetches a stream's first batch before it has counted the last epoch as done.
-        return max(own, self.trainer.current_epoch) if self.trainer and not self.is_endless else own
+        return max(self._epoch, self.trainer.current_epoch) if self.trainer and not self.is_endless else self._epoch
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:
@@ -83,20 +112,43 @@ class OrderedDataModule(LightningDataModule):
     def _ranks(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
+    @property
+    def _has_peers(self) -> bool:
+        """Whether other ranks read shares of their own, and so must be heard."""
+        return self.has_shares and self._ranks()[1] > 1 and dist.is_initialized()
+
+    def _of_all_ranks(self, value: Any) -> list[Any]:
+        dist.all_gather_object(values := [None] * self._ranks()[1], value)
+        return values
+
     def _visits(self, size: int, count: int | None) -> Iterator[tuple[list[Visit], Position]]:
-        """The batches of all ranks together. An epoch has `count` of them, where that is known."""
+        """An epoch has `count` batches, where that is known."""
         epoch = self.epoch
         start = self.position if self.is_endless else Position(Place(epoch) if epoch else None)
-        for visits, position in islice(batches(self._blocks, start, size, self.reuse, self.reuse_span), count):
-            yield visits, position
-            if not self.is_endless and position.place and position.place.epoch > epoch:
+        return islice(batches(self._blocks, start, size, self.reuse, self.reuse_span), count)
+
+    def _in_step(self, own: Iterator[Batch]) -> Generator[Batch]:
+        """All ranks meet an error in the same batch. An epoch is over when it is over for all."""
+        epoch = self.epoch
+        for batch in own:
+            reached = batch["position"].place.epoch if "error" not in batch else -1
+            if self._has_peers and self.trainer:
+                lowest = torch.tensor(reached, device=self.trainer.strategy.root_device)
+                dist.all_reduce(lowest, dist.ReduceOp.MIN)
+                if (reached := int(lowest)) < 0:
+                    told = self._of_all_ranks(str(batch.get("error", "")))
+                    batch = {"error": batch.get("error") or DataError(next(filter(None, told)))}
+            yield batch | {"epochs_done": reached}
+            if "error" in batch or (not self.is_endless and reached > epoch):
                 return
 
     def train_dataloader(self) -> Feed:
-        rank, ranks = self._ranks()
-        size, workers = self.batch_size * ranks, min(self.num_workers, 1) if self.streaming else self.num_workers
+        rank, ranks = (0, 1) if self.has_shares else self._ranks()
+        size = self.batch_size * ranks
         count = math.ceil(self.epoch_examples / size) if self.epoch_examples and not self.is_endless else None
-        given = (partial(self._visits, size, count), self.collate, rank, ranks, workers, self.looks_ahead)
+        # A strided share gives a reused example to the same rank each time, whose cache holds its negatives.
+        own = (partial(self._visits, size, count), self.collate, slice(rank, None, ranks))
+        given = (*own, self._in_step, self.workers, self.looks_ahead)
         self._feed = SizedFeed(count, *given) if count else Feed(*given)
         return self._feed
 
@@ -119,21 +171,37 @@ class OrderedDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
         if "error" in batch:
             raise batch["error"]
-        self._fetched = batch.pop("position", self._fetched)
+        if "position" in batch:
+            self._fetched = (batch.pop("position"), batch.pop("epochs_done"))
         if not self.is_endless:
             self.commit()
         return {key: value.to(device) if hasattr(value, "to") else value for key, value in batch.items()}
 
     def commit(self) -> None:
         """The optimiser has stepped, so the batches up to here are done with."""
-        self.position = self._fetched
+        self.position, self._epoch = self._fetched
+
+    def gather(self) -> None:
+        """Hear where the other ranks are. Every rank must call it."""
+        if self._has_peers:
+            self._others = self._of_all_ranks(self.position)
+            del self._others[self._ranks()[0]]
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.position)
+        self.gather()
+        state = {**asdict(self.position), "version": self.version}
+        return state | ({"others": list(map(asdict, self._others))} if self.has_shares else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        place = state_dict["place"]
-        self.position = self._fetched = Position(place and Place(**place), state_dict["offset"])
+        kind: Any = Share if self.has_shares else Place
+        stored = [state_dict, *state_dict.get("others", [])]
+        positions = [Position(one["place"] and kind(**one["place"]), one["offset"]) for one in stored]
+        own, (rank, ranks) = positions[0], self._ranks()
+        if isinstance(self._blocks, Shared) and own.place:
+            positions.sort(key=lambda position: position.place.rank)
+            is_same = len(positions) == ranks
+            own = positions[rank] if is_same else dealt_again(positions, len(self._blocks.parts), rank, ranks)
+        self.position, self._epoch = self._fetched = (own, min(x.place.epoch if x.place else 0 for x in positions))
 
     def teardown(self, stage: str) -> None:
         if self._feed:

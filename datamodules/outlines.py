@@ -59,9 +59,9 @@ class OutlineDataModule(SentenceDataModule):
         super().__init__(**kwargs)
         self.splitting: dict[str, Any] = {k: v for k, v in {"unit": unit, "language": language}.items() if v}
         self.max_tokens, self.keep_share = max_tokens, keep_share
-        numbers = dict.fromkeys(("unlearned", "section", "count", "size"), datasets.Value("int32"))
-        lists = {"tokens": datasets.List(datasets.Value("int32")), "latents": datasets.List(datasets.Value("float32"))}
-        self.features = {**numbers, **lists}
+        numbers = dict.fromkeys(("unlearned", "section", "sentence"), datasets.Value("int32"))
+        lists = dict.fromkeys(("tokens", "rows"), datasets.List(datasets.Value("int32")))
+        self.features = {**numbers, **lists, "piece": datasets.Value("string")}
 
     def read_for(self, kind: Kind, encoder: Encoder | None) -> None:
         """Split documents as the encoder does."""
@@ -71,7 +71,7 @@ class OutlineDataModule(SentenceDataModule):
                 raise UserError(f"data.{name} is {value}, but the encoder was trained with {own[name]}. Leave it out.")
         self.kind, self.splitter = kind, Splitter(**{**own, **self.splitting})
         self.encoder = encoder if kind == "bridge" else None
-        self.reader = self.encoder.reader if self.encoder else None
+        self.read_by(self.encoder.reader if self.encoder else None)
 
     def connect(self, module: Any) -> None:
         self.marks: Marks = module.marks
@@ -79,7 +79,7 @@ class OutlineDataModule(SentenceDataModule):
     def section_names(self) -> list[str]:
         """The one that most documents open with, then the commonest. Past the most tags, "" stands for the rest."""
         counts, firsts = Counter[str](), Counter[str]()
-        for document in islice(self.first_documents(), _DOCUMENTS_FOR_TAGS):
+        for document in islice(self.selection.some(), _DOCUMENTS_FOR_TAGS):
             names = list(self.splitter(document).openings.values())
             counts.update(names)
             firsts.update(names[:1])
@@ -103,23 +103,22 @@ class OutlineDataModule(SentenceDataModule):
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         for found in self.featured(documents):
-            outline, latents = self.planned(found)
-            sentences = self.marks.spelled(outline)
+            kept = found.outline.kept(self.keep_share)
+            sentences, rows = self.marks.spelled(found.outline.only(kept)), found.start + np.array(kept, np.int32)
             pieces = list(
                 self._questions(sentences, found.identity, tally) if self.kind == "ilm" else self._pieces(sentences)
             )
             tally[f"documents over {self.max_tokens} tokens learned in pieces"] += len(pieces) > 1
             for number, (ids, unlearned, sentence, section) in enumerate(pieces):
-                own = latents[sentence : sentence + ids.count(self.marks.boundary) + 1]
                 yield {
                     "id": integer(found.identity, number),
                     "document": found.identity,
                     "tokens": np.array(self.marks.start + ids, np.int32),
-                    "latents": own.numpy().ravel(),
-                    "size": latents.shape[1],
+                    "piece": found.piece,
+                    "rows": rows,
                     "unlearned": unlearned,
                     "section": section,
-                    "count": len(outline) - sentence,
+                    "sentence": sentence,
                 }
 
     def _pieces(self, sentences: list[Ids]) -> Iterator[tuple[Ids, int, int, int]]:
@@ -147,10 +146,21 @@ class OutlineDataModule(SentenceDataModule):
             gap = integer(identity, "blank", number) % len(run)
             yield self.marks.question(run[:gap], run[gap + 1 :]) + run[gap], 0, 0, 0
 
+    def _latents(self, example: Example) -> Tensor:
+        """Of the sentences that the piece holds, and of the next one."""
+        rows, piece = np.asarray(example["rows"]), example["piece"]
+        own = slice(example["sentence"], example["sentence"] + list(example["tokens"]).count(self.marks.boundary) + 1)
+        if not (self.encoder and self.store):
+            return progress_latents(len(rows))[own] * (self.kind == "progress")
+        if self.store.is_whole(piece):  # The whole document's, as they round in stored runs
+            return self.encoder.latents(torch.from_numpy(self.store.gather([(piece, rows)])[0]))[own]
+        return self.encoder.latents(
+            torch.from_numpy(self.store.gather([(piece, rows[own] if len(rows[own]) else rows[-1:])])[0])
+        )
+
     def collate(self, examples: list[Example]) -> Batch:
         pieces = [torch.tensor(example["tokens"], dtype=torch.long) for example in examples]
-        paths = [torch.tensor(example["latents"]).view(-1, example["size"]) for example in examples]
-        plans = Plans.of(paths, [example["count"] for example in examples])
+        plans = Plans.of(list(map(self._latents, examples)), [len(x["rows"]) - x["sentence"] for x in examples])
         return {
             "tokens": pad_sequence(pieces, batch_first=True),
             "lengths": torch.tensor(list(map(len, pieces))),

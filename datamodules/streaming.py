@@ -1,10 +1,10 @@
-"""Blocks from a corpus that is never held whole.
+"""The stream of data version 1, which stored runs go on with. New runs take that of shares.py.
 
 Each epoch shuffles the shards and takes them a group at a time. A group's shards are read in turn, a row from each, and
 cut into blocks; a block's examples are shuffled by a keyed draw. Unlike a shuffle buffer, that can be replayed: a
 resume opens the current group again, passes over its earlier rows without parsing them, and rebuilds one block.
 
-Every rank reads and tokenises the whole stream. That is the price of a position that does not depend on their number.
+Every rank reads and tokenises the whole stream.
 """
 
 from collections import deque
@@ -26,7 +26,7 @@ Cut = Callable[[Iterable[Document], Tally], Iterator[Example]]
 # Stored positions depend on these three.
 _LANES = 4
 _GROUP_BYTES = 2**25
-_BLOCK_CHARACTERS = 2**25
+BLOCK_CHARACTERS = 2**25
 
 
 def _groups(shards: list[Shard]) -> list[list[Shard]]:
@@ -73,7 +73,7 @@ class Streamed:
             if document and self.split(document.identity()) == "train":
                 documents.append(document)
                 characters += len(document.text)
-                if len(documents) == self.block_documents or characters >= _BLOCK_CHARACTERS:
+                if len(documents) == self.block_documents or characters >= BLOCK_CHARACTERS:
                     break
         return documents, taken
 

@@ -15,7 +15,7 @@ from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import require_at_least
 from steerlet.guides.time_control.encoder import MIN_SENTENCES
-from steerlet.guides.time_control.sentence_features import SentenceReader, stored
+from steerlet.guides.time_control.sentence_features import SentenceReader
 from steerlet.keys import integer, uniforms
 
 
@@ -44,10 +44,10 @@ class TripletDataModule(SentenceDataModule):
         super().__init__(**kwargs)
         self.splitter, self.max_tokens, self.reach = Splitter(unit, language), max_tokens, reach
         numbers = dict.fromkeys(("start", "count", "middle"), datasets.Value("int32"))
-        self.features = {"file": datasets.Value("string"), **numbers}
+        self.features = {"piece": datasets.Value("string"), **numbers}
 
     def connect(self, module: Any) -> None:
-        self.reader = SentenceReader(module.lm, self.splitter, self.max_tokens)
+        self.read_by(SentenceReader(module.lm, self.splitter, self.max_tokens))
         self.history = getattr(module, "history", 0)
 
     def cut_settings(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class TripletDataModule(SentenceDataModule):
             tally[f"documents too short for a triplet (under {MIN_SENTENCES} {self.splitter.unit}s) skipped"] += (
                 count < MIN_SENTENCES
             )
-            shared = {"document": found.identity, "file": found.file, "start": found.start, "count": count}
+            shared = {"document": found.identity, "piece": found.piece, "start": found.start, "count": count}
             yield from ({**shared, "id": integer(found.identity, b), "middle": b} for b in range(1, count - 1))
 
     def _places(self, example: Example, key: int) -> list[int]:
@@ -78,7 +78,10 @@ class TripletDataModule(SentenceDataModule):
     def collate(self, examples: list[Example]) -> Batch:
         keys = [integer(self.seed, "triplet", example["id"], example["epoch"]) for example in examples]
         places = np.array([self._places(example, key) for example, key in zip(examples, keys, strict=True)])
-        rows = [stored(e["file"], e["start"] + own.clip(0)) for e, own in zip(examples, places, strict=True)]
+        assert self.store
+        rows = self.store.gather(
+            (e["piece"], e["start"] + own.clip(0)) for e, own in zip(examples, places, strict=True)
+        )
         return {
             "keys": keys,
             "features": torch.from_numpy(np.stack(rows)),

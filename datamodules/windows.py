@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import datasets
 import numpy as np
 
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, Tally, in_runs
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
@@ -46,8 +45,8 @@ class WindowDataModule(ChatDataModule):
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         cutter = Windows(self.tokens, self.prefix_tokens, self.continuation_tokens, self.uses_template(self.tokens))
-        remaining, copies = iter(documents), Counter[int]()
-        while some := list(islice(remaining, _DOCUMENTS_AT_ONCE)):
+        copies = Counter[int]()
+        for some in in_runs(documents, _DOCUMENTS_AT_ONCE):
             if any(is_conditional(document) != self.is_conditional for document in some):
                 raise DataError(f"{self.corpus.name} mixes plain texts with prompts and responses. Give one kind.")
             for document, windows in zip(some, cutter.of(some, tally), strict=True):

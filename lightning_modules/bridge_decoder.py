@@ -117,7 +117,7 @@ class BridgeDecoder(CausalModule):
         self._keep(Dynamics.of(paths), TrainingPaths.of(paths) if self.encoder else None)
         self.sentence_tokens = sum(lengths) / len(lengths)
         self.piece_tokens = min(sum(lengths) / len(outlines), self.data.max_tokens)
-        if self.conditioning.has_plan:
+        if self.conditioning.has_plan and self.global_step == 0:
             self.conditioning.standardised.fit(torch.cat(paths))
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:

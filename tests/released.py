@@ -138,6 +138,7 @@ def flags(command):
 def trained(recipe, is_resumed):
     """A few numbers that change with any weight, after a run from nothing or four more steps of the stored one."""
     more = ["--trainer.max_steps=8", "--trainer.accumulate_grad_batches=2"] if is_resumed else ["--run_dir=new"]
+    more += ["--data.version=1"] * (not is_resumed and "--data.version" in flags(f"train --config {recipe}"))
     assert printed([*training(recipe), *more])[0] == 0
     folder = Path(recipe if is_resumed else "new")
     state = torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["state_dict"]

@@ -127,7 +127,7 @@ def test_a_resume_late_in_a_stream_opens_only_the_current_shards(make, tmp_path,
     monkeypatch.setattr(streaming, "_GROUP_BYTES", 1)
     for number in range(20):
         tiny.write_jsonl(tmp_path / f"{number}.jsonl", tiny.documents(10, seed=number))
-    unbroken, resumed = make(tmp_path, True), make(tmp_path, True)
+    unbroken, resumed = make(tmp_path, True, version=1), make(tmp_path, True, version=1)
     remaining = steps(unbroken)
     while not (unbroken.position.place and unbroken.position.place.group == 4 and unbroken.position.place.row):
         next(remaining)

@@ -13,7 +13,7 @@ from probes import callbacks, recorded
 
 def test_two_torchrun_nodes_equal_one_rank_with_their_whole_batch(settings, train, tmp_path):
     """The light head has no dropout, so only rounding may differ."""
-    light = {"model.network": "light", "data.streaming": True, "data.shuffle_documents": 4}
+    light = {"model.network": "light"}
     args = {
         **settings,
         **light,
@@ -57,7 +57,8 @@ def test_held_out_metrics_are_equal_on_any_number_of_ranks(settings, train, tmp_
 
 
 def test_sigusr1_to_one_slurm_task_stops_all_and_another_number_of_ranks_goes_on(settings, train, tmp_path):
-    stream = {"data.streaming": True, "data.shuffle_documents": 4, "data.batch_size": 3}
+    stream = {"data.streaming": True, "data.shuffle_documents": 4, "data.batch_size": 16, "model.network": "light"}
+    stream.update({"trainer.max_steps": -1, "trainer.max_epochs": 1, "trainer.val_check_interval": 99})
     for name in ("mixed", "single"):
         (tmp_path / name).mkdir()
     record = {"folder": tmp_path / "mixed"}
@@ -65,15 +66,25 @@ def test_sigusr1_to_one_slurm_task_stops_all_and_another_number_of_ranks_goes_on
     slurm({**settings, **stream, **stop, "run_dir": "run"}, tmp_path, 2, 128 + signal.SIGUSR1)
     assert checkpoint(tmp_path / "run")["global_step"] == 3
     assert "from 2 to 1" in train("run", {**stream, **callbacks(Record=record)}).err
-    train("other", {**stream, "trainer.max_steps": 9, **callbacks(Record={"folder": tmp_path / "single"})})
+    train("other", {**stream, **callbacks(Record={"folder": tmp_path / "single"})})
 
     def seen(name):
-        return sorted(
-            pair for batch in recorded(tmp_path / name) for pair in zip(batch["ids"], batch["negatives"], strict=True)
-        )
+        rows = (zip(x["ids"], x["refreshes"], x["negatives"], strict=True) for x in recorded(tmp_path / name))
+        return sorted((window, negatives) for batch in rows for window, epoch, negatives in batch if epoch == 0)
 
-    assert len(seen("mixed")) == 27
+    assert len(seen("mixed")) > 200
     assert seen("mixed") == seen("single")
+
+
+def test_a_broken_row_in_one_ranks_share_stops_all_of_them_with_a_checkpoint(settings, tmp_path):
+    for split in ("validation", "test"):
+        tiny.write_jsonl(tmp_path / f"data/{split}.jsonl", tiny.documents(3, seed=1))
+    source = tiny.write_jsonl(tmp_path / "data/train.jsonl", tiny.documents(13))
+    source.write_text(source.read_text() + "{broken\n")
+    stream = {"data.source": source.parent, "data.streaming": True, "data.shuffle_documents": 2, "run_dir": "run"}
+    said = slurm({**settings, **stream, "trainer.max_steps": 99, "trainer.val_check_interval": 99}, tmp_path, 2, 2)
+    assert "train.jsonl, line 14" in said
+    assert checkpoint(tmp_path / "run")["global_step"] > 0
 
 
 def test_three_ranks_resume_exactly(settings, tmp_path):

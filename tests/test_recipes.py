@@ -11,7 +11,7 @@ from jobs import Job, checkpoint, free_port
 from steerlet import configs
 from steerlet.training.settings import parse_settings
 
-NAMES = [name for name in configs.names() if name not in ("ddp", "smoke")]
+NAMES = [name for name in configs.names() if name not in ("ddp", "full", "smoke")]
 # Starting a process takes longer than all its runs, so each rank does them one after another.
 IN_TURN = """import json, sys
 from steerlet.cli.main import run

@@ -77,6 +77,33 @@ def test_a_hub_dataset_gives_its_splits_and_its_labels_names(cli, hub):
     assert "'text', 'label'" in cli("inspect", "someone/news", "--data.text_column", "body", code=2).err
 
 
+def test_the_papers_recipes_read_cc_news_as_the_hub_lays_it_out(cli, models, tmp_path, monkeypatch):
+    texts, home, real = tiny.documents(400), tmp_path / "cc_news", datasets.load_dataset_builder
+    for shard in range(5):
+        others = dict.fromkeys(("title", "domain", "date", "description", "url", "image_url"), ["other"] * 80)
+        rows = datasets.Dataset.from_dict({**others, "text": texts[shard::5]})
+        rows.to_parquet(home / f"plain_text/train-0000{shard}-of-00005.parquet")
+    (home / "README.md").write_text(
+        "---\nconfigs:\n- config_name: plain_text\n  data_files:\n  - {split: train, path: plain_text/train-*}\n"
+        "dataset_info:\n  config_name: plain_text\n  splits:\n  - {name: train, num_examples: 400}\n---\n"
+    )
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset_builder",
+        lambda name, subset: real(str(tmp_path / name.removeprefix("vblagoje/")), subset),
+    )
+    given = ["--config=paper/base_lm", "--config=full", "--model.lm", models["gpt2"], "--data.max_tokens=90"]
+    given += [
+        "--trainer.accelerator=cpu",
+        "--trainer.strategy=auto",
+        "--trainer.devices=1",
+        "--data.validation_share=0.1",
+    ]
+    said = cli("train", *given, "--trainer.precision=32-true", "--run_dir=run")
+    assert "training streamed" in said.err
+    assert "all of the source's 400 training rows" in said.err
+
+
 def test_after_prepare_a_hub_run_needs_no_hub_and_is_the_same_run(cli, train, settings, hub, tmp_path):
     source = {"data.source": "someone/news", "data.shuffle_documents": 8, "data.num_workers": 1}
     assert "streamed" in train("online", source).err

@@ -1,6 +1,6 @@
 # Our settings at the scale of Deng et al. (2020), for a node of 8 GPUs. They are not the paper's own, and have not been
-# run at this scale. The paper trained its LM on CC-News too: give such an LM with --model.lm.
-# vblagoje/cc_news is a small part of CC-News: give your own shards with --data.source for more.
+# run at this scale. The paper trained its LM on CC-News too: give a run of paper/base_lm as --model.lm.
+# vblagoje/cc_news is a small part of CC-News: docs/cluster.md has the flags for more.
 recipe: energy
 model:
   lm: openai-community/gpt2

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from steerlet.errors import SteerletError, UserError, first_line
 
@@ -93,15 +93,18 @@ def cache_root() -> Path:
     return Path(os.environ.get("STEERLET_CACHE") or Path(home) / "steerlet").expanduser()
 
 
-def build_once(name: str, build: Callable[[Path], object]) -> Path:
-    """The cache's folder `name`. One process fills it with `build`; the others wait, and none sees it half built."""
+def build_once(name: str, build: Callable[[Path], object], waits: bool = True) -> Path:
+    """The cache's folder `name`. One process fills it with `build`, and none sees it half built.
+
+    The others wait, or else raise `filelock.Timeout`.
+    """
     folder = cache_root() / name
     if folder.is_dir():
         return folder
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        with FileLock(folder.with_name(f".{folder.name}.lock"), timeout=-1 if waits else 0):
             if not folder.is_dir():
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
@@ -111,6 +114,8 @@ def build_once(name: str, build: Callable[[Path], object]) -> Path:
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
+    except Timeout:
+        raise
     except OSError as error:
         raise UserError(
             f"could not build the cache {folder}: {first_line(error)}. Set STEERLET_CACHE to a folder with room."

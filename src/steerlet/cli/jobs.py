@@ -55,7 +55,7 @@ class Job:
             if settings[name] == getattr(Options, name):
                 del settings[name]
         self.record = {"job": digest([prompts, settings, shard])}
-        self.stack, self.pending, self.kept_bytes = ExitStack(), list[str](), 0
+        self.stack, self.written, self.kept_bytes = ExitStack(), 0, 0
 
     def __enter__(self) -> Self:
         if self.path:
@@ -103,13 +103,11 @@ class Job:
             self.file.truncate(self.kept_bytes)
 
     def add(self, sample: dict[str, Any]) -> None:
-        self.pending.append(json.dumps({"row": self.rows.start, **sample}) + "\n")
-        if len(self.pending) == self.samples:
-            lines = "".join(self.pending).encode()
-            try:
-                while lines:
-                    lines = lines[self.file.write(lines) :]
-            except OSError as error:
-                told = f"could not write {self.path}: {first_line(error)}. Free some space, and run the same command."
-                raise SteerletError(told) from None
-            self.rows, self.pending = self.rows[1:], []
+        line = (json.dumps({"row": self.rows.start + self.written // self.samples, **sample}) + "\n").encode()
+        try:
+            while line:
+                line = line[self.file.write(line) :]
+        except OSError as error:
+            told = f"could not write {self.path}: {first_line(error)}. Free some space, and run the same command."
+            raise SteerletError(told) from None
+        self.written += 1

@@ -10,6 +10,7 @@ def command(args: list[str]) -> None:
     read_layers(args)
 
     from steerlet.datamodules.base import CorpusDataModule
+    from steerlet.datamodules.featured import FeaturedDataModule
     from steerlet.lm.devices import pick_device
     from steerlet.training.building import build_data, build_module
     from steerlet.training.settings import parse_settings
@@ -19,6 +20,9 @@ def command(args: list[str]) -> None:
     if isinstance(data, CorpusDataModule) and data.is_remote:
         copy_from_hub(data.corpus.name, data.corpus.settings)
         data = build_data(settings)
+    data.check()
     module = build_module(settings, data, pick_device(None))[0]
     data.prepare(module.tokens)
+    if isinstance(data, FeaturedDataModule):
+        data.build_features()
     notice(f"Ready. Nodes that share {cache_root()} and the Hugging Face cache can train with HF_HUB_OFFLINE=1.")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
 from steerlet.data.forms import to_document
 from steerlet.data.hub import hub_splits
 from steerlet.data.memory import memory_splits
+from steerlet.data.parts import Parts
 from steerlet.data.rows import Row, Skipped
-from steerlet.data.settings import MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
+from steerlet.data.settings import DATA_VERSION, MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard
 from steerlet.errors import DataError
 
@@ -23,6 +25,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BROKEN = "broken rows skipped"
 # With on_bad_row=skip, a file that starts with this many broken rows has the wrong column or format.
 _HOPELESS = 1000
+_LARGE_BYTES = 2**27
 
 
 def is_hub_id(source: str) -> bool:
@@ -37,15 +40,16 @@ def _listed(files: list[Path]) -> str:
 class Corpus:
     """`splits` has the shards of each split that the source gives. `notes` says what was decided about its files."""
 
-    def __init__(self, source: Any, settings: ReadSettings) -> None:
+    def __init__(self, source: Any, settings: ReadSettings, version: int = DATA_VERSION) -> None:
         """`source` is a name, a `Shard`, or data in memory."""
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        self.settings = settings
+        self.settings, self.version = settings, version
+        self._parts: dict[Split, Parts] = {}
         self.name = source if isinstance(source, str) else getattr(source, "name", "")
         self.notes: list[str] = []
         self.is_on_hub = False
         self._spellings: dict[str, str] = {}
-        self._last_problem = ""
+        self._problem: tuple[Shard, Row, BadRow]
         self.splits: dict[Split, list[Shard]]
         self.first: Document
         if callable(getattr(source, "rows", None)):
@@ -73,6 +77,29 @@ class Corpus:
             self.notes.append("Each .txt file is read as one document. For one a line, add --data.text_unit line.")
         return {split: [FileShard(file) for file in splits[split]] for split in SPLITS if split in splits}
 
+    @property
+    def _last_problem(self) -> str:
+        shard, row, problem = self._problem
+        return f"{shard.name}, {row.place}: {problem}."
+
+    @cached_property
+    def is_large(self) -> bool:
+        return sum(shard.size for shards in self.splits.values() for shard in shards) > _LARGE_BYTES
+
+    @cached_property
+    def fingerprints(self) -> dict[Split, list[str]]:
+        return {split: [x.fingerprint(thorough=not self.is_large) for x in own] for split, own in self.splits.items()}
+
+    @cached_property
+    def has_labels(self) -> bool:
+        self.check()
+        return self.first.label is not None
+
+    def parts(self, split: Split) -> Parts:
+        if split not in self._parts:
+            self._parts[split] = Parts(self.splits[split], self.settings)
+        return self._parts[split]
+
     def document(self, shard: Shard, row: Row, tally: Tally, keep_empty: bool = False) -> Document | None:
         """The row's document, or None where the row is skipped and counted."""
         content = parse_json_row(row.content) if isinstance(row.content, str) else row.content
@@ -86,7 +113,7 @@ class Corpus:
             if len(document.text) > MAX_ROW_CHARACTERS:
                 raise BadRow(f"a row may hold {MAX_ROW_CHARACTERS:,} characters. Split this one up")
         except BadRow as problem:
-            self._last_problem = f"{shard.name}, {row.place}: {problem}."
+            self._problem = (shard, row, problem)
             if self.settings.on_bad_row == "refuse":
                 raise DataError(f"{self._last_problem} (--data.on_bad_row skip skips such rows.)") from None
             tally[_BROKEN] += 1

@@ -2,11 +2,13 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 # What was skipped or changed, and how often. A key reads on from its count: "3 blank rows skipped".
 Tally = Counter[str]
+_RUN_CHARACTERS = 2**22
 
 
 class BadRow(Exception):
@@ -47,3 +49,16 @@ class Document:
         """A hash of the content in [0, 2^63), blind to spacing. Splits and draws are keyed by it: never change it."""
         words = " ".join(self.text.split()).encode()
         return int.from_bytes(hashlib.blake2b(words, digest_size=8).digest(), "little") >> 1
+
+
+def in_runs(documents: Iterable[Document], count: int) -> Iterator[list[Document]]:
+    """So many at a time, or fewer where they are long: a tokenizer needs a hundred bytes for each character."""
+    run, characters = [], 0
+    for document in documents:
+        run.append(document)
+        characters += len(document.text)
+        if len(run) == count or characters >= _RUN_CHARACTERS:
+            yield run
+            run, characters = [], 0
+    if run:
+        yield run

@@ -14,9 +14,10 @@ from steerlet.data.delimited import delimited_rows
 from steerlet.data.documents import BadRow
 from steerlet.data.forms import needed_columns
 from steerlet.data.lines import open_text, read_lines, too_long
+from steerlet.data.parquet import parquet_rows
 from steerlet.data.rows import BLANK, Row
-from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings
-from steerlet.errors import DataError, first_line
+from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_JSON_VALUES, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings
+from steerlet.errors import DataError
 
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep. Flatten it"
@@ -45,9 +46,14 @@ def parse_json_row(text: str) -> dict[str, Any] | BadRow:
         return BadRow(_TOO_DEEP)
 
 
+def line_row(place: object, line: str, settings: ReadSettings, is_json: bool) -> Row:
+    if not line or line.isspace():
+        return Row(place, BLANK)
+    return Row(place, line if is_json else {settings.text_column: line.strip()})
+
+
 def _jsonl_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
-    for number, line in read_lines(path, settings.encoding):
-        yield Row(f"line {number}", line if line and not line.isspace() else BLANK)
+    return (line_row(f"line {number}", line, settings, True) for number, line in read_lines(path, settings.encoding))
 
 
 def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
@@ -60,8 +66,11 @@ def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
         return
     with open_text(path, settings.encoding) as stream:
         text = stream.read(MAX_JSON_CHARACTERS + 1)
-    if len(text) > MAX_JSON_CHARACTERS:
-        raise DataError(f"{path}: a JSON file may hold {MAX_JSON_CHARACTERS:,} characters. Use JSONL, a row a line.")
+    if len(text) > MAX_JSON_CHARACTERS or sum(map(text.count, "[{,")) > MAX_JSON_VALUES:
+        raise DataError(
+            f"{path}: a JSON file may hold {MAX_JSON_CHARACTERS:,} characters, of which {MAX_JSON_VALUES:,} may be "
+            "brackets and commas. Use JSONL, a row a line."
+        )
     try:
         value = _JSON.decode(text) if text.strip() else []
     except json.JSONDecodeError as error:
@@ -82,8 +91,7 @@ def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
 def _text_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
     lines = read_lines(path, settings.encoding)
     if settings.text_unit in ("auto", "line"):
-        for number, line in lines:
-            yield Row(f"line {number}", {settings.text_column: line.strip()} if line.strip() else BLANK)
+        yield from (line_row(f"line {number}", line, settings, False) for number, line in lines)
         return
     for is_gap, run in groupby(lines, key=lambda line: settings.text_unit == "paragraph" and not line[1].strip()):
         start, size, parts = 0, 0, []
@@ -96,29 +104,13 @@ def _text_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
             yield Row(f"line {start}", {settings.text_column: "".join(parts).strip()})
 
 
-def _parquet_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            columns = list(needed_columns(file.schema_arrow.names, settings).values())
-            rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Row(f"row {number}", row)
-    except BadRow as problem:
-        raise DataError(f"{path}: {problem}.") from None
-    except (OSError, pyarrow.ArrowException, UnicodeError) as error:
-        raise DataError(f"{path} cannot be read as Parquet: {first_line(error)} Copy it again.") from error
-
-
 FORMATS: dict[str, Callable[[Path, ReadSettings], Iterator[Row]]] = {
     ".jsonl": _jsonl_rows,
     ".ndjson": _jsonl_rows,
     ".json": _json_rows,
     ".csv": delimited_rows,
     ".tsv": delimited_rows,
-    ".parquet": _parquet_rows,
+    ".parquet": parquet_rows,
     ".txt": _text_rows,
 }
 

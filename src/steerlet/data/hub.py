@@ -31,27 +31,30 @@ class HubShard:
     stream: Any = None
     copy: Path | None = None
     size: int = _ASSUMED_SHARD_BYTES
+    row_count: float | None = None  # Its share of those that the dataset's card gives for the split
 
     def fingerprint(self, thorough: bool) -> str:
         return digest([self.name, self.revision])
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
-        if self.copy:
-            yield from FileShard(self.copy).rows(settings)
-            return
-        try:
-            stream, features = self.stream, self.stream.features or {}
-            if features:
-                stream = stream.select_columns(list(needed_columns(features, settings).values()))
-            classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
-            for number, row in enumerate(stream, 1):
-                for column in classes.keys() & row.keys():  # The Hub writes -1 for "no label".
-                    row[column] = None if row[column] in (None, -1) else classes[column][row[column]]
-                yield Row(f"row {number}", row)
-        except BadRow as problem:
-            raise DataError(f"{self.name}: {problem}.") from None
-        except Exception as error:  # The network, the Hub client and each file format raise their own kinds.
-            raise DataError(f"{self.name} cannot be read: {first_line(error)}. Try the same command again.") from error
+        return FileShard(self.copy).rows(settings) if self.copy else dataset_rows(self.stream, self.name, settings)
+
+
+def dataset_rows(dataset: Any, name: str, settings: ReadSettings) -> Iterator[Row]:
+    """Of a `datasets` dataset or stream."""
+    try:
+        features = dataset.features or {}
+        if features:
+            dataset = dataset.select_columns(list(needed_columns(features, settings).values()))
+        classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
+        for number, row in enumerate(dataset, 1):
+            for column in classes.keys() & row.keys():  # The Hub writes -1 for "no label".
+                row[column] = None if row[column] in (None, -1) else classes[column][row[column]]
+            yield Row(f"row {number}", row)
+    except BadRow as problem:
+        raise DataError(f"{name}: {problem}.") from None
+    except Exception as error:  # The network, the Hub client and each file format raise their own kinds.
+        raise DataError(f"{name} cannot be read: {first_line(error)}. Try the same command again.") from error
 
 
 def _copy_name(name: str, settings: ReadSettings) -> str:
@@ -76,8 +79,12 @@ def _streamed(name: str, settings: ReadSettings) -> dict[Split, list[HubShard]]:
     splits: dict[Split, list[HubShard]] = {}
     for given, stream in streams.items():
         if split := "train" if len(streams) == 1 else SPLIT_NAMES.get(given):
-            count = stream.num_shards
-            splits[split] = [HubShard(f"{name} ({given} {i})", revision, stream.shard(count, i)) for i in range(count)]
+            count, told = stream.num_shards, builder.info.splits or {}
+            rows = told[given].num_examples / count if given in told else None
+            splits[split] = [
+                HubShard(f"{name} ({given} {i})", revision, stream.shard(count, i), row_count=rows or None)
+                for i in range(count)
+            ]
     return splits
 
 
@@ -86,7 +93,10 @@ def hub_splits(name: str, settings: ReadSettings) -> dict[Split, list[Shard]]:
     if not folder.is_dir():
         return {split: list(shards) for split, shards in _streamed(name, settings).items()}
     return {
-        split: [HubShard(shard["name"], shard["revision"], copy=folder / shard["file"]) for shard in shards]
+        split: [
+            HubShard(shard["name"], shard["revision"], copy=folder / shard["file"], row_count=shard.get("rows"))
+            for shard in shards
+        ]
         for split, shards in json.loads((folder / "shards.json").read_text()).items()
     }
 
@@ -96,14 +106,16 @@ def copy_from_hub(name: str, settings: ReadSettings) -> None:
 
     def build(folder: Path) -> None:
         splits = _streamed(name, settings)
-        listed: dict[str, list[dict[str, str]]] = {split: [] for split in splits}
+        listed: dict[str, list[dict[str, Any]]] = {split: [] for split in splits}
         with progress(f"Copying {name}", sum(map(len, splits.values()))) as advance:
             for split, shards in splits.items():
                 for index, shard in enumerate(shards):
                     file = f"{split}-{index}.jsonl.zst"
                     with zstandard.open(folder / file, "wt", encoding="utf-8") as out:
                         out.writelines(json.dumps(row.content, default=str) + "\n" for row in shard.rows(settings))
-                    listed[split].append({"name": shard.name, "revision": shard.revision, "file": file})
+                    listed[split].append(
+                        {"name": shard.name, "revision": shard.revision, "file": file, "rows": shard.row_count}
+                    )
                     advance(1)
         (folder / "shards.json").write_text(json.dumps(listed))
 

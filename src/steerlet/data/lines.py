@@ -11,12 +11,12 @@ from typing import IO, Any, TextIO
 
 import zstandard
 
-from steerlet.data.settings import MAX_ROW_CHARACTERS
+from steerlet.data.settings import MAX_ROW_CHARACTERS, most_expanded, too_expanded
 from steerlet.errors import DataError, first_line
 
 Line = tuple[int, str]
 
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+GZIP, ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -32,8 +32,8 @@ class _Zstd(io.RawIOBase):
 
     _CHUNK = 4096  # Small, since one chunk is inflated whole.
 
-    def __init__(self, source: IO[bytes]) -> None:
-        self.source = source
+    def __init__(self, source: IO[bytes], path: Path) -> None:
+        self.source, self.path, self.room = source, path, most_expanded(path)
         self.decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
         self.frame = self.decompressor.decompressobj()
         self.pending = memoryview(b"")
@@ -51,28 +51,36 @@ class _Zstd(io.RawIOBase):
             if self.frame.eof:
                 self.frame = self.decompressor.decompressobj()
             self.pending = memoryview(self.frame.decompress(chunk))
+            self.room -= len(self.pending)
+            if self.room < 0:
+                raise too_expanded(self.path)
         count = min(len(buffer), len(self.pending))
         buffer[:count], self.pending = self.pending[:count], self.pending[count:]
         return count
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Line ends become \\n. Bytes that don't decode become surrogates, so that the row that holds them can be named."""
+def reading(path: Path) -> Iterator[None]:
     try:
-        with ExitStack() as stack:
-            stream: Any = stack.enter_context(path.open("rb"))
-            if stream.peek(4).startswith(_GZIP):
-                stream = stack.enter_context(gzip.open(stream))
-            elif stream.peek(4).startswith(_ZSTD):
-                stream = io.BufferedReader(_Zstd(stream))
-            head = stream.peek(4)[:256]
-            encoding = next((name for mark, name in _MARKS if head.startswith(mark)), encoding)
-            if b"\0" in head[:4] and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
-                raise DataError(f"{path} is binary, or UTF-16 with no BOM. If it is, add --data.encoding utf-16-le.")
-            yield stack.enter_context(io.TextIOWrapper(stream, encoding, errors="surrogateescape"))
+        yield
     except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
         raise DataError(f"{path} cannot be read: {first_line(error)}. Check the file, or copy it again.") from error
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Line ends become \\n. Bytes that don't decode become surrogates, so that the row that holds them can be named."""
+    with reading(path), ExitStack() as stack:
+        stream: Any = stack.enter_context(path.open("rb"))
+        if stream.peek(4).startswith(GZIP):  # It cannot expand much past a thousandfold.
+            stream = stack.enter_context(gzip.open(stream))
+        elif stream.peek(4).startswith(ZSTD):
+            stream = io.BufferedReader(_Zstd(stream, path))
+        head = stream.peek(4)[:256]
+        encoding = next((name for mark, name in _MARKS if head.startswith(mark)), encoding)
+        if b"\0" in head[:4] and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
+            raise DataError(f"{path} is binary, or UTF-16 with no BOM. If it is, add --data.encoding utf-16-le.")
+        yield stack.enter_context(io.TextIOWrapper(stream, encoding, errors="surrogateescape"))
 
 
 def too_long(path: Path, line: int) -> DataError:

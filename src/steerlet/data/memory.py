@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from steerlet.data.hub import SPLIT_NAMES, HubShard
+from steerlet.data.hub import SPLIT_NAMES, dataset_rows
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.errors import DataError
+
+_PART_ROWS = 256
 
 
 class MemoryShard:
@@ -23,12 +25,27 @@ class MemoryShard:
     def size(self) -> int:
         return self.given.data.nbytes if self.is_dataset else sum(len(str(row)) for row in self.given)
 
+    @property
+    def row_count(self) -> int:
+        return len(self.given)
+
+    def parts(self, settings: ReadSettings) -> range:
+        return range(0, len(self.given), _PART_ROWS)
+
+    def part_rows(self, start: int, settings: ReadSettings, count: int = _PART_ROWS) -> Iterator[Row]:
+        numbers = range(start, min(start + count, len(self.given)))
+        if self.is_dataset and numbers:
+            rows: Any = (
+                row.content
+                for row in dataset_rows(self.given.select(numbers, keep_in_memory=True), self.name, settings)
+            )
+        else:
+            rows = (self.given[number] for number in numbers)
+        for number, row in zip(numbers, rows, strict=True):
+            yield Row(f"row {number + 1}", dict(row) if isinstance(row, Mapping) else {settings.text_column: row})
+
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
-        if self.is_dataset:
-            yield from HubShard(self.name, "", self.given).rows(settings)
-            return
-        for number, row in enumerate(self.given, 1):
-            yield Row(f"row {number}", dict(row) if isinstance(row, Mapping) else {settings.text_column: row})
+        return self.part_rows(0, settings, len(self.given))
 
     def fingerprint(self, thorough: bool) -> str:
         if self.is_dataset and not thorough:

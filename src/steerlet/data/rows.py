@@ -19,5 +19,5 @@ BLANK = Skipped("blank rows skipped")
 class Row(NamedTuple):
     """`content` as a string is JSON that is not parsed yet, which lets a resume pass over rows quickly."""
 
-    place: str
+    place: object  # Its text is for messages.
     content: dict[str, Any] | str | BadRow | Skipped

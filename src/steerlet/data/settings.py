@@ -2,16 +2,33 @@
 
 import codecs
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from steerlet.errors import UserError
+from steerlet.errors import DataError, UserError
 
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_NESTING = 64
-MAX_JSON_CHARACTERS = 256_000_000
+MAX_JSON_CHARACTERS, MAX_JSON_VALUES = 256_000_000, 20_000_000
+MAX_LABELS = 1000
+# A compressed file may grow to this many times its size, or else to this many bytes.
+MAX_EXPANSION, ALWAYS_EXPANDED_BYTES = 5000, 128_000_000
+#: Of the order, sampling and labels of a corpus. A run keeps the one that it began with.
+DATA_VERSION = 2
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+
+
+def most_expanded(path: Path) -> int:
+    return max(MAX_EXPANSION * path.stat().st_size, ALWAYS_EXPANDED_BYTES)
+
+
+def too_expanded(path: Path) -> DataError:
+    return DataError(
+        f"{path} expands to over {MAX_EXPANSION:,} times its size, as no real text does. If it is what you meant, "
+        "save it as plain JSONL."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

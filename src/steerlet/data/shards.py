@@ -1,12 +1,16 @@
 """The piece of a corpus that is read from start to end: a file, or one part of a Hub dataset."""
 
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from steerlet.data.formats import FORMATS, stem_and_format
+from steerlet.data.formats import FORMATS, line_row, stem_and_format
+from steerlet.data.parquet import parquet_rows, parquet_runs
+from steerlet.data.ranges import RANGE_BYTES, has_ranges, range_lines
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError
@@ -16,6 +20,8 @@ _TYPICAL_COMPRESSION = 3
 
 
 class Shard(Protocol):
+    """One that can seek also has `parts` and `part_rows`, as a `FileShard` does."""
+
     @property
     def name(self) -> str:
         """What messages call it."""
@@ -38,13 +44,28 @@ class FileShard:
     def name(self) -> str:
         return str(self.path)
 
-    @property
+    @cached_property
     def size(self) -> int:
         is_packed = self.path.suffix.lower() in (".gz", ".zst", ".zstd", ".parquet")
         return self.path.stat().st_size * (_TYPICAL_COMPRESSION if is_packed else 1)
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
         return FORMATS[stem_and_format(self.path)[1]](self.path, settings)
+
+    def parts(self, settings: ReadSettings) -> Sequence[Any] | None:
+        """What `part_rows` takes, or None where the file cannot seek."""
+        kind = stem_and_format(self.path)[1]
+        if kind == ".parquet":
+            return parquet_runs(self.path)
+        has_lines = kind in (".jsonl", ".ndjson") or (kind == ".txt" and settings.text_unit in ("auto", "line"))
+        if has_lines and has_ranges(self.path, settings.encoding):
+            return range(math.ceil(self.path.stat().st_size / RANGE_BYTES))
+        return None
+
+    def part_rows(self, part: Any, settings: ReadSettings) -> Iterator[Row]:
+        if (kind := stem_and_format(self.path)[1]) == ".parquet":
+            return parquet_rows(self.path, settings, part)
+        return (line_row(*line, settings, is_json=kind != ".txt") for line in range_lines(self.path, part))
 
     def fingerprint(self, thorough: bool) -> str:
         """A corpus too large to read at every start is known by its files' sizes and a few stretches of each."""

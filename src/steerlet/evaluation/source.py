@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from steerlet.data.corpus import Corpus
 from steerlet.data.default import LanguageReference, Reviews
 from steerlet.data.documents import Document, Tally
-from steerlet.data.settings import ReadSettings, Split
+from steerlet.data.sample import capped
+from steerlet.data.settings import DATA_VERSION, ReadSettings, Split
 from steerlet.data.splits import HashSplit
 from steerlet.errors import DataError
 
@@ -21,8 +21,11 @@ class Source:
             reading = ReadSettings(**then.get("settings", {}))
         name: Any = training.get("data", "") if source is None else source
         built_in: dict[str, Any] = {shard.name: shard for shard in (LanguageReference(), Reviews())}
+        version = then.get("version", 1 if then else DATA_VERSION)
         try:
-            self.corpus = Corpus(built_in.get(name, name) if isinstance(name, str) else name, reading or ReadSettings())
+            self.corpus = Corpus(
+                built_in.get(name, name) if isinstance(name, str) else name, reading or ReadSettings(), version
+            )
         except DataError as error:
             raise error if source is not None else DataError(f"{error} Name the corpus with --data.source.") from None
         self.name, self.max_documents = self.corpus.name, then.get("max_documents")
@@ -33,8 +36,7 @@ class Source:
             self.split = HashSplit(recorded.low, recorded.high if self.split.makes("test") else self.split.high)
 
     def given(self, split: Split) -> Iterator[Document]:
-        shards = self.corpus.splits.get(split, self.corpus.splits["train"])
-        return islice(self.corpus.documents(shards, Tally()), self.max_documents)
+        return capped(self.corpus, split if split in self.corpus.splits else "train", self.max_documents, Tally())
 
     def holds(self, split: Split, identity: int) -> bool:
         return (split != "train" and split in self.corpus.splits) or self.split(identity) == split

@@ -165,8 +165,8 @@ class Generator:
             resampler = replace(resampler, batch_size=max(int(resampler.batch_size * allowance // length), 1))
         total = len(prompts) * resampler.samples * resampler.candidates
         with console.progress("Generating", total, show=self.progress) as advance:
-            for prompt, winners in zip(prompts, resampler.run(prompts, advance), strict=True):
-                yield from (self._sample(prompt, winner) for winner in winners)
+            for number, winner in enumerate(resampler.winners(prompts, advance)):
+                yield self._sample(prompts[number // resampler.samples], winner)
 
     def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
         if winner.is_ruled_out:

@@ -8,6 +8,7 @@ the noise it is PPLM's sample and rank.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from steerlet.generation.contract import Batch, Start, Weighted, unguided
 from steerlet.generation.diversity import is_varied
@@ -51,10 +52,15 @@ class Resampler:
     method: Method = "whole"
     block_tokens: int = 10
 
-    def run(
+    def run(self, prompts: Sequence[Prompt]) -> Iterator[list[Candidate]]:
+        """For each prompt in order, its samples."""
+        winners = self.winners(prompts)
+        return (list(islice(winners, self.samples)) for _ in prompts)
+
+    def winners(
         self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None
-    ) -> Iterator[list[Candidate]]:
-        """For each prompt in order, its samples. `advance` hears of every chunk of candidates."""
+    ) -> Iterator[Candidate]:
+        """Each prompt's samples in turn, as they are finished. `advance` hears of every chunk of candidates."""
         total = self.samples * self.candidates
         # Particles meet while they are written, so a pool is never split.
         step = (
@@ -76,8 +82,9 @@ class Resampler:
                         if (row, sample) not in leaders or bid > leaders[row, sample][0]:
                             leaders[row, sample] = (bid, candidate)
                 advance(len(rows) * len(places))
-            for row in rows:
-                yield [leaders[row, sample][1] for sample in range(self.samples)]
+                # Prompts share a chunk only where it holds all of their candidates.
+                finished = range(start // self.candidates, (start + len(places)) // self.candidates)
+                yield from (leaders.pop((row, sample))[1] for row in rows for sample in finished)
 
     def _key(self, prompt: Prompt, row: int) -> Key:
         terms = prompt.terms

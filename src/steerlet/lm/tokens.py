@@ -18,6 +18,8 @@ from steerlet.lm.pretrained import pretrained
 Ids = list[int]
 #: Hold it to encode. A tokenizer keeps the options of a call, such as how it reads special tokens, in itself.
 ENCODING = threading.Lock()
+# The last tokens before a cut may differ from those of the whole text.
+_CHARACTERS_OF_A_TOKEN, _UNSETTLED_TOKENS = 6, 32
 
 
 def _has_own_tokenizer(adapter: str) -> bool:
@@ -74,6 +76,16 @@ class Tokens:
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
         with ENCODING:
             return list(map(self.checked, self.tokenizer(list(texts), verbose=False, **options)["input_ids"]))
+
+    def openings(self, texts: Sequence[str], count: int) -> list[Ids]:
+        """Each text's first `count` tokens, from no more of it than they need."""
+        size, enough = _CHARACTERS_OF_A_TOKEN * (count + _UNSETTLED_TOKENS), count + _UNSETTLED_TOKENS
+        found = self.encode([text[:size] for text in texts])
+        for row, text in enumerate(texts):
+            own = size
+            while len(found[row]) < enough and own < len(text):
+                found[row] = self.encode([text[: (own := own * 4)]])[0]
+        return [ids[:count] for ids in found]
 
     def context(self, ids: Ids) -> Ids:
         """What the LM is given for `ids`. An LM with no BOS starts an empty text as it starts a new document."""

@@ -6,6 +6,7 @@ from typing import Any
 from steerlet.callbacks.checkpoint_files import load_checkpoint
 from steerlet.callbacks.run_folder import RunFolder, Saved
 from steerlet.console import notice
+from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lm.names import split_revision
@@ -71,6 +72,13 @@ class Resumption:
             changes.check_fingerprints(
                 self.saved.header["fingerprints"], fingerprints, names, str(self.settings.run_dir)
             )
+
+    def check_data(self, data: OrderedDataModule) -> None:
+        """A stored run keeps the version of the data that it began with."""
+        self.check_fingerprints({"data": data.fingerprint})
+        if self.saved and (version := self.saved.header.get("data_version", 1)) != data.version:
+            data.use_version(version)
+        data.check()
 
     def check_shapes(self, module: GuideModule) -> None:
         if not self.saved:

@@ -3,6 +3,7 @@
 Nothing in the run's folder changes until every check has passed, and checks that need no model come first.
 """
 
+import math
 from typing import Any
 
 from steerlet.callbacks.checkpoint_files import load_checkpoint
@@ -49,7 +50,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     if is_first_rank() and folder.path.exists():
         folder.lock()
     resumption = Resumption.find(settings, folder)
-    resumption.check_fingerprints({"data": data.fingerprint})
+    resumption.check_data(data)
     saved, changed = resumption.saved, resumption.changed
     if saved and _is_finished(saved, settings, folder, run) and not resumption.moved_a_model:
         for change in changed:
@@ -70,18 +71,23 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     run.checkpoints.header = {
         **header,
         "usage": module.usage,
+        "data_version": data.version,
         **({"commits": module.commits} if module.commits else {}),
     }
 
     if is_first_rank():
         folder.lock()
         write_text(folder.config, settings.text)
+    batch = data.batch_size * run.trainer.world_size * run.trainer.accumulate_grad_batches
+    if coverage := data.coverage((run.clock.total_steps or math.inf) * batch):
+        notice(summary.covering(coverage, "This run will train on"))
     notice(f"Training in {folder.path}.")
     if saved:
         changes.tell_resume(saved.step, changed, saved.header["ranks"], run.trainer.world_size)
     exit_code = 1
     try:
         run.wandb.start(settings.values)
+        run.wandb.summarise("coverage", coverage)
         run.trainer.fit(module, datamodule=data, ckpt_path=saved.path if saved else None, weights_only=True)
         _finish(run, module, data, folder, callbacks.get("samples"))
         exit_code = 0
@@ -105,6 +111,7 @@ def _finish(run: RunTrainer, module: GuideModule, data: OrderedDataModule, folde
     if data.held_out["test"] and trainer.limit_test_batches:
         trainer.test(module, datamodule=data, verbose=False)
         results["test"] = held_out_metrics(trainer, "test")
+    data.gather()
     if trainer.is_global_zero:
         _publish(run, module, data, folder, results)
     trainer.strategy.barrier()  # A program may go on to use the export, on any rank.
@@ -119,6 +126,9 @@ def _publish(
     results.update(module.tables)
     for name, rows in module.tables.items():
         run.wandb.log_table(name, rows, run.trainer.global_step)
+    if coverage := data.coverage():
+        results["coverage"] = coverage
+        run.wandb.summarise("coverage", coverage)
     results["skipped"] = dict(+data.tally)
     if data.streaming and results["skipped"]:
         notice(f"In what was streamed: {describe(data.tally)}.")

@@ -16,6 +16,16 @@ _PREFIX_CHARACTERS = 160
 _FEW_ROWS = 10
 
 
+def covering(coverage: dict[str, Any], opening: str) -> str:
+    used, total, limits = coverage["documents"], coverage["of"], coverage["limited_by"]
+    rows = f"the source's {f'{total:,} ' if total else ''}training rows"
+    if not limits:
+        return f"{opening} all of {rows}, but for those that are held out or skipped."
+    told = "some" if used is None else f"about {used:,}"
+    share = f" ({min(used / total, 1):.1%})" if used is not None and total else ""
+    return f"{opening} {told} of {rows}{share}, because of {' and '.join(limits)}. --config full trains on all of them."
+
+
 def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[dict[str, str]]) -> None:
     console = Console(highlight=False)
     for row in samples:
@@ -32,6 +42,8 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         console.print(table)
         if results[splits[-1]]["rows"] < _FEW_ROWS:
             print("With so few rows, these figures are mostly noise.")
+    if (coverage := results.get("coverage")) and coverage["limited_by"]:
+        print(covering(coverage, "It trained on"))
     if confusion := results.get("confusion"):
         table = Table(*(Column(Text(printable(name))) for name in confusion[0]), title="Test", box=box.SIMPLE)
         for counts in confusion:

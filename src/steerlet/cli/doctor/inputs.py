@@ -29,7 +29,7 @@ def data_and_folder(settings: Settings) -> str:
     if source and not find_files(source) and is_hub_id(source):
         return Unknown(f"{start}. {source} is no file here, so it must be a Hub dataset, which needs a network.")
     data = build_data(settings)
-    resumption.check_fingerprints({"data": data.fingerprint})
+    resumption.check_data(data)
     return f"{start}, and {data.provenance['data']} can be read."
 
 

@@ -35,7 +35,7 @@ class Windows:
 
     def of(self, documents: list[Document], tally: Tally) -> list[list[tuple[int, Ids, Ids]]]:
         """Each document's windows, as (start, prefix, continuation)."""
-        tally["rejected replies left out"] += sum(document.is_pair for document in documents)
+        tally.update("rejected replies left out" for document in documents if document.is_pair)
         encoded = self.tokens.encode(["" if is_conditional(document) else document.text for document in documents])
         return [
             self._pair(*pair, tally)

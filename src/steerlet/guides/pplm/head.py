@@ -15,7 +15,7 @@ from steerlet.evaluation.request import Request
 from steerlet.generation.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.generation.score import EMPTY, Score
-from steerlet.guides.pplm.pooling import reply_features
+from steerlet.guides.pplm.pooling import pooled, replies_given
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids
 
@@ -83,10 +83,12 @@ class Attribute(Guide):
     def _logits(self, documents: Sequence[Document]) -> Tensor:
         lm, spec = self.lm, self.spec
         if not spec.context:
-            return self.head(lm.features(lm.tokens.encode([one.text for one in documents]), spec.max_tokens))
+            return self.head(
+                lm.features(lm.tokens.openings([one.text for one in documents], spec.max_tokens), spec.max_tokens)
+            )
         alone = ([{"role": "user", "content": ""}, {"role": "assistant", "content": one.text}] for one in documents)
         chats = [one.turns or turns for one, turns in zip(documents, alone, strict=True)]
-        return self.head(reply_features(lm, chats, spec.context == "template", spec.max_tokens))
+        return self.head(pooled(lm, replies_given(lm, chats, spec.context == "template", spec.max_tokens)))
 
     def classify(self, texts: list[str]) -> list[str]:
         """The likeliest label of each text. With `labels`, it lets a head be a judge."""

@@ -27,15 +27,15 @@ def _in_context(lm: FrozenLM, before: Ids, reply: Ids) -> Given:
     return context + reply, len(context) - 1
 
 
-def _pool(lm: FrozenLM, given: list[Given]) -> Tensor:
+def pooled(lm: FrozenLM, given: list[Given]) -> Tensor:
     return lm.pool([ids for ids, _ in given], [start for _, start in given])
 
 
-def reply_features(lm: FrozenLM, chats: list[Conversation], uses_template: bool, max_tokens: int) -> Tensor:
-    """Of each conversation's last message."""
-    replies = lm.tokens.encode([turns[-1]["content"] for turns in chats])
+def replies_given(lm: FrozenLM, chats: list[Conversation], uses_template: bool, max_tokens: int) -> list[Given]:
+    """Each conversation's last message, in its context."""
+    replies = lm.tokens.openings([turns[-1]["content"] for turns in chats], max_tokens)
     befores = (before_reply(lm.tokens, turns[:-1], uses_template) for turns in chats)
-    return _pool(lm, [_in_context(lm, x, reply[:max_tokens]) for x, reply in zip(befores, replies, strict=True)])
+    return [_in_context(lm, before, reply) for before, reply in zip(befores, replies, strict=True)]
 
 
 def _given(head: Any, tokens: Tokens, prompt: Ids, continuations: list[Ids]) -> list[Given]:
@@ -56,7 +56,7 @@ def _given(head: Any, tokens: Tokens, prompt: Ids, continuations: list[Ids]) -> 
 def pooled_texts(head: Any, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
     """[prompts · continuations, width]"""
     pairs = zip(prompts, continuations, strict=True)
-    return _pool(head.lm, [one for prompt, group in pairs for one in _given(head, tokens, prompt, group)])
+    return pooled(head.lm, [one for prompt, group in pairs for one in _given(head, tokens, prompt, group)])
 
 
 def _from_own_states(rollouts: Rollouts, reply_alone: bool) -> Tensor:
@@ -77,8 +77,8 @@ def _from_text(rollouts: Rollouts, head: Any) -> Tensor:
     sums = (states * (torch.arange(states.shape[1], device=states.device) >= starts)[..., None]).cumsum(1)
     sizes = starts.new_tensor([[len(ids) - start for ids, start in row] for row in cut])
     counts = sizes.minimum(sizes[:, -1:])
-    pooled = sums[torch.arange(len(cut), device=sums.device)[:, None], starts + counts - 1] / counts[..., None]
-    return pooled.unflatten(0, rollouts.tokens.shape[:2])
+    means = sums[torch.arange(len(cut), device=sums.device)[:, None], starts + counts - 1] / counts[..., None]
+    return means.unflatten(0, rollouts.tokens.shape[:2])
 
 
 def pooled_prefixes(rollouts: Rollouts, head: Any) -> Tensor:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,9 +22,10 @@ from steerlet.generation.saved import load_as
 from steerlet.guides.standardised import Standardised
 from steerlet.guides.time_control.encoder import MIN_SENTENCES, Encoder, EncoderNetwork
 from steerlet.guides.time_control.probes import Sentences, probe
-from steerlet.guides.time_control.sentence_features import Featured, store, stored
+from steerlet.guides.time_control.sentence_features import Featured, each_once
 from steerlet.guides.time_control.settings import EncoderProtocol
 from steerlet.keys import integer, permutation
+from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.text_models import Embedder
 
@@ -64,7 +66,8 @@ def _bag_of_words(training: list[Featured]) -> Features:
 def _pooled(name: str, device: str | None) -> Features:
     model = Embedder(name, device)
     key = ["pooled", weights_fingerprint(model.model.parameters())]
-    return lambda documents: torch.tensor(stored(store(key, _sentences(documents), model.pooled), slice(None)))
+    store = FeatureStore(key, partial(each_once, model.pooled))
+    return lambda documents: torch.tensor(store.gather([(store.put(_sentences(documents)), slice(None))])[0])
 
 
 def _order_row(name: str, features: Features, splits: Splits, kind: str) -> dict[str, Any]:

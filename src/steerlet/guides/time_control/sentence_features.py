@@ -1,65 +1,50 @@
-"""The frozen LM's pooled state for each sentence, computed once and kept on disk.
+"""The frozen LM's pooled state for each sentence.
 
-The cache is keyed by content, a few documents at a time. So the encoder, its ablations, the decoder and the evaluation
-all find the same files, and work that is stopped goes on where it was.
+A piece is a few documents' sentences. So the encoder, its ablations, the decoder and the evaluation all find the same
+cached features.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from steerlet.data.documents import Document
+from steerlet.data.documents import Document, in_runs
 from steerlet.data.outline import Outline, Splitter
-from steerlet.errors import UserError
-from steerlet.keys import digest
+from steerlet.lm.feature_store import FeatureStore, Piece
 from steerlet.lm.frozen import FrozenLM
-from steerlet.storage import build_once, cache_root
 
-_DOCUMENTS_IN_A_FILE = 32
-_FILE = "features.npy"
+_DOCUMENTS_IN_A_PIECE = 32
 
 
-@lru_cache(maxsize=512)
-def _mapped(folder: Path) -> Any:
-    try:
-        return np.asarray(np.load(folder / _FILE, mmap_mode="r"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"the cached features in {folder} are gone or damaged. Delete {folder.parent}.") from error
-
-
-def stored(name: str, rows: Any) -> Any:
-    return _mapped(cache_root() / name)[rows]
-
-
-def store(key: object, sentences: list[str], compute: Callable[[list[str]], Tensor]) -> str:
-    """The name under which `stored` finds a row for each sentence. `key` says what `compute` is."""
-
-    def build(folder: Path) -> None:
-        places = {sentence: place for place, sentence in enumerate(dict.fromkeys(sentences))}
-        np.save(folder / _FILE, compute(list(places)).float().cpu().numpy()[[places[s] for s in sentences]])
-
-    return build_once(f"sentences-{digest([key, sentences])}", build).name
+def each_once(compute: Callable[[list[str]], Tensor], sentences: list[str]) -> Tensor:
+    places = {sentence: place for place, sentence in enumerate(dict.fromkeys(sentences))}
+    return compute(list(places))[[places[sentence] for sentence in sentences]]
 
 
 @dataclass(frozen=True)
 class Featured:
-    """A document whose sentences' features are the rows from `start` on, of the stored `file`."""
+    """A document whose sentences' features are the rows from `start` on, of a piece of the store."""
 
     identity: int
     outline: Outline
-    file: str
-    start: int
+    store: FeatureStore | None = None
+    piece: Piece = ""
+    start: int = 0
+
+    def _read(self) -> Tensor:
+        assert self.store
+        return torch.from_numpy(self.store.gather([(self.piece, self.start + np.arange(len(self.outline)))])[0])
+
+    _kept = cached_property(_read)
 
     @property
     def features(self) -> Tensor:
-        return torch.tensor(stored(self.file, slice(self.start, self.start + len(self.outline))))
+        return self._read() if self.store and self.store.is_whole(self.piece) else self._kept
 
 
 @dataclass(frozen=True)
@@ -72,16 +57,19 @@ class SentenceReader:
 
     @property
     def key(self) -> list[Any]:
-        return [self.lm.key, str(self.lm.model.dtype), self.max_tokens]
+        return [self.lm.key, self.max_tokens]
 
     def features(self, sentences: list[str]) -> Tensor:
-        return self.lm.features(self.lm.tokens.encode(sentences), self.max_tokens)
+        return self.lm.features(self.lm.tokens.openings(sentences, self.max_tokens), self.max_tokens)
 
-    def read(self, documents: Iterable[Document]) -> Iterator[Featured]:
-        remaining = iter(documents)
-        while some := list(islice(remaining, _DOCUMENTS_IN_A_FILE)):
-            outlines = [self.splitter(document) for document in some]
-            file, start = store(self.key, [s for outline in outlines for s in outline.sentences], self.features), 0
+    def new_store(self) -> FeatureStore:
+        return FeatureStore(self.key, partial(each_once, self.features))
+
+    def read(self, documents: Iterable[Document], store: FeatureStore | None = None) -> Iterator[Featured]:
+        store = store or self.new_store()
+        for some in in_runs(documents, 1 if store.in_memory else _DOCUMENTS_IN_A_PIECE):
+            outlines, start = [self.splitter(document) for document in some], 0
+            piece = store.put([sentence for outline in outlines for sentence in outline.sentences])
             for document, outline in zip(some, outlines, strict=True):
-                yield Featured(document.identity(), outline, file, start)
+                yield Featured(document.identity(), outline, store, piece, start)
                 start += len(outline)
