@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from steerlet.console import notice, progress
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.default import LanguageReference
 from steerlet.data.documents import Document, Tally
-from steerlet.data.settings import DATA_VERSION, SPLITS, PromptSettings, ReadSettings, Split
+from steerlet.data.settings import SPLITS, PromptSettings, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.data.splits import HashSplit
 from steerlet.datamodules.index import DOCUMENTS_READ, Indexed, Table, cached_table
@@ -64,7 +64,6 @@ class CorpusDataModule(OrderedDataModule):
         max_documents: int | None = None,
         num_workers: int = 0,
         *,
-        version: Literal[1, 2] | None = None,
         seed: int = 0,
         **reading: Any,
     ) -> None:
@@ -85,7 +84,6 @@ class CorpusDataModule(OrderedDataModule):
             test_examples: The most examples that the final test uses.
             max_documents: Use a sample of so many documents from each split that the source gives.
             num_workers: Processes that prepare batches, for each rank. A stream uses at most one.
-            version: Of the order, the samples and the labels. By default 2, but a stored run keeps its own.
             seed: Keys the order of examples.
         """
         super().__init__(batch_size, num_workers, seed)
@@ -103,14 +101,15 @@ class CorpusDataModule(OrderedDataModule):
         self.is_remote = self.corpus.is_on_hub
         self.split = self.used_split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
-        self.asks_to_stream, self._asked_version = streaming, version
-        self.use_version(version or DATA_VERSION)
+        self.asks_to_stream, self._asked_version = streaming, settings.version
+        self.use_version(self.corpus.version)
 
     def use_version(self, version: int) -> None:
         """It forgets what was prepared."""
         if version != (self._asked_version or version):
             raise UserError(f"this run began with data.version {version}, and cannot go on with another. Leave it out.")
-        self.version = self.corpus.version = version
+        self.version = version
+        self.corpus.use_version(version)
         is_capped, asked = self.max_documents is not None, self.asks_to_stream
         self.streaming = self.corpus.is_large and not is_capped if asked is None else asked
         self.streaming &= version > 1 or not is_capped
@@ -147,11 +146,7 @@ class CorpusDataModule(OrderedDataModule):
     @property
     def provenance(self) -> dict[str, Any]:
         """What an evaluation needs in order to find the same documents on the same sides of the splits."""
-        reading = {
-            "settings": asdict(self.corpus.settings),
-            "max_documents": self.max_documents,
-            "version": self.version,
-        }
+        reading = {"settings": asdict(self.corpus.settings), "max_documents": self.max_documents}
         return {"data": self.corpus.name, "reading": {**reading, "split": asdict(self.used_split)}}
 
     def prepare(self, tokens: Tokens) -> None:
@@ -200,7 +195,7 @@ class CorpusDataModule(OrderedDataModule):
         reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
         key = [
             self.corpus.fingerprints[given],
-            self.version,
+            self.corpus.folder_labels,
             reading,
             self.noun,
             self.cut_settings(),

@@ -1,17 +1,17 @@
 """Labelled texts or preference pairs, as the frozen LM's pooled features."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
 
+from steerlet.console import notice
 from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, Tally, in_runs
-from steerlet.data.settings import MAX_LABELS
+from steerlet.data.labels import LabelCounts, classes, label_key, merged_spellings
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.featured import FeaturedDataModule
 from steerlet.datamodules.feed import Batch
@@ -56,26 +56,14 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
         if self.has_pairs:
             return dict.fromkeys(PAIR_LABELS, 1)
-        found = {}
-        for split in self.corpus.splits:
-            found[split] = Counter[str]()
-            for document in self.selection.some(split):
-                found[split].update(filter(None, [document.label]))
-                if len(found[split]) > MAX_LABELS:
-                    raise DataError(f"{self.corpus.name} has over {MAX_LABELS:,} labels. Check --data.label_column.")
-        counts = dict(sorted(found["train"].items()))
-        if len(counts) < 2:
-            raise DataError(
-                f"a head needs two labels or more, and the training rows of {self.corpus.name} have "
-                f"{f'only {next(iter(counts))!r}' if counts else 'none'}. Check --data.label_column."
-            )
-        for split, labels in found.items():
-            if unknown := sorted(labels.keys() - counts.keys()):
-                raise DataError(
-                    f"the {split} rows of {self.corpus.name} have the label {unknown[0]!r}, which no training row has. "
-                    f"Fix its spelling, or move such rows. The training labels are: {', '.join(counts)}."
-                )
-        return counts
+        found = {split: LabelCounts(self.selection.some(split)) for split in self.corpus.splits}
+        for message in merged_spellings(found.values()):
+            notice(message)
+        return classes(self.corpus.name, found, refuses_scores=self.version > 1)
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.corpus.class_names
 
     def connect(self, module: Any) -> None:
         if module.lm is not getattr(self, "lm", None):
@@ -100,17 +88,19 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             return replies_given(self.lm, chats, self.uses_template(self.tokens), most)
         return [(self.tokens.context(ids[:most]), 0) for ids in texts]
 
-    def _index(self, label: str | None) -> int:
-        names = [name.casefold() for name in self.label_counts]
-        if (label or "").casefold() not in names:
+    def _index(self, label: str) -> int:
+        key = label_key if self.version > 1 else str.casefold
+        names = list(map(key, self.label_counts))
+        if key(label) not in names:
             raise DataError(
                 f"{self.corpus.name} has the label {label!r}, which is too rare to be in the sample that a stream's "
                 "labels are taken from. Fix or remove its rows, or add --data.streaming false."
             )
-        return names.index((label or "").casefold())
+        return names.index(key(label))
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         assert self.store
+        index = cache(self._index)
         for some in in_runs(documents, _TEXTS_IN_A_PIECE[self.version]):
             for document in some:
                 self.check_kind(document)
@@ -118,7 +108,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             tally["rows with no label skipped"] += len(some) - len(labelled)
             piece = self.store.put(self._given(labelled, tally)) if labelled else None
             for row, document in enumerate(labelled):
-                identity, label = document.identity(), 1 if self.has_pairs else self._index(document.label)
+                identity, label = document.identity(), 1 if self.has_pairs else index(document.label or "")
                 yield {"id": identity, "document": identity, "label": label, "piece": piece, "row": row}
 
     def collate(self, examples: list[Example]) -> Batch:

@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.data.documents import Document, Tally
+from steerlet.data.labels import label_key, named
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
@@ -45,7 +46,7 @@ class TextDataModule(ChatDataModule):
         """Each in the context that the LM would be given for it, since a template may rewrite earlier turns."""
         tokens, turns, size, identity = self.tokens, document.turns, self.max_tokens, document.identity()
         uses_template = self.uses_template(tokens)
-        ending = (uses_template and end_of_turn(tokens)) or ([] if tokens.eos is None else [tokens.eos])
+        ending = (uses_template and end_of_turn(tokens)) or tokens.ending
         tally["rejected replies left out"] += document.is_pair
         for number in (number for number in range(1, len(turns)) if turns[number]["role"] == "assistant"):
             before = before_reply(tokens, turns[:number], uses_template)
@@ -60,15 +61,18 @@ class TextDataModule(ChatDataModule):
                     yield {"id": integer(identity, number, start), "document": identity, **own}
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+        key = label_key if self.version > 1 else str.casefold
+        wanted = self.label and key(named(self.label, self.corpus.class_names))
+        ending = self.tokens.ending if self.version > 1 or self.tokens.eos is not None else []
         for document in documents:
-            if self.label and (document.label or "").casefold() != self.label:
+            if wanted and key(document.label or "") != wanted:
                 tally["rows with another label skipped"] += 1
                 continue
             self.check_kind(document)
             if self.has_chats:
                 yield from self._replies(document, tally)
                 continue
-            ids = self.tokens.encode([document.text])[0] + ([] if self.tokens.eos is None else [self.tokens.eos])
+            ids = self.tokens.encode([document.text])[0] + ending
             identity = document.identity()
             for start in range(0, len(ids), self.max_tokens):
                 piece = self.tokens.context(ids[start : start + self.max_tokens])

@@ -60,11 +60,13 @@ class AttributeHead(FrozenLmModule):
         task = {"labels": list(found), "counts": list(found.values()), "max_tokens": data.max_tokens}
         if getattr(data, "has_chats", False):
             task.update(context="template" if self.uses_template(data) else "text", pairs=data.corpus.first.is_pair)
+        if numbered := getattr(data, "class_names", None):
+            task["numbered"] = numbered
         return task
 
-    def build(self, labels: list[str], counts: list[int], max_tokens: int, **chats: Any) -> None:  # type: ignore[override]
+    def build(self, labels: list[str], counts: list[int], max_tokens: int, **more: Any) -> None:  # type: ignore[override]
         self.lm.check_room(len(self.tokens.start), max_tokens, "a text's start", "Lower --data.max_tokens.")
-        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, labels, self.lm.width, max_tokens, **chats)
+        self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, labels, self.lm.width, max_tokens, **more)
         self.usage += " --chat" * (self.spec.context == "template")
         if self.spec.pairs:
             self.held_out = HeldOut(preference_metrics)

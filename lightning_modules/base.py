@@ -116,11 +116,11 @@ class GuideModule(LightningModule):
         """Finish the network for the task."""
 
     def set_task(self, **task: Any) -> None:
-        """Only its `counts` may differ once it is set. Call it yourself where there is no DataModule."""
+        """Only its `counts` and `numbered` may differ later. Call it yourself where there is no DataModule."""
         if self.task is None:
             self.build(**task)
             self.task = task
-        for name in task.keys() - {"counts"}:
+        for name in task.keys() - {"counts", "numbered"}:
             if task[name] != self.task.get(name):
                 raise UserError(f"this module was built for {name} {self.task.get(name)}, and now meets {task[name]}.")
 

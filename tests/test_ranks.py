@@ -57,7 +57,7 @@ def test_held_out_metrics_are_equal_on_any_number_of_ranks(settings, train, tmp_
 
 
 def test_sigusr1_to_one_slurm_task_stops_all_and_another_number_of_ranks_goes_on(settings, train, tmp_path):
-    stream = {"data.streaming": True, "data.shuffle_documents": 4, "data.batch_size": 16, "model.network": "light"}
+    stream = {"data.streaming": True, "data.shuffle_documents": 4, "data.batch_size": 16}
     stream.update({"trainer.max_steps": -1, "trainer.max_epochs": 1, "trainer.val_check_interval": 99})
     for name in ("mixed", "single"):
         (tmp_path / name).mkdir()

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from transformers import LogitsProcessor
 
+from steerlet import spacing
 from steerlet.api.assembly import assembled, generator
 from steerlet.api.comparing import compare as compare
 from steerlet.api.evaluating import evaluate as evaluate
@@ -207,7 +208,7 @@ def score(
         lm: The LM that the guide was trained on, if you have loaded that.
     """
     documents = [
-        Document(text) if isinstance(text, str) else Document(" ".join(text), None, {"sentences": list(text)})
+        Document(text) if isinstance(text, str) else Document(spacing.joined(text), None, {"sentences": list(text)})
         for text in ([texts] if isinstance(texts, str) else texts)
     ]
     if isinstance(guide, str | os.PathLike):

@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from steerlet.arguments import AllOptions
 from steerlet.console import notice
 from steerlet.errors import SteerletError, UserError, first_line
-from steerlet.generation.options import Options
 from steerlet.keys import digest
 from steerlet.storage import write_json
 
@@ -51,8 +51,8 @@ class Job:
         settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None}
         # A file that was begun by a version without these must still be found to be this job's.
         del settings["compile"]
-        for name in ("precision", "min_p", "repetition_penalty", "stop", "system"):
-            if settings[name] == getattr(Options, name):
+        for name in ("precision", "min_p", "repetition_penalty", "stop", "system", "long_words"):
+            if settings[name] == getattr(AllOptions, name):
                 del settings[name]
         self.record = {"job": digest([prompts, settings, shard])}
         self.stack, self.written, self.kept_bytes = ExitStack(), 0, 0

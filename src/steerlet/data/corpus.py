@@ -3,22 +3,26 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from steerlet.console import counted
 from steerlet.data.documents import BadRow, Document, Tally
-from steerlet.data.files import find_files, is_folder_of_articles, sort_into_splits
+from steerlet.data.files import WORKBOOKS, find_files, is_saved_dataset
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
 from steerlet.data.forms import to_document
 from steerlet.data.hub import hub_splits
+from steerlet.data.labels import HIDDEN, label_key, plain_number
+from steerlet.data.local import Local
 from steerlet.data.memory import memory_splits
 from steerlet.data.parts import Parts
 from steerlet.data.rows import Row, Skipped
-from steerlet.data.settings import DATA_VERSION, MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
-from steerlet.data.shards import FileShard, Shard
+from steerlet.data.settings import DATA_VERSION, MAX_LABELS, MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
+from steerlet.data.shards import Shard
 from steerlet.errors import DataError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -26,56 +30,88 @@ _BROKEN = "broken rows skipped"
 # With on_bad_row=skip, a file that starts with this many broken rows has the wrong column or format.
 _HOPELESS = 1000
 _LARGE_BYTES = 2**27
+_ROWS_SEARCHED = 2**17
 
 
 def is_hub_id(source: str) -> bool:
     path = Path(source)
-    return bool(_HUB_ID.fullmatch(source)) and not path.parent.is_dir() and stem_and_format(path)[1] not in FORMATS
-
-
-def _listed(files: list[Path]) -> str:
-    return ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
+    return (
+        bool(_HUB_ID.fullmatch(source))
+        and not path.parent.is_dir()
+        and stem_and_format(path)[1] not in (*FORMATS, *WORKBOOKS)
+    )
 
 
 class Corpus:
     """`splits` has the shards of each split that the source gives. `notes` says what was decided about its files."""
 
-    def __init__(self, source: Any, settings: ReadSettings, version: int = DATA_VERSION) -> None:
+    def __init__(self, source: Any, settings: ReadSettings) -> None:
         """`source` is a name, a `Shard`, or data in memory."""
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        self.settings, self.version = settings, version
-        self._parts: dict[Split, Parts] = {}
         self.name = source if isinstance(source, str) else getattr(source, "name", "")
-        self.notes: list[str] = []
-        self.is_on_hub = False
-        self._spellings: dict[str, str] = {}
-        self._problem: tuple[Shard, Row, BadRow]
-        self.splits: dict[Split, list[Shard]]
+        self.is_on_hub, local = False, Local(settings)
         self.first: Document
+        self._problem: tuple[Shard, Row, BadRow]
         if callable(getattr(source, "rows", None)):
-            self.splits = {"train": [source]}
+            local.splits = {"train": [source]}
         elif not isinstance(source, str):
-            self.name, self.splits = memory_splits(source)
+            self.name, local.splits = memory_splits(source)
+        elif source and is_saved_dataset(folder := Path(source).expanduser()):
+            local.add_saved(folder)
         elif source and (found := find_files(source)):
-            self.splits = self._local_splits(*found)
+            local.add_files(*found)
         elif is_hub_id(source):
-            self.is_on_hub = True
-            self.splits = hub_splits(source, settings)
+            self.is_on_hub, local.splits = True, hub_splits(source, settings)
         else:
             raise DataError(
                 f"{source!r} does not exist. Give a file, a folder, a glob in quotes, or a Hub dataset's id."
             )
+        self.settings, self.notes = local.settings, local.notes
+        self.splits = {split: local.splits[split] for split in SPLITS if split in local.splits}
+        self.use_version(settings.version or DATA_VERSION)
 
-    def _local_splits(self, files: list[Path], passed_over: list[Path]) -> dict[Split, list[Shard]]:
-        splits, left_out = sort_into_splits(files)
-        if passed_over:
-            self.notes.append(f"Not data, and not read: {_listed(passed_over)}.")
-        if left_out:
-            self.notes.append(f"Named for no split, and not read: {_listed(left_out)}.")
-        if self.settings.text_unit == "auto" and is_folder_of_articles(files):
-            self.settings = replace(self.settings, text_unit="file")
-            self.notes.append("Each .txt file is read as one document. For one a line, add --data.text_unit line.")
-        return {split: [FileShard(file) for file in splits[split]] for split in SPLITS if split in splits}
+    def use_version(self, version: Any) -> None:
+        self.version, self.settings = version, replace(self.settings, version=version)
+        self._parts: dict[Split, Parts] = {}
+        self._spellings: dict[str, str] = {}
+
+    @property
+    def folder_labels(self) -> list[str]:
+        """Those of its files, which their fingerprints leave out."""
+        return [label for shards in self.splits.values() for x in shards if (label := getattr(x, "label", None))]
+
+    @property
+    def class_names(self) -> list[str]:
+        """Where the source stores labels as numbers and names them, as `ClassLabel` does."""
+        shard: Any = self.splits["train"][0]
+        return shard.class_names(self.settings) if hasattr(shard, "class_names") else []
+
+    @cached_property
+    def _trains_on_hidden(self) -> bool:
+        parts = self.parts("train")
+        rows = (row.content for number in range(len(parts)) for row in parts.rows(parts.spread(("labels",), number)))
+        for row in islice(rows, _ROWS_SEARCHED):
+            with suppress(BadRow):
+                content = parse_json_row(row) if isinstance(row, str) else row
+                if isinstance(content, dict) and label_key(to_document(content, self.settings).label or "") == HIDDEN:
+                    return True
+        return False
+
+    def _labelled(self, document: Document, written: str, tally: Tally) -> Document:
+        """A label is spelled as it first came."""
+        key = label_key(written) if self.version > 1 else written.casefold()
+        if self.version > 1 and key == HIDDEN and not self._trains_on_hidden:
+            tally["labels of -1, which no training row has, read as none"] += 1
+            return replace(document, label=None)
+        own = plain_number(written) if self.version > 1 else written
+        label = (
+            self._spellings.setdefault(key, own)
+            if len(self._spellings) <= MAX_LABELS
+            else self._spellings.get(key, own)
+        )
+        if label != own:
+            tally["labels changed to the spelling in which they first came"] += 1
+        return document if label == written else replace(document, label=label)
 
     @property
     def _last_problem(self) -> str:
@@ -121,12 +157,7 @@ class Corpus:
         if not keep_empty and not document.text.strip():
             tally["rows with no text skipped"] += 1
             return None
-        if document.label:
-            label = self._spellings.setdefault(document.label.casefold(), document.label)
-            if label != document.label:
-                tally["labels changed to the case in which they first came"] += 1
-                return replace(document, label=label)
-        return document
+        return self._labelled(document, document.label, tally) if document.label else document
 
     def documents(self, shards: Iterable[Shard], tally: Tally, keep_empty: bool = False) -> Iterator[Document]:
         for shard in shards:
@@ -145,6 +176,12 @@ class Corpus:
             for row in shard.rows(self.settings):
                 if document := self.document(shard, row, tally, keep_empty):
                     self.first = document
+                    if document.label is None and self.settings.label_column not in (
+                        "label",
+                        self.settings.text_column,
+                    ):
+                        # Other files may lack the column, but not the first. Read as the text, it is named if missing.
+                        Corpus(shard, replace(self.settings, text_column=self.settings.label_column)).check(True)
                     return
                 if tally[_BROKEN] >= _HOPELESS:
                     raise DataError(f"no row can be read. {self._last_problem}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from steerlet import spacing
 from steerlet.console import counted
 from steerlet.data.documents import BadRow
 from steerlet.data.forms import column_key, needed_columns
@@ -16,7 +17,7 @@ from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings
 from steerlet.errors import DataError
 
 _SEPARATORS = ",\t;|"
-_HEAD_LINES = 50
+HEAD_LINES = 50
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def _is_label_then_text(lines: list[str]) -> bool:
     if len(rows[0]) != 2 or 2 * len(pairs) <= len(rows) or any(len(label.split()) > 3 for label, _ in pairs):
         return False
     label, text = rows[0]
-    return len(text.split()) >= 3 or column_key(label) in {column_key(other) for other, _ in pairs[1:]}
+    return len(spacing.words(text)) >= 3 or column_key(label) in {column_key(other) for other, _ in pairs[1:]}
 
 
 def _find_layout(path: Path, head: list[Line], settings: ReadSettings) -> _Layout:
@@ -137,7 +138,7 @@ class _Records:
 def delimited_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     lines = read_lines(path, settings.encoding)
-    head = list(islice(lines, _HEAD_LINES))
+    head = list(islice(lines, HEAD_LINES))
     if not any(line.strip(_SEPARATORS + " \n") for _, line in head):
         head += islice((line for line in lines if line[1].strip(_SEPARATORS + " \n")), 1)
         if not head or not head[-1][1].strip(_SEPARATORS + " \n"):

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 # What was skipped or changed, and how often. A key reads on from its count: "3 blank rows skipped".
@@ -17,11 +17,15 @@ class BadRow(Exception):
 
 @dataclass(frozen=True)
 class Document:
-    """`text` is always the whole of it. `parts` is the row's own form, where that is not plain text."""
+    """`text` is always the whole of it. `parts` is the row's own form, where that is not plain text.
+
+    `spelling` is its label as it was written.
+    """
 
     text: str
     label: str | None = None
     parts: dict[str, Any] | None = None
+    spelling: str | None = field(default=None, compare=False)
 
     @property
     def is_pair(self) -> bool:

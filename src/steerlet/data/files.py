@@ -20,7 +20,8 @@ _ANY_SPLIT = "|".join(_SPLIT_NAMES)
 _SPLIT_STEM = re.compile(rf"({_ANY_SPLIT})(?:[-_.]?(?:part|shard)?[-_.]?\d.*)?")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({_ANY_SPLIT})(?![a-z])")
 _NOT_DATA = {"readme", "license", "licence", "source", "dataset_info", "dataset_infos", "dataset_dict"}
-_KINDS = f"{', '.join(FORMATS)}, which may end in .gz or .zst"
+WORKBOOKS = (".xlsx", ".xlsm")
+_KINDS = f"{', '.join(FORMATS)}, which may end in .gz or .zst, or {WORKBOOKS[0]}"
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -40,7 +41,7 @@ def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
     """The files to read and those passed over, or None where nothing on disk matches."""
     path = Path(source).expanduser()
     if path.is_file():
-        if stem_and_format(path)[1] not in FORMATS:
+        if stem_and_format(path)[1] not in (*FORMATS, *WORKBOOKS):
             raise DataError(f"{source} is not of a kind that can be read. Save it as one of {_KINDS}.")
         return [path], []
     matches = [path] if path.is_dir() else [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
@@ -49,12 +50,33 @@ def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
     everything = sorted({file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])})
     named = {file: stem_and_format(file) for file in everything}
     files = [file for file, (stem, kind) in named.items() if kind in FORMATS and stem not in _NOT_DATA]
+    # Beside other data, a workbook is most often a copy of it or notes on it.
+    files = files or [file for file, (_, kind) in named.items() if kind in WORKBOOKS]
     if not files:
         raise DataError(f"{source} holds no data files. They end in {_KINDS}.")
     for file in files:
         if not file.is_file():
             raise DataError(f"{file} is a broken link, or no ordinary file. Fix it or remove it.")
     return files, sorted(set(everything) - set(files))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    )
+
+
+def split_named(name: str) -> Split | None:
+    found = _SPLIT_STEM.fullmatch(name.strip().lower())
+    return _SPLIT_NAMES[found[1]] if found else None
+
+
+def class_folders(files: list[Path]) -> dict[Path, str]:
+    """Each file's label, where all are .txt files in folders of two names or more, none of which is a split's."""
+    labels = {file: file.absolute().parent.name for file in files}
+    root = Path(os.path.commonpath([file.absolute() for file in files]))
+    are_texts = all(stem_and_format(file)[1] == ".txt" and file.absolute().parent != root for file in files)
+    return labels if are_texts and len(names := set(labels.values())) > 1 and not any(map(split_named, names)) else {}
 
 
 def sort_into_splits(files: list[Path]) -> tuple[dict[Split, list[Path]], list[Path]]:

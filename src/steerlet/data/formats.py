@@ -5,6 +5,7 @@ files are parsed by the standard library and pyarrow, and `datasets` holds what 
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -19,6 +20,7 @@ from steerlet.data.rows import BLANK, Row
 from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_JSON_VALUES, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings
 from steerlet.errors import DataError
 
+_ARRAY_OF_ROWS = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # Not a first line that is a list, with rows after it
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep. Flatten it"
 # Numbers stay as they were written.
@@ -52,7 +54,15 @@ def line_row(place: object, line: str, settings: ReadSettings, is_json: bool) ->
     return Row(place, line if is_json else {settings.text_column: line.strip()})
 
 
+def is_json_array(path: Path, settings: ReadSettings) -> bool:
+    """Whether a file that is named as JSONL is one list of rows."""
+    with open_text(path, settings.encoding) as stream:
+        return bool(_ARRAY_OF_ROWS.match(stream.read(4096)))
+
+
 def _jsonl_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    if is_json_array(path, settings):
+        return _json_rows(path, settings)
     return (line_row(f"line {number}", line, settings, True) for number, line in read_lines(path, settings.encoding))
 
 

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any
 
+from steerlet import spacing
 from steerlet.data.documents import BadRow, Document
 from steerlet.data.messages import Conversation, joined, message_of
 from steerlet.data.settings import PromptSettings, ReadSettings
@@ -26,7 +28,24 @@ def _find(wanted: str, names: list[str]) -> str | None:
     matches = [name for name in names if name == wanted] or [n for n in names if column_key(n) == column_key(wanted)]
     if len(matches) > 1:
         raise BadRow(f"{len(matches)} columns are named {wanted!r}. Rename all but one")
-    return matches[0] if matches else None
+    return matches[0] if matches else _find(wanted.rpartition(".")[0], names) if "." in wanted else None
+
+
+def _field(row: Mapping[str, Any], column: str, wanted: str, is_needed: bool) -> Any:
+    """What a dotted name reaches within its column. A number is a place in a list."""
+    value, path = row[column], wanted.split(".")[column.count(".") + 1 :]
+    for step in path:
+        fields = dict(zip(map(str, count()), value, strict=False)) if isinstance(value, list) else value
+        if isinstance(fields, Mapping) and (name := _find(step, list(fields))) is not None:
+            value = fields[name]
+        elif value is None or not is_needed:
+            return None
+        else:
+            known = (
+                f"it has {', '.join(map(repr, list(fields)[:20]))}" if isinstance(fields, Mapping) else "it has none"
+            )
+            raise BadRow(f"there is no field {step!r} of {wanted!r}; {known}")
+    return value
 
 
 def needed_columns(names: Iterable[str], settings: ReadSettings) -> dict[str, str]:
@@ -37,15 +56,12 @@ def needed_columns(names: Iterable[str], settings: ReadSettings) -> dict[str, st
         found = {role: _find(own.get(role, role.rstrip("?")), names) for role in form.split()}
         if all(name is not None or role.endswith("?") for role, name in found.items()):
             found["label"] = _find(settings.label_column, names)
-            if found["label"] is None and settings.label_column != "label":
-                raise no_column(settings.label_column, names, "label")
             return {role.rstrip("?"): name for role, name in found.items() if name is not None}
-    raise no_column(settings.text_column, names, "text")
-
-
-def no_column(wanted: str, names: list[str], role: str) -> BadRow:
     shown = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-    return BadRow(f"there is no column {wanted!r}; the columns are {shown}. Name one with --data.{role}_column")
+    role = "label" if settings.text_column == settings.label_column else "text"
+    raise BadRow(
+        f"there is no column {settings.text_column!r}; the columns are {shown}. Name one with --data.{role}_column"
+    )
 
 
 def _string(value: object, column: str) -> str:
@@ -111,25 +127,31 @@ def _exchange(values: dict[str, Any]) -> dict[str, Any]:
     return {**parts, "messages": turns} if any(isinstance(value, list) for value in values.values()) else parts
 
 
-def to_document(row: Mapping[str, Any], settings: ReadSettings) -> Document:
-    values = {role: row[name] for role, name in needed_columns(row, settings).items()}
-    label = " ".join(_string(values.pop("label", None), settings.label_column).split()) or None
+def _text_and_parts(values: dict[str, Any], settings: ReadSettings) -> tuple[str, dict[str, Any] | None]:
     if "instruction" in values:
         given = (_string(values.get(column), column) for column in ("instruction", "input"))
         values["prompt"] = "\n\n".join(filter(str.strip, given))
     if isinstance(text := values.get("text"), list) and text and isinstance(text[0], dict) and "role" in text[0]:
         values = {"messages": text}
     if "text" in values:
-        return Document(_string(text, settings.text_column), label)
+        return _string(text, settings.text_column), None
     if "sentences" in values:
         sentences = [_string(sentence, "sentences") for sentence in _items(values["sentences"], "sentences")]
-        return Document(" ".join(sentences), label, {"sentences": sentences})
+        return (" ".join if settings.version == 1 else spacing.joined)(sentences), {"sentences": sentences}
     if "sections" in values:
         sections = _sections(values["sections"])
-        return Document("\n\n".join(section["text"] for section in sections), label, {"sections": sections})
+        return "\n\n".join(section["text"] for section in sections), {"sections": sections}
     if isinstance(settings, PromptSettings):
         turns = _turns(values, column := "prompt" if "prompt" in values else "messages", "user")
         conversation = {"messages": turns} if isinstance(values[column], list) else {}
-        return Document(joined(turns), label, {"prompt": joined(turns), **conversation})
+        return joined(turns), {"prompt": joined(turns), **conversation}
     parts = _exchange(values)
-    return Document(f"{parts['prompt']}\n{parts['response']}", label, parts)
+    return f"{parts['prompt']}\n{parts['response']}", parts
+
+
+def to_document(row: Mapping[str, Any], settings: ReadSettings) -> Document:
+    own = {"text": settings.text_column, "label": settings.label_column}
+    values = {x: _field(row, name, own.get(x, x), x == "text") for x, name in needed_columns(row, settings).items()}
+    spelling = _string(values.pop("label", None), settings.label_column)
+    text, parts = _text_and_parts(values, settings)
+    return Document(text, " ".join(spelling.split()) or None, parts, spelling)

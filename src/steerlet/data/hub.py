@@ -11,7 +11,7 @@ import zstandard
 from steerlet.console import progress
 from steerlet.data.documents import BadRow
 from steerlet.data.forms import needed_columns
-from steerlet.data.rows import Row
+from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard
 from steerlet.errors import DataError, first_line
@@ -38,6 +38,10 @@ class HubShard:
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
         return FileShard(self.copy).rows(settings) if self.copy else dataset_rows(self.stream, self.name, settings)
+
+
+def dataset_classes(dataset: Any, settings: ReadSettings) -> list[str]:
+    return classes_in(dataset.features, needed_columns(dataset.features, settings)) if dataset.features else []
 
 
 def dataset_rows(dataset: Any, name: str, settings: ReadSettings) -> Iterator[Row]:

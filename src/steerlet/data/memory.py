@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from steerlet.data.hub import SPLIT_NAMES, dataset_rows
+from steerlet.data.hub import SPLIT_NAMES, dataset_classes, dataset_rows
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import Shard
@@ -28,6 +28,9 @@ class MemoryShard:
     @property
     def row_count(self) -> int:
         return len(self.given)
+
+    def class_names(self, settings: ReadSettings) -> list[str]:
+        return dataset_classes(self.given, settings) if self.is_dataset else []
 
     def parts(self, settings: ReadSettings) -> range:
         return range(0, len(self.given), _PART_ROWS)

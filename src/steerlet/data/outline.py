@@ -8,6 +8,7 @@ from typing import Literal
 
 import sentencex
 
+from steerlet import spacing
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
 
@@ -54,7 +55,7 @@ class Outline:
             if unit == "section":
                 parts.append((f"{name}: " if name else "") + "\n".join(sentences))
             else:
-                parts.append((f"## {name}\n\n" if name else "") + " ".join(sentences))
+                parts.append((f"## {name}\n\n" if name else "") + spacing.joined(sentences))
         return ("\n" if unit == "section" else "\n\n").join(parts)
 
 

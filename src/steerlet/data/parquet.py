@@ -7,7 +7,7 @@ from typing import Any
 
 from steerlet.data.documents import BadRow
 from steerlet.data.forms import needed_columns
-from steerlet.data.rows import Row
+from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings, most_expanded, too_expanded
 from steerlet.errors import DataError, first_line
 
@@ -63,6 +63,20 @@ def _check_size(path: Path, file: Any, columns: list[str]) -> None:
         raise too_expanded(path)
 
 
+def _class_names(file: Any, settings: ReadSettings) -> list[str]:
+    schema = file.schema_arrow
+    if settings.version == 1 or b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return []
+    import datasets
+
+    return classes_in(datasets.Features.from_arrow_schema(schema), needed_columns(schema.names, settings))
+
+
+def parquet_classes(path: Path, settings: ReadSettings) -> list[str]:
+    with _opened(path) as file:
+        return _class_names(file, settings)
+
+
 def parquet_runs(path: Path) -> list[Run]:
     runs = []
     with _opened(path) as file:
@@ -76,7 +90,8 @@ def parquet_rows(path: Path, settings: ReadSettings, run: Run | None = None) -> 
     with _opened(path) as file:
         columns, groups = list(needed_columns(file.schema_arrow.names, settings).values()), _groups(file)
         _check_size(path, file, columns)
-        room = most_expanded(path)
+        room, names = most_expanded(path), _class_names(file, settings)
+        named = {-1: None, **dict(enumerate(names))}
         for number, start, end in [run] if run else ((i, 0, group.num_rows) for i, group in enumerate(groups)):
             before, place = sum(group.num_rows for group in groups[:number]), 0
             for batch in file.iter_batches(_batch_rows(groups[number], columns), [number], columns, use_threads=False):
@@ -84,6 +99,8 @@ def parquet_rows(path: Path, settings: ReadSettings, run: Run | None = None) -> 
                     raise too_expanded(path)
                 skipped = max(start - place, 0)
                 for row, content in enumerate(batch[skipped : end - place].to_pylist(), before + place + skipped + 1):
+                    if names:  # The label's column is the last.
+                        content[columns[-1]] = named.get(content[columns[-1]], content[columns[-1]])
                     yield Row(f"row {row}", content)
                 if (place := place + len(batch)) >= end:
                     break

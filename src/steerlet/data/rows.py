@@ -21,3 +21,9 @@ class Row(NamedTuple):
 
     place: object  # Its text is for messages.
     content: dict[str, Any] | str | BadRow | Skipped
+
+
+def classes_in(features: Any, columns: dict[str, str]) -> list[str]:
+    """The names that the features of a `datasets` dataset give to the numbers of its label column."""
+    feature = features.get(columns.get("label"))
+    return list(feature.names) if hasattr(feature, "int2str") else []

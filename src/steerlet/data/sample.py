@@ -82,7 +82,7 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
                 )
                 advance(1)
 
-    reading = [asdict(corpus.settings), type(corpus.settings).__name__, corpus.version]
+    reading = [asdict(corpus.settings), type(corpus.settings).__name__, corpus.folder_labels]
     return Copy.of(corpus.name, [corpus.fingerprints[split], reading, cap], rows)
 
 

@@ -10,6 +10,7 @@ from steerlet.errors import DataError, UserError
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_NESTING = 64
 MAX_JSON_CHARACTERS, MAX_JSON_VALUES = 256_000_000, 20_000_000
+MAX_WORKBOOK_BYTES = 1_000_000_000
 MAX_LABELS = 1000
 # A compressed file may grow to this many times its size, or else to this many bytes.
 MAX_EXPANSION, ALWAYS_EXPANDED_BYTES = 5000, 128_000_000
@@ -36,13 +37,14 @@ class ReadSettings:
     """How a source is read.
 
     Args:
-        text_column: The column that holds the text.
+        text_column: The column that holds the text. A dotted name, as in review.body, reaches into a nested one.
         label_column: The column that holds the label, where there is one.
         encoding: The encoding of files that have no BOM, such as cp1252.
         text_unit: What one document is in a .txt file. `auto` takes each file in a folder of many small ones, and
             otherwise each line.
         on_bad_row: Refuse a row that cannot be read, or skip and count it.
         subset: The configuration of a Hub dataset that has several.
+        version: Of the order, the samples and the labels. By default 2, but a stored run keeps its own.
     """
 
     text_column: str = "text"
@@ -51,6 +53,7 @@ class ReadSettings:
     text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
     on_bad_row: Literal["refuse", "skip"] = "refuse"
     subset: str | None = None
+    version: Literal[1, 2] | None = None
 
     def __post_init__(self) -> None:
         try:

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from steerlet.data.formats import FORMATS, line_row, stem_and_format
-from steerlet.data.parquet import parquet_rows, parquet_runs
+from steerlet.data.formats import FORMATS, is_json_array, line_row, stem_and_format
+from steerlet.data.parquet import parquet_classes, parquet_rows, parquet_runs
 from steerlet.data.ranges import RANGE_BYTES, has_ranges, range_lines
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings
@@ -39,6 +39,7 @@ class Shard(Protocol):
 @dataclass(frozen=True)
 class FileShard:
     path: Path
+    label: str | None = None  # That of its folder
 
     @property
     def name(self) -> str:
@@ -50,7 +51,16 @@ class FileShard:
         return self.path.stat().st_size * (_TYPICAL_COMPRESSION if is_packed else 1)
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
-        return FORMATS[stem_and_format(self.path)[1]](self.path, settings)
+        return self._labelled(FORMATS[stem_and_format(self.path)[1]](self.path, settings), settings)
+
+    def _labelled(self, rows: Iterator[Row], settings: ReadSettings) -> Iterator[Row]:
+        if self.label is None or settings.version == 1:
+            return rows
+        label = {settings.label_column: self.label}
+        return (Row(place, {**label, **x} if isinstance(x, dict) else x) for place, x in rows)
+
+    def class_names(self, settings: ReadSettings) -> list[str]:
+        return parquet_classes(self.path, settings) if stem_and_format(self.path)[1] == ".parquet" else []
 
     def parts(self, settings: ReadSettings) -> Sequence[Any] | None:
         """What `part_rows` takes, or None where the file cannot seek."""
@@ -58,14 +68,18 @@ class FileShard:
         if kind == ".parquet":
             return parquet_runs(self.path)
         has_lines = kind in (".jsonl", ".ndjson") or (kind == ".txt" and settings.text_unit in ("auto", "line"))
-        if has_lines and has_ranges(self.path, settings.encoding):
+        if (
+            has_lines
+            and has_ranges(self.path, settings.encoding)
+            and (kind == ".txt" or not is_json_array(self.path, settings))
+        ):
             return range(math.ceil(self.path.stat().st_size / RANGE_BYTES))
         return None
 
     def part_rows(self, part: Any, settings: ReadSettings) -> Iterator[Row]:
         if (kind := stem_and_format(self.path)[1]) == ".parquet":
             return parquet_rows(self.path, settings, part)
-        return (line_row(*line, settings, is_json=kind != ".txt") for line in range_lines(self.path, part))
+        return self._labelled((line_row(*x, settings, kind != ".txt") for x in range_lines(self.path, part)), settings)
 
     def fingerprint(self, thorough: bool) -> str:
         """A corpus too large to read at every start is known by its files' sizes and a few stretches of each."""

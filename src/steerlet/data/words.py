@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from steerlet import spacing
 from steerlet.data.lines import read_utf8_lines
 from steerlet.errors import DataError
 
@@ -24,8 +25,7 @@ class WordList:
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """Finds the list's words in a text, in any case."""
-        longest_first = sorted(self.words, key=len, reverse=True)
-        return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.IGNORECASE)
+        return spacing.any_whole(self.words)
 
 
 def topics() -> list[str]:
@@ -45,7 +45,10 @@ def read_words(name: str) -> WordList:
     words: dict[str, None] = {}
     for number, line in enumerate(read_utf8_lines(path), 1):
         if not line.lstrip().startswith("#"):
-            cells = [" ".join(cell.strip().strip("[]").strip(' "').split()) for cell in re.split(r"[,;\t]", line)]
+            cells = [
+                " ".join(cell.strip().strip("[]").strip(' "“”「」『』。').split())
+                for cell in re.split(r"[,;\t，；、､]", line)
+            ]
             if "{" in line or (len(list(filter(None, cells))) > 1 and any(map(_NUMBER.fullmatch, cells))):
                 raise DataError(f"{path}, line {number}: this is a table, or has weights. Give the words alone.")
             words.update(dict.fromkeys(cells))

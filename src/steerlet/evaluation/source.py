@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from steerlet.data.corpus import Corpus
 from steerlet.data.default import LanguageReference, Reviews
 from steerlet.data.documents import Document, Tally
 from steerlet.data.sample import capped
-from steerlet.data.settings import DATA_VERSION, ReadSettings, Split
+from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.splits import HashSplit
 from steerlet.errors import DataError
 
@@ -21,11 +22,12 @@ class Source:
             reading = ReadSettings(**then.get("settings", {}))
         name: Any = training.get("data", "") if source is None else source
         built_in: dict[str, Any] = {shard.name: shard for shard in (LanguageReference(), Reviews())}
-        version = then.get("version", 1 if then else DATA_VERSION)
+        reading = reading or ReadSettings()
+        reading = replace(
+            reading, version=reading.version or then.get("settings", {}).get("version", 1 if then else None)
+        )
         try:
-            self.corpus = Corpus(
-                built_in.get(name, name) if isinstance(name, str) else name, reading or ReadSettings(), version
-            )
+            self.corpus = Corpus(built_in.get(name, name) if isinstance(name, str) else name, reading)
         except DataError as error:
             raise error if source is not None else DataError(f"{error} Name the corpus with --data.source.") from None
         self.name, self.max_documents = self.corpus.name, then.get("max_documents")

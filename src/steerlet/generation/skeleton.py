@@ -1,13 +1,11 @@
 """Story skeletons: given sentences stay as they are, and steered text fills the gaps between them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from steerlet import spacing
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
-
-_THROUGH_LAST_SENTENCE = re.compile(r".*[.!?][\"'”’)]*(?=\s|$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -20,8 +18,8 @@ class Story:
 
 
 def _whole_sentences(text: str) -> str:
-    found = _THROUGH_LAST_SENTENCE.match(text)
-    return " ".join((found[0] if found else f"{text.rstrip()}…" if text.strip() else "").split())
+    whole = spacing.whole_sentences(text) or (f"{text.rstrip()}…" if text.strip() else "")
+    return spacing.joined(whole.split())
 
 
 def given_sentences(sentences: Sequence[str]) -> list[str]:
@@ -41,5 +39,5 @@ def write_stories(generator: Generator, fixed: list[str], count: int) -> list[St
     for number, sentence in enumerate(fixed[1:]):
         for row, sample in enumerate(list(generator.write(stories, first_row=number * count))):
             gaps[row].append(_whole_sentences(sample.text))
-            stories[row] = " ".join(filter(None, [stories[row], gaps[row][-1], sentence]))
+            stories[row] = spacing.joined([stories[row], gaps[row][-1], sentence])
     return [Story(text, fixed, written) for text, written in zip(stories, gaps, strict=True)]

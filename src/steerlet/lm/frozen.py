@@ -59,7 +59,7 @@ class FrozenLM:
         self.variants: dict[tuple[str, bool], FrozenLM] = {}
         self.reload: Callable[[], Any] | None = None
         listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        self.stops: Ids = sorted({tokens.eos, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
+        self.stops: Ids = sorted({*tokens.ending, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
 
     @property
     def is_fused(self) -> bool:

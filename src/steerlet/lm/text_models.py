@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from steerlet.data.messages import Conversation, joined
 from steerlet.errors import UserError
 from steerlet.lm.chat import templated
 from steerlet.lm.devices import pick_device
@@ -66,13 +65,13 @@ class Classifier(_TextModel):
     def logits(self, texts: list[str]) -> Tensor:
         return self._each(self._encoded(texts), lambda output, _: output.logits)
 
-    def reply_logits(self, turns: Conversation, replies: list[str]) -> Tensor:
+    def reply_logits(self, turns: list[dict[str, str]], replies: list[str]) -> Tensor:
         """A classifier reads the reply alone. A reward model reads the conversation, in its own template if any."""
         chats, tokens = [[*turns, {"role": "assistant", "content": reply}] for reply in replies], Tokens(self.tokenizer)
         if len(self.labels) > 1:
             return self.logits(replies)
         if not self.tokenizer.chat_template:
-            return self.logits(list(map(joined, chats)))
+            return self.logits(["\n".join(turn["content"] for turn in chat) for chat in chats])
         rows = [tokens.context(templated(tokens, chat, awaits_reply=False))[-self.limit :] for chat in chats]
         return self._each(rows, lambda output, _: output.logits)
 

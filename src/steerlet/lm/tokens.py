@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from transformers import AutoTokenizer
 
+from steerlet import spacing
 from steerlet.errors import UserError
 from steerlet.keys import digest
 from steerlet.lm.adapters import base_of
@@ -34,6 +35,8 @@ class Tokens:
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int | None = tokenizer.eos_token_id
         self.start: Ids = [] if self.bos is None else [self.bos]
+        #: What ends a text. BERT's tokenizer has no EOS, and an LM that uses it ends with [SEP].
+        self.ending: Ids = [token for token in (self.eos, tokenizer.sep_token_id) if token is not None][:1]
         self._model: tuple[str, int] | None = None
 
     @classmethod
@@ -91,6 +94,8 @@ class Tokens:
         """What the LM is given for `ids`. An LM with no BOS starts an empty text as it starts a new document."""
         if self.start or ids:
             return self.start + ids
+        if self.eos is None and self.tokenizer.cls_token_id is not None:
+            return [self.tokenizer.cls_token_id]
         if self.eos is None:
             raise UserError("this LM has no BOS or EOS token, so it cannot start from nothing. Give a prompt.")
         return [self.eos]
@@ -114,13 +119,28 @@ class Tokens:
             found += own
         return found
 
+    @cached_property
+    def sets_characters_apart(self) -> bool:
+        """Whether it would put spaces around each Chinese character, as BERT's does."""
+        with ENCODING:
+            return self.tokenizer.tokenize("天气") == self.tokenizer.tokenize("天 气")
+
+    def _text(self, ids: Ids) -> str:
+        text = self.tokenizer.decode(
+            self._well_formed(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return spacing.without_stray_spaces(text) if not text.isascii() and self.sets_characters_apart else text
+
+    def word(self, word: str) -> Ids:
+        """Its tokens as they are in the middle of a text: after a space, in a language that has them."""
+        before = "。" if spacing.is_wide(word[0]) else "the"
+        lead, whole, alone = self.encode([before, spacing.joined([before, word]), word])
+        return whole[len(lead) :] if whole[: len(lead)] == lead else alone
+
     def decode(self, ids: Ids, after: Ids | None = None) -> str:
         """The text of `ids` where they follow `after`. Decoded alone, some tokenizers would drop a leading space."""
         before = (after or [])[-8:]
-        head, whole, alone = (
-            self.tokenizer.decode(self._well_formed(part), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for part in (before, before + ids, ids)
-        )
+        head, whole, alone = map(self._text, (before, before + ids, ids))
         return whole[len(head) :] if whole.startswith(head) else alone
 
     def through_eos(self, ids: Ids) -> Ids:

@@ -44,7 +44,7 @@ def _masked(logits: Tensor, vocabulary: Vocabulary, states: Sequence[State], nat
 
 def _open_after(phrases: Phrases, tokens: Tokens, context: Ids) -> frozenset[str]:
     """A phrase may have a token for each of its bytes, and runs of spaces."""
-    return phrases.left_open(tokens.decode(context[-4 * max(map(len, phrases.whole)) - 8 :]))
+    return phrases.left_open(tokens.decode(context[-4 * phrases.longest - 8 :]))
 
 
 class _Banning(Wrapper):

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
-# Not the underscore, which marks emphasis, nor Thai, Chinese or Japanese, whose words have no spaces between them.
-_IN_A_WORD = re.compile(r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")
+from steerlet import spacing
+
+_IN_A_WORD = re.compile(spacing.IN_A_WORD)  # Not the underscore, which marks emphasis
 _ALIKE = str.maketrans("İı’", "ii'")
 
 
@@ -20,6 +21,12 @@ def folded(character: str) -> str:
     return " " if character.isspace() else character.translate(_ALIKE).casefold()
 
 
+def _extended(start: str, character: str) -> str:
+    """A run of spaces is one, and those after a Chinese or Japanese character are none."""
+    is_idle = character.isspace() and start and (start[-1] == " " or spacing.is_wide(start[-1]))
+    return start if is_idle else start + folded(character)
+
+
 class Place(NamedTuple):
     """The text so far: the starts of phrases that it ends with, and whether it ends within a word."""
 
@@ -29,13 +36,13 @@ class Place(NamedTuple):
 
 class Phrases:
     def __init__(self, phrases: Iterable[str]) -> None:
-        self.whole = {"".join(map(folded, " ".join(phrase.split()))) for phrase in phrases}
+        self.whole = {reduce(_extended, phrase.strip(), "") for phrase in phrases}
+        self.longest = max(map(len, self.whole))
         self.starts = {phrase[:end] for phrase in self.whole for end in range(1, len(phrase) + 1)}
 
     def grown(self, start: str, character: str) -> str | None:
         """A phrase's start after one more character, if it still is one."""
-        longer = start if character.isspace() and start.endswith(" ") else start + folded(character)
-        return longer if longer in self.starts else None
+        return longer if (longer := _extended(start, character)) in self.starts else None
 
     def _may_begin(self, in_word: bool, character: str) -> bool:
         return not (in_word and is_in_word(character))
@@ -44,7 +51,7 @@ class Phrases:
         return start in self.whole and not (is_in_word(start[-1]) and is_in_word(following))
 
     def after(self, place: Place, text: str) -> Place | None:
-        """None where a phrase has appeared. One at the very end has not yet: its word may go on."""
+        """None where a phrase has appeared. One at the very end has not yet, if its word may go on."""
         begun, in_word = place
         for character in text:
             if begun and any(self._is_closed(start, character) for start in begun):
@@ -52,7 +59,7 @@ class Phrases:
             starts = (*begun, "") if self._may_begin(in_word, character) else begun
             begun = frozenset(filter(None, [self.grown(start, character) for start in starts])) if starts else begun
             in_word = is_in_word(character)
-        return Place(begun, in_word)
+        return None if any(self._is_closed(start, "a") for start in begun) else Place(begun, in_word)
 
     def ends_whole(self, place: Place) -> bool:
         return not place.begun.isdisjoint(self.whole)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from steerlet import spacing
 from steerlet.guides.bans.phrases import Phrases, Place
 from steerlet.lm.tokens import Tokens
 
@@ -37,7 +38,8 @@ def _spellings(tokens: Tokens) -> dict[int, tuple[bytes, ...]]:
         elif "\ufffd" in text and byte_of.keys() >= set(name):
             found[token] = (bytes(byte_of[character] for character in name),)
         else:
-            found[token] = (text.removeprefix(lead).encode(),)
+            own = text.removeprefix(lead)
+            found[token] = ((spacing.without_stray_spaces(own) if tokens.sets_characters_apart else own).encode(),)
     for token, added in tokenizer.added_tokens_decoder.items():
         if token not in tokens.bytes:
             found[token] = (b"", b" ") if added.special else (*found[token], b" ")

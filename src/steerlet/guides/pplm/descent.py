@@ -18,6 +18,9 @@ from steerlet.guides.pplm.settings import Pplm
 from steerlet.guides.pplm.steps import CalibratedSteps, FixedSteps
 from steerlet.lm.linear import FrozenLinear
 
+# A few small steps seldom finish a word, so its next token is also raised outright, within the budget.
+_NATS_TO_FINISH = 12.0
+
 
 class PplmState:
     def __init__(
@@ -131,7 +134,9 @@ class PplmState:
             return share * log_p + (1 - share) * self.temperature * plain
         self.steps.observe(log_p)
         most = share if self.targets.members else share * self.damping.need
-        fused, afforded = self.budget.spend(plain, log_p - plain, most)
+        fused, afforded = self.budget.spend(
+            plain, log_p - plain + _NATS_TO_FINISH * self.damping.finishing(plain), most
+        )
         # Δ shrinks as the fusion had to, or it would pile up until the steered cache means nothing.
         self.steered.approach(self.rows.cache, 1 - (afforded / share if share else afforded))
         return fused

@@ -21,34 +21,39 @@ from steerlet.guides.pplm.pooling import pooled_prefixes, pooled_texts
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 
+_MOST_TOKENS_OF_A_WORD = 24
+
 
 @dataclass(frozen=True)
 class Bag:
+    """`ids` [words, longest] are the words that can be steered, each filled up with its last token."""
+
     listed: WordList
-    ids: Tensor
     weight: float
+    ids: Tensor = field(default_factory=lambda: torch.zeros(0, 1, dtype=torch.long))
+    lengths: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
     @classmethod
-    def of(cls, listed: WordList, weight: float, lm: FrozenLM, can_rank: bool) -> "Bag":
-        """Each word is encoded as it is after another word, with its leading space."""
-        lead, *encoded = lm.tokens.encode(["the", *(f"the {word}" for word in listed.words)])
-        unknown = lm.tokens.tokenizer.unk_token_id
-        usable = {
-            word: ids[-1]
-            for word, ids in zip(listed.words, encoded, strict=True)
-            if ids[:-1] == lead and ids[-1] != unknown
-        }
+    def of(cls, listed: WordList, weight: float, lm: FrozenLM, can_rank: bool, single_tokens: bool) -> "Bag":
+        unknown, most = lm.tokens.tokenizer.unk_token_id, 1 if single_tokens else _MOST_TOKENS_OF_A_WORD
+        encoded = ((word, tuple(lm.tokens.word(word))) for word in listed.words)
+        usable = {word: ids for word, ids in encoded if 0 < len(ids) <= most and unknown not in ids}
+        kind = "a single token" if single_tokens else f"spelled in {most} tokens or fewer"
         if not usable and not can_rank:
             raise UserError(
-                f"no word of the list {listed.name!r} is a single token of {lm.name}, so it cannot steer. Add short, "
-                "common words, or rank by it with --candidates 10."
+                f"no word of the list {listed.name!r} is {kind} of {lm.name}, so it cannot steer. Add short, "
+                f"common words{', or --long_words steer' * single_tokens}, or rank by it with --candidates 10."
             )
-        if longer := [word for word in listed.words if word not in usable]:
+        if others := [word for word in listed.words if word not in usable]:
             notice(
-                f"Only single tokens are steered. That leaves {len(longer)} of the {len(listed.words)} words of the "
-                f"list {listed.name!r} to ranking alone: {', '.join(longer[:8])}{', …' if len(longer) > 8 else '.'}"
+                f"A word is steered only if it is {kind}. That leaves {len(others)} of the {len(listed.words)} words "
+                f"of the list {listed.name!r} to ranking alone: {', '.join(others[:8])}{', …' if others[8:] else '.'}"
             )
-        return cls(listed, torch.tensor(sorted(set(usable.values())), dtype=torch.long, device=lm.device), weight)
+        if not (spellings := sorted(set(usable.values()))):
+            return cls(listed, weight)
+        lengths = list(map(len, spellings))
+        filled = [ids + ids[-1:] * (max(lengths) - len(ids)) for ids in spellings]
+        return cls(listed, weight, torch.tensor(filled, device=lm.device), torch.tensor(lengths, device=lm.device))
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Bags:
 
     @property
     def steering(self) -> "Bags":
-        """The others hold only phrases and long words, and so only rank."""
+        """The others hold no word that can be steered, and so only rank."""
         return Bags([bag for bag in self.members if len(bag.ids)])
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from steerlet.data.documents import Document
+from steerlet.data.labels import label_key, named
 from steerlet.errors import UserError
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
@@ -30,6 +31,7 @@ class AttributeSpec(Spec):
     Attributes:
         context: Where it learned from replies, how the turns before them were given. It then pools the reply alone.
         pairs: It learned from preference pairs, and its score is a reward.
+        numbered: The labels by the numbers that its corpus stored them as, which name them too.
     """
 
     labels: list[str]
@@ -37,6 +39,7 @@ class AttributeSpec(Spec):
     max_tokens: int
     context: Literal["template", "text"] | None = None
     pairs: bool = False
+    numbered: list[str] | None = None
 
 
 class Attribute(Guide):
@@ -70,10 +73,9 @@ class Attribute(Guide):
         self.head.to(lm.device)
 
     def index(self, label: str) -> int:
-        wanted = " ".join(label.split()).casefold()
-        for index, name in enumerate(self.spec.labels):
-            if name.casefold() == wanted:
-                return index
+        for wanted, key in ((label, str.casefold), (label, label_key), (named(label, self.spec.numbered), label_key)):
+            if key(wanted) in (names := list(map(key, self.spec.labels))):
+                return names.index(key(wanted))
         raise UserError(f"this head has no label {label!r}. Its labels are: {', '.join(self.spec.labels)}.")
 
     def log_probs(self, texts: list[Ids]) -> Tensor:

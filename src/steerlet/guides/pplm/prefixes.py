@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from steerlet import spacing
 from steerlet.data.settings import Split
 from steerlet.evaluation.source import Source
 
@@ -23,7 +24,7 @@ def openings(source: Source, split: Split, labels: set[str], count: int) -> list
     """The first words of a held-out split's first rows: of those with one of `labels`, if any are given."""
     wanted = {label.casefold() for label in labels}
     found = (
-        " ".join(document.text.split()[:_OPENING_WORDS])
+        spacing.opening(document.text, _OPENING_WORDS)
         for document in source.documents(split)
         if not wanted or (document.label or "").casefold() in wanted
     )

@@ -64,11 +64,14 @@ class SteeringOptions:
         strength: How hard attributes, word lists and value guides steer. By default 1; 0 gives the plain LM.
         method: Steer by PPLM's gradients, or by the cheaper weighted decoding.
         min_dist: In ranking by attributes or words, candidates with a lower mean Dist-1/2/3 come last.
+        long_words: Steer toward a list's words of several tokens, or only rank by them. By default they are steered,
+            but not under --pplm.stepsize, as in the authors' program.
     """
 
     strength: float | None = None
     method: Literal["pplm", "weighted"] = "pplm"
     min_dist: float = 0.85
+    long_words: Literal["steer", "rank"] | None = None
 
     def __post_init__(self) -> None:
         require_at_least(0, strength=self.strength, min_dist=self.min_dist)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
 from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
@@ -98,7 +96,12 @@ def steering_guides(
     chat = any(target.attribute.spec.context == "template" for target in targets)
     preferences = Preferences(min_dist=options.min_dist, chat=chat)
     heads = Targets(_own_heads(targets, lm, can_rank))
-    bags = Bags([Bag.of(listed, weight, lm, can_rank) for listed, weight in lists if weight], preferences)
+    single_tokens = (
+        options.long_words == "rank" if options.long_words else bool(settings and settings.stepsize is not None)
+    )
+    bags = Bags(
+        [Bag.of(listed, weight, lm, can_rank, single_tokens) for listed, weight in lists if weight], preferences
+    )
     ranking = [Weighted(group) for group in (Targets(targets, preferences), bags) if group.members]
     if options.strength == 0 or not (heads.members or bags.steering.members):
         return [], ranking
@@ -109,5 +112,5 @@ def steering_guides(
 def ranking_guides(targets: list[Target], lists: list[tuple[WordList, float]]) -> list[Weighted]:
     """Heads and word lists as scorers alone, of any LM's text."""
     preferences = Preferences(scores_prefixes=True)
-    bags = [Bag(listed, torch.zeros(0, dtype=torch.long), weight) for listed, weight in lists]
+    bags = [Bag(listed, weight) for listed, weight in lists]
     return [Weighted(group) for group in (Targets(targets, preferences), Bags(bags, preferences)) if group.members]

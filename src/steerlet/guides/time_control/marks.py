@@ -27,6 +27,8 @@ class Marks:
     @classmethod
     def added_to(cls, model: Any, tokenizer: Any, sections: list[str]) -> "Marks":
         """Give an LM the marks. Each starts as its own name, moved toward a line break, to be quick to learn."""
+        if tokenizer.bos_token is None and tokenizer.eos_token is None:  # BERT's has other names for them.
+            tokenizer.bos_token, tokenizer.eos_token = tokenizer.cls_token, tokenizer.sep_token
         old = Tokens(tokenizer)
         names = {_BOUNDARY: ".", _BLANK: "_", _ANSWER: ":", **{_tag(i): name for i, name in enumerate(sections)}}
         known = tokenizer.get_vocab()

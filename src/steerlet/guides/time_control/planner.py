@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from steerlet import spacing
 from steerlet.console import Once, notice
 from steerlet.data.outline import Outline
 from steerlet.errors import UserError
@@ -25,7 +26,6 @@ from steerlet.lm.back_ends import DecodeState
 from steerlet.lm.tokens import Ids
 
 _BLANK = re.compile(r"_{3,}")
-_FINISHED = re.compile(r"[.!?…。！？][\"'”’)\]]*$")
 
 _TOKENS_PER_ROW = 512
 
@@ -63,7 +63,7 @@ class PlannedPrompt(Prompt):
 
 
 def _is_unfinished(text: str) -> bool:
-    return bool(last_line := text.rpartition("\n")[2].strip()) and not _FINISHED.search(last_line)
+    return bool(last_line := text.rpartition("\n")[2].strip()) and not spacing.ends_a_sentence(last_line)
 
 
 def _through(path: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ class Planner:
                 raise UserError(f"prompt {number} has {len(sides) - 1} blanks. Mark the one missing sentence with ___.")
             if self.decoder.spec.unit == "sentence" and _is_unfinished(sides[0]):
                 raise UserError(f"in prompt {number}, ___ is inside a sentence. It stands for a whole one.")
-            return self.between(text, self._parsed(sides[0]), self._parsed(sides[1].lstrip(".")))
+            return self.between(text, self._parsed(sides[0]), self._parsed(sides[1].lstrip(".。")))
         opening, closing = self._opened(self._parsed(text)), self._parsed(o.last or "")
         is_unfinished = bool(opening) and _is_unfinished(text)
         if _BLANK.search(text):
@@ -216,7 +216,7 @@ class Planner:
         tag = {0: marks.sections[marks.tags.index(ids[-1])]} if ids and ids[-1] in marks.tags and prompt.closing else {}
         whole += Outline(prompt.closing.sentences, {**tag, **prompt.closing.openings})
         if self.options.infill:
-            return whole, " ".join(written)
+            return whole, spacing.joined(written)
         return whole, whole.shown(unit).removeprefix(prompt.opening.shown(unit))
 
     def finish(self, sample: Sample, prompt: PlannedPrompt) -> PlannedSample:

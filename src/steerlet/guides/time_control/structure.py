@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from steerlet import spacing
 from steerlet.console import notice
 from steerlet.data.outline import Outline
 from steerlet.data.settings import Split
@@ -34,11 +35,11 @@ Sections = list[tuple[str | None, int]]  # A document, as each section's name an
 
 
 def _of_outline(outline: Outline) -> Sections:
-    return [(name, sum(len(outline.sentences[i].split()) for i in span)) for name, span in outline.spans()]
+    return [(name, sum(len(spacing.words(outline.sentences[i])) for i in span)) for name, span in outline.spans()]
 
 
 def _of_sample(sample: PlannedSample) -> Sections:
-    return [(section["name"], len(" ".join(section["sentences"]).split())) for section in sample.sections]
+    return [(section["name"], len(spacing.words(" ".join(section["sentences"])))) for section in sample.sections]
 
 
 class Structure:
