@@ -80,10 +80,14 @@ def light_step(bench: Bench, is_stock: bool) -> Work:
     return step
 
 
-class _Uncached(TripletDataModule):
+class _Cached(TripletDataModule):
+    is_brief = False  # The short call that warms up builds the features.
+
+
+class _Uncached(_Cached):
     def collate(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
         batch = super().collate(examples)
-        texts = {found.identity: found.outline.sentences for found in self.training_documents}
+        texts = {found.identity: found.outline.sentences for found in self.featured(self.selection.some())}
         chosen = zip(examples, batch["places"].tolist(), strict=True)
         sentences = [texts[example["document"]][place] for example, places in chosen for place in places]
         return {**batch, "features": self.reader.features(sentences).view_as(batch["features"])}
@@ -92,7 +96,7 @@ class _Uncached(TripletDataModule):
 def encoder_epoch(bench: Bench, is_cached: bool) -> Work:
     """Its work is given the triplets of an epoch, which has at most 256."""
     module = BridgeEncoder(bench.name, schedule="constant")
-    data = (TripletDataModule if is_cached else _Uncached)(source=_corpus(bench, 16))
+    data = (_Cached if is_cached else _Uncached)(source=_corpus(bench, 16))
 
     def epoch(triplets: int) -> float:
         data.batch_size = min(triplets, 128)

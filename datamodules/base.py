@@ -240,6 +240,11 @@ class CorpusDataModule(OrderedDataModule):
                 self._hold_out(name, self._table(name, most=most))
             else:
                 self._hold_out(name, self._table("train", name, most if self.split.makes(name) else 0))
+        if not self.held_out["validation"] and self.max_documents:
+            notice(f"A sample of {self.max_documents:,} leaves a stream nothing to validate on, so it is indexed.")
+            self.asks_to_stream = False
+            self.use_version(self.version)
+            return self._prepare_indexed()
         if not self.held_out["validation"] and not self._indexed_tally:
             raise DataError(
                 f"no document of {self.corpus.name} falls in the validation split. "
@@ -248,10 +253,8 @@ class CorpusDataModule(OrderedDataModule):
         given = (self.split, self.cut, self.shuffle_documents, self.seed, self._too_short)
         if self.version == 1:
             return Streamed(self.corpus, *given)
-        parts, documents = (
-            self.selection.parts("train"),
-            len(np.unique(np.concatenate([x.documents for x in self.tables]))),
-        )
+        parts = self.selection.parts("train")
+        documents = len(np.unique(np.concatenate([table.documents for table in self.tables])))
         if parts.unseekable:
             notice(f"Its {len(parts.unseekable):,} large shards cannot seek, so each is read from its start.")
         if parts.row_count is not None and documents:
@@ -274,9 +277,8 @@ class CorpusDataModule(OrderedDataModule):
         else:
             is_whole = visits >= (self.expected_examples or math.inf)
             used = self.expected_examples and round(self._trained_rows * min(visits / self.expected_examples, 1))
-        total = (
-            self.corpus.parts("train").row_count if self.has_shares else None if self.streaming else self.tables[0].read
-        )
+        total = None if self.streaming else self.tables[0].read
+        total = self.corpus.parts("train").row_count if self.has_shares else total
         drawn, is_cut = self.selection.sample("train"), self.version == 1 and total == self.max_documents is not None
         total = drawn.notes["documents"] if drawn else None if is_cut else total
         limits = {"--data.max_documents": drawn or is_cut, "--trainer.max_steps": not is_whole}

@@ -1,6 +1,7 @@
 """Documents as prompts for the LM to continue."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -40,6 +41,7 @@ class PromptDataModule(ChatDataModule):
         return "Give rows with a text or a prompt."
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+        copies = Counter[int]()
         for document in documents:
             identity, turns = document.identity(), list(document.turns or conversation(document.text))
             if self.has_chats or document.is_chat:
@@ -54,10 +56,12 @@ class PromptDataModule(ChatDataModule):
             size = max(len(ids), 1) if is_whole else self.prompt_tokens
             tally["texts cut into several prompts"] += len(ids) > size
             shared = {"document": identity, "turns": json.dumps(turns) if self.uses_template(self.tokens) else ""}
+            key = integer(identity, "copy", copies[identity]) if copies[identity] else identity  # Rollouts of its own
+            copies[identity] += 1
             for start in range(0, len(ids), size):
                 yield {
                     **shared,
-                    "id": integer(identity, start),
+                    "id": integer(key, start),
                     "tokens": np.array(ids[start : start + size], np.int32),
                 }
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import tiny
 import torch
 import yaml
-from store_runs import HOME, training
+from store_runs import HOME, STREAMED, training
 
 import steerlet
 from steerlet.cli.main import run
@@ -135,12 +135,12 @@ def flags(command):
     return sorted(set(re.findall(r"^  (?:-\w, )?(--[\w.]+)", printed([*shlex.split(command), "--help"])[1], re.M)))
 
 
-def trained(recipe, is_resumed):
+def trained(recipe, is_resumed, is_streamed=False):
     """A few numbers that change with any weight, after a run from nothing or four more steps of the stored one."""
     more = ["--trainer.max_steps=8", "--trainer.accumulate_grad_batches=2"] if is_resumed else ["--run_dir=new"]
     more += ["--data.version=1"] * (not is_resumed and "--data.version" in flags(f"train --config {recipe}"))
-    assert printed([*training(recipe), *more])[0] == 0
-    folder = Path(recipe if is_resumed else "new")
+    assert printed([*training(recipe), *more, *STREAMED * is_streamed])[0] == 0
+    folder = Path("streamed" if is_streamed else recipe if is_resumed else "new")
     state = torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
     # A key's bias has no true gradient, so AdamW moves it by the sign of rounding errors.
     sums = {k: float(v.flatten().double() @ torch.arange(v.numel()).double().cos()) for k, v in state.items()}
@@ -163,6 +163,7 @@ WORK = {
     **{f"{command} --help": lambda command=command: flags(command) for command in HELPS},
     **{f"resume {recipe}": lambda recipe=recipe: trained(recipe, True) for recipe in RUNS},
     **{f"start {recipe}": lambda recipe=recipe: trained(recipe, False) for recipe in RUNS},
+    "resume a stream": lambda: trained("energy", True, is_streamed=True),
     "job": job,
 }
 

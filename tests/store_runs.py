@@ -21,6 +21,9 @@ RUNS = {
     "bridge_decoder": ({"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
     "value": ({"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
+# The energy of the folder `streamed`, which the first release began.
+STREAMED = ["--data.streaming=true", "--data.max_documents=null", "--data.shuffle_documents=5", "--run_dir=streamed"]
+STREAMED += ["--data.validation_share=0.2", "--data.test_share=0.2"]
 
 
 def training(recipe):
@@ -45,13 +48,16 @@ def written(recipe):
     return {"token_ids": sample.token_ids, "scores": sample.scores}
 
 
-def store(recipe):
-    assert run(training(recipe)) == 0
-    folder = Path(recipe)
+def tidy(folder):
     for path in [*folder.rglob("*.json"), *folder.rglob("*.md")]:  # Exports name their LM by its whole path.
         path.write_text(path.read_text().replace(f"{HOME.resolve()}/", ""))
     for path in [*folder.glob(".*"), *folder.glob("checkpoints/previous.ckpt")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def store(recipe):
+    assert run(training(recipe)) == 0
+    tidy(Path(recipe))
     Path(f"{recipe}.json").write_text(json.dumps(written(recipe)) + "\n")
 
 

@@ -94,6 +94,7 @@ def test_every_flag_in_the_docs_exists(cli):
     known = {name: set() for name in COMMANDS}
     for command in commands:
         known[command[0]] |= flags_in(" ".join(re.findall(r"^  -.*", cli(*command, "--help").out, re.M)))
+    known["inspect"] |= known["train"]  # With --config
     anywhere = set().union(*known.values(), *map(flags_in, OTHERS_FLAGS.values()))
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")

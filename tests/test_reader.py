@@ -165,7 +165,7 @@ BROKEN_FILES = [
     ("a.csv", "text,text\na,b\n", "2 columns are named"),
     ("a.tsv", "stars\treview\n5\tA fine day out\n1\tNot worth it\n", "'stars', 'review'"),
     ("a.txt.gz", gzip.compress(b"a" * (MAX_ROW_CHARACTERS + 1)), "line 1: a row may hold"),
-    ("a.xlsx", "PK", "Save it as"),
+    ("a.xlsx", "PK", "Save it again"),
 ]
 
 
@@ -194,7 +194,8 @@ def test_inspect_tells_counts_labels_lengths_and_skips(cli, tmp_path):
         "validation: 1 document, 2 words (shortest 2, median 2, longest 2)",
         "test: 1 document, 1 word (shortest 1, median 1, longest 1)",
         "labels: a 2, b 2",
-        "1 blank row skipped; 1 label changed to the case in which they first came; "
+        "The labels 'a' (1) and 'A' (1) are read as one, 'a'.",
+        "1 blank row skipped; 1 label changed to the spelling in which they first came; "
         "1 line above the header skipped; 1 row with no text skipped",
     ]
 

@@ -34,7 +34,7 @@ def command(models, corpus, encoder):
             given.update({"model.reward": "values:e_count", "rollouts.tokens": 4})
         else:
             given.update({"data.max_tokens": 16}, **({"model.encoder": encoder} if recipe == "bridge_decoder" else {}))
-        if name.startswith("paper") or recipe == "bridge_decoder":
+        if (name.startswith("paper") and recipe != "attribute") or recipe == "bridge_decoder":
             given["data.source"] = corpus
         given.update({"trainer.max_steps": steps, "run_dir": name, **(more or {})})
         return ["train", "--config", name, "--config=smoke", *tiny.flags(given)]

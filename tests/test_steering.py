@@ -96,10 +96,10 @@ def test_the_authors_traces(distilgpt2, case, is_fused):
 )
 def test_a_batch_of_unequal_prompts_equals_the_plain_version(lm, bags, heads, changes):
     head, prompts, settings = sine_head(lm, 0.5), ["The mayor denied the old mill", "A"], Pplm(stepsize=0.1, **changes)
-    guides = {"words": bags, "attribute": [(head, str(label), weight) for label, weight in heads]}
+    guides = {"words": bags, "long_words": "rank", "attribute": [(head, str(label), weight) for label, weight in heads]}
     found = greedy_distributions(lm, prompts, 5, 0.8, pplm=settings, **guides)
     assert (found - greedy_distributions(lm, prompts, 5, 0.8, pplm=Pplm(stepsize=0), **guides)).abs().max() > 0.01
-    ids = [(bag.ids.tolist(), bag.weight) for bag in generator(lm=lm, **guides).guides[0].guide.bags.members]
+    ids = [(bag.ids[:, 0].tolist(), bag.weight) for bag in generator(lm=lm, **guides).guides[0].guide.bags.members]
     for prompt, row in zip(lm.tokens.encode(prompts), found, strict=True):
         seen = []
 
@@ -219,10 +219,11 @@ def test_ranking_keeps_the_best_candidate_that_is_not_repetitive(lm):
     assert sample.scores["attribute"] == pytest.approx(head.log_probs([text])[0, 1].item(), abs=1e-4)
 
 
-def test_a_list_of_phrases_ranks_but_cannot_steer(models):
+def test_a_list_of_phrases_only_ranks_in_the_authors_way(models):
     options = {"lm": models["gpt2"], "max_new_tokens": 6, "top_k": 0}
     first = steerlet.generate("A", **options)[0].text
     phrases = WordList("phrases", (" ".join(first.lower().split()[:2]),))
+    options["long_words"] = "rank"
     with pytest.raises(steerlet.UserError, match="--candidates"):
         steerlet.generate("A", words=phrases, **options)
     (best,) = steerlet.generate("A", words=phrases, candidates=3, min_dist=0, **options)
@@ -232,9 +233,8 @@ def test_a_list_of_phrases_ranks_but_cannot_steer(models):
 def test_word_lists_as_people_save_them(cli, models, tmp_path):
     (tmp_path / "list.txt").write_bytes("# Places\r\n the \r\n\r\na, the\r\nzebra  crossing\r\n".encode("utf-16"))
     assert read_words("list.txt").words == ("the", "a", "zebra crossing")
-    said = cli(
-        "generate", "--lm", models["gpt2"], "--prompt", "A", "--words", "list.txt:2", "--max_new_tokens", 3, "--json"
-    )
+    given = ["--lm", models["gpt2"], "--prompt=A", "--words=list.txt:2", "--long_words=rank", "--max_new_tokens=3"]
+    said = cli("generate", *given, "--json")
     assert "1 of the 3 words" in said.err
     assert "zebra crossing" in said.err
     assert list(said.rows[0]["scores"]) == ["words"]
@@ -263,7 +263,7 @@ def test_a_skeletons_sentences_stay_in_order_with_text_between(cli, models, tmp_
     ("args", "told"),
     [
         (["--words", "wether"], "weather"),
-        (["--words", "long.txt"], "no word of the list 'long'"),
+        (["--words", "long.txt", "--long_words", "rank"], "no word of the list 'long'"),
         (["--words", "empty.txt"], "holds no words"),
         (["--words", "weather:nan"], "weight"),
         (["--words", "weather", "--strength", "1", "--pplm.stepsize", "0.1"], "not both"),
