@@ -15,11 +15,12 @@ from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.resampling import Resampler
 from steerlet.guides.value.guide import Value
+from steerlet.lm.settings import Sampling
 
 
 class SampleTable(Callback):
     def __init__(self, prompts: int = 4, candidates: int = 16, seed: int = 0) -> None:
-        """Samples that are written after each validation, and shown at the end. They use top-k 10.
+        """Samples that are written after each validation, and shown at the end. They are drawn as negatives are.
 
         Args:
             prompts: How many validation prefixes to continue; 0 turns the table off.
@@ -33,7 +34,7 @@ class SampleTable(Callback):
     def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
         """The module must be in eval mode."""
         batch = data.collate(list(islice(data.held_out["validation"], self.prompts)))
-        length, sampling = module.spec.continuation_tokens, Options().sampling()
+        length, sampling = module.spec.continuation_tokens, Sampling(**module.spec.negatives)
         lm = module.lm.for_chat if module.spec.chat else module.lm
         plain = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)

@@ -13,8 +13,10 @@ from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.pool import Text
 from steerlet.generation.saved import load_as
+from steerlet.guides.energy.formatting import unformatted
 from steerlet.guides.energy.guide import Energy, EnergySpec
-from steerlet.guides.energy.nce import nce_loss, nce_metrics
+from steerlet.guides.energy.lexical import LexicalEnergy
+from steerlet.guides.energy.nce import nce_loss, nce_metrics, ranking_loss, ranking_metrics
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import SEPARATOR
 from steerlet.keys import integer
@@ -25,6 +27,9 @@ from steerlet.lm.names import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
 from steerlet.lm.tokens import Ids
 from steerlet.storage import is_export
+
+# The networks that hold the frozen LM, and their learning rates.
+_ON_THE_LM: dict[str, tuple[Any, float]] = {"light": (LightEnergy, 5e-4), "lexical": (LexicalEnergy, 2e-3)}
 
 
 def _earlier_energy(name: str, trust_remote_code: bool) -> Any:
@@ -40,7 +45,7 @@ class ResidualEnergy(FrozenLmModule):
     def __init__(
         self,
         lm: Model = DEFAULT_LM,
-        network: Literal["bidirectional", "causal", "light"] = "bidirectional",
+        network: Literal["bidirectional", "causal", "light", "lexical"] = "bidirectional",
         encoder: Model = "distilbert/distilroberta-base",
         pretrained: bool = True,
         encoder_config: dict[str, Any] | None = None,
@@ -50,13 +55,15 @@ class ResidualEnergy(FrozenLmModule):
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
         every_prefix: bool = False,
+        for_writing: bool = False,
         **kwargs: Any,
     ) -> None:
         """The LM and its energy.
 
         Args:
             lm: The frozen causal LM: a Hugging Face id or a folder.
-            network: An encoder, a copy of the LM, or a small head on the frozen LM's own states.
+            network: An encoder, a copy of the LM, a small head on the frozen LM's own states, or one on words and
+                repeats.
             encoder: The bidirectional network: any Hugging Face encoder. With `pretrained` off, a config will do.
                 Or the run of another bidirectional energy, to start from it.
             pretrained: Start the encoder from its weights. Otherwise it is built from its config.
@@ -68,20 +75,28 @@ class ResidualEnergy(FrozenLmModule):
             gradient_checkpointing: Save memory by computing activations twice.
             trust_remote_code: Let code that comes with a model run.
             every_prefix: Learn to score every prefix of a continuation, for resampling while writing.
+            for_writing: Train it to choose text, and not for a perplexity: it is blind to formatting, learns by ranking
+                NCE, and has `generate` sample as its negatives were.
         """
         super().__init__(**kwargs)
         require_at_least(0, "model", context_tokens=context_tokens)
         if encoder_config and pretrained:
             raise UserError("model.encoder_config builds a new encoder, so it needs --model.pretrained false.")
+        if every_prefix and (for_writing or network == "lexical"):
+            raise UserError(
+                "an energy for writing, or a lexical one, scores whole texts. Leave out model.every_prefix."
+            )
         self.hold(lm, trust_remote_code)
-        self.kind, self.context_tokens = network, None if network == "light" else context_tokens
-        self.every_prefix = every_prefix
-        self.held_out = HeldOut(nce_metrics)
+        self.kind, self.context_tokens = network, None if network in _ON_THE_LM else context_tokens
+        self.every_prefix, self.for_writing = every_prefix, for_writing
+        self.loss, self.metrics = (ranking_loss, ranking_metrics) if for_writing else (nce_loss, nce_metrics)
+        self.held_out = HeldOut(self.metrics)
         self.spec: EnergySpec
 
         self.network: EnergyNetwork
-        if network == "light":
-            self.network, self.default_lr = LightEnergy(self.lm), 5e-4
+        if network in _ON_THE_LM:
+            kind, self.default_lr = _ON_THE_LM[network]
+            self.network = kind(self.lm)
             return
         is_fresh = network == "bidirectional" and not pretrained
         name = lm if network == "causal" else encoder
@@ -140,18 +155,20 @@ class ResidualEnergy(FrozenLmModule):
                     f"the encoder reads {self.network.input.limit - 2} tokens, but would be given {context} + "
                     f"{continuation_tokens}. Lower --model.context_tokens or --data.continuation_tokens."
                 )
+        if isinstance(self.network, LexicalEnergy):
+            self.network.window = continuation_tokens
         window = (prefix_tokens, continuation_tokens, self.context_tokens)
         task = (negatives, self.every_prefix, SEPARATOR if is_conditional else "")
         self.usage += " --chat" * chat
-        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task, chat)
+        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task, chat, self.for_writing)
 
     @property
     def takes_readings(self) -> bool:
         """Whether it scores from the LM's own states, which the sampler can hand over."""
-        return self.kind == "light" and not self.spec.chat
+        return self.kind == "light" and not (self.spec.chat or self.for_writing)
 
     def guide(self) -> Energy:
-        return Energy(self.network.to(self.lm.device) if self.kind == "light" else self.network, self.spec)
+        return Energy(self.network.to(self.lm.device) if self.kind in _ON_THE_LM else self.network, self.spec)
 
     def _groups(self, batch: dict[str, Any]) -> list[list[Ids]]:
         """A reply ends with EOS, whichever token ended its turn: that is how scorers are given it."""
@@ -163,11 +180,21 @@ class ResidualEnergy(FrozenLmModule):
     def _known(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"reading": batch["reading"]} if "reading" in batch else {}
 
+    def _texts(self, batch: dict[str, Any]) -> tuple[list[Ids], list[list[Ids]]]:
+        texts = batch["prefixes"], self._groups(batch)
+        return unformatted(self.tokens, *texts) if self.for_writing else texts
+
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        return self.network(batch["prefixes"], self._groups(batch), **self._known(batch))
+        return self.network(*self._texts(batch), **self._known(batch))
+
+    def _trained_scores(self, batch: dict[str, Any]) -> Tensor:
+        if isinstance(self.network, LexicalEnergy):
+            return self.network.experts(*self._texts(batch)).flatten(0, 1)
+        return self._prefix_scores(batch) if self.every_prefix else self(batch)
 
     def _prefix_scores(self, batch: dict[str, Any]) -> Tensor:
         """A row of scores for each window and length. An encoder needs a pass for each length, so it draws one."""
+        assert not isinstance(self.network, LexicalEnergy)
         size, groups = self.spec.continuation_tokens, self._groups(batch)
         if isinstance(self.network, BidirectionalEnergy):
             ends = [1 + integer("prefix", *key) % size for key in zip(batch["ids"], batch["refreshes"], strict=True)]
@@ -177,9 +204,9 @@ class ResidualEnergy(FrozenLmModule):
         return running[..., torch.arange(size).clamp(max=running.shape[2] - 1)].mT.flatten(0, 1)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
-        scores = self._prefix_scores(batch) if self.every_prefix else self(batch)
+        scores = self._trained_scores(batch)
         tokens = torch.tensor(len(batch["real"]) * scores.shape[1] * self.spec.continuation_tokens)
-        return {**nce_metrics(scores), "loss": nce_loss(scores), "tokens": tokens}
+        return {**self.metrics(scores), "loss": self.loss(scores), "tokens": tokens}
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self.held_out.update(batch.get("rows"), self(batch))

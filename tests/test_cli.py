@@ -78,7 +78,7 @@ OTHERS_FLAGS = {
     "torchrun": "--nnodes --node-rank --nproc-per-node --master-addr --master-port --no-python",
     "SLURM": "--job-name --nodes --ntasks --ntasks-per-node --gpus-per-node --gpus-per-task --cpus-per-task --time "
     "--signal --requeue --open-mode --kill-on-bad-exit",
-    "benchmarks": "--from_config --repeats --no_plan --rows",
+    "benchmarks": "--from_config --repeats --no_plan --rows --requests --tokens --tuned",
     "run_pplm.py": "--pretrained_model --cond_text --uncond --bag_of_words --discrim --class_label --length --sample "
     "--num_samples --stepsize --num_iterations --gamma --kl_scale --gm_scale --window_length --decay --horizon_length "
     "--grad_length",

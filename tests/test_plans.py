@@ -70,7 +70,7 @@ def test_generation_gives_each_position_what_training_does(cli, flags, models, t
     saved = torch.load("run/checkpoints/best.ckpt", weights_only=True)
     module.on_load_checkpoint(saved)
     module.load_state_dict(saved["state_dict"])
-    batch = data.collate([min(data.held_out["test"], key=lambda example: (example["unlearned"], -example["count"]))])
+    batch = data.collate([min(data.held_out["test"], key=lambda x: (x["unlearned"], x["sentence"] - len(x["rows"])))])
     inputs, loaded = batch["tokens"][:, :-1], steerlet.load("run", device="cpu")
     expected = module.eval().logits(inputs, torch.ones_like(inputs), batch)[0].detach()
     for loaded.lm in (loaded.lm, FrozenLM(loaded.lm.model, loaded.lm.tokens, "general", fused=False)):  # noqa: B020
@@ -230,7 +230,8 @@ def test_evaluate_runs_every_experiment_beside_its_baselines(cli, decoder, flags
 
 def test_mistakes_exit_2(cli, decoder, encoder, flags, trained):
     for args, told in [
-        (["generate", "--plan", encoder], "--config bridge_decoder"),
+        (["generate", "--plan", trained], "not a decoder"),
+        (["generate", "--plan", decoder, "--candidates=2"], "to choose by"),
         (["generate", "--prompt=A", "--sentences=3"], "--plan"),
         (["generate", "--plan", decoder, "--lm=other"], "own decoder"),
         (["generate", "--plan", decoder, "--infill", "--prompt=No blank."], "___"),

@@ -43,6 +43,9 @@ def test_it_is_as_released(name):
     now = WORK[name]()
     if name.endswith("--help"):
         assert set(now) >= set(THEN[name]) > {"--help"}
+    elif name.startswith("evaluate energy"):
+        ((code, rows),) = now
+        assert_alike([[code, [row for row in rows if row["table"] != "Accuracy"]]], THEN[name])  # That table is new.
     else:
         assert_alike(now, THEN[name])
 

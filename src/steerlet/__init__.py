@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from steerlet.generation.streaming import Piece
     from steerlet.guides.pplm.imported import import_pplm
     from steerlet.guides.pplm.settings import Pplm
-    from steerlet.guides.time_control.planner import PlannedSample
+    from steerlet.guides.time_control.documents import PlannedSample
     from steerlet.lm.loading import load_lm
     from steerlet.training.entry import Run, train
 
@@ -77,7 +77,7 @@ _HOMES = {
     **dict.fromkeys(("Guide", "Spec"), "generation.saved"),
     **dict.fromkeys(("Run", "train"), "training.entry"),
     "Piece": "generation.streaming",
-    "PlannedSample": "guides.time_control.planner",
+    "PlannedSample": "guides.time_control.documents",
     "Pplm": "guides.pplm.settings",
     "Sample": "generation.generator",
     "Score": "generation.score",

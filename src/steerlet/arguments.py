@@ -56,7 +56,7 @@ class Arguments(AllOptions):
             raise UserError("weighted decoding has no use for the pplm settings. Leave them out.")
         if not has_goals and ((self.strength and not has_values) or has_settings or self.method != "pplm"):
             raise UserError("there is nothing to steer toward. Give an attribute or words.")
-        can_choose = has_goals or has_other_scorers or given & {"energy", "scorer", "coherence"}
+        can_choose = has_goals or has_other_scorers or given & {"energy", "scorer", "coherence", "plan"}
         if (self.candidates or 1) > 1 and not can_choose:
             raise UserError(
                 "candidates need an energy, an attribute, words, coherence or a scorer to choose by. "
@@ -65,11 +65,7 @@ class Arguments(AllOptions):
         for field in fields(PlanOptions):
             if "plan" not in given and getattr(self, field.name) != field.default:
                 raise UserError(
-                    f"{field.name} needs a decoder: --plan DIR. To train one: steerlet train --config bridge_decoder"
+                    f"{field.name} needs a decoder or an encoder: --plan DIR. Train one with --config bridge_encoder"
                 )
-        if "plan" in given and (
-            given & {"lm", "residual"} or self.is_chat or self.stops or len(self.listed("plan")) > 1
-        ):
-            raise UserError(
-                "a plan's own decoder writes the text, so it takes no lm, residual, chat, system, stop or second plan."
-            )
+        if len(self.listed("plan")) > 1:
+            raise UserError("a text follows one plan, so it takes no second plan.")

@@ -104,7 +104,8 @@ def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
         lm: A Hugging Face id, a folder, or what `load_lm` gave. By default the LM that a guide was trained on.
         guides: Any guides: all that the keywords below take, "package.module:name", a `transformers.LogitsProcessor`,
             or an object of your own. See `check_guide`.
-        plan: A decoder. It writes whole documents, and gives `PlannedSample`s.
+        plan: A decoder, which writes whole documents, or an encoder, which chooses among any LM's sentences. Both give
+            `PlannedSample`s.
         attribute: "DIR:LABEL[:WEIGHT]" or (guide, label[, weight]). A negative weight steers away.
         words: A file, a built-in topic, or a list of words.
         ban: A file, or a list of words and phrases, none of which will appear.
@@ -149,9 +150,9 @@ def steering(model: Any, guides: Any) -> AbstractContextManager[None]:
 
 
 def infill(texts: Prompts, **arguments: Any) -> list[Sample]:
-    """Write the sentence that `___` stands for in each text, with the decoder that `plan` names."""
+    """Write the sentence that `___` stands for in each text, with the `plan` that is given."""
     if not (arguments.get("plan") or arguments.get("guides")):
-        raise UserError("infilling needs a decoder. Give plan=DIR.")
+        raise UserError("infilling needs a decoder or an encoder. Give plan=DIR.")
     return generate(texts, **{**arguments, "infill": True})
 
 
@@ -162,7 +163,7 @@ def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
     """
     fixed, a = given_sentences(sentences), sorted_arguments(Arguments(**arguments))
     if a.plan:
-        raise UserError("a skeleton takes no plan. To fill a gap with a decoder, use --infill.")
+        raise UserError("a skeleton takes no plan. To fill a gap with a plan, use --infill.")
     return write_stories(assembled(replace(a, samples=1)), fixed, a.samples)
 
 

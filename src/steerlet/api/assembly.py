@@ -11,8 +11,8 @@ from steerlet.api.naming import banned, sorted_arguments, sorted_one, value_guid
 from steerlet.arguments import Arguments
 from steerlet.errors import UserError
 from steerlet.generation.contract import SCORING, Weighted, has
-from steerlet.generation.generator import Generator, pool_size
-from steerlet.generation.saved import Guide, load_as
+from steerlet.generation.generator import Generator, pool_size, with_sampling
+from steerlet.generation.saved import Guide, load_as, manifest_of
 from steerlet.generation.spelling import with_weight
 from steerlet.guides.bans.guide import Ban
 from steerlet.guides.energy.guide import Energy
@@ -21,6 +21,7 @@ from steerlet.guides.foreign import text_scorer
 from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.guides.pplm.steering import ranking_guides, steering_guides
 from steerlet.guides.repetition import RepetitionPenalty
+from steerlet.guides.time_control.choosing import FrozenPlanner
 from steerlet.guides.time_control.coherence import Coherence
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
@@ -40,6 +41,24 @@ def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
         yield Weighted(scorer, weight, f"{scorer.name} {seen[scorer.name]}" if seen[scorer.name] > 1 else None)
 
 
+def _plan(choice: Any, a: Arguments, **loading: Any) -> Weighted:
+    """A decoder writes the text itself, and an encoder chooses among another LM's sentences."""
+    given, weight = with_weight(choice)
+    if manifest_of(given).get("kind") == Encoder.kind:
+        return Weighted(FrozenPlanner(load_as(given, Encoder, **loading), a), weight)
+    if a.lm is not None or a.residual or a.is_chat or a.stops:
+        raise UserError(
+            "a plan's own decoder writes the text, so it takes no lm, residual, chat, system or stop. "
+            "An encoder, given as the plan, takes them all."
+        )
+    others = a.attribute or a.words or a.energy or a.scorer or a.coherence or a.guides
+    if (a.candidates or 1) > 1 and not others:
+        raise UserError(
+            "a decoder's candidates need an energy, an attribute, words, coherence or a scorer to choose by."
+        )
+    return Weighted(Planner(load_as(given, Decoder, **loading), a), weight)
+
+
 @torch.inference_mode(False)
 @sharing_lms()
 def assembled(a: Arguments) -> Generator:
@@ -54,12 +73,13 @@ def assembled(a: Arguments) -> Generator:
     lists, bans = list(map(weighted_list, a.words)), [Weighted(Ban(banned(a.ban)))] if a.ban else []
     targets = [target_of(choice, **loading, precision=precision, lm=lent) for choice in a.attribute]
     energies, residuals = loaded(a.energy, Energy, precision=precision, lm=lent), loaded(a.residual, ResidualLM)
-    plans = [replace(one, guide=Planner(one.guide, a)) for one in loaded(a.plan, Decoder, precision=precision)]
-    decoder = plans[0].guide.decoder if plans else None
+    plans = [_plan(choice, a, **loading, precision=precision, lm=lent) for choice in a.plan]
+    decoder = next((one.guide.decoder for one in plans if isinstance(one.guide, Planner)), None)
+    a = with_sampling(energies, a)
     scorers = [
         *energies,
         *(
-            Weighted(Coherence(x.guide, decoder and decoder.marks), -x.weight)
+            Weighted(Coherence(x.guide, decoder.marks if decoder else None), -x.weight)
             for x in loaded(a.coherence, Encoder, lm=lent)
         ),
         *_text_scorers(a.scorer, **loading),
@@ -71,11 +91,12 @@ def assembled(a: Arguments) -> Generator:
     if lm is None:  # That of the guide that depends on it most
         guides = [*(one.guide for one in residuals), *(one.attribute for one in targets)]
         guides += [one.guide for one in (*own, *energies) if isinstance(one.guide, Guide)]
+        guides += [one.guide.encoder for one in plans]
         lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
     lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
-    can_rank, writing = pool_size([*scorers, *own], a) > 1, running_as(lm, a.precision, a.compile)
+    can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, running_as(lm, a.precision, a.compile)
     options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
-    steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature, can_rank)
+    steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature or 1.0, can_rank)
     own += [Weighted(RepetitionPenalty(a.repetition_penalty))] if a.repetition_penalty != 1 else []
     return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
 

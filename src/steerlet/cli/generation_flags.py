@@ -14,7 +14,9 @@ from steerlet.parsing import Parser
 def add_generation_flags(parser: Parser) -> None:
     several = "It may be given several times. A negative weight steers away."
     parser.add_argument("--lm", help="A Hugging Face id or a folder. By default the LM that the guide was trained on.")
-    parser.add_argument("--plan", metavar="DIR", help="A decoder, which writes a whole document along a plan.")
+    parser.add_argument(
+        "--plan", metavar="DIR", help="A decoder to write a document, or an encoder to choose its sentences."
+    )
     parser.add_argument("--attribute", action="append", metavar="DIR:LABEL[:WEIGHT]", help=f"A head's class. {several}")
     listed = f"A word list, or one of: {', '.join(topics())}. {several}"
     parser.add_argument("--words", action="append", metavar="FILE|TOPIC[:WEIGHT]", help=listed)

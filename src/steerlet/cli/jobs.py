@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from steerlet.arguments import AllOptions
 from steerlet.console import notice
 from steerlet.errors import SteerletError, UserError, first_line
+from steerlet.generation.options import DEFAULT_SAMPLING
 from steerlet.keys import digest
 from steerlet.storage import write_json
 
@@ -49,6 +50,7 @@ class Job:
     def __init__(self, prompts: list[Any], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
         self.rows, self.path, self.samples = _shard(shard, len(prompts)), path, arguments["samples"]
         settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None}
+        settings.update({name: value for name, value in asdict(DEFAULT_SAMPLING).items() if settings[name] is None})
         # A file that was begun by a version without these must still be found to be this job's.
         del settings["compile"]
         for name in ("precision", "min_p", "repetition_penalty", "stop", "system", "long_words"):

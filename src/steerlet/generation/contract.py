@@ -17,6 +17,7 @@ A guide may also have a `name`, a `fingerprint` (any JSON value that changes whe
 
 - `attach(lm, options)`, to refuse an LM or move to its device;
 - `prompt(text, number)` and `finish(sample, prompt)`, to read prompts and give samples in a form of its own;
+- `compose(prompts, write)`, to build a sample for each prompt from several calls of `write(prompts)`;
 - `settled(text)`, the start of a growing text that its `finish` will not change, and that may therefore be streamed;
 - `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start;
 - `weigh_prefixes(rollouts)`, for a reward that scores all of a text's prefixes at once, or gives None where it cannot.
@@ -37,6 +38,7 @@ from steerlet.generation.prompts import Prompt
 from steerlet.keys import Key
 from steerlet.lm.back_ends import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids, Tokens
 
 DECODING, SCORING = ("feed", "steer", "adjust", "constrain"), ("score", "weigh")
@@ -116,6 +118,7 @@ class Preferences:
         min_dist: Candidates with a lower mean Dist-1/2/3 come last.
         new_tokens: A sample's length.
         separator: Text that is to follow each prompt.
+        sampling: How tokens are drawn.
         chat: It was trained on prompts in the LM's chat template.
         lookahead: Positions that it reads past a sample's end.
         row_tokens: Rows that are longer than this get smaller batches, as each has a cache of its own.
@@ -135,6 +138,7 @@ class Preferences:
     is_random: bool = False
     scores_prefixes: bool = False
     chat: bool = False
+    sampling: Sampling | None = None
 
 
 AS_AN_ENERGY = Preferences(candidates=32, draws=True)

@@ -4,8 +4,8 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, InitVar, dataclass, replace
-from typing import Any
+from dataclasses import KW_ONLY, InitVar, asdict, dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,7 +17,10 @@ from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, conversation, in_chat, request_in
 from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.watching import before_stop
+from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM
+
+AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,15 @@ def pool_size(guides: Sequence[Weighted], options: Options) -> int:
     return options.candidates or max((one.preferences.candidates for one in guides), default=1)
 
 
+def with_sampling(guides: Sequence[Weighted], options: AnyOptions) -> AnyOptions:
+    return options.with_defaults(next(filter(None, (one.preferences.sampling for one in guides)), None))
+
+
 class Generator:
     """Everything is checked once, here. Where guides prefer different lengths or prompts, the first one decides."""
 
     def __init__(self, lm: FrozenLM, guides: Sequence[Weighted], options: Options, progress: bool = True) -> None:
+        options = with_sampling(guides, options)
         self.lm, self.guides, self.options, self.progress = lm, _named_apart(guides), options, progress
         self.preferences = wishes = [one.preferences for one in guides]
         self.tell = console.Once()
@@ -83,7 +91,7 @@ class Generator:
             new_tokens=o.max_new_tokens or self._first("new_tokens") or DEFAULT_NEW_TOKENS,
             samples=o.samples,
             candidates=candidates,
-            batch_size=o.batch_size or (64 if lm.device.type == "cpu" else 512),
+            batch_size=o.rows_on(lm.device.type),
             seed=secrets.randbits(31) if o.seed is None else o.seed,
             start=chained(self.guides),
             takes_best=o.pick == "best" if o.pick else not any(wish.draws for wish in wishes),
@@ -101,18 +109,20 @@ class Generator:
     @property
     def only_steers(self) -> bool:
         """Whether guides change the next-token distribution, and leave what the LM is given alone."""
-        return bool(self._having(*DECODING)) and not self._having("feed")
+        return bool(self._having(*DECODING)) and not self._having("feed", "compose")
 
     @property
     def streams(self) -> bool:
         """Whether text can be given as it is written: nothing chooses among candidates, or may rewrite it."""
-        return self.resampler.candidates == 1 and all(has(guide, "settled") for guide in self._having("finish"))
+        is_settled = all(has(guide, "settled") for guide in self._having("finish"))
+        return self.resampler.candidates == 1 and is_settled and not self._having("compose")
 
     def fingerprints(self) -> dict[str, Any]:
         """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""
         return {
             "lm": self.lm.fingerprint,
             "guides": {x.name: getattr(x.guide, "fingerprint", None) for x in self.guides},
+            **({"sampling": asdict(self.resampler.sampling)} if self._first("sampling") else {}),
         }
 
     def room_after(self, prompt_tokens: int) -> float:
@@ -154,17 +164,38 @@ class Generator:
 
     @torch.inference_mode(False)  # A caller's would leave a guide with no gradients.
     def follow(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
-        prompts = self.with_terms(prompts, first_row) if self.options.stops else prompts
+        if composers := self._having("compose"):
+            yield from self._composed(composers[0], self.with_terms(prompts, first_row))
+        else:
+            prompts = self.with_terms(prompts, first_row) if self.options.stops else prompts
+            yield from self._written(prompts, self.options.samples, first_row, self.progress)
+
+    def _composed(self, guide: Any, prompts: Sequence[Prompt]) -> Iterator[Sample]:
+        """Each sample gets a prompt of its own, whose terms key its draws."""
+        each = [
+            replace(prompt, terms=replace(prompt.terms, row=integer(prompt.terms.row, sample)))
+            for prompt in prompts
+            for sample in range(self.options.samples)
+            if prompt.terms
+        ]
+        with console.progress("Generating", len(each), show=self.progress) as advance:
+            for sample in guide.compose(each, self._written):
+                advance(1)
+                yield self._with_seed(sample)
+
+    def _written(
+        self, prompts: Sequence[Prompt], samples: int = 1, first_row: int = 0, progress: bool = False
+    ) -> Iterator[Sample]:
         new_tokens = max((x.terms.new_tokens for x in prompts if x.terms), default=self.resampler.new_tokens)
         lm = self.lm.for_chat if any(prompt.is_chat for prompt in prompts) else self.lm
-        resampler = replace(self.resampler, lm=lm, first_row=first_row, new_tokens=new_tokens)
+        resampler = replace(self.resampler, lm=lm, samples=samples, first_row=first_row, new_tokens=new_tokens)
         longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
         length = min([longest, *(wish.context_tokens for wish in self.preferences)])
         allowance = min([length, *(wish.row_tokens for wish in self.preferences)])
         if not self.options.batch_size:
             resampler = replace(resampler, batch_size=max(int(resampler.batch_size * allowance // length), 1))
         total = len(prompts) * resampler.samples * resampler.candidates
-        with console.progress("Generating", total, show=self.progress) as advance:
+        with console.progress("Generating", total, show=progress) as advance:
             for number, winner in enumerate(resampler.winners(prompts, advance)):
                 yield self._sample(prompts[number // resampler.samples], winner)
 
@@ -175,6 +206,9 @@ class Generator:
         sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
         for guide in self._having("finish"):
             sample = guide.finish(sample, prompt)
+        return self._with_seed(sample)
+
+    def _with_seed(self, sample: Sample) -> Sample:
         if self.options.seed is None:
             object.__setattr__(sample, "seed", self.resampler.seed)
         return sample

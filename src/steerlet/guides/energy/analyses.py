@@ -13,17 +13,19 @@ import torch
 
 from steerlet.console import counted
 from steerlet.evaluation import plots
-from steerlet.evaluation.intervals import with_intervals
+from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.report import Passage, Plot, Table, Texts
 from steerlet.generation.contract import Weighted
 from steerlet.generation.diversity import dist
-from steerlet.generation.options import Options
+from steerlet.generation.options import DEFAULT_SAMPLING
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.resampling import Resampler
+from steerlet.guides.energy.formatting import marks, unformatted
 from steerlet.guides.energy.pools import Pools, Window, cached, token_log_probs
+from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids
 
-_TOP_K = Options().sampling()
+_TOP_K = DEFAULT_SAMPLING
 _PHRASES = 12
 _SHOWN = 4
 _OUTPUTS = 4
@@ -39,8 +41,44 @@ def repeated(prefix: Ids, ids: Ids, n: int = 4) -> int:
     return len(whole) - len(before) - (len(set(whole)) - len(set(before)))
 
 
+def accuracy(pools: Pools, windows: list[Window], count: int) -> Table:
+    """The control's odds for a window are counted on the other half of the documents."""
+    spec, tokens = pools.energy.spec, pools.energy.tokens
+    found, seen = [], [[Counter[frozenset[str]]() for _ in ("real", "sampled")] for _ in range(2)]
+    for window in windows:
+        texts, scores = pools.pool(window, count, Sampling(**spec.negatives))  # type: ignore[arg-type]
+        group = [window.real, *texts]
+        group = unformatted(tokens, [window.prefix], [group])[1][0] if spec.for_writing else group
+        own = [marks(tokens, ids, spec.continuation_tokens) for ids in group]
+        seen[window.document % 2][0][own[0]] += count
+        seen[window.document % 2][1].update(own[1:])
+        found.append((window.document, scores.numpy(), own))
+
+    def control(document: int, own: list[frozenset[str]]) -> Any:
+        real, sampled = seen[1 - document % 2]
+        return np.array([(real[one] + count) / (sampled[one] + count) for one in own])
+
+    def ranked(judged: Any) -> dict[str, Any]:
+        return share("pair_accuracy", ((x, [(np.sign(s[0] - s[1:]) + 1).sum() / 2, count]) for x, s in judged))
+
+    rows = [
+        {"judge": "The energy", **ranked((document, scores) for document, scores, _ in found)},
+        {"judge": "Formatting alone", **ranked((document, control(document, own)) for document, _, own in found)},
+    ]
+    note = (
+        f"How often the real continuation ranks above one of {count} samples, drawn as the negatives were, on "
+        f"{counted(len(windows), 'prefixes')}. The control sees only line breaks, straight quotes, non-ASCII "
+        f"characters, EOS and whether a text is short.{' Both judges read normalised text.' * spec.for_writing}"
+    )
+    return Table("Accuracy", rows, {"judge": "", "pair_accuracy": ".1%"}, note)
+
+
+def _for_text(pools: Pools) -> Sampling:
+    return pools.energy.preferences.sampling or _TOP_K
+
+
 def _weighted_texts(pools: Pools, window: Window, count: int) -> dict[str, list[tuple[Ids, float]]]:
-    texts, scores = pools.pool(window, count, _TOP_K)
+    texts, scores = pools.pool(window, count, _for_text(pools))
     return {
         "Human": [(window.real, 1.0)],
         "Base LM": [(ids, 1 / count) for ids in texts],
@@ -73,8 +111,8 @@ def repetition(pools: Pools, windows: list[Window], count: int) -> list[Table]:
         **{f"unique_{n}": ".0%" for n in (1, 2, 3, 4)},
     }
     note = (
-        f"Samples use top-k {_TOP_K.top_k}, on {counted(len(windows), 'prefixes')}. A 4-gram is repeated if it came "
-        "before, in the continuation or its prefix. Unique n-grams are counted within each continuation."
+        f"Samples are drawn as by `generate`, on {counted(len(windows), 'prefixes')}. A 4-gram is repeated if it "
+        "came before, in the continuation or its prefix. Unique n-grams are counted within each continuation."
     )
 
     rates = {name: Counter[tuple[int, ...]]() for name in found[0]}

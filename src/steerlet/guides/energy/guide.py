@@ -1,7 +1,7 @@
 """A residual energy as a guide: P_joint(y | c) ∝ P(y | c) · exp s(c, y), with s = −E."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,12 +23,15 @@ from steerlet.generation.rollouts import Rollouts
 from steerlet.generation.saved import Guide, trained_on
 from steerlet.generation.score import EMPTY, Score
 from steerlet.guides.energy.following import Follower
+from steerlet.guides.energy.formatting import unformatted
+from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import prompt_and_response
 from steerlet.lm.chat import templated
 from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.pretrained import BUILDING, pretrained
+from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids, Tokens
 
 _ROWS_AT_ONCE = 32
@@ -48,6 +51,7 @@ class EnergySpec:
     every_prefix: bool = False
     separator: str = ""  # What follows each prompt, in a conditional task
     chat: bool = False  # Its prompts were in the LM's template.
+    for_writing: bool = False  # It reads normalised text, and asks for the sampler of its negatives.
 
 
 class Energy(Guide):
@@ -57,12 +61,15 @@ class Energy(Guide):
         super().__init__(network, spec)
         self.tokens = network.tokens
         task: dict[str, Any] = {"new_tokens": spec.continuation_tokens, "separator": spec.separator}
-        self.preferences = replace(AS_AN_ENERGY, **task, scores_prefixes=network.sums, chat=spec.chat)
+        task.update({"sampling": Sampling(**spec.negatives)} if spec.for_writing else {})  # type: ignore[arg-type]
+        self.preferences = replace(
+            AS_AN_ENERGY, **task, scores_prefixes=network.sums and not spec.for_writing, chat=spec.chat
+        )
 
     @property
     def lm(self) -> FrozenLM | None:
         """The LM that it was trained on, where the network holds it anyway."""
-        return self.network.lm if isinstance(self.network, LightEnergy) else None
+        return self.network.lm if isinstance(self.network, LightEnergy | LexicalEnergy) else None
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
         size = self.spec.continuation_tokens
@@ -71,6 +78,14 @@ class Energy(Guide):
                 f"This energy was trained against {self.spec.lm}, and {lm.name} is another model. "
                 "It scores the text all the same; one trained against this LM would do better."
             )
+        if (sampling := asdict(options.sampling())) != self.spec.negatives and not options.greedy:
+            flags = " ".join(
+                f"--{name} {value:g}"
+                for name, value in {"min_p": 0, **self.spec.negatives}.items()
+                if sampling.get(name, 0) != value
+            )
+            other = "" if self.spec.for_writing else ", or train one with --config energy_writing"
+            notice(f"This energy learned the faults of another sampler, and may miss this one's. Give {flags}{other}.")
         if options.resample != "whole" and not self.spec.every_prefix and options.block_tokens % size:
             notice(f"This energy knows only whole continuations of {size} tokens. See --model.every_prefix.")
 
@@ -87,6 +102,8 @@ class Energy(Guide):
 
     def _scores(self, prefixes: list[Ids], groups: list[list[Ids]]) -> Tensor:
         prefixes = [prefix[-self.spec.prefix_tokens :] for prefix in prefixes]
+        if self.spec.for_writing:
+            prefixes, groups = unformatted(self.tokens, prefixes, groups)
         step = max(_ROWS_AT_ONCE // len(groups[0]), 1)
         with torch.no_grad():
             parts = [self.network(prefixes[i : i + step], groups[i : i + step]) for i in range(0, len(prefixes), step)]
@@ -121,7 +138,7 @@ class Energy(Guide):
         length, network = rollouts.tokens.shape[2], self.network
         is_one_window = rollouts.batch.lm.tokens.fingerprint == self.tokens.fingerprint
         is_one_window &= length <= self.spec.continuation_tokens
-        if not (is_one_window and network.sums) or isinstance(network, BidirectionalEnergy):
+        if not (is_one_window and network.sums) or isinstance(network, BidirectionalEnergy) or self.spec.for_writing:
             return None
         with torch.no_grad():
             prefixes = [self._prefix(self.tokens, ids)[-self.spec.prefix_tokens :] for ids in rollouts.prompts]
@@ -189,7 +206,7 @@ class Energy(Guide):
 
     def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         parts: dict[str, list[Any]] = {}
-        if not isinstance(self.network, LightEnergy):
+        if isinstance(self.network, BidirectionalEnergy | CausalEnergy):
             parts = {"tokenizer": [self.tokens.tokenizer], "backbone": [self.network.backbone.config]}
         if isinstance(self.network, BidirectionalEnergy):
             parts["backbone"].append(self.network.input.target.tokenizer)
@@ -201,9 +218,10 @@ class Energy(Guide):
         spec = cls.read_spec(folder, manifest)
         device, trust_remote_code = pick_device(loading.get("device")), loading.get("trust_remote_code", False)
         network: EnergyNetwork
-        if spec.network == "light":
+        if spec.network in ("light", "lexical"):
             lm = trained_on(spec, manifest, **loading)
-            network, device = LightEnergy(lm), lm.device
+            network = LightEnergy(lm) if spec.network == "light" else LexicalEnergy(lm, spec.continuation_tokens)
+            device = lm.device
         else:
             tokens = Tokens.load(str(folder.resolve() / "tokenizer"), trust_remote_code)
             home = str(folder.resolve() / "backbone")

@@ -13,6 +13,15 @@ def nce_loss(scores: Tensor) -> Tensor:
     return F.softplus(-scores[:, 0]).mean() + F.softplus(scores[:, 1:]).mean()
 
 
+def ranking_loss(scores: Tensor) -> Tensor:
+    """Ranking NCE (Ma and Collins, 2018). At its optimum s is the same log-ratio, up to a constant for each prefix."""
+    return -scores.log_softmax(1)[:, 0].mean()
+
+
+def ranking_metrics(scores: Tensor) -> dict[str, Tensor]:
+    return {"loss": ranking_loss(scores.detach().double()), "pair_accuracy": nce_metrics(scores)["pair_accuracy"]}
+
+
 def nce_metrics(scores: Tensor) -> dict[str, Tensor]:
     """How well scores tell real from sampled. Chance is 0.5 for the three shares, whatever the number of negatives."""
     scores = scores.detach().double()

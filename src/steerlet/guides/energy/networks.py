@@ -1,4 +1,4 @@
-"""The three energy networks.
+"""The energy networks that read a transformer's states.
 
 Each maps prefixes and their continuations, in the LM's token ids and without BOS, to scores s = −E of shape
 [prefixes, continuations]. None is told which continuation is real, so real and sampled text get the same treatment. A
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.guides.energy.encoder_input import EncoderInput
+from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.lm.backbones import fuse_activations
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.reading import Reading
@@ -191,4 +192,4 @@ class LightEnergy(nn.Module):
         return per_token * (torch.arange(longest, device=device) < lengths[..., None])
 
 
-EnergyNetwork = BidirectionalEnergy | CausalEnergy | LightEnergy
+EnergyNetwork = BidirectionalEnergy | CausalEnergy | LightEnergy | LexicalEnergy

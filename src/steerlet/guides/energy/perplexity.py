@@ -189,6 +189,7 @@ class _Evaluation:
         parts += analyses.repetition(self.pools, analysed, p.candidates) if analysed else []
         if closely and p.block_tokens:
             parts.append(analyses.diversity(self.pools, closely, p.candidates, p.block_tokens))
+        parts.append(analyses.accuracy(self.pools, windows, p.candidates))
         documents = len({window.document for window in windows})
         if documents < _LEAST_DOCUMENTS:
             warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are too narrow. Raise --prefixes.")

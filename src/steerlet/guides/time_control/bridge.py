@@ -1,10 +1,11 @@
 """The Brownian bridge of Time Control (Wang et al., ICLR 2022, arXiv 2203.11370): its losses, plans and coherence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import MultivariateNormal
 
 _LENGTH_QUANTILES = 256
 _RIDGE = 1e-4
@@ -99,6 +100,22 @@ class Dynamics(nn.Module):
         """
         walk = F.pad((normals @ _root(self.sigma)).cumsum(0), (0, 0, 1, 0))
         return first + walk + torch.linspace(0, 1, len(walk), dtype=walk.dtype)[:, None] * (last - first - walk[-1])
+
+    def law(self, place: int, count: int, known: Mapping[int, Tensor]) -> MultivariateNormal:
+        """Of the latent at `place` in a document of `count` sentences, given others by their places.
+
+        A bridge between Gaussian ends is Gaussian, so an end that is not known needs no draw.
+        """
+        size, steps = len(self.sigma), max(count - 1, 1)
+        shares = torch.tensor([place, *known], dtype=torch.float64) / steps
+        from_ends = torch.kron(torch.stack([1 - shares, shares], dim=1), torch.eye(size, dtype=torch.float64))
+        pinned = steps * (shares.minimum(shares[:, None]) - shares.outer(shares))
+        mean = from_ends @ self.ends_mean
+        covariance = from_ends @ self.ends_covariance @ from_ends.T + torch.kron(pinned, self.sigma.contiguous())
+        gain = torch.linalg.solve(covariance[size:, size:], covariance[size:, :size]).T
+        surprise = torch.cat([mean[:0], *(latent.double() for latent in known.values())]) - mean[size:]
+        left = covariance[:size, :size] - gain @ covariance[size:, :size]
+        return MultivariateNormal(mean[:size] + gain @ surprise, (left + left.T) / 2)
 
     def jumps(self, latents: Tensor) -> Tensor:
         """e_tᵀ Σ⁻¹ e_t for each step, scaled so that their mean is the coherence score. It needs three sentences."""

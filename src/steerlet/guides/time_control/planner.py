@@ -1,9 +1,8 @@
 """From what the user gives of a document to a plan for each sample, and from a sample's tokens back to a document."""
 
-import re
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,33 +18,14 @@ from steerlet.generation.prompts import Prompt
 from steerlet.guides.time_control.conditioning import Plans, progress_latents
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.decoding import NEVER, PlannedState
+from steerlet.guides.time_control.documents import BLANK, PlannedSample, Section, is_unfinished, sides_of_blank
 from steerlet.guides.time_control.pace import LATENTS_PER_SENTENCE, Pace
 from steerlet.guides.time_control.settings import PlanOptions
 from steerlet.keys import Key, normals, permutation, uniforms
 from steerlet.lm.back_ends import DecodeState
 from steerlet.lm.tokens import Ids
 
-_BLANK = re.compile(r"_{3,}")
-
 _TOKENS_PER_ROW = 512
-
-
-class Section(TypedDict):
-    name: str | None
-    sentences: list[str]
-
-
-@dataclass(frozen=True)
-class PlannedSample(Sample):
-    """A decoder's output.
-
-    Attributes:
-        document: The whole text, given sentences included, with sections as headings or turns as lines.
-        sections: The same, as each section's name and sentences.
-    """
-
-    document: str
-    sections: list[Section]
 
 
 @dataclass(frozen=True)
@@ -60,10 +40,6 @@ class PlannedPrompt(Prompt):
     is_unfinished: bool
     count: int | None
     missing: Tensor | None = None
-
-
-def _is_unfinished(text: str) -> bool:
-    return bool(last_line := text.rpartition("\n")[2].strip()) and not spacing.ends_a_sentence(last_line)
 
 
 def _through(path: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -114,20 +90,17 @@ class Planner:
     def prompt(self, text: str, number: int) -> PlannedPrompt:
         o = self.options
         if o.infill:
-            sides = _BLANK.split(text)
-            if len(sides) != 2:
-                raise UserError(f"prompt {number} has {len(sides) - 1} blanks. Mark the one missing sentence with ___.")
-            if self.decoder.spec.unit == "sentence" and _is_unfinished(sides[0]):
-                raise UserError(f"in prompt {number}, ___ is inside a sentence. It stands for a whole one.")
-            return self.between(text, self._parsed(sides[0]), self._parsed(sides[1].lstrip(".。")))
+            return self.between(
+                text, *map(self._parsed, sides_of_blank(text, f"prompt {number}", self.decoder.spec.unit))
+            )
         opening, closing = self._opened(self._parsed(text)), self._parsed(o.last or "")
-        is_unfinished = bool(opening) and _is_unfinished(text)
-        if _BLANK.search(text):
+        goes_on = bool(opening) and is_unfinished(text)
+        if BLANK.search(text):
             notice(f"Prompt {number} is continued as it is. To fill its blank, add --infill.")
         if o.sentences and o.sentences < len(opening) + len(closing):
             raise UserError(f"over {o.sentences} sentences are already given with prompt {number}. Raise --sentences.")
         ids = [token for sentence in self.decoder.marks.spelled(opening) for token in sentence]
-        return PlannedPrompt(text, ids[:-1] if is_unfinished else ids, opening, closing, is_unfinished, o.sentences)
+        return PlannedPrompt(text, ids[:-1] if goes_on else ids, opening, closing, goes_on, o.sentences)
 
     def between(self, text: str, before: Outline, after: Outline) -> PlannedPrompt:
         marks, before = self.decoder.marks, self._opened(before)
@@ -209,7 +182,7 @@ class Planner:
         """The whole document, and what a sample's `text` is: a blank's filling, or else all that follows the prompt."""
         marks, unit = self.decoder.marks, self.decoder.spec.unit
         whole = marks.outline(prompt.ids + ids) if prompt.is_unfinished else prompt.opening + marks.outline(ids)
-        if prompt.closing and whole.sentences and not ended and _is_unfinished(whole.sentences[-1]):
+        if prompt.closing and whole.sentences and not ended and is_unfinished(whole.sentences[-1]):
             whole.sentences[-1] += "…"
         written = whole.sentences[len(prompt.opening) :]
         # The decoder may have opened the section that the given ending falls in.

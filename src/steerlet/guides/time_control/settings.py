@@ -13,7 +13,7 @@ PlanShape = Literal["empirical", "bridge", "straight", "constant", "shuffled"]
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions:
-    """How a decoder writes.
+    """How a plan is followed.
 
     Args:
         sentences: How many sentences a planned document has in all, or how many fill a blank. By default a number

@@ -17,8 +17,9 @@ from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.request import Request
 from steerlet.generation.saved import load_as
 from steerlet.guides.time_control.decoder import Decoder
+from steerlet.guides.time_control.documents import PlannedSample
 from steerlet.guides.time_control.infilling import infilling
-from steerlet.guides.time_control.planner import PlannedSample, planning
+from steerlet.guides.time_control.planner import planning
 from steerlet.guides.time_control.settings import DecoderProtocol, PlanShape
 from steerlet.keys import uniforms
 
