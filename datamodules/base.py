@@ -1,6 +1,7 @@
 """The DataModule of a corpus. A subclass only says how documents become examples, and examples a batch."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import islice
@@ -48,6 +49,8 @@ class CorpusDataModule(OrderedDataModule):
     reads_prompts = False
     #: A streamed held-out split reads this many examples for each that is wanted, to span more documents.
     held_out_surplus = 2
+    #: The most that it reads where a hash makes the split, as all of them come before the first step.
+    most_hashed = sys.maxsize
 
     def __init__(
         self,
@@ -239,7 +242,7 @@ class CorpusDataModule(OrderedDataModule):
             if name in self.corpus.splits:
                 self._hold_out(name, self._table(name, most=most))
             else:
-                self._hold_out(name, self._table("train", name, most if self.split.makes(name) else 0))
+                self._hold_out(name, self._table("train", name, min(most, self.most_hashed) * self.split.makes(name)))
         if not self.held_out["validation"] and self.max_documents:
             notice(f"A sample of {self.max_documents:,} leaves a stream nothing to validate on, so it is indexed.")
             self.asks_to_stream = False

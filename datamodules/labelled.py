@@ -29,7 +29,7 @@ _TEXTS_FOR_MOMENTS, _TRIAL_TEXTS = 4096, 32
 class LabelledDataModule(ChatDataModule, FeaturedDataModule):
     noun = "labelled texts"
     default = Reviews()
-    held_out_surplus = 1
+    held_out_surplus, most_hashed = 1, 1024
     lm: FrozenLM
 
     def __init__(self, max_tokens: int = 128, **kwargs: Any) -> None:
