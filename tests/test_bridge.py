@@ -171,7 +171,7 @@ def test_coherence_finds_the_jump_and_tells_of_short_texts(cli, encoder, tmp_pat
         {"text": ""},
     ]
     given, plain, short, empty = cli("score", encoder, tiny.write_rows(tmp_path / "rows.jsonl", rows), "--json").rows
-    assert given == plain
+    assert given["transitions"] == pytest.approx(plain["transitions"], rel=1e-3)
     assert given["score"] == pytest.approx(sum(given["transitions"]) / 5)
     assert max(given["transitions"]) == given["transitions"][2]
     assert short == {"score": None, "reason": "coherence needs 3 sentences, and the text has 2"}

@@ -246,7 +246,7 @@ def test_there_is_no_perplexity_under_truncation(cli, train, trained):
     train("run", {"negatives.top_k": 10, "trainer.max_steps": 1})
     said = cli("evaluate", "run", *SMALL, "--json")
     assert "no perplexity" in said.err
-    assert {row["table"] for row in said.rows} == {"Repetition", "Phrases that the LM overuses"}
+    assert {row["table"] for row in said.rows} == {"Accuracy", "Repetition", "Phrases that the LM overuses"}
 
 
 def test_repeats_against_a_count_by_hand():
