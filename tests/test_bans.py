@@ -119,6 +119,14 @@ def test_longer_words_and_parts_of_phrases_may_appear(kind, how):
     assert sample.token_ids == ids
 
 
+@pytest.mark.parametrize(("listed", "written"), [("cafe\u0301", "café"), ("café", "cafe\u0301")])
+def test_an_accent_is_the_same_within_its_letter_and_after_it(listed, written):
+    ids = spelled(lm := lm_with("bytes"), [(f"a {written}.", "bytes")])
+    (sample,) = steerlet.generate("", lm=lm, guides=Spelling(ids), ban=[listed], max_new_tokens=len(ids))
+    assert sample.text.startswith("a caf")
+    assert f"{written}." not in sample.text
+
+
 @pytest.mark.parametrize(
     "how",
     [

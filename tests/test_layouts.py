@@ -230,3 +230,13 @@ def test_inspect_tells_what_training_will_do(cli, models, tmp_path):
     assert told[-1] == "1 text in both train and validation, such as 'a b c'"
     told = cli("inspect", "--config=attribute", "--model.lm", models["letters"], "--data.max_tokens=4", "data").out
     assert "train: 4 labelled texts from 4 documents\n  labels: y 3 (75%), x 1 (25%)\n  2 texts cut" in told
+
+
+def test_an_accent_may_be_saved_apart_from_its_letter(head, models, tmp_path):
+    apart = "cafe\u0301"
+    labels = ["café"] * 9 + ["tea"] * 9 + [apart] * 2
+    head(tiny.write_rows(tmp_path / "a.jsonl", [{"text": f"Row {n}", "label": x} for n, x in enumerate(labels)]))
+    assert steerlet.load("run").labels == ["café", "tea"]
+    steered = {"lm": models["gpt2"], "method": "weighted", "strength": 8, "max_new_tokens": 12}
+    found, clean = (steerlet.generate("The", words=[word], **steered)[0] for word in (apart, "café"))
+    assert (found.text, found.scores) == (clean.text, clean.scores)

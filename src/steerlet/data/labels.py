@@ -1,6 +1,7 @@
 """Which spellings are one label, and whether a corpus's labels are classes at all."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
@@ -22,8 +23,9 @@ def plain_number(label: str) -> str:
 
 
 def label_key(label: str) -> str:
-    """Equal for labels that differ only by case, spaces, a final stop, or how a number is written."""
-    return plain_number("".join(label.split()).casefold().rstrip(".。") or label.strip())
+    """Equal for labels that differ only by case, spaces, a final stop, or how a number or an accent is written."""
+    letters = unicodedata.normalize("NFC", "".join(label.split()).casefold())
+    return plain_number(letters.rstrip(".。") or label.strip())
 
 
 def named(label: str, class_names: list[str] | None) -> str:

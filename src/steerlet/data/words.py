@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,9 +24,14 @@ class WordList:
     words: tuple[str, ...]
 
     @cached_property
+    def composed(self) -> list[str]:
+        """With each accent as part of its letter, as LMs write it."""
+        return list(dict.fromkeys(unicodedata.normalize("NFC", word) for word in self.words))
+
+    @cached_property
     def pattern(self) -> re.Pattern[str]:
         """Finds the list's words in a text, in any case."""
-        return spacing.any_whole(self.words)
+        return spacing.any_whole(self.composed)
 
 
 def topics() -> list[str]:

@@ -1,6 +1,7 @@
 """Finds whole words and phrases in a text that arrives in pieces, whatever their case and the spaces within them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from functools import cache, reduce
 from typing import NamedTuple
@@ -36,7 +37,9 @@ class Place(NamedTuple):
 
 class Phrases:
     def __init__(self, phrases: Iterable[str]) -> None:
-        self.whole = {reduce(_extended, phrase.strip(), "") for phrase in phrases}
+        """An accent may be part of its letter or follow it, in the list and in the text."""
+        forms = ((one, unicodedata.normalize("NFC", one), unicodedata.normalize("NFD", one)) for one in phrases)
+        self.whole = {reduce(_extended, form.strip(), "") for own in forms for form in own}
         self.longest = max(map(len, self.whole))
         self.starts = {phrase[:end] for phrase in self.whole for end in range(1, len(phrase) + 1)}
 

@@ -36,7 +36,7 @@ class Bag:
     @classmethod
     def of(cls, listed: WordList, weight: float, lm: FrozenLM, can_rank: bool, single_tokens: bool) -> "Bag":
         unknown, most = lm.tokens.tokenizer.unk_token_id, 1 if single_tokens else _MOST_TOKENS_OF_A_WORD
-        encoded = ((word, tuple(lm.tokens.word(word))) for word in listed.words)
+        encoded = ((word, tuple(lm.tokens.word(word))) for word in listed.composed)
         usable = {word: ids for word, ids in encoded if 0 < len(ids) <= most and unknown not in ids}
         kind = "a single token" if single_tokens else f"spelled in {most} tokens or fewer"
         if not usable and not can_rank:
@@ -44,7 +44,7 @@ class Bag:
                 f"no word of the list {listed.name!r} is {kind} of {lm.name}, so it cannot steer. Add short, "
                 f"common words{', or --long_words steer' * single_tokens}, or rank by it with --candidates 10."
             )
-        if others := [word for word in listed.words if word not in usable]:
+        if others := [word for word in listed.composed if word not in usable]:
             notice(
                 f"A word is steered only if it is {kind}. That leaves {len(others)} of the {len(listed.words)} words "
                 f"of the list {listed.name!r} to ranking alone: {', '.join(others[:8])}{', …' if others[8:] else '.'}"
