@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
+from steerlet.data.outline import Outline
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.saved import load_as
 from steerlet.guides.time_control.bridge import Dynamics
@@ -96,9 +97,9 @@ class BridgeDecoder(CausalModule):
         if self.encoder:
             self.encoder.reader.lm.to(device)
 
-    def _keep(self, dynamics: Dynamics, paths: TrainingPaths | None) -> None:
+    def _keep(self, **parts: nn.Module | None) -> None:
         """Outside the module's children, as they are no part of its state dict and never leave the CPU."""
-        self.fitted: dict[str, nn.Module] = {"dynamics": dynamics, **({"paths": paths} if paths else {})}
+        self.fitted: dict[str, nn.Module] = {name: part for name, part in parts.items() if part}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -107,14 +108,28 @@ class BridgeDecoder(CausalModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if "fitted" in checkpoint:
-            self._keep(Dynamics(self.latent_size), TrainingPaths(self.latent_size) if self.encoder else None)
+            self._keep(
+                dynamics=Dynamics(self.latent_size),
+                paths=TrainingPaths(self.latent_size) if self.encoder else None,
+                outlines=TrainingPaths(1) if "outlines.paths" in checkpoint["fitted"][0] else None,
+            )
             nn.ModuleDict(self.fitted).load_state_dict(checkpoint["fitted"][0])
             self.sentence_tokens = checkpoint["fitted"][1]
+
+    def _outlines(self, documents: Sequence[Outline]) -> TrainingPaths | None:
+        """Turns have none, as stretching would give a speaker two in a row. Nor has a run of data version 1."""
+        if not (self.marks.sections and self.data.splitter.unit == "sentence" and self.data.version > 1):
+            return None
+        return TrainingPaths.of([torch.tensor(self.marks.numbers(one))[:, None] for one in documents])
 
     def on_fit_start(self) -> None:
         outlines, paths = zip(*map(self.data.planned, self.data.training_documents), strict=True)
         lengths = [len(ids) for outline in outlines for ids in self.marks.spelled(outline)]
-        self._keep(Dynamics.of(paths), TrainingPaths.of(paths) if self.encoder else None)
+        self._keep(
+            dynamics=Dynamics.of(paths),
+            paths=TrainingPaths.of(paths) if self.encoder else None,
+            outlines=self._outlines(outlines),
+        )
         self.sentence_tokens = sum(lengths) / len(lengths)
         self.piece_tokens = min(sum(lengths) / len(outlines), self.data.max_tokens)
         if self.conditioning.has_plan and self.global_step == 0:
@@ -122,6 +137,7 @@ class BridgeDecoder(CausalModule):
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         known = {"conditioning": self.kind, "latent_size": self.latent_size, "sentence_tokens": self.sentence_tokens}
+        known["has_outlines"] = "outlines" in self.fitted
         spec = DecoderSpec(**self.origin, **known, **(self.task or {}))  # type: ignore[arg-type]
         parts = {"conditioning": self.conditioning, **self.fitted}
         model = copy.deepcopy(self.network).merge_and_unload() if self.lora_rank else self.network

@@ -114,10 +114,35 @@ def test_a_position_carries_the_latent_of_its_targets_sentence_in_every_piece(fl
 
 def test_a_trained_decoder_ends_by_itself_where_its_plan_does(plan):
     for count in (4, 7):
-        samples = steerlet.generate(plan=plan, sentences=count, samples=20, top_k=3)
+        samples = steerlet.generate(plan=plan, sentences=count, samples=20, top_k=3, plan_shape="empirical")
         assert sum(sample.ended and len(sentences(sample)) == count for sample in samples) >= 16
     assert samples[0].document.startswith("## start\n\nThe mayor")
     assert not any("<|" in sample.document for sample in samples)
+
+
+def outline_of(sample):
+    return tuple((section["name"], len(section["sentences"])) for section in sample.sections)
+
+
+def test_by_default_a_document_has_the_outline_of_a_training_document(plan, flags):
+    """At a temperature that leaves the decoder no sense of structure."""
+    _, data = built(flags)
+    real = {tuple((name, len(span)) for name, span in one.outline.spans()) for one in data.training_documents}
+    hot = {"plan": plan, "sentences": 6, "samples": 12, "top_k": 0, "temperature": 2.5, "max_new_tokens": 600}
+    found = {outline_of(sample) for sample in steerlet.generate(**hot)}
+    assert len(found) > 1
+    assert found <= real
+    assert not {outline_of(sample) for sample in steerlet.generate(**hot, plan_shape="empirical")} <= real
+    for sample in steerlet.generate(plan=plan, force_length=True, max_new_tokens=120, samples=4):
+        assert [name for name, _ in outline_of(sample)] == [name for name, _ in next(iter(real))]
+
+
+def test_sections_that_are_given_out_of_order_are_not_overruled(cli, decoder, plan):
+    asked = ["generate", "--plan", decoder, "--sentences=6", "--json"]
+    said, free = (cli(*asked, f"--prompt=## end\n{LAST}", *more) for more in ([], ["--plan_shape=empirical"]))
+    assert "do not fit" in said.err
+    assert said.rows == free.rows
+    assert "do not fit" not in cli(*asked, "--prompt", FIRST).err
 
 
 def test_given_sentences_are_kept_and_pin_the_plan(cli, decoder, plan):
@@ -216,15 +241,25 @@ def test_evaluate_runs_every_experiment_beside_its_baselines(cli, decoder, flags
         assert curve(tmp_path / name)[-1][1] < curve(tmp_path / name)[0][1]
     small = ["--documents=8", "--forced_documents=2", "--forced_tokens=30", "--report=r.html", "--json"]
     rows = cli(
-        "evaluate", decoder, "--compare=none", "--compare=ilm", "--experiments=[lengths,forced,infilling]", *small
+        "evaluate",
+        decoder,
+        "--compare=none",
+        "--compare=ilm",
+        "--experiments=[lengths,forced,infilling,latents]",
+        *small,
     ).rows
     tables = [row["table"] for row in rows]
-    assert [tables.count(name) for name in ("Section lengths", "Forced long generation", "Infilling")] == [4, 7, 6]
-    bridge, _, plain, real = rows[:4]
-    assert real["in_order"] == 1
+    assert [tables.count(name) for name in ("Section lengths", "Forced long generation", "Infilling")] == [6, 9, 6]
+    outlined, bridge, _, plain, plain_outlined, real = rows[:6]
+    assert real["in_order"] == outlined["in_order"] == 1
+    assert plain_outlined["in_order"] > plain["in_order"]
+    assert rows[-1]["gain_interval"][0] > 0
     assert bridge["mismatch"] < plain["mismatch"]
     assert "ends_as_asked" in bridge.keys() - plain.keys()
     assert "--infill" in cli("generate", "--plan=ilm", code=2).err
+    assert "needs a decoder with bridge" in cli("evaluate", "none", "--experiments=[latents]", code=2).err
+    (sample,) = steerlet.generate(plan="none", plan_shape="outline", sentences=4, max_new_tokens=300)
+    assert len(sentences(sample)) == 4
     assert "has no plan" in cli("generate", "--plan=none", "--sentences=3", code=2).err
 
 
@@ -239,6 +274,7 @@ def test_mistakes_exit_2(cli, decoder, encoder, flags, trained):
         (["generate", "--plan", decoder, "--infill", "--prompt=It is a ___ here."], "inside a sentence"),
         (["generate", "--plan", decoder, "--prompt=## Other\nText."], "knows: start"),
         (["generate", "--plan", decoder, "--plan_shape=curvy"], "must be one of 'empirical'"),
+        (["generate", "--plan", decoder, "--plan_shape=outline", "--infill", "--prompt=A. ___ B."], "whole document"),
         (["generate", "--plan", decoder, "--sentences=99999999"], "at most"),
         (["train", *tiny.flags({**flags, "model.encoder": "null"})], "--model.encoder"),
         (["train", *tiny.flags({**flags, "model.encoder": trained})], "not a bridge encoder"),

@@ -34,16 +34,33 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Plans:
-    """`latents` are [rows, sentences, d], padded with each row's last. A plan has run out after `counts` sentences."""
+    """`latents` are [rows, sentences, d], padded with each row's last. A plan has run out after `counts` sentences.
+
+    `sections` are [rows, sentences]: the one that each sentence must fall in, numbered as a cursor's. 0 leaves it free.
+    """
 
     latents: Tensor
     counts: Tensor
+    sections: Tensor | None = None
 
     @classmethod
-    def of(cls, paths: list[Tensor], counts: list[int], device: torch.device | None = None) -> "Plans":
+    def of(
+        cls,
+        paths: list[Tensor],
+        counts: list[int],
+        device: torch.device | None = None,
+        sections: list[Tensor] | None = None,
+    ) -> "Plans":
         places = torch.arange(max(map(len, paths)))
-        latents = torch.stack([path[places.clamp(max=len(path) - 1)] for path in paths])
-        return cls(latents.to(device, torch.float32), torch.tensor(counts, device=device))
+
+        def padded(rows: list[Tensor]) -> Tensor:
+            return torch.stack([row[places.clamp(max=len(row) - 1)] for row in rows]).to(device)
+
+        latents = padded([path.float() for path in paths])
+        return cls(latents, torch.tensor(counts, device=device), padded(sections) if sections else None)
+
+    def only(self, rows: Tensor) -> "Plans":
+        return Plans(self.latents[rows], self.counts[rows], None if self.sections is None else self.sections[rows])
 
 
 class Conditioning(nn.Module):

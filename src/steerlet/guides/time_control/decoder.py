@@ -41,6 +41,7 @@ class DecoderSpec(Spec):
     keep_share: float
     max_tokens: int
     sentence_tokens: float
+    has_outlines: bool = False
 
 
 def _card(manifest: dict[str, Any]) -> str:
@@ -61,7 +62,7 @@ def write_decoder(
     spec: DecoderSpec,
     training: dict[str, Any],
 ) -> None:
-    """`parts` are the decoder's `conditioning` and `dynamics`, and with an encoder its `paths`."""
+    """`parts` are the decoder's `conditioning` and `dynamics`, and any `paths` and `outlines`."""
     if encoder:
         encoder.save(folder / _ENCODER, encoder.manifest.get("training", {}))
     export.save_weights(folder / _PLAN, nn.ModuleDict(parts).state_dict())
@@ -82,6 +83,7 @@ class Decoder(Guide):
             self.conditioning = Conditioning(spec.conditioning, self.marks, spec.latent_size, width)
         self.network = self.conditioning.requires_grad_(False).to(lm.device)
         self.dynamics, self.paths = Dynamics(spec.latent_size), TrainingPaths(spec.latent_size)
+        self.outlines = TrainingPaths(1) if spec.has_outlines else None
 
     @property
     def _parts(self) -> dict[str, nn.Module]:
@@ -89,6 +91,7 @@ class Decoder(Guide):
             "conditioning": self.conditioning,
             "dynamics": self.dynamics,
             **({"paths": self.paths} if self.encoder else {}),
+            **({"outlines": self.outlines} if self.outlines else {}),
         }
 
     def serves_as(self, kind: Any) -> Any:

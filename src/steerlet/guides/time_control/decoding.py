@@ -67,12 +67,26 @@ class PlannedState(Wrapper):
         )
         return self.start(batch)
 
+    def _outlined(self, logits: Tensor, sections: Tensor, is_between: Tensor) -> Tensor:
+        """The plan alone says where a section opens and the document ends."""
+        tags, places = self.decoder.conditioning.tags, Cursor(self.cursor.sentence[:, None], self.cursor.section)
+        index = (self.pace(places) if self.pace else places).sentence
+        due = sections.gather(1, index.clamp(max=sections.shape[1] - 1))[:, 0]
+        ends = self.cursor.sentence >= self.plans.counts
+        token = torch.where(ends, self.endings[0], tags[due].clamp(min=0))
+        forced = torch.full_like(logits, -torch.inf).scatter_(1, token[:, None], 0)
+        prose = logits.index_fill(1, torch.cat([tags[1:], self.endings]), -torch.inf)
+        is_forced = is_between & (ends | (due != self.cursor.section))
+        return torch.where((due > 0)[:, None], torch.where(is_forced[:, None], forced, prose), logits)
+
     def logits(self) -> Tensor:
         logits, lm, tags = self.inner.logits(), self.decoder.lm, self.decoder.conditioning.tags[1:]
         # As in every training document, a tag comes only between sentences, and no sentence is empty.
         is_between = torch.isin(self.last, self.edges)
         logits[:, tags] = logits[:, tags].masked_fill(~is_between[:, None], -torch.inf)
         logits[:, self.decoder.marks.boundary].masked_fill_(is_between | torch.isin(self.last, tags), -torch.inf)
+        if self.plans.sections is not None:
+            logits = self._outlined(logits, self.plans.sections, is_between)
         if self.pace:
             logits.index_fill_(1, self.endings, -torch.inf)
         if self.stops is not None:
@@ -112,7 +126,7 @@ class PlannedState(Wrapper):
         self.inner.select(rows)
         if self.pace:
             self.pace.select(rows)
-        self.plans = Plans(self.plans.latents[rows], self.plans.counts[rows])
+        self.plans = self.plans.only(rows)
         self.cursor = Cursor(self.cursor.sentence[rows], self.cursor.section[rows])
         self.stops = None if self.stops is None else self.stops[rows]
         self.since = list(torch.stack(self.since)[:, rows]) if self.since else []

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -72,6 +73,12 @@ class Marks:
             tag = tags.get(outline.openings[index], tags.get("")) if index in outline.openings else None
             spelled.append([*([] if tag is None else [tag]), *ids, self.boundary])
         return spelled
+
+    def numbers(self, outline: Outline) -> list[int]:
+        """Each sentence's section: the place of the last tag so far, from 1, or else 0."""
+        places = {name: number for number, name in enumerate(self.sections, 1)}
+        opened = {index: places.get(name, places.get("")) for index, name in outline.openings.items()}
+        return list(accumulate(range(len(outline)), lambda last, index: opened.get(index) or last, initial=0))[1:]
 
     def question(self, before: list[Ids], after: list[Ids]) -> Ids:
         """The ILM form: the text with a blank. The missing sentence is to follow."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.decoding import NEVER, PlannedState
 from steerlet.guides.time_control.documents import BLANK, PlannedSample, Section, is_unfinished, sides_of_blank
 from steerlet.guides.time_control.pace import LATENTS_PER_SENTENCE, Pace
-from steerlet.guides.time_control.settings import PlanOptions
+from steerlet.guides.time_control.settings import PlanOptions, PlanShape
 from steerlet.keys import Key, normals, permutation, uniforms
 from steerlet.lm.back_ends import DecodeState
 from steerlet.lm.tokens import Ids
@@ -64,8 +65,19 @@ class Planner:
         kind, o = self.decoder.spec.conditioning, self.options
         if kind == "ilm" and (not o.infill or (o.sentences or 1) > 1):
             raise UserError("this decoder was trained to fill one blank with one sentence. Give it --infill.")
-        if o.sentences and not (self.decoder.conditioning.has_plan or o.infill or o.last):
+        if o.plan_shape == "outline" and o.infill:
+            raise UserError("an outline is for a whole document, and --infill fills a blank. Leave out --plan_shape.")
+        if o.plan_shape == "outline" and not self.decoder.outlines:
+            raise UserError("this decoder has no outlines. Train a new one, on sentences in named sections.")
+        if o.sentences and not (self.decoder.conditioning.has_plan or o.infill or o.last or self.shape == "outline"):
             raise UserError(f"a decoder with {kind!r} conditioning has no plan, so it cannot be asked for --sentences.")
+
+    @property
+    def shape(self) -> PlanShape:
+        """A baseline follows an outline only if it is asked to."""
+        o, decoder = self.options, self.decoder
+        is_usual = o.shape == "empirical" and not o.plan_shape
+        return "outline" if is_usual and decoder.outlines and decoder.encoder else o.shape
 
     @property
     def fingerprint(self) -> str:
@@ -138,7 +150,7 @@ class Planner:
         before, after, size = self._encoded(prompt.opening), self._encoded(prompt.closing), decoder.spec.latent_size
         if prompt.missing is not None:
             return torch.cat([before, prompt.missing.double(), after])
-        if o.shape == "empirical":
+        if o.shape in ("empirical", "outline"):
             return _through(decoder.paths.draw(count, uniforms((*key, "path"), 1)[0]), before, after)
         first, last = decoder.dynamics.ends(
             torch.from_numpy(normals((*key, "ends"), 2 * size)),
@@ -157,12 +169,25 @@ class Planner:
             plan[fixed:] = plan[fixed:][permutation((*key, "shuffle"), count - fixed)]
         return plan
 
+    def sections(self, prompt: PlannedPrompt, key: Key, count: int) -> Tensor:
+        """Each sentence's section, in the training document whose path is followed."""
+        assert self.decoder.outlines
+        due = self.decoder.outlines.draw(count, uniforms((*key, "path"), 1)[0])[:, 0].long()
+        opened, closed = map(self.decoder.marks.numbers, (prompt.opening, prompt.closing))
+        given, planned = ([one for one, _ in groupby(own)] for own in (opened, due[: len(opened) + 1].tolist()))
+        if given == planned[: len(given)] and not any(closed):
+            return due
+        self.tell("The given sections do not fit a planned outline, so the decoder chooses the others itself.")
+        return torch.zeros_like(due)
+
     def feed(self, batch: Batch, start: Start) -> DecodeState:
         decoder, new_tokens, is_forced = self.decoder, batch.new_tokens, self.options.force_length
         rows: list[Any] = [(one, key) for one, own in zip(batch.prompts, batch.keys, strict=True) for key in own]
         paths = [self.plan(prompt, key, new_tokens) for prompt, key in rows]
         self._known.clear()
-        plans = Plans.of(paths, [NEVER if is_forced else len(path) for path in paths], decoder.lm.device)
+        outlined = zip(rows, paths, strict=True) if self.shape == "outline" else ()
+        sections = [self.sections(prompt, key, len(path)) for (prompt, key), path in outlined]
+        plans = Plans.of(paths, [NEVER if is_forced else len(path) for path in paths], decoder.lm.device, sections)
         stops = [self.stop(prompt, len(path)) for (prompt, _), path in zip(rows, paths, strict=True)]
         texts, pace = [prompt.ids for prompt, _ in rows], None
         if is_forced:

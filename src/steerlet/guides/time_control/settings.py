@@ -8,7 +8,7 @@ from steerlet.evaluation.settings import Shared
 
 MAX_SENTENCES = 10_000
 
-PlanShape = Literal["empirical", "bridge", "straight", "constant", "shuffled"]
+PlanShape = Literal["empirical", "bridge", "straight", "constant", "shuffled", "outline"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +22,9 @@ class PlanOptions:
         infill: Write the sentence that ___ stands for in the prompt.
         force_length: Ban EOS, and stretch the plan over max_new_tokens.
         plan_noise: Scales the bridge's noise.
-        plan_shape: A training document's path; the paper's bridge; or a control: the bridge with no noise, its start
-            held, or its latents shuffled. By default the first, or the bridge for infilling and with a plan_noise.
+        plan_shape: A training document's path; the paper's bridge; a control: the bridge with no noise, its start held,
+            or its latents shuffled; or that path with its outline enforced. By default the last where the decoder has
+            outlines, or else the first, but the bridge for infilling and with a plan_noise.
     """
 
     sentences: int | None = None
@@ -73,6 +74,7 @@ class DecoderProtocol(Shared):
 
     Args:
         experiments: By default lengths and forced where documents have sections, or else lengths and infilling.
+            latents compares the held-out loss under true and shuffled latents.
         documents: How many each decoder writes, and how many gaps it fills.
         forced_documents: How many it writes under forced length, for each kind of plan.
         forced_tokens: That length. By default the decoders' context.
@@ -80,7 +82,7 @@ class DecoderProtocol(Shared):
         plan_noise: Scales the bridge's noise.
     """
 
-    experiments: tuple[Literal["lengths", "forced", "infilling"], ...] = ()
+    experiments: tuple[Literal["lengths", "forced", "infilling", "latents"], ...] = ()
     documents: int = 100
     forced_documents: int = 32
     forced_tokens: int | None = None

@@ -19,6 +19,7 @@ from steerlet.generation.saved import load_as
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.documents import PlannedSample
 from steerlet.guides.time_control.infilling import infilling
+from steerlet.guides.time_control.latent_use import latent_use
 from steerlet.guides.time_control.planner import planning
 from steerlet.guides.time_control.settings import DecoderProtocol, PlanShape
 from steerlet.keys import uniforms
@@ -83,11 +84,17 @@ def _write(decoder: Decoder, counts: list[int | None], **options: Any) -> list[A
     return list(generator.follow([replace(prompt, count=count) for count in counts]))
 
 
+def _shapes(decoder: Decoder, shapes: tuple[str, ...]) -> list[str | None]:
+    """An outline on the plain LM is the control that shows what the latents add to it."""
+    outline = ["outline"] if decoder.outlines and decoder.spec.conditioning in ("bridge", "none") else []
+    return [*outline, *(shape for shape in shapes if shape != "outline")] if decoder.encoder else [None, *outline]
+
+
 def _with_shapes(decoders: dict[str, Decoder], shapes: tuple[str, ...]) -> list[tuple[str, Decoder, str | None]]:
     return [
         (f"{name}, {shape} plan" if shape else name, decoder, shape)
         for name, decoder in decoders.items()
-        for shape in (shapes if decoder.encoder else [None])
+        for shape in _shapes(decoder, shapes)
     ]
 
 
@@ -100,7 +107,7 @@ def _free(decoders: dict[str, Decoder], structure: Structure, real: list[Section
             decoder, list(asked), seed=p.seed, top_k=0, top_p=p.nucleus, plan_noise=p.plan_noise, plan_shape=shape
         )
         row = {"decoder": name, **structure.measure(list(map(_of_sample, samples)))}
-        if decoder.conditioning.has_plan:
+        if decoder.conditioning.has_plan or shape:
             written = [sum(len(section["sentences"]) for section in sample.sections) for sample in samples]
             hits = ([s.ended and abs(n - m) <= m / 10, 1] for s, n, m in zip(samples, written, asked, strict=True))
             row.update(share("ends_as_asked", enumerate(hits)))
@@ -112,7 +119,7 @@ def _free(decoders: dict[str, Decoder], structure: Structure, real: list[Section
         {"decoder": "", "samples": ",", "words": ".0f", "mismatch": ".1%", "in_order": ".0%", "ends_as_asked": ".0%"},
         "Mismatch is the mean over sections of |mean length − training mean| / training mean, in words. In order means "
         "every section once, in the usual order. A decoder with a plan is asked for N sentences, and ends as asked if "
-        "it writes EOS by itself within 10% of N.",
+        "it writes EOS by itself within 10% of N. An outline enforces both the sections and the end.",
     )
     return [table, Texts("First documents", [passages])]
 
@@ -159,5 +166,7 @@ def evaluate_decoders(first: Decoder, request: Request) -> Report:
         parts += [_forced(writers, structure, real, protocol)] if "forced" in experiments else []
     if "infilling" in experiments:
         parts += infilling(decoders, outlines(protocol.split, protocol.documents, 3), protocol.seed)
+    if "latents" in experiments:
+        parts.append(latent_use(decoders, outlines(protocol.split, protocol.documents, 2), protocol.seed))
     facts = {"Corpus": source.name, "Split": protocol.split, "Share of each section kept": first.spec.keep_share}
     return Report("Time Control: decoders", facts, parts)

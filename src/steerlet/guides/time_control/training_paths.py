@@ -3,6 +3,8 @@
 Real documents are not Brownian bridges. One that goes from an abstract through a history to a census leaves the
 straight line in the same way as all the others, and a bridge, whose mean is that line, seldom finds the history. A path
 that a training document took, stretched to the wanted length and tilted to given ends, keeps that shape.
+
+A document's outline is kept in the same way, as a path of section numbers, so that one draw gives both.
 """
 
 from collections.abc import Sequence
