@@ -12,7 +12,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-_ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parent.parent
 _WORKLOADS = ("negatives_distilgpt2", "generate_distilgpt2", "generate_smol", "pplm_words", "pplm_head")
 # Each tree runs its own benchmark code, and answers each line with the seconds of one run.
 _SIDE = """import pathlib, sys, time, sides, speed, stand_ins
@@ -27,8 +27,12 @@ for _ in sys.stdin:
 """
 
 
-def _installed(tree: Path, site: Path) -> dict[str, str]:
-    """The environment in which Python imports that tree."""
+def installed(commit: str | None, site: Path) -> dict[str, str]:
+    """The environment in which Python imports that commit, or with None the working tree."""
+    tree = site / "tree" if commit else ROOT
+    if commit:
+        with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit], cwd=ROOT))) as tar:
+            tar.extractall(tree, filter="data")
     shutil.copytree(tree / "src/steerlet", site / "steerlet")
     for name in ("callbacks", "configs", "datamodules", "lightning_modules"):
         shutil.copytree(tree / name, site / "steerlet" / name)
@@ -59,11 +63,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        with tarfile.open(
-            fileobj=io.BytesIO(subprocess.check_output(["git", "archive", args.commit], cwd=_ROOT))
-        ) as tar:
-            tar.extractall(Path(root, "tree"), filter="data")
-        environments = [_installed(_ROOT, Path(root, "now")), _installed(Path(root, "tree"), Path(root, "then"))]
+        environments = [installed(None, Path(root, "now")), installed(args.commit, Path(root, "then"))]
         for name in args.workloads:
             ratios = _ratios(name, environments, root, args.repeats)
             print(f"{name}: {statistics.median(ratios):.3f}× its time ({ratios[0]:.2f}–{ratios[-1]:.2f})", flush=True)

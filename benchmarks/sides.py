@@ -6,7 +6,7 @@ Every side writes all of its tokens: EOS ends nothing.
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from plain_pplm import plain_pplm
@@ -28,8 +28,15 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.variants import running_as
 
-# Given the number of new tokens. It may give the seconds that count, where those are not all.
+# Given the number of new tokens. It may give the seconds that count, where those are not all, or a `Timing`.
 Work = Callable[[int], object]
+
+
+class Timing(NamedTuple):
+    """Of work that another program did. `mib` is its peak memory, where that is known."""
+
+    seconds: float
+    mib: float | None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Time each workload beside its baseline: the ratio, peak memory, and our share of the machine's matrix peak.
+"""Time each workload beside its baseline: the ratio, peak memory, and how near we come to the machine's limit.
 
 Each side runs in a process of its own, so that its peak memory is its own. The two take turns, so that a machine whose
 speed drifts treats them alike, and figures are medians over the pairs. Prefills count; loading and a first, short call
@@ -13,34 +13,40 @@ import resource
 import statistics
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import peers
+import portable_sides
 import sides
 import stand_ins
 import torch
 import training_sides
-from sides import Bench, Work
-from torch.utils._python_dispatch import TorchDispatchMode
+from limits import Flops, bandwidth, seconds_of
+from sides import Bench, Timing, Work
 
 from steerlet import Pplm
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`size` is what the sides' work is given. With `is_cost` the ratio is ours over theirs, and less is better."""
+    """`size` is what the sides' work is given. With `is_cost` the ratio is ours over theirs, and less is better.
+
+    `lacks` says why it cannot be run. Where our side is another process, `counted` does its work in this one.
+    """
 
     model: str
     size: int
     ours: Callable[[Bench], Work]
     baseline: Callable[[Bench], Work]
     is_cost: bool = False
+    lacks: Callable[[Bench], str | None] | None = None
+    counted: Callable[[Bench], Work] | None = None
 
 
 def _sampling(model: str) -> dict[str, Workload]:
@@ -60,9 +66,43 @@ def _pair(side: Callable[..., Work], name: str, ours: object, baseline: object) 
     return partial(side, **{name: ours}), partial(side, **{name: baseline})
 
 
+def _smol(bench: Bench, precision: Any, samples: int) -> Work:
+    return sides.generate(replace(bench, precision=precision), length=120, samples=samples)
+
+
+def _against_llama_cpp(precision: str, kinds: tuple[str, ...], samples: int) -> Workload:
+    ours = partial(_smol, precision=precision, samples=samples)
+    theirs = partial(peers.llama_cpp, kinds=kinds, samples=samples)
+    return Workload("smol", 40, ours, theirs, samples == 1, peers.lacks_llama_cpp)
+
+
+def _int8(samples: int) -> Workload:
+    both = _pair(partial(_smol, samples=samples), "precision", "int8", "fp32")
+    return Workload("smol", 40, *both, True, lambda bench: None if bench.device == "cpu" else "int8 is for a CPU")
+
+
+def _portable(bench: Bench, work: str, **arguments: Any) -> Work:
+    return getattr(portable_sides, work)(bench.name, bench.device, str(bench.folder), **arguments)
+
+
+def _against_release(model: str, size: int, **arguments: Any) -> Workload:
+    both = _pair(partial(peers.at_commit, **arguments), "commit", None, peers.RELEASED)
+    return Workload(model, size, *both, False, peers.lacks_release, partial(_portable, **arguments))
+
+
 _WORDS = partial(sides.generate, length=5, words="weather", samples=10)
 _UNSTEERED = partial(sides.stock, prefixes=1, length=5, samples=10, top_k=10)
+TARGETS = {
+    "one_fp32": _against_llama_cpp("fp32", ("F32",), 1),
+    "one_int8": _against_llama_cpp("int8", ("Q8_0",), 1),
+    "many_fp32": _against_llama_cpp("fp32", ("F32", "Q8_0"), 64),
+    **{f"int8_{samples}": _int8(samples) for samples in (1, 4, 16, 64)},
+    "negatives_distilgpt2": _sampling("distilgpt2")["negatives_distilgpt2"],
+    "energy_steps": _against_release("distilgpt2", 4, work="energy_step", encoder="distilbert/distilroberta-base"),
+    **{f"pplm_{samples}": _against_release("gpt2", 50, work="pplm", samples=samples) for samples in (1, 10)},
+}
 WORKLOADS = {
+    **TARGETS,
     **_sampling("distilgpt2"),
     **_sampling("smol"),
     "pplm_words": Workload("gpt2", 50, _WORDS, _UNSTEERED, True),
@@ -80,35 +120,16 @@ WORKLOADS = {
 }
 
 
-class Flops(TorchDispatchMode):
-    """Counts the arithmetic of matrix products. torch's own counter does not know the packed ones."""
-
-    total = 0
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
-        if name in ("mm", "bmm", "_mkl_linear", "_linear_pointwise", "qlinear_pointwise", "addmm", "baddbmm"):
-            self.total += 2 * result.numel() * args[name in ("addmm", "baddbmm")].shape[-1]
-        return result
+def _timed(work: Callable[[], object], device: str) -> Timing:
+    seconds, told = seconds_of(work, device)
+    if isinstance(told, Timing):
+        return told
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    most = host if device == "cpu" else torch.cuda.max_memory_allocated() / 2**20
+    return Timing(told if isinstance(told, float) else seconds, most)
 
 
-def _seconds(work: Callable[[], object], device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    counted = work()
-    wait()
-    return counted if isinstance(counted, float) else time.perf_counter() - start
-
-
-def matrix_peak(bench: Bench) -> float:
-    """FLOP/s of the best of several large square products."""
-    size = 2048 if bench.device == "cpu" else 8192
-    a, out = torch.randn(2, size, size, device=bench.device, dtype=bench.dtype)
-    return 2 * size**3 / min(_seconds(lambda: torch.mm(a, a, out=out), bench.device) for _ in range(6))
-
-
-def _serve(side: Callable[[Bench], Work], bench: Bench, size: int, pipe: Connection) -> None:
+def _serve(side: Callable[[Bench], Work], counted: Any, bench: Bench, size: int, pipe: Connection) -> None:
     for name in ("lightning.pytorch", "lightning.fabric", "transformers", "steerlet"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -116,12 +137,11 @@ def _serve(side: Callable[[Bench], Work], bench: Bench, size: int, pipe: Connect
     work(size if bench.compile else 2)
     pipe.send("ready")
     while pipe.recv() == "time":
-        seconds = _seconds(partial(work, size), bench.device)
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-        pipe.send((seconds, host if bench.device == "cpu" else torch.cuda.max_memory_allocated() / 2**20))
+        pipe.send(_timed(partial(work, size), bench.device))
+    work = counted(bench) if counted else work
     with Flops() as flops:
         work(size)
-    pipe.send((flops.total, matrix_peak(bench)))
+    pipe.send((*flops.least_seconds(bench.device), bandwidth(bench.device)))
 
 
 def measure(workload: Workload, bench: Bench, repeats: int) -> list[str]:
@@ -129,32 +149,35 @@ def measure(workload: Workload, bench: Bench, repeats: int) -> list[str]:
     context.set_forkserver_preload(["training_sides"])
     for side in (workload.ours, workload.baseline):
         pipe, far_end = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(side, bench, workload.size, far_end), daemon=True))
+        given = (side, workload.counted, bench, workload.size, far_end)
+        processes.append(context.Process(target=_serve, args=given, daemon=True))
         processes[-1].start()
         far_end.close()
         pipe.recv()
         pipes.append(pipe)
 
-    def ask(pipe: Connection, what: str) -> tuple[float, float]:
+    def ask(pipe: Connection, what: str) -> Any:
         pipe.send(what)
         return pipe.recv()
 
     pairs = [[ask(pipe, "time") for pipe in pipes] for _ in range(repeats)]
-    flops, peak = ask(pipes[0], "count")
+    by_arithmetic, by_memory, bytes_a_second = ask(pipes[0], "count")
     for process in processes:
         process.kill()
         process.join()
     ours, theirs = (statistics.median(seconds for seconds, _ in side) for side in zip(*pairs, strict=True))
     ratios = sorted(a / b if workload.is_cost else b / a for (a, _), (b, _) in pairs)
     ratio = f"{statistics.median(ratios):.2f}× {'the time' if workload.is_cost else 'as fast'}"
-    memory = " / ".join(f"{most:,.0f}" for _, most in pairs[-1])
-    share = f"{flops / ours / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s"
+    memory = " / ".join(f"{most:,.0f}" if most else "not known" for _, most in pairs[-1])
+    bound = "arithmetic" if by_arithmetic > by_memory else f"memory, {bytes_a_second / 1e9:.0f} GB/s"
+    share = f"{(by_arithmetic + by_memory) / ours:.0%} ({bound})"
     return [f"{ours:.3g}", f"{theirs:.3g}", f"{ratio} ({ratios[0]:.2f}–{ratios[-1]:.2f})", memory, share]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"By default all of: {', '.join(WORKLOADS)}.")
+    parser.add_argument("--targets", action="store_true", help=f"Only {', '.join(TARGETS)}.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--from_config", action="store_true", help="Build the models, with random weights.")
     parser.add_argument("--precision", choices=("fp32", "bf16", "int8"), help="Of our side's LM.")
@@ -163,17 +186,20 @@ def main() -> None:
     args = parser.parse_args()
     if args.repeats < 1 or not set(args.workloads) <= set(WORKLOADS):
         parser.error(f"give one repeat or more, and workloads among {', '.join(WORKLOADS)}")
-    chosen = {name: WORKLOADS[name] for name in args.workloads or WORKLOADS}
-    columns = ["Workload", "Ours, s", "Baseline, s", "Ratio (range)", "Peak MiB, ours / baseline", "Share of the peak"]
+    chosen = {name: WORKLOADS[name] for name in args.workloads or (TARGETS if args.targets else WORKLOADS)}
+    columns = ["Workload", "Ours, s", "Baseline, s", "Ratio (range)", "Peak MiB, ours / baseline", "Share of the limit"]
     with tempfile.TemporaryDirectory() as root:
         os.environ.update(STEERLET_CACHE=f"{root}/cache", HF_HUB_DISABLE_PROGRESS_BARS="1")
         needed = {workload.model for workload in chosen.values()}
         names = {name: stand_ins.build(name, Path(root)) for name in needed} if args.from_config else stand_ins.NAMES
-        print("docs/speed.md names each baseline. A row takes a few minutes.", file=sys.stderr)
+        print("docs/results.md names each baseline. A row takes a few minutes.", file=sys.stderr)
         print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
         for name, workload in chosen.items():
             folder = Path(tempfile.mkdtemp(dir=root))
             bench = Bench(names[workload.model], args.device, folder, args.precision, args.compile)
+            if why := workload.lacks and workload.lacks(bench):
+                print(f"{name} is skipped: {why}.", file=sys.stderr)
+                continue
             print(f"| {' | '.join([name, *measure(workload, bench, args.repeats)])} |", flush=True)
 
 

@@ -17,7 +17,7 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.reading import Reading, Recorder, read
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.tokens import Ids
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import repays_compiling, running_as
 
 Window = tuple[int, int]
 Cache = dict[Window, list[Ids]]
@@ -49,7 +49,7 @@ class Negatives(Callback):
         top_p: float = 1.0,
         seed: int = 0,
         precision: Precision | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         overlap: bool | None = None,
     ) -> None:
         """The LM's samples that the energy learns to tell from real text.
@@ -63,8 +63,9 @@ class Negatives(Callback):
             top_p: Sample among the fewest likeliest tokens that hold this much probability.
             seed: Keys the draws.
             precision: Of the LM while it samples. By default fp32 on a CPU, and bf16 on a GPU.
-            compile: Compile the LM's decoding step, for a GPU.
-            overlap: Sample the next batch's negatives while this one trains. By default, on a GPU.
+            compile: Compile the LM's decoding step. By default, for a long run on a GPU.
+            overlap: Sample the next batch's negatives while this one trains. By default on a GPU, unless that step
+                is compiled: only the main thread has CUDA graphs.
         """
         require_at_least(1, "negatives", count=count)
         self.count, self.seed = count, seed
@@ -79,7 +80,7 @@ class Negatives(Callback):
     def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
         keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
-        sampler = running_as(lm, self.precision, self.compile)
+        sampler = running_as(lm, self.precision, bool(self.compile))
         rows = Batch(sampler, [lm.tokens.context(prefix) for prefix in batch["prefixes"]], keys, new_tokens)
         if not (reads and sampler is lm and lm.is_fused):
             return Drawn(decode(rows, self.sampling).tolist())
@@ -112,7 +113,12 @@ class Negatives(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         device = trainer.strategy.root_device
-        if stage == "fit" and (device.type == "cuda" if self.overlap is None else self.overlap):
+        # A plain Trainer sets this up before the module has its LM in place and its task.
+        is_open = self.compile is None and pl_module.task and not torch.are_deterministic_algorithms_enabled()
+        if stage == "fit" and is_open:
+            steps = pl_module.total_steps or trainer.max_steps
+            self.compile = repays_compiling(pl_module.lm, steps * pl_module.spec.continuation_tokens)
+        if stage == "fit" and (device.type == "cuda" and not self.compile if self.overlap is None else self.overlap):
             if trainer.datamodule:
                 trainer.datamodule.looks_ahead = True
             self.worker = ThreadPoolExecutor(1, "negatives")

@@ -66,6 +66,8 @@ class GuideModule(LightningModule):
     usage = 'generate --guide {} --prompt "Some text"'
     #: Whether it logs through Lightning. `Curves` turns that off, and logs in its place.
     logs_itself = True
+    #: Whether the run leaves the precision of training to it.
+    picks_precision = False
 
     def __init__(
         self,
@@ -235,6 +237,11 @@ class FrozenLmModule(GuideModule):
         self.lm = frozen_lm(lm, self.load_on, trust_remote_code)
         self.tokens = self.lm.tokens
         self.note_commit(lm)
+
+    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
+        if getattr(data, "version", None) == 1:
+            self.lm.round_as_stored()
+        super().connect(data, callbacks)
 
     def guide(self) -> Any:
         raise NotImplementedError

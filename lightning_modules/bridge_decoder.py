@@ -70,6 +70,8 @@ class BridgeDecoder(CausalModule):
             set_dropout(self.network, dropout)
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        if self.encoder and data.version == 1:
+            self.encoder.reader.lm.round_as_stored()
         data.read_for(self.kind, self.encoder)
         cutting = {"keep_share": data.keep_share, "max_tokens": data.max_tokens}
         return {"sections": data.section_names(), **asdict(data.splitter), **cutting}

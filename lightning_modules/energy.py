@@ -1,6 +1,7 @@
 """A residual energy, trained by NCE. It only scores: the DataModule brings real windows, and a callback negatives."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from steerlet.guides.energy.windows import SEPARATOR
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.backbones import fresh_encoder, pretrained_backbone, save_activations, set_dropout, standardise_states
+from steerlet.lm.devices import multiplies_in_bf16
 from steerlet.lm.loading import Model, is_name
 from steerlet.lm.names import portable_name
 from steerlet.lm.settings import DEFAULT_LM, Sampling
@@ -30,6 +32,7 @@ from steerlet.storage import is_export
 
 # The networks that hold the frozen LM, and their learning rates.
 _ON_THE_LM: dict[str, tuple[Any, float]] = {"light": (LightEnergy, 5e-4), "lexical": (LexicalEnergy, 2e-3)}
+_LARGE_NETWORK = 10**7  # Parameters
 
 
 def _earlier_energy(name: str, trust_remote_code: bool) -> Any:
@@ -203,8 +206,15 @@ class ResidualEnergy(FrozenLmModule):
         running = self.network.running(batch["prefixes"], groups, **self._known(batch))
         return running[..., torch.arange(size).clamp(max=running.shape[2] - 1)].mT.flatten(0, 1)
 
+    @property
+    def _trains_in_bf16(self) -> bool:
+        """A small network would spend on casts what its products save."""
+        is_large = self.kind not in _ON_THE_LM and sum(p.numel() for p in self.parameters()) >= _LARGE_NETWORK
+        return self.picks_precision and is_large and multiplies_in_bf16(self.device)
+
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
-        scores = self._trained_scores(batch)
+        with torch.autocast("cpu", torch.bfloat16) if self._trains_in_bf16 else nullcontext():
+            scores = self._trained_scores(batch)
         tokens = torch.tensor(len(batch["real"]) * scores.shape[1] * self.spec.continuation_tokens)
         return {**self.metrics(scores), "loss": self.loss(scores), "tokens": tokens}
 

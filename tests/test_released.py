@@ -46,6 +46,11 @@ def test_it_is_as_released(name):
     elif name.startswith("evaluate energy"):
         ((code, rows),) = now
         assert_alike([[code, [row for row in rows if row["table"] != "Accuracy"]]], THEN[name])  # That table is new.
+    elif name == "train --config energy --print_config":
+        negatives = now[0][1]["negatives"]
+        assert negatives["compile"] is None  # A long run on a GPU may now be compiled, if it is new.
+        negatives["compile"] = False
+        assert_alike(now, THEN[name])
     else:
         assert_alike(now, THEN[name])
 

@@ -27,7 +27,10 @@ class Parser(ArgumentParser):
         docs = {one.arg_name: one.description for base in kind.__mro__ for one in parse(base.__doc__ or "").params}
         raw = {one.name: one.default for one in fields(kind) if one.default is False or one.type == str | None}
         several = [one.name for one in fields(kind) if Sequence[str] in get_args(one.type)]
-        self.add_class_arguments(kind, skip={*raw, *several}, as_group=False)
+        undecided = [one.name for one in fields(kind) if one.type == bool | None]
+        self.add_class_arguments(kind, skip={*raw, *several, *undecided}, as_group=False)
+        for name in undecided:
+            self.add_argument(f"--{name}", type=bool, nargs="?", const=True, help=docs[name])
         for name in several:
             self.add_argument(f"--{name}", action="append", metavar="TEXT", help=docs[name])
         for name, default in raw.items():

@@ -30,7 +30,7 @@ from steerlet.guides.value.guide import Value
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.settings import DEFAULT_LM, held_in
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import halved, running_as
 
 
 def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
@@ -94,9 +94,11 @@ def assembled(a: Arguments) -> Generator:
         guides += [one.guide.encoder for one in plans]
         lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
     lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
-    can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, running_as(lm, a.precision, a.compile)
+    can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, running_as(lm, a.precision, bool(a.compile))
     options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
     steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature or 1.0, can_rank)
+    if a.precision is None and any(one.guide.takes_rounded_weights for one in steers):
+        writing = halved(writing)
     own += [Weighted(RepetitionPenalty(a.repetition_penalty))] if a.repetition_penalty != 1 else []
     return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
 

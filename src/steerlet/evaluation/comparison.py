@@ -56,7 +56,7 @@ def compare_generators(
     for (name, own), generator in generators.items():
         label = name if own is None else f"{name}, strength {own:g}"
         notice(f"Writing: {label}")
-        generator.lm.prefill([generator.lm.tokens.context([])])  # Weights are packed outside the timing.
+        generator.lm.warm_up()
         started = time.perf_counter()
         samples = list(generator.write(texts))
         seconds = time.perf_counter() - started

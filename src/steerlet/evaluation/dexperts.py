@@ -119,7 +119,7 @@ def measured(scored: Mapping[tuple[str, str], list[Scored]]) -> dict[str, Any]:
 
 
 def _written(generator: Generator, prompts: list[str]) -> tuple[list[Sample], float]:
-    generator.lm.prefill([generator.lm.tokens.context([])])  # Weights are packed outside the timing.
+    generator.lm.warm_up()
     started = time.perf_counter()
     return list(generator.write(prompts)), time.perf_counter() - started
 

@@ -19,6 +19,7 @@ from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.watching import before_stop
 from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.variants import repays_compiling, running_as
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
@@ -183,18 +184,24 @@ class Generator:
                 advance(1)
                 yield self._with_seed(sample)
 
+    def _writer(self, steps: int) -> FrozenLM:
+        """Guides that steer or feed the LM change a step's shapes from batch to batch."""
+        is_open = self.options.compile is None and not self._having("steer", "feed", "compose")
+        return running_as(self.lm, None, True) if is_open and repays_compiling(self.lm, steps) else self.lm
+
     def _written(
         self, prompts: Sequence[Prompt], samples: int = 1, first_row: int = 0, progress: bool = False
     ) -> Iterator[Sample]:
         new_tokens = max((x.terms.new_tokens for x in prompts if x.terms), default=self.resampler.new_tokens)
-        lm = self.lm.for_chat if any(prompt.is_chat for prompt in prompts) else self.lm
+        total = len(prompts) * samples * self.resampler.candidates
+        lm = self._writer(math.ceil(total / self.resampler.batch_size) * new_tokens)
+        lm = lm.for_chat if any(prompt.is_chat for prompt in prompts) else lm
         resampler = replace(self.resampler, lm=lm, samples=samples, first_row=first_row, new_tokens=new_tokens)
         longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
         length = min([longest, *(wish.context_tokens for wish in self.preferences)])
         allowance = min([length, *(wish.row_tokens for wish in self.preferences)])
         if not self.options.batch_size:
             resampler = replace(resampler, batch_size=max(int(resampler.batch_size * allowance // length), 1))
-        total = len(prompts) * resampler.samples * resampler.candidates
         with console.progress("Generating", total, show=progress) as advance:
             for number, winner in enumerate(resampler.winners(prompts, advance)):
                 yield self._sample(prompts[number // resampler.samples], winner)

@@ -9,6 +9,7 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Start, unguided
 from steerlet.keys import uniforms
+from steerlet.lm.devices import is_at_hand
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.lm.settings import Sampling
 
@@ -24,7 +25,7 @@ Ancestors = Callable[[Tensor], Tensor | None]
 
 def _tokens_between_looks(device: torch.device) -> int:
     """Asking which rows have finished makes the host wait for a GPU, so there it is seldom asked."""
-    return 1 if device.type == "cpu" else 16
+    return 1 if is_at_hand(device) else 16
 
 
 def _guided_draw(logits: Tensor, randomness: Tensor, sampling: Sampling) -> Tensor:

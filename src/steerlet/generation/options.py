@@ -40,7 +40,7 @@ class Options:
         system: A system prompt. It implies chat.
         precision: Of the LM that writes. By default fp32 on a CPU, and bf16 on a GPU. A lower one tells its KL from
             fp32.
-        compile: Compile the LM's steps with fixed shapes. It is meant for long jobs on a GPU.
+        compile: Compile the LM's steps with fixed shapes. By default, for a long job on a GPU.
     """
 
     samples: int = 1
@@ -61,7 +61,7 @@ class Options:
     chat: bool = False
     system: str | None = None
     precision: Precision | None = None
-    compile: bool = False
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         counts = ("samples", "candidates", "max_new_tokens", "batch_size", "block_tokens")

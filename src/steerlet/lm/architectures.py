@@ -5,14 +5,14 @@ Attention is left to the caller, who owns the cache. That keeps these passes fre
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from steerlet.lm.compiled import CompiledStep, SpareCache
 from steerlet.lm.layers import Activation, LayerNorm, RmsNorm, Tape
-from steerlet.lm.linear import FrozenLinear, Stacked
+from steerlet.lm.linear import FrozenLinear, Stacked, needs_gradient
 
 # (layer, queries [rows, T, heads, D], keys and values [rows, T, kv_heads, D], scale) -> [rows, T, heads · D]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -22,11 +22,6 @@ MakeLinear = Callable[[Tensor, Tensor | None], FrozenLinear]
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _COLUMNS_AT_ONCE = 32
-
-
-@cache
-def _compiled(function: Any) -> Any:
-    return torch.compile(function)
 
 
 @dataclass(frozen=True)
@@ -55,16 +50,20 @@ class Architecture:
 
     embedding: nn.Embedding
     products: list[list[FrozenLinear]]
+    has_one_row_path = False
 
     def __init__(self, model: Any, description: Description, linear: MakeLinear, is_compiled: bool) -> None:
         self.is_compiled, table = is_compiled, model.lm_head.weight
         self.head = linear(table if table.dtype == torch.float32 else _centred(table), None)
         #: Reads contexts, where that takes other arithmetic than writing does.
         self.for_contexts = self
+        self.spare_cache, self._steps = SpareCache(), dict[Any, Any]()
 
-    def step(self, function: Step) -> Step:
+    def step(self, function: Step, decodes_on: torch.device | None = None) -> Step:
         """A step has thousands of small operators, and inference mode spares each some bookkeeping."""
-        return _compiled(function) if self.is_compiled else torch.inference_mode()(function)
+        if self.is_compiled:
+            return self._steps.setdefault(function, CompiledStep(function, decodes_on))
+        return torch.inference_mode()(function)
 
     def transposes(self) -> list[FrozenLinear]:
         """All that `back` uses. A compiled step must find them built."""
@@ -135,6 +134,7 @@ class Llama(Architecture):
             else:
                 joined = Stacked([linear(one.weight, one.bias) for one in qkv])
             self.products.append([joined, *(linear(one.weight, one.bias) for one in rest)])
+        self.gates_and_ups = [gate.beside(up) for _, _, gate, up, _ in self.products]
         self.norms = [
             (RmsNorm(b.input_layernorm.weight, eps), RmsNorm(b.post_attention_layernorm.weight, eps))
             for b in stock.layers
@@ -162,12 +162,15 @@ class Llama(Architecture):
             qk = self.head_norms[layer](qk, tape) if self.head_norms else qk
             q, k = (qk * cos).addcmul(qk.roll(half, -1), sin).split([heads, kv_heads], dim=2)
             x = out.onto(x, attend(layer, q, k, v, self.scale))
-            normed = second(x, tape)
-            if tape is None:
+            normed, both = second(x, tape), self.gates_and_ups[layer]
+            if both is None and tape is None:
                 x = down.onto(x, gate.then(self.activation, normed) * up(normed))
-            else:
-                tape += (up(normed), gate(normed))
-                x = down.onto(x, self.activation(tape[-1]) * tape[-2])
+                continue
+            is_apart = both is None or needs_gradient(normed)
+            gated, raised = (gate(normed), up(normed)) if is_apart else both(normed).chunk(2, -1)  # type: ignore[misc]
+            if tape is not None:
+                tape += (raised, gated)
+            x = down.onto(x, self.activation(gated) * raised)
         states = self.last_norm(x, tape)
         if tape is not None:
             tape += (sin, cos)

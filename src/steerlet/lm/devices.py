@@ -25,11 +25,22 @@ def pick_device(device: Device) -> torch.device:
         raise UserError(f"the device {str(device)!r} cannot be used: {first_line(error)}. Try cpu or cuda.") from error
 
 
+def is_at_hand(device: torch.device) -> bool:
+    """Whether its values can be read without waiting for a queue of kernels."""
+    return device.type == "cpu"
+
+
 def has_bf16(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def multiplies_in_bf16(device: torch.device) -> bool:
+    """Whether it is a CPU with instructions for that."""
+    about = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return device.type == "cpu" and bool(about.get("amx_bf16") or about.get("avx512_bf16"))
 
 
 def usual_precision(device: torch.device) -> Precision:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,16 +12,16 @@ from torch import Tensor
 
 from steerlet.errors import UserError
 from steerlet.lm.adapters import has_adapter
-from steerlet.lm.architectures import Architecture
+from steerlet.lm.architectures import Architecture, MakeLinear
 from steerlet.lm.back_ends import Prefill
 from steerlet.lm.chat import end_of_turn
 from steerlet.lm.devices import dtype_of, usual_precision
 from steerlet.lm.families import describe, is_spread
 from steerlet.lm.fused import FusedPrefill
-from steerlet.lm.int8 import Int8Linear
+from steerlet.lm.int8 import Int8Linear, QuickInt8Linear
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.output_layer import OutputLayer
-from steerlet.lm.packed import packed
+from steerlet.lm.packed import EXACT, ROUNDED, narrowest, packed
 from steerlet.lm.pretrained import weights_fingerprint, weights_of
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
@@ -53,7 +53,7 @@ class FrozenLM:
         self.limit = context_limit(model.config)
         self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
         self._description = describe(model) if fused else None
-        self.is_int8 = self.is_compiled = False
+        self.is_int8 = self.is_halved = self.is_compiled = self.rounds_as_stored = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
         self.variants: dict[tuple[str, bool], FrozenLM] = {}
@@ -113,6 +113,12 @@ class FrozenLM:
         for built in ("_network", "expected_embedding", "output_layer", "unspellable", "for_chat"):
             self.__dict__.pop(built, None)
 
+    def round_as_stored(self) -> None:
+        """Keep to the kernels of data version 1, so that such a run ends with the very weights it would have had."""
+        if not self.rounds_as_stored:
+            self.rounds_as_stored = True
+            self.forget()
+
     @property
     def precision(self) -> Any:
         """A model that the user loaded may be in another one than those that can be asked for."""
@@ -137,16 +143,23 @@ class FrozenLM:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
 
+    @property
+    def _linear(self) -> MakeLinear:
+        if self.is_compiled:  # The compiler cannot see into packed weights.
+            return FrozenLinear
+        if self.rounds_as_stored:
+            return Int8Linear if self.is_int8 else packed
+        return QuickInt8Linear if self.is_int8 else partial(narrowest, error=ROUNDED if self.is_halved else EXACT)
+
     @cached_property
     def _network(self) -> Architecture | None:
         with torch.inference_mode(False):  # The weights outlive the validation loop in which they may be packed.
             if self._description is None:
                 return None
-            # The compiler cannot see into packed weights.
-            linear = Int8Linear if self.is_int8 else FrozenLinear if self.is_compiled else packed
             # An LM is loaded in bf16 on a CPU to save memory.
             is_lean = self.device.type == "cpu" and self.precision == "bf16" and self.origin is None
-            network = replace(self._description, joins=not is_lean).build(self.model, linear, self.is_compiled)
+            network = replace(self._description, joins=not is_lean).build(self.model, self._linear, self.is_compiled)
+            network.has_one_row_path = not (self.rounds_as_stored or self.is_compiled)
             if self.is_int8:
                 network.for_contexts = self._description.build(self.model, FrozenLinear, False)
                 first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
@@ -179,6 +192,11 @@ class FrozenLM:
             if self._network is None:
                 return StockPrefill(self.model, contexts, self.device, added)
             return FusedPrefill(self._network, contexts, self.device, added)
+
+    def warm_up(self) -> None:
+        """Pack the weights now, and not for the first text."""
+        with self.running():
+            self.prefill([self.tokens.context([])]).branch(1, 1).logits()
 
     def _mean_states(self, contexts: list[Ids], starts: list[int] | None) -> Tensor:
         if not (starts and any(starts)):

@@ -15,8 +15,11 @@ from torch import Tensor
 from steerlet.lm.architectures import Architecture
 from steerlet.lm.back_ends import DecodeState, SteerableCache, shifted
 from steerlet.lm.layers import as_mask, lanes_of
+from steerlet.lm.one_row import OneRow
 from steerlet.lm.row_cache import RowCache
 from steerlet.lm.tokens import Ids
+
+_STATIC_LENGTH = 64
 
 
 def _room(like: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -61,8 +64,10 @@ class FusedPrefill:
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return self._packed(mixed.transpose(1, 2).flatten(2))
 
-    def branch(self, copies: int, new_tokens: int) -> "FusedState":
-        return FusedState(self, copies, new_tokens)
+    def branch(self, copies: int, new_tokens: int) -> DecodeState:
+        if copies == len(self.lengths) == 1 and self.network.has_one_row_path:
+            return OneRow(self, new_tokens)
+        return FusedState(self, copies, new_tokens, self.network.is_compiled)
 
     def steered(self, copies: int, new_tokens: int, steer: Callable[[SteerableCache], DecodeState]) -> DecodeState:
         return steer(RowCache(self, copies, new_tokens))
@@ -75,7 +80,7 @@ class FusedPrefill:
 
     def follow(self, continuations: Tensor) -> "FusedFollowed":
         _, copies, length = continuations.shape
-        states = self.branch(copies, length).read(continuations.flatten(0, 1))
+        states = FusedState(self, copies, length).read(continuations.flatten(0, 1))
         return FusedFollowed(self.network, self.last_state.repeat_interleave(copies, dim=0), states)
 
 
@@ -83,22 +88,30 @@ class FusedState:
     """Queries meet the shared keys in a grid of [contexts, copies]. Once rows have left, `slots` are their places.
 
     Rows and key-value heads share one axis, called lanes, which makes each part of attention one batched product.
+    Where it `is_static`, contexts are padded to a few lengths, so that batches share a compiled step.
     """
 
-    def __init__(self, prefill: FusedPrefill, copies: int, new_tokens: int) -> None:
+    def __init__(self, prefill: FusedPrefill, copies: int, new_tokens: int, is_static: bool = False) -> None:
         self.prefill, self.copies = prefill, copies
         self.contexts, self.kv_heads, _, size = prefill.keys[0].shape
         self.owners = torch.arange(self.contexts, device=prefill.lengths.device).repeat_interleave(copies)
         self.slots: Tensor | None = None
         self.written = 0
         self.state: Tensor | None = None
-        pairs = zip(prefill.keys, prefill.values, strict=True)
-        self.shared = [(keys.flatten(0, 1).mT, values.flatten(0, 1)) for keys, values in pairs]
-        unseen = torch.arange(prefill.longest, device=self.owners.device) >= prefill.lengths[:, None, None]
+        padding = -prefill.longest % _STATIC_LENGTH if is_static else 0
+        keys, values = (
+            [(F.pad(part, (0, 0, 0, padding)) if padding else part).flatten(0, 1) for part in layers]
+            for layers in (prefill.keys, prefill.values)
+        )
+        self.shared = [(part.mT, other) for part, other in zip(keys, values, strict=True)]
+        unseen = torch.arange(prefill.longest + padding, device=self.owners.device) >= prefill.lengths[:, None, None]
         self.mask = as_mask(unseen.repeat_interleave(self.kv_heads, dim=0), prefill.keys[0])
         # For each layer, the keys and the values [positions, lanes, D]. So what is written is one run of memory.
         shape = (new_tokens, len(self.owners) * self.kv_heads, size)
-        self.cache = [[_room(keys, shape), _room(keys, shape)] for keys in prefill.keys]
+        if is_static:
+            self.cache = prefill.network.spare_cache.lent(self, keys, shape)
+        else:
+            self.cache = [[_room(like, shape), _room(like, shape)] for like in keys]
 
     def logits(self) -> Tensor:
         head = self.prefill.network.head
@@ -114,7 +127,9 @@ class FusedState:
         lanes = lanes_of(rows, self.kv_heads)
         for part in (part[: self.written] for pair in self.cache for part in pair):
             part[:, : len(lanes)] = part.index_select(1, lanes)
-        self.cache, self.owners = [[part[:, : len(lanes)] for part in pair] for pair in self.cache], self.owners[rows]
+        if len(rows) < len(self.owners):
+            self.cache = [[part[:, : len(lanes)] for part in pair] for pair in self.cache]
+        self.owners = self.owners[rows]
         ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(self.owners, self.owners)
         self.copies = int(ranks.max()) + 1
         self.slots = None if len(rows) == self.copies * self.contexts else self.owners * self.copies + ranks
@@ -127,12 +142,12 @@ class FusedState:
         embedded = shifted(network.embedding(tokens), added)
         if count == 1:
             span = None if network.is_compiled else self.written
-            return network.step(FusedState._states)(self, embedded, steps, span)
+            return network.step(FusedState._states, tokens.device)(self, embedded, steps, span)
         return self._states(embedded, steps, self.written)
 
     def _states(self, embedded: Tensor, steps: Tensor, span: int | None) -> Tensor:
         """Attention reads the first `span` of each row's own positions, or with None all of them."""
-        (rows, count), known = embedded.shape[:2], self.prefill.longest
+        (rows, count), known = embedded.shape[:2], self.mask.shape[-1]
         lanes, grid = rows * self.kv_heads, (self.contexts, self.kv_heads, self.copies)
         future = None
         if span is None or count > 1:

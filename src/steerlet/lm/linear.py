@@ -1,5 +1,6 @@
 """A frozen matrix product."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +31,10 @@ class FrozenLinear:
         twin.transposed = self
         return twin
 
+    def beside(self, other: "FrozenLinear") -> "FrozenLinear | None":
+        """Both products as one, where that takes no more memory than the two."""
+        return None
+
     def product(self, x: Tensor) -> Tensor:
         return F.linear(x, self.plain, self.bias)
 
@@ -41,6 +46,12 @@ class FrozenLinear:
 
     def onto(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual + self(x)
+
+
+def side_by_side(parts: Sequence[FrozenLinear]) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of one product that gives all of theirs."""
+    biases = [part.bias for part in parts if part.bias is not None]
+    return torch.cat([part.plain for part in parts]), torch.cat(biases) if biases else None
 
 
 class Stacked(FrozenLinear):

@@ -13,10 +13,14 @@ from steerlet.lm.devices import dtype_of
 from steerlet.lm.families import is_spread
 from steerlet.lm.frozen import FrozenLM, around_weights
 from steerlet.lm.int8 import has_int8
+from steerlet.lm.packed import EXACT, has_half, rounding_to_half
 from steerlet.lm.probe_texts import JUDGING_TEXT, probe
 from steerlet.lm.settings import Precision
 from steerlet.lm.stock import StockPrefill
 from steerlet.lm.widening import Widening
+
+_STEPS_OF_A_LONG_JOB, _MOST_LAUNCH_BOUND_PARAMETERS = 20_000, 2 * 10**9
+_LEAST_HALVED_PARAMETERS = 10**7  # Fewer stay in the processor's cache.
 
 
 def _model_in(lm: FrozenLM, dtype: torch.dtype) -> Any:
@@ -46,6 +50,13 @@ def tell_kl(lm: FrozenLM, exact: FrozenLM | None) -> None:
     notice(f"In {lm.precision}, the KL of {lm.name} from fp32 is {kl_between(exact, lm):.2g} nats a token.")
 
 
+def _twin(lm: FrozenLM) -> FrozenLM:
+    twin = copy.copy(lm)
+    twin.forget()
+    twin.origin = lm
+    return twin
+
+
 def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False) -> FrozenLM:
     """Each variant is built once for an LM. A lower precision then tells its KL from fp32."""
     wanted = precision or lm.precision
@@ -60,12 +71,30 @@ def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False)
             raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")
         if wanted == "int8" and not has_int8():
             raise UserError("this build of torch has no 8-bit products that work on this CPU. Use fp32.")
-        twin = copy.copy(lm)
-        twin.forget()
-        twin.origin, twin.is_int8, twin.is_compiled = lm, wanted == "int8", compile
+        twin = _twin(lm)
+        twin.is_int8, twin.is_compiled = wanted == "int8", compile
         if wanted != lm.precision:
             twin.model = _model_in(lm, dtype_of(wanted))
             if wanted != "fp32":
                 tell_kl(twin, running_as(lm, "fp32"))
         lm.variants[wanted, compile] = twin
     return lm.variants[wanted, compile]
+
+
+def halved(lm: FrozenLM) -> FrozenLM:
+    """On a CPU, with its matrices rounded to fp16. Its arithmetic stays fp32, so no sample depends on its batch."""
+    if lm.origin or not (lm.is_fused and lm.device.type == "cpu" and lm.precision == "fp32" and has_half()):
+        return lm
+    if lm.model.num_parameters() < _LEAST_HALVED_PARAMETERS:
+        return lm
+    if ("halved", False) not in lm.variants:
+        is_already = all(rounding_to_half(weight) <= EXACT for weight in lm.model.parameters())
+        twin = lm.variants["halved", False] = lm if is_already else _twin(lm)
+        twin.is_halved = not is_already
+    return lm.variants["halved", False]
+
+
+def repays_compiling(lm: FrozenLM, steps: float) -> bool:
+    """Whether so many decoding steps would wait longer on kernel launches than on the compiler."""
+    is_launch_bound = lm.device.type == "cuda" and lm.model.num_parameters() <= _MOST_LAUNCH_BOUND_PARAMETERS
+    return is_launch_bound and lm.is_fused and steps >= _STEPS_OF_A_LONG_JOB and not lm.rounds_as_stored

@@ -34,7 +34,7 @@ def serve(arguments: dict[str, Any], settings: Serving) -> None:
     with _listening(settings) as listener, closing(Engine()) as engine, quiet_repeats(), suppress(Stopped):
         admission, api_key = Admission(Reweighable(**arguments), settings), os.environ.get(API_KEY)
         lm = admission.generator({}, {"samples": 1}).lm
-        lm.prefill([lm.tokens.context([])])  # No request waits for the weights to be packed.
+        lm.warm_up()
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             notice(f"Anyone who can reach {address} can use this server. Set {API_KEY}.")

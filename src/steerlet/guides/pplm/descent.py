@@ -16,6 +16,7 @@ from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
 from steerlet.guides.pplm.settings import Pplm
 from steerlet.guides.pplm.steps import CalibratedSteps, FixedSteps
+from steerlet.lm.devices import is_at_hand
 from steerlet.lm.linear import FrozenLinear
 
 # A few small steps seldom finish a word, so its next token is also raised outright, within the budget.
@@ -112,11 +113,18 @@ class PplmState:
         gradient = self.steered.gradient(of_logits, trace, *self._window())
         self.steered.descend(gradient, self.steps.sizes(gradient.norms(), log_p, need))
 
+    def _rests(self) -> bool:
+        """While every row's lists rest, its steps would have no length."""
+        if self.targets.members or isinstance(self.steps, FixedSteps):
+            return False
+        need = torch.as_tensor(self.damping.need)
+        return is_at_hand(need.device) and not need.any()
+
     def hidden(self) -> Tensor:
         return self.states[:, 0]
 
     def logits(self) -> Tensor:
-        is_steered = self.written < self.settings.grad_length and self.steered.end > 0
+        is_steered = self.written < self.settings.grad_length and self.steered.end > 0 and not self._rests()
         iterations = self.settings.num_iterations * is_steered
         both, logits, trace = self.steered.read(beside=self.rows.cache, traces=iterations > 0)
         (states, plain_states), (log_p, plain) = both.chunk(2), logits.log_softmax(-1).chunk(2)

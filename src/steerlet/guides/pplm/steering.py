@@ -44,6 +44,11 @@ class Steering:
         return self.method == "pplm" or bool(self.targets.members)
 
     @property
+    def takes_rounded_weights(self) -> bool:
+        """PPLM reads them seven times for each token, and a budget of KL dwarfs what fp16 moves."""
+        return self.method == "pplm" and self.settings.stepsize is None
+
+    @property
     def preferences(self) -> Preferences:
         lookahead = self.settings.horizon_length - 1 if self.targets.members else 0
         return Preferences(lookahead=lookahead, row_tokens=_TOKENS_PER_ROW) if self.copies_cache else Preferences()

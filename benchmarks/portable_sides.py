@@ -1,0 +1,53 @@
+"""Work that the released commit can do too. As a program, it answers each line's size with seconds and peak MiB."""
+
+import json
+import random
+import resource
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import steerlet
+from steerlet.cli.main import run
+from steerlet.data.words import read_words
+
+
+def pplm(lm: str, device: str, folder: str, samples: int) -> Callable[[int], float]:
+    loaded = steerlet.load_lm(lm, device=device)
+    loaded.stops = []
+
+    def write(tokens: int) -> float:
+        start = time.perf_counter()
+        options = {"samples": samples, "max_new_tokens": tokens, "progress": False}
+        found = steerlet.generate("The issue focused on", lm=loaded, words="weather", **options)
+        assert {len(sample.token_ids) for sample in found} == {tokens}
+        return time.perf_counter() - start
+
+    return write
+
+
+def energy_step(lm: str, device: str, folder: str, encoder: str) -> Callable[[int], float]:
+    """`train.py` with its defaults, but for validation, the test and samples. The first step counts as a later one."""
+    from step_timer import StepTimer  # PPLM's memory is measured without Lightning.
+
+    rng, words, source = random.Random(0), read_words("weather").words, Path(folder, "texts.jsonl")
+    source.write_text("".join(json.dumps({"text": " ".join(rng.choices(words, k=400))}) + "\n" for _ in range(100)))
+    flags = [f"--model.lm={lm}", f"--model.encoder={encoder}", f"--data.source={source}", "--wandb.mode=disabled"]
+    flags += ["--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0", "--samples.prompts=0"]
+    flags += [f"--trainer.accelerator={device}", "--trainer.callbacks=[{class_path: step_timer.StepTimer}]"]
+
+    def train(steps: int) -> float:
+        with TemporaryDirectory() as own, redirect_stdout(sys.stderr):
+            assert not run(["train", *flags, f"--trainer.max_steps={steps}", f"--run_dir={own}"])
+        return (StepTimer.ends[-1] - StepTimer.ends[0]) * steps / (steps - 1)
+
+    return train
+
+
+if __name__ == "__main__":
+    work = globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    for line in sys.stdin:
+        print(work(int(line)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10, flush=True)
