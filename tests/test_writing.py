@@ -53,6 +53,13 @@ def test_formatting_changes_no_score_in_training_or_in_use(models, network):
     torch.testing.assert_close(module(batch).detach().double(), used)
 
 
+def test_a_loop_of_line_breaks_counts_as_repetition_and_a_blank_line_does_not(models):
+    tokens = build(models).tokens
+    text, (line_break,) = tokens.encode([" Police left.", "\n"])
+    _, (found,) = unformatted(tokens, [text], [[text + [line_break] * count for count in (0, 3, 9)]])
+    assert found == [text, text, text + [0] * 6]
+
+
 def test_the_lexical_experts_against_counts_by_hand(models):
     network = build(models).network
     network.window, network.from_counts.weight.data = 8, 10.0 ** torch.arange(11)[None].double()
