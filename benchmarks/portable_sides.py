@@ -1,5 +1,6 @@
 """Work that the released commit can do too. As a program, it answers each line's size with seconds and peak MiB."""
 
+import gc
 import json
 import random
 import resource
@@ -40,6 +41,7 @@ def energy_step(lm: str, device: str, folder: str, encoder: str) -> Callable[[in
     flags += [f"--trainer.accelerator={device}", "--trainer.callbacks=[{class_path: step_timer.StepTimer}]"]
 
     def train(steps: int) -> float:
+        gc.collect()  # The run before this one
         with TemporaryDirectory() as own, redirect_stdout(sys.stderr):
             assert not run(["train", *flags, f"--trainer.max_steps={steps}", f"--run_dir={own}"])
         return (StepTimer.ends[-1] - StepTimer.ends[0]) * steps / (steps - 1)

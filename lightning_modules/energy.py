@@ -212,6 +212,11 @@ class ResidualEnergy(FrozenLmModule):
         is_large = self.kind not in _ON_THE_LM and sum(p.numel() for p in self.parameters()) >= _LARGE_NETWORK
         return self.picks_precision and is_large and multiplies_in_bf16(self.device)
 
+    def on_fit_start(self) -> None:
+        """On a CPU in bf16, torch's fused attention has a backward pass several times slower than plain products."""
+        if self._trains_in_bf16 and isinstance(self.network, BidirectionalEnergy):
+            self.network.backbone.set_attn_implementation("eager")
+
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         with torch.autocast("cpu", torch.bfloat16) if self._trains_in_bf16 else nullcontext():
             scores = self._trained_scores(batch)
