@@ -15,7 +15,7 @@ from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.contract import Weighted
 from steerlet.generation.spelling import spelled
-from steerlet.guides.value.guide import Value, ValueSpec
+from steerlet.guides.value.guide import Value, ValueSpec, weakness
 from steerlet.guides.value.learning import ValueNetwork, gain_for
 from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
@@ -29,7 +29,6 @@ else:
     Scorer = str  # What the command line takes
 
 _STATES_OF_A_PROMPT, MOST_CALIBRATING_STATES = 6, 768
-_WEAK_FIT = 0.2
 _TOTALS = ("gained", "variance", "squares", "reward", "varies", "steered_reward")
 
 
@@ -109,11 +108,8 @@ class ValueModule(FrozenLmModule):
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         if not self.network.gain:
             notice("This guide does not steer yet: it has learned nothing, or no validation has set its strength.")
-        elif training and "step" in training and (fit := -training.get("validation", {}).get("loss", -1)) < _WEAK_FIT:
-            notice(
-                f"This guide's shifts correlate only {fit:.2f} with the reward, so much of weight 1 is noise, which "
-                "costs fluency. Train it for more steps, or use a lower weight."
-            )
+        elif warning := weakness(training or {}):
+            notice(warning)
         super().export(folder, training)
 
     def _mean(self, total: Tensor, count: Tensor) -> Tensor:

@@ -211,7 +211,9 @@ def test_two_ranks_resume_exactly_after_a_signal_and_after_one_ranks_reward_rais
 def test_a_run_does_not_go_on_with_a_retrained_reward(cli, given, lm, tmp_path):
     own = tiny.flags({**given, "model.reward": "head:a", "trainer.max_steps": 1})
     random_head(lm).save("head")
-    assert "much of weight 1 is noise" in cli("train", *own).err
+    told = [cli("train", *own).err, cli("merge", "--guide", given["run_dir"], "--out", "merged").err]
+    told += [(tmp_path / folder / "README.md").read_text() for folder in (f"{given['run_dir']}/export", "merged")]
+    assert all("much of weight 1 is noise" in text for text in told)
     shutil.rmtree("head")
     random_head(lm, seed=1).save("head")
     assert "the reward changed" in cli("train", *own, "--trainer.max_steps=2", code=2).err

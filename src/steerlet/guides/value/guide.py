@@ -19,6 +19,8 @@ from steerlet.lm.back_ends import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.output_layer import OutputLayer
 
+_WEAK_FIT = 0.2
+
 
 @dataclass(frozen=True)
 class ValueSpec(Spec):
@@ -29,6 +31,17 @@ class ValueSpec(Spec):
     reward: str
     against: str | None
     kl: float | None
+
+
+def weakness(training: dict[str, Any]) -> str:
+    """A warning, if a run's record shows that it learned little. Weight 1 has its KL all the same."""
+    fit = -training.get("validation", {}).get("loss", -1)
+    if "step" not in training or fit >= _WEAK_FIT:
+        return ""
+    return (
+        f"This guide's shifts correlate only {fit:.2f} with the reward, so much of weight 1 is noise, which "
+        "costs fluency. Train it for more steps, or use a lower weight."
+    )
 
 
 class LowRank(nn.Module):
@@ -105,5 +118,6 @@ class Value(Guide):
         )
         facts = {"Reward": f"`{spec['reward']}`" + (f" less `{spec['against']}`" if spec["against"] else "")}
         facts["Weight 1"] = f"a KL of {spec['kl']} nats a token" if spec["kl"] else "the reward's own scale"
+        about = f"{about} {weakness(manifest.get('training', {}))}".rstrip()
         uses = [generating("--guide THIS_FOLDER"), "merge --guide THIS_FOLDER --out steered"]
         return card(manifest, "A value guide", about, {**facts, "Rank": spec["rank"]}, uses)

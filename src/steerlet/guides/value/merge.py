@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from steerlet.console import notice
 from steerlet.errors import SteerletError, UserError
-from steerlet.guides.value.guide import Value
+from steerlet.guides.value.guide import Value, weakness
 from steerlet.lm.adapters import base_of, has_adapter, merged
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.names import portable_name, split_revision
@@ -69,9 +69,10 @@ def _fold(guide: Value, lm: FrozenLM, dtype: torch.dtype) -> Tensor:
     return lm.model.to(dtype).get_output_embeddings().weight
 
 
-def _card(lm_name: str, parts: list[dict[str, Any]]) -> str:
+def _card(lm_name: str, parts: list[dict[str, Any]], warnings: list[str]) -> str:
     base = "" if Path(lm_name).exists() else f"base_model: {lm_name}\n"
     rows = "\n".join(f"| `{one['reward']}` | `{one['against'] or '-'}` | {one['weight']:g} |" for one in parts)
+    rows = "\n\n".join([rows, *warnings])
     return f"""---
 library_name: transformers
 {base}tags: [steerlet, value]
@@ -118,13 +119,17 @@ def merge_guides(
         table = _fold(guide, frozen, wanted)
 
     parts = [{"reward": one.spec.reward, "against": one.spec.against, "weight": weight} for one, weight in guides]
+    weak = ((one.spec.reward, weakness(one.manifest.get("training", {}))) for one, _ in guides)
+    warnings = [f"For `{reward}`: {warning}" for reward, warning in weak if warning]
+    for warning in warnings:
+        notice(warning)
     older = out.with_name(f".{out.name}.older")
     shutil.rmtree(older, ignore_errors=True)
     with replacing(out, keep_old_as=older) as partial:
         shutil.rmtree(partial, ignore_errors=True)
         model.save_pretrained(partial, save_original_format=not is_adapted)  # That would be the adapter's.
         tokens.tokenizer.save_pretrained(partial)
-        (partial / "README.md").write_text(_card(name, parts), encoding="utf-8")
+        (partial / "README.md").write_text(_card(name, parts, warnings), encoding="utf-8")
         for weights in partial.glob("*.safetensors"):  # safetensors leaves them to the owner alone.
             shutil.copymode(partial / "README.md", weights)
         del model, frozen
