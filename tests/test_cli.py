@@ -14,7 +14,6 @@ from steerlet.training.recipes import RECIPES
 from steerlet.training.settings import parse_settings
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/slurm.sbatch"]
 
 
@@ -79,7 +78,7 @@ OTHERS_FLAGS = {
     "torchrun": "--nnodes --node-rank --nproc-per-node --master-addr --master-port --no-python",
     "SLURM": "--job-name --nodes --ntasks --ntasks-per-node --gpus-per-node --gpus-per-task --cpus-per-task --time "
     "--signal --requeue --open-mode --kill-on-bad-exit",
-    "benchmarks": " ".join(re.findall(r'add_argument\("(--\w+)', BENCHMARKS)),
+    "benchmarks": "--from_config --repeats --no_plan --rows --requests --tokens --tuned --targets",
     "run_pplm.py": "--pretrained_model --cond_text --uncond --bag_of_words --discrim --class_label --length --sample "
     "--num_samples --stepsize --num_iterations --gamma --kl_scale --gm_scale --window_length --decay --horizon_length "
     "--grad_length",
