@@ -120,3 +120,24 @@ def test_the_command_and_its_mistakes(cli, encoder):
         (["--sentences=1", "--prompt", FIRST, "--last", LAST], "Raise --sentences"),
     ]:
         assert told in cli(*given, *flags, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("prompt", "unwanted", "wanted"),
+    [
+        ("He was eating.", ["He was eating, too.", "HE was—eating!", "“He was eating.”"], "He was full."),
+        ("Stop.", ["Stop!"], "Go."),
+        ("He didn't eat.", ["He didn’t eat much."], "He didn't sleep."),
+        ("वह किताब पढ़ता.", ["वह किताब पढ़ता!"], "वह किताब लिखता."),
+        ("It rained.", ['He said "Go.', "He said “Go."], 'He said "Go."'),
+        ('He said "Go. Run.', ["Run!"], 'Now."'),
+    ],
+)
+def test_an_echo_or_an_open_quotation_comes_last(plan, prompt, unwanted, wanted):
+    words = [tiny.END, *unwanted, wanted]
+    tokenizer = tiny.word_tokenizer(words, bos_token=tiny.END, eos_token=tiny.END)
+    lm = FrozenLM(tiny.causal_model("gpt2", len(words), seed=2, scale=0.01), Tokens(tokenizer), "sentences")
+    count = len(plan.splitter.pieces(prompt)) + 1
+    given = {"plan": (plan, 0), "pick": "draw", "lm": lm, "sentences": count, "max_new_tokens": 1, "samples": 16}
+    for candidates, expected in ((1, {*unwanted, wanted}), (48, {wanted})):
+        assert {x.text.strip() for x in steerlet.generate(prompt, candidates=candidates, **given)} == expected

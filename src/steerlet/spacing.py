@@ -60,6 +60,11 @@ def ends_a_sentence(text: str) -> bool:
     return bool(_FINISHED.search(text))
 
 
+def leaves_a_quotation_open(text: str) -> bool:
+    """Marks are counted, as “ opens one in English and closes one in German."""
+    return sum(map(text.count, '"“”„«»「」『』')) % 2 == 1
+
+
 def whole_sentences(text: str) -> str:
     """Up to the end of its last finished sentence."""
     found = _THROUGH_LAST_SENTENCE.match(text)

@@ -55,6 +55,16 @@ class _Draft:
         is_stopped = before_stop(self.text, terms.stop) != self.text or (terms.is_dropped and terms.is_dropped())
         return bool(is_stopped or self.ruled_out or len(self.before) + len(self.after) >= self.count)
 
+    def fits(self, sentences: Sequence[str]) -> list[bool]:
+        """The density rewards repetition, and cannot see that no later sentence may close a quotation."""
+        given = self.before + self.after
+        used, is_open = phrases(given), spacing.leaves_a_quotation_open("".join(given))
+        return [
+            used.isdisjoint(phrases([one]) - phrases([self.begun]))
+            and (is_open or not spacing.leaves_a_quotation_open(one))
+            for one in sentences
+        ]
+
 
 class _OneSentence(Wrapper):
     """A row may not end before its sentence does, and ends once it has begun another."""
@@ -156,16 +166,14 @@ class FrozenPlanner:
         return _OneSentence(start(batch), batch, self.splitter, begun)
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        """The density rewards repetition, so a sentence that repeats a phrase comes last, as an unfinished one does."""
+        """A sentence that is unfinished or does not fit comes last."""
         rows = []
         for prompt, group in zip(prompts, continuations, strict=True):
             draft = self._drafts[id(prompt)]
             sentences, are_whole = zip(*(self._sentence(draft, tokens.decode(x, prompt)) for x in group), strict=True)
-            used = phrases(draft.before + draft.after)
-            is_new = [used.isdisjoint(phrases([one]) - phrases([draft.begun])) for one in sentences]
             scores = self._law(draft).log_prob(self.encoder.encode(list(sentences)).double())
             scores = consensus(sentences, scores) if self.options.infill else scores
-            rows.append(scores.masked_fill(~(torch.tensor(are_whole) & torch.tensor(is_new)), torch.inf))
+            rows.append(scores.masked_fill(~(torch.tensor(are_whole) & torch.tensor(draft.fits(sentences))), torch.inf))
         return torch.stack(rows)
 
     def _gap(self, text: str, sentence: str) -> str:
