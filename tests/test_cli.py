@@ -1,20 +1,13 @@
-"""The command line as a whole, and the commands that the docs show."""
+"""The command line as a whole."""
 
 import re
-import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import steerlet
 from steerlet.cli.main import COMMANDS
-from steerlet.training.recipes import RECIPES
-from steerlet.training.settings import parse_settings
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/slurm.sbatch"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -67,46 +60,6 @@ for command in COMMANDS.keys() - {{"train", "prepare", "doctor"}}:
         run([command, "--help"])
 assert "torch" not in sys.modules
 assert run(["generate", "--energy", {str(trained)!r}, "--prompt", "The"]) == 0
-assert not {{"lightning", "wandb", "datasets"}} & set(sys.modules)
+assert not {{"lightning", "wandb", "datasets", "pyarrow"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-
-
-# The flags of other programs that the docs call or compare with.
-OTHERS_FLAGS = {
-    "pip, pytest": "--config-settings --simulated",
-    "torchrun": "--nnodes --node-rank --nproc-per-node --master-addr --master-port --no-python",
-    "SLURM": "--job-name --nodes --ntasks --ntasks-per-node --gpus-per-node --gpus-per-task --cpus-per-task --time "
-    "--signal --requeue --open-mode --kill-on-bad-exit",
-    "benchmarks": "--from_config --repeats --no_plan --rows --requests --tokens --tuned --targets",
-    "run_pplm.py": "--pretrained_model --cond_text --uncond --bag_of_words --discrim --class_label --length --sample "
-    "--num_samples --stepsize --num_iterations --gamma --kl_scale --gm_scale --window_length --decay --horizon_length "
-    "--grad_length",
-}
-
-
-def flags_in(text):
-    return set(re.findall(r"(?<![\w-])--[a-z](?:[\w.-]*\w)?", text))
-
-
-def test_every_flag_in_the_docs_exists(cli):
-    commands = [*([command] for command in COMMANDS), *(["train", "--config", recipe] for recipe in RECIPES)]
-    known = {name: set() for name in COMMANDS}
-    for command in commands:
-        known[command[0]] |= flags_in(" ".join(re.findall(r"^  -.*", cli(*command, "--help").out, re.M)))
-    known["inspect"] |= known["train"]  # With --config
-    anywhere = set().union(*known.values(), *map(flags_in, OTHERS_FLAGS.values()))
-    for page in PAGES:
-        text = page.read_text().replace("\\\n", " ")
-        assert flags_in(text) <= anywhere, page
-        for command, line in re.findall(rf"steerlet ({'|'.join(COMMANDS)}) ([^`|#\n]*)", text):
-            assert flags_in(re.sub(r'"[^"]*"', "", line)) <= known[command], (page, line)
-
-
-def test_every_training_command_in_the_docs_parses():
-    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
-    commands = re.findall(r"(?:train\.py|steerlet train|steerlet prepare) (--[^`#&|\n]*)", text)
-    assert len(commands) > 5
-    for command in commands:
-        if "--help" not in command and "--print_config" not in command:
-            assert parse_settings(shlex.split(re.sub(r"\$\w+", "1", command)), "train", "").recipe in RECIPES

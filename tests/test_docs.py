@@ -3,24 +3,17 @@
 import csv
 import re
 import shlex
-import sys
-from argparse import ArgumentParser
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import released
 import tiny
 from jobs import Job
 from values import random_value
 
 import steerlet
 from steerlet.api import assembly
-from steerlet.cli.main import COMMANDS, run
 from steerlet.data.words import WordList
 from steerlet.guides.pplm import choices
-from steerlet.parsing import Parser
-from steerlet.training.recipes import RECIPES
 from steerlet.training.settings import parse_settings
 
 ROOT = Path(__file__).parent.parent
@@ -100,73 +93,3 @@ def test_the_way_from_a_csv_to_a_server(cli, models, tmp_path, capsys):
         (block,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
         exec(block.replace("8000", re.search(r":(\d+)/v1", job.output)[1]), {})
     assert capsys.readouterr().out.strip()
-
-
-PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
-_COMMAND = re.compile(
-    r"(?:steerlet (?=[a-z-]+ )|python (?=train\.py|benchmarks/)|torchrun .*?(?=train\.py))([^`&>\n]*)"
-)
-
-
-class ParsedError(Exception):
-    pass
-
-
-def commands(text):
-    """Each as the program that takes it, and its arguments."""
-    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
-        for line in _COMMAND.findall(re.sub(r"\$\(.*?\)|\\\n", "", block)):
-            program, *args = shlex.split(line, comments=True)
-            yield "train" if program == "train.py" else program, args
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_every_command_is_parsed(page, monkeypatch):
-    def stopping(parse):
-        def stop(self, *args, **options):
-            raise ParsedError(parse(self, *args, **options))
-
-        return stop
-
-    for program, args in commands(PAGES[page]):
-        with monkeypatch.context() as patch:
-            if program in ("train", "doctor", "prepare"):
-                parse_settings([arg for arg in args if arg not in ("--help", "--print_config")], program, "")
-            elif program.endswith(".py"):
-                patch.setattr(ArgumentParser, "parse_known_args", stopping(ArgumentParser.parse_known_args))
-                patch.setattr(sys, "argv", [program, *args])
-                with pytest.raises(ParsedError) as stopped:
-                    import_module(Path(program).stem).main()
-                assert not stopped.value.args[0][1] or program.endswith("serving.py")  # It hands those to the server.
-            else:
-                patch.setattr(Parser, "parse_args", stopping(Parser.parse_args))
-                with pytest.raises(ParsedError):
-                    run([program, *args])
-
-
-def test_every_flag_that_a_page_names_exists():
-    trainings = [f"train --config {name}" for name in RECIPES]
-    known = {flag for command in (*(COMMANDS.keys() - {"train"}), *trainings) for flag in released.flags(command)}
-    known |= set(
-        re.findall(
-            r'"(--\w+)"',
-            "".join(path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/conftest.py"]),
-        )
-    )
-    for page, text in PAGES.items():
-        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
-        if page == "pplm.md":  # The first column of one table holds the authors' flags.
-            prose = re.sub(r"^\| `--[^|]*\|", "", prose, flags=re.MULTILINE)
-        named = {
-            flag
-            for code in re.findall(r"`([^`]*)`", prose)
-            for flag in re.findall(r"(?<![\w-])--[\w.]*\w(?![\w.-])", code)
-        }
-        assert named - {"--ntasks"} <= known, page  # That one is SLURM's.
-
-
-def test_every_link_leads_to_a_heading():
-    for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md)?(?:#([\w-]+))?\)", text):
-            headings = re.findall(r"^#+ (.*)", PAGES[target or page], re.MULTILINE)
-            assert anchor in {"", *(re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings)}, page

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow
 from filelock import Timeout
 from torch import Tensor
 
@@ -35,6 +34,8 @@ def _damaged(folder: Path) -> UserError:
 
 @lru_cache(_MOST_MAPPED)
 def _mapped(folder: Path) -> Any:
+    import pyarrow  # Generating needs none of its memory.
+
     try:
         with pyarrow.memory_map(str(folder / _FEATURES)) as file:
             column = pyarrow.ipc.open_file(file).get_batch(0).column(0)
@@ -87,6 +88,8 @@ class FeatureStore:
             raise _damaged(cache_root() / piece) from error
 
     def _write(self, piece: str, folder: Path) -> None:
+        import pyarrow
+
         found = self.compute(self._texts(piece))
         batch = pyarrow.record_batch(
             {"features": pyarrow.FixedSizeListArray.from_arrays(found.ravel(), found.shape[1])}
