@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _PLAIN = ("mm", "bmm", "addmm", "baddbmm", "_mkl_linear", "_linear_pointwise")
-_BYTES_OF_A_WEIGHT = {"linear_dynamic_fp16": 2, "qlinear_pointwise": 1, "_weight_int8pack_mm": 1}
+_BYTES_OF_A_WEIGHT = {"linear_dynamic_fp16": 2, "qlinear_pointwise": 1}
 
 
 def seconds_of(work: Callable[[], Any], device: str) -> tuple[float, Any]:
@@ -51,6 +51,9 @@ class Flops(TorchDispatchMode):
             x = args[name in ("addmm", "baddbmm")]
             read = x.shape[-1] * result.shape[-1] * _BYTES_OF_A_WEIGHT.get(name, x.element_size()) * ("bmm" not in name)
             self.products[x.dtype if x.is_floating_point() else torch.int8, 2 * result.numel() * x.shape[-1], read] += 1
+        if name == "embedding_bag_byte_rowwise_offsets":  # One row's product
+            weights = len(args[0]) * result.shape[-1]
+            self.products[torch.float32, 2 * weights, weights] += 1
         return result
 
     @property

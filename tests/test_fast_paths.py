@@ -24,6 +24,7 @@ from steerlet.lightning_modules import energy
 from steerlet.lm import compiled as compiled_steps
 from steerlet.lm import packed, variants
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.int8 import QuickInt8Linear
 from steerlet.lm.variants import halved, kl_between, running_as
 
 
@@ -166,6 +167,28 @@ def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precisi
     assert steerlet.generate("A", lm=lm, precision=precision, words=WORDS, max_new_tokens=3)[0].token_ids
     few, many = (low.read([[0, 5]], given.expand(1, rows, -1)).log_probs[0, 0] for rows in (1, 8))
     torch.testing.assert_close(many, few, atol=0.4, rtol=0)
+
+
+@pytest.mark.parametrize("outputs", [5, 576, 1001])
+@pytest.mark.parametrize(("rows", "error"), [(1, 0.01), (4, 0.001), (40, 0.03)])
+def test_each_kernel_of_int8_is_near_the_plain_product(outputs, rows, error):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(outputs, 50), torch.randn(outputs), torch.randn(64 + rows, 1, 50)
+    linear = QuickInt8Linear(weight, bias)
+    linear(x[:64])
+    found, exact = linear(x[64:]), x[64:] @ weight.T + bias
+    assert found.shape == exact.shape
+    assert error / 30 < (found - exact).norm() / exact.norm() < error
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_one_sample_in_int8_is_near_the_stock_model(models, kind):
+    lm, ids = running_as(steerlet.load_lm(models[kind], device="cpu"), "int8"), [0, 5, 9, 8, 7, 6]
+    with lm.running():
+        state = lm.prefill([ids[:2]]).branch(1, 4)
+        found = [state.step(torch.tensor([token])) or state.logits()[0].log_softmax(-1) for token in ids[2:]]
+    exact = lm.model(torch.tensor([ids])).logits[0, 2:].log_softmax(-1)
+    assert 1e-7 < (exact.exp() * (exact - torch.stack(found))).sum(1).mean() < 0.02
 
 
 def test_int8_and_compiling_are_refused_where_they_cannot_run(models):

@@ -3,9 +3,10 @@
 Attention is left to the caller, who owns the cache. That keeps these passes free of `transformers`' cache classes.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,12 @@ class Architecture:
         if self.is_compiled:
             return self._steps.setdefault(function, CompiledStep(function, decodes_on))
         return torch.inference_mode()(function)
+
+    def through(self, change: Callable[[FrozenLinear], FrozenLinear]) -> Self:
+        """The same passes, with each layer's products changed."""
+        twin = copy.copy(self)
+        twin.for_contexts, twin.products = twin, [list(map(change, layer)) for layer in self.products]
+        return twin
 
     def transposes(self) -> list[FrozenLinear]:
         """All that `back` uses. A compiled step must find them built."""
@@ -143,6 +150,11 @@ class Llama(Architecture):
         self.head_norms = [self._head_norm(b.self_attn, eps) for b in stock.layers] if description.qk_norm else None
         self.scale = stock.layers[0].self_attn.head_dim ** -0.5
         self.activation = Activation(config.hidden_act, stock.layers[0].mlp.act_fn)
+
+    def through(self, change: Callable[[FrozenLinear], FrozenLinear]) -> Self:
+        twin = super().through(change)
+        twin.gates_and_ups = [both and change(both) for both in self.gates_and_ups]
+        return twin
 
     def _head_norm(self, attention: Any, eps: float) -> RmsNorm:
         """One norm for the queries and the keys, with a row of weights for each head."""

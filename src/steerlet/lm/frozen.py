@@ -18,7 +18,7 @@ from steerlet.lm.chat import end_of_turn
 from steerlet.lm.devices import dtype_of, usual_precision
 from steerlet.lm.families import describe, is_spread
 from steerlet.lm.fused import FusedPrefill
-from steerlet.lm.int8 import Int8Linear, QuickInt8Linear
+from steerlet.lm.int8 import Int8Linear, QuickInt8Linear, widened
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.lm.packed import EXACT, ROUNDED, narrowest, packed
@@ -161,7 +161,7 @@ class FrozenLM:
             network = replace(self._description, joins=not is_lean).build(self.model, self._linear, self.is_compiled)
             network.has_one_row_path = not (self.rounds_as_stored or self.is_compiled)
             if self.is_int8:
-                network.for_contexts = self._description.build(self.model, FrozenLinear, False)
+                network.for_contexts = network.through(widened)
                 first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
                 with self.running():
                     FusedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)

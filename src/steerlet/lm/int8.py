@@ -6,14 +6,18 @@ the first input, which the builder supplies. Gradients take no such product. Nor
 has activations that 8 bits cannot hold, and all later ones attend to it.
 """
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from steerlet.lm.linear import FrozenLinear, side_by_side
-from steerlet.lm.packed import packed
+from steerlet.lm.packed import ROUNDED, HalfLinear, narrowest, packed
 
 _TINY = 1e-8
-_FEW_ROWS, _VECTOR = 6, 16
+_FEW_ROWS = 12
+_MOST_COLUMNS, _VECTOR = 192, 16  # Sums for this many outputs stay in registers.
 
 
 def _top_level() -> int:
@@ -56,37 +60,59 @@ class Int8Linear(FrozenLinear):
         return torch.addcmul(common, y, step, out=y).addcmul_(low, self.sums).add_(self.offset)
 
 
+class _WeightedRows:
+    """One row's product as Σᵢ xᵢ · Wᵀ[i], by FBGEMM's kernel for 8-bit embedding bags.
+
+    A bag is a block of outputs. Each input's weights have a scale of their own in it, and inputs are not rounded.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.outputs, inputs = weight.shape
+        self.bags = 2 * math.ceil(self.outputs / _MOST_COLUMNS / 2)  # Threads share them out.
+        columns = _VECTOR * math.ceil(self.outputs / self.bags / _VECTOR)
+        blocks = F.pad(weight.T, (0, self.bags * columns - self.outputs), "replicate").unflatten(1, (-1, columns))
+        self.table = torch.ops.quantized.embedding_bag_byte_prepack(blocks.transpose(0, 1).flatten(0, 1).contiguous())
+        self.rows = torch.arange(len(self.table), dtype=torch.int32)
+        self.starts = torch.arange(0, len(self.table) + 1, inputs, dtype=torch.int32)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weights = x.expand(self.bags, *x.shape).flatten()
+        bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default
+        y = bags(self.table, self.rows, self.starts, False, 0, False, weights, None, True).view(*x.shape[:-1], -1)
+        return y if y.shape[-1] == self.outputs else y[..., : self.outputs]
+
+
 class QuickInt8Linear(Int8Linear):
-    """For few rows, rounding the inputs would take longer than their product. So they stay in bf16."""
+    """The quickest kernel for each number of rows. For a few, no 8-bit one beats fp16, which reads contexts too."""
 
     is_joined = False
 
-    def beside(self, other: FrozenLinear) -> FrozenLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__(weight, bias)
+        self.wide, self.inputs = narrowest(weight, bias, ROUNDED), weight.shape[1]
+
+    def beside(self, other: FrozenLinear) -> FrozenLinear | None:
+        if not isinstance(self.wide, HalfLinear):
+            return None
         both = QuickInt8Linear(*side_by_side([self, other]))
         both.is_joined = True
         return both
 
-    def _fit(self, x: Tensor) -> None:
-        super()._fit(x)
-        weight = self.plain / self.gain
-        self.has_common = bool(self.common.square().sum() > 0.05 * weight.square().sum(1).mean())
-        weight -= self.common * self.has_common
-        self.steps = (weight.abs().amax(1).clamp(min=_TINY) / 126).bfloat16()
-        self.levels = weight.div_(self.steps[:, None]).round_().to(torch.int8).contiguous()
-        # torch's kernel reads whole vectors.
-        self.most = _FEW_ROWS * len(self.gain) * (len(self.gain) % _VECTOR == 0)
-
     def product(self, x: Tensor) -> Tensor:
         if self.rounded is None:
-            exact = super().product(x)
-            if self.is_joined:
-                del self.plain
-            return exact
-        if x.numel() > self.most:
-            return super().product(x)
-        rows = torch.addcmul(self.shift, x, self.gain).flatten(0, -2)
-        y = self.offset + torch._weight_int8pack_mm(rows.bfloat16(), self.levels, self.steps)
-        return (y.add_(rows @ self.common[:, None]) if self.has_common else y).view(*x.shape[:-1], -1)
+            self._fit(x)
+            self.one_row, near = _WeightedRows(self.plain), self.wide.product(x)
+            if self.is_joined and isinstance(self.wide, HalfLinear):
+                del self.plain, self.wide.plain
+            return near
+        if x.numel() == self.inputs:
+            return self.one_row(x) if self.bias is None else self.one_row(x).add_(self.bias)
+        return self.wide.product(x) if x.numel() <= _FEW_ROWS * self.inputs else super().product(x)
+
+
+def widened(linear: FrozenLinear) -> FrozenLinear:
+    """What reads contexts in its place."""
+    return linear.wide if isinstance(linear, QuickInt8Linear) else FrozenLinear(linear.plain, linear.bias)
 
 
 def has_int8() -> bool:
@@ -94,7 +120,7 @@ def has_int8() -> bool:
     values = torch.arange(16 * 64, dtype=torch.float32).square().sin().view(16, 64)
     try:
         linear = QuickInt8Linear(values)
-        exact = linear(values)  # The first call is in fp32.
+        exact = linear(values)  # The first call fits it.
         return all(torch.allclose(linear(values[:rows]), exact[:rows], atol=1) for rows in (1, 16))
     except (AttributeError, RuntimeError, TypeError):
         return False
