@@ -31,7 +31,10 @@ def pplm(lm: str, device: str, folder: str, samples: int) -> Callable[[int], flo
 
 
 def energy_step(lm: str, device: str, folder: str, encoder: str) -> Callable[[int], float]:
-    """`train.py` with its defaults, but for validation, the test and samples. The first step counts as a later one."""
+    """`train.py` with its defaults, but for validation, the test and samples. The first step counts as a later one.
+
+    Give an odd number of steps: negatives may be drawn for two at once.
+    """
     from step_timer import StepTimer  # PPLM's memory is measured without Lightning.
 
     rng, words, source = random.Random(0), read_words("weather").words, Path(folder, "texts.jsonl")

@@ -98,7 +98,7 @@ TARGETS = {
     "many_fp32": _against_llama_cpp("fp32", ("F32", "Q8_0"), 64),
     **{f"int8_{samples}": _int8(samples) for samples in (1, 4, 16, 64)},
     "negatives_distilgpt2": _sampling("distilgpt2")["negatives_distilgpt2"],
-    "energy_steps": _against_release("distilgpt2", 4, work="energy_step", encoder="distilbert/distilroberta-base"),
+    "energy_steps": _against_release("distilgpt2", 5, work="energy_step", encoder="distilbert/distilroberta-base"),
     **{f"pplm_{samples}": _against_release("gpt2", 50, work="pplm", samples=samples) for samples in (1, 10)},
 }
 WORKLOADS = {

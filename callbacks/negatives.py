@@ -22,6 +22,8 @@ from steerlet.lm.variants import repays_compiling, running_as
 Window = tuple[int, int]
 Cache = dict[Window, list[Ids]]
 
+_MOST_PAIRED_ROWS = 32
+
 
 @dataclass(frozen=True)
 class Drawn:
@@ -76,6 +78,8 @@ class Negatives(Callback):
         self.worker: ThreadPoolExecutor | None = None
         self.stream: torch.cuda.Stream | None = None
         self.coming: dict[tuple[Window, ...], Future[Drawn]] = {}
+        self.draws_pairs = False
+        self.second_half: tuple[list[Window], list[list[Ids]]] = ([], [])
 
     def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
@@ -101,6 +105,25 @@ class Negatives(Callback):
                 part.record_stream(torch.cuda.default_stream(part.device))
         return drawn
 
+    def _draw_in_pairs(self, trainer: Any, pl_module: Any, batch: Any, following: Any, batch_idx: int) -> None:
+        """Two batches share each read of the LM's weights, which bounds a CPU at so few rows.
+
+        A batch's half depends on its step alone. Where its partner is missing, as on a resume, it fills both halves,
+        so it always meets the same shapes.
+        """
+        spec, accumulated, size = pl_module.spec, trainer.accumulate_grad_batches, len(batch["ids"])
+        shape = [spec.prefix_tokens] * size
+        if size * self.count > _MOST_PAIRED_ROWS or list(map(len, batch["prefixes"])) != shape:
+            return
+        is_second = (trainer.global_step * accumulated + batch_idx % accumulated) % 2 == 1
+        if not is_second or self.second_half[0] != _windows(batch):
+            is_paired = not is_second and following and list(map(len, following["prefixes"])) == shape
+            other = following if is_paired else batch
+            both = {key: [*batch[key], *other[key]] for key in ("ids", "refreshes", "prefixes", "real")}
+            negatives = self.draw(pl_module.lm, both, spec.continuation_tokens).negatives
+            self.second_half = (_windows(other), negatives[size:])
+        self.training.update(zip(_windows(batch), self.second_half[1] if is_second else negatives[:size], strict=True))
+
     def add(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, cache: Cache, reads: bool = False) -> None:
         windows = _windows(batch)
         coming = self.coming.pop(tuple(windows), None) if cache is self.training else None
@@ -123,6 +146,8 @@ class Negatives(Callback):
                 trainer.datamodule.looks_ahead = True
             self.worker = ThreadPoolExecutor(1, "negatives")
             self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        elif stage == "fit" and device.type == "cpu" and getattr(data := trainer.datamodule, "version", 1) > 1:
+            data.looks_ahead = self.draws_pairs = data.reuse == 1
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self.worker:
@@ -134,6 +159,8 @@ class Negatives(Callback):
         is_reused, length = getattr(data, "reuse", 1) > 1, pl_module.spec.continuation_tokens
         # Readings are not cached, and a resumed run must round as an unbroken one does.
         reads = pl_module.takes_readings and not is_reused
+        if self.draws_pairs and not reads:
+            self._draw_in_pairs(trainer, pl_module, batch, following, batch_idx)
         self.add(pl_module.lm, batch, length, self.training, reads)
         while len(self.training) > (data.reuse_span if is_reused else 0):
             del self.training[next(iter(self.training))]

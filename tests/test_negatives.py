@@ -36,3 +36,14 @@ def test_sampling_ahead_gives_the_same_run_through_a_resume(train, tmp_path, mon
     train("ahead", {**given, "negatives.overlap": True})
     assert len(threads) > 1
     assert_same_run(tmp_path / "plain", tmp_path / "ahead")
+
+
+def test_sampling_for_two_steps_at_once_gives_the_same_run_through_a_resume(train, tmp_path, monkeypatch):
+    drawn, draw = [], Negatives.draw
+    monkeypatch.setattr(Negatives, "draw", lambda *a: drawn.append(a[2]["prefixes"]) or draw(*a))
+    train("alone", {"negatives.overlap": True, "trainer.max_steps": 6})
+    size = max(map(len, drawn))
+    train("pairs", {"trainer.max_steps": 6, **callbacks(Signal={"step": 2})}, code=143)
+    train("pairs", {"trainer.max_steps": 6})
+    assert [both[:size] == both[size:] for both in drawn if len(both) > size] == [False, False, True, False]
+    assert_same_run(tmp_path / "alone", tmp_path / "pairs")
