@@ -9,7 +9,9 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
+from steerlet.console import notice
 from steerlet.data.outline import Unit
+from steerlet.datamodules.triplets import TripletDataModule
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.guides.time_control.bridge import Dynamics, bridge_scores, contrast, motion_scores
@@ -81,6 +83,12 @@ class BridgeEncoder(FrozenLmModule):
         self.spec = EncoderSpec(self.lm.name, self.lm.fingerprint, self.objective, *self.sizes, *reading)
 
     def on_fit_start(self) -> None:
+        validation = self.data.held_out["validation"] if isinstance(self.data, TripletDataModule) else []
+        if self.objective != "vae" and len({one["document"] for one in validation}) == 1:
+            notice(
+                "Validation has one document, and so no negatives: its loss cannot choose the best weights. "
+                "Raise --data.validation_share, or give more documents."
+            )
         if self.global_step == 0 and not self.network.standardised.mean.any():
             documents = self.data.training_documents[:_DOCUMENTS_FOR_MOMENTS]
             self.network.standardised.fit(torch.cat([document.features for document in documents]))

@@ -187,6 +187,15 @@ def test_short_documents_are_counted_and_told(cli, flags, tmp_path):
     assert "gives no triplets" in cli("train", *tiny.flags({**flags, "data.source": "short.jsonl"}), code=2).err
 
 
+@pytest.mark.parametrize("documents", [1, 3])
+def test_validation_on_one_document_is_told_to_have_no_negatives(cli, flags, tmp_path, documents):
+    texts = tiny.documents(12)
+    tiny.write_jsonl(tmp_path / "texts/train.jsonl", texts[documents:])
+    tiny.write_jsonl(tmp_path / "texts/validation.jsonl", texts[:documents])
+    said = cli("train", *tiny.flags({**flags, "data.source": "texts", "trainer.max_steps": 1, "run_dir": "run"}))
+    assert ("no negatives" in said.err) == ("validation: loss 0.000" in said.err) == (documents == 1)
+
+
 def test_every_ablation_learns_and_joins_the_table(cli, encoder, flags, models, tmp_path):
     others = []
     for objective in ("motion", "implicit", "vae"):

@@ -112,6 +112,7 @@ def test_the_command_and_its_mistakes(cli, encoder):
     given = ["generate", "--plan", encoder, "--max_new_tokens=4", "--candidates=2"]
     (row,) = cli(*given, "--sentences=2", "--json").rows
     assert len(row["sections"][0]["sentences"]) == 2
+    assert "add --infill" in cli(*given, "--sentences=4", f"--prompt={FIRST} ___ {LAST}").err
     for flags, told in [
         (["--force_length"], "need a decoder"),
         (["--resample=smc"], "whole sentences"),

@@ -39,7 +39,7 @@ class Options:
         chat: Give each prompt as a user's turn, in the LM's chat template.
         system: A system prompt. It implies chat.
         precision: Of the LM that writes. By default fp32 on a CPU, and bf16 on a GPU. A lower one tells its KL from
-            fp32.
+            fp32. Unless one is named, PPLM on a CPU rounds the weights to fp16.
         compile: Compile the LM's steps with fixed shapes. By default, for a long job on a GPU.
     """
 

@@ -85,7 +85,10 @@ class Energy(Guide):
                 if sampling.get(name, 0) != value
             )
             other = "" if self.spec.for_writing else ", or train one with --config energy_writing"
-            notice(f"This energy learned the faults of another sampler, and may miss this one's. Give {flags}{other}.")
+            notice(
+                "This energy learned the faults of another sampler than the one in use, and may miss this one's. "
+                f"Give {flags} to sample as its training did{other}."
+            )
         if options.resample != "whole" and not self.spec.every_prefix and options.block_tokens % size:
             notice(f"This energy knows only whole continuations of {size} tokens. See --model.every_prefix.")
 

@@ -21,7 +21,7 @@ from steerlet.generation.generator import Sample
 from steerlet.generation.options import Options
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.watching import before_stop
-from steerlet.guides.time_control.documents import PlannedSample, Section, is_unfinished, sides_of_blank
+from steerlet.guides.time_control.documents import BLANK, PlannedSample, Section, is_unfinished, sides_of_blank
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.overlap import consensus, phrases
 from steerlet.guides.time_control.settings import PlanOptions
@@ -130,6 +130,8 @@ class FrozenPlanner:
             opening, closing = sides_of_blank(prompt.text, f"the prompt {prompt.text[:40]!r}", self.splitter.unit)
             before, after = pieces(opening), pieces(closing)
             return _Draft(prompt, opening.rstrip(" "), before, "", after, len(before) + (o.sentences or 1) + len(after))
+        if BLANK.search(prompt.text):
+            self.tell("A prompt with ___ is continued as it is. To fill its blank, add --infill.")
         before, after = [] if prompt.is_chat else pieces(prompt.text), pieces(o.last or "")
         if o.sentences and o.sentences < len(before) + len(after):
             raise UserError(f"over {o.sentences} sentences are given with {prompt.text[:40]!r}. Raise --sentences.")

@@ -16,8 +16,8 @@ class PlanOptions:
     """How a plan is followed.
 
     Args:
-        sentences: How many sentences a planned document has in all, or how many fill a blank. By default a number
-            drawn from the training documents', or one.
+        sentences: How many sentences a planned document has in all, or how many fill a blank. By default a training
+            document's number (with an encoder, the median one's), or one.
         last: The sentence that a planned document ends with.
         infill: Write the sentence that ___ stands for in the prompt.
         force_length: Ban EOS, and stretch the plan over max_new_tokens.
