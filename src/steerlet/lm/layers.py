@@ -51,7 +51,10 @@ class Activation:
         return self.function(x)
 
     def back(self, gradient: Tensor, x: Tensor) -> Tensor:
-        return self.derivative(gradient, x) if self.derivative else torch.func.vjp(self.function, x)[1](gradient)[0]
+        if self.derivative:
+            return self.derivative(gradient, x)
+        with torch.inference_mode(False):  # Inside it, torch 2.11 gives zeros.
+            return torch.func.vjp(self.function, x.clone())[1](gradient.clone())[0]
 
 
 class LayerNorm:
