@@ -170,8 +170,10 @@ def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precisi
 
 
 @pytest.mark.parametrize("outputs", [5, 576, 1001])
-@pytest.mark.parametrize(("rows", "error"), [(1, 0.01), (4, 0.001), (40, 0.03)])
-def test_each_kernel_of_int8_is_near_the_plain_product(outputs, rows, error):
+@pytest.mark.parametrize(("rows", "error"), [(1, 0.01), (4, 0.001), (16, 0.001), (60, 0.03)])
+def test_each_kernel_of_int8_is_near_the_plain_product(outputs, rows, error, monkeypatch):
+    if rows == 16:  # Only with VNNI does rounding so few inputs pay.
+        monkeypatch.setattr("steerlet.lm.int8._has_vnni", lambda: False)
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, 50), torch.randn(outputs), torch.randn(64 + rows, 1, 50)
     linear = QuickInt8Linear(weight, bias)

@@ -16,19 +16,18 @@ from steerlet.lm.linear import FrozenLinear, side_by_side
 from steerlet.lm.packed import ROUNDED, HalfLinear, narrowest, packed
 
 _TINY = 1e-8
-_FEW_ROWS = 12
 _MOST_COLUMNS, _VECTOR = 192, 16  # Sums for this many outputs stay in registers.
 
 
-def _top_level() -> int:
-    """Without VNNI, x86 adds pairs of products in 16 bits, which only 7-bit inputs cannot overflow."""
-    return 255 if getattr(torch.cpu, "_is_vnni_supported", bool)() else 127
+def _has_vnni() -> bool:
+    """Without it, x86 adds pairs of products in 16 bits, which is slower, and overflows unless inputs have 7 bits."""
+    return bool(getattr(torch.cpu, "_is_vnni_supported", bool)())
 
 
 class Int8Linear(FrozenLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__(weight, bias)
-        self.top = _top_level()
+        self.top = 255 if _has_vnni() else 127
         self.rounded: Tensor | None = None
 
     def _backward_of(self, weight: Tensor) -> FrozenLinear:
@@ -90,6 +89,7 @@ class QuickInt8Linear(Int8Linear):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__(weight, bias)
         self.wide, self.inputs = narrowest(weight, bias, ROUNDED), weight.shape[1]
+        self.few_rows = 12 if _has_vnni() else 48
 
     def beside(self, other: FrozenLinear) -> FrozenLinear | None:
         if not isinstance(self.wide, HalfLinear):
@@ -107,7 +107,7 @@ class QuickInt8Linear(Int8Linear):
             return near
         if x.numel() == self.inputs:
             return self.one_row(x) if self.bias is None else self.one_row(x).add_(self.bias)
-        return self.wide.product(x) if x.numel() <= _FEW_ROWS * self.inputs else super().product(x)
+        return self.wide.product(x) if x.numel() <= self.few_rows * self.inputs else super().product(x)
 
 
 def widened(linear: FrozenLinear) -> FrozenLinear:
