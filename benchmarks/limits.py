@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,8 +27,12 @@ def _peak(dtype: torch.dtype, device: str) -> float:
     """Operations a second, in the best of several large square products."""
     size = 2048 if device == "cpu" else 8192
     a = torch.randint(8, (size, size), device=device).to(dtype)
-    product = torch._int_mm if dtype == torch.int8 else torch.mm
-    return 2 * size**3 / min(seconds_of(lambda: product(a, a), device)[0] for _ in range(6))
+    product = partial(torch.mm, a, a)
+    if dtype == torch.int8:  # torch._int_mm is a plain loop on a processor without VNNI.
+        weight = (torch.ops.onednn.qlinear_prepack(a, None), torch.ones(size), torch.zeros(size).long(), None)
+        output = (1.0, 0, torch.float32, "none", [], "")
+        product = partial(torch.ops.onednn.qlinear_pointwise, a.byte(), 1.0, 0, *weight, *output)
+    return 2 * size**3 / min(seconds_of(product, device)[0] for _ in range(6))
 
 
 @cache

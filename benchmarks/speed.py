@@ -6,14 +6,12 @@ do not. A GPU runs both sides in bf16, and its memory is what torch allocated th
 """
 
 import argparse
-import logging
 import multiprocessing
 import os
 import resource
 import statistics
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -90,6 +88,7 @@ def _against_release(model: str, size: int, **arguments: Any) -> Workload:
     return Workload(model, size, *both, False, peers.lacks_release, partial(_portable, **arguments))
 
 
+_LOG = "messages.txt"  # What the sides print, which is shown only if one fails
 _WORDS = partial(sides.generate, length=5, words="weather", samples=10)
 _UNSTEERED = partial(sides.stock, prefixes=1, length=5, samples=10, top_k=10)
 TARGETS = {
@@ -130,9 +129,7 @@ def _timed(work: Callable[[], object], device: str) -> Timing:
 
 
 def _serve(side: Callable[[Bench], Work], counted: Any, bench: Bench, size: int, pipe: Connection) -> None:
-    for name in ("lightning.pytorch", "lightning.fabric", "transformers", "steerlet"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
+    os.dup2(os.open(bench.folder / _LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
     work = side(bench)
     work(size if bench.compile else 2)
     pipe.send("ready")
@@ -200,7 +197,10 @@ def main() -> None:
             if why := workload.lacks and workload.lacks(bench):
                 print(f"{name} is skipped: {why}.", file=sys.stderr)
                 continue
-            print(f"| {' | '.join([name, *measure(workload, bench, args.repeats)])} |", flush=True)
+            try:
+                print(f"| {' | '.join([name, *measure(workload, bench, args.repeats)])} |", flush=True)
+            except (EOFError, ConnectionError):
+                sys.exit(f"{(folder / _LOG).read_text()}A side of {name} stopped.")
 
 
 if __name__ == "__main__":
