@@ -4,6 +4,7 @@ import os
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", OMP_NUM_THREADS="1")
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
 
+import gc
 import json
 import logging
 from dataclasses import dataclass
@@ -28,6 +29,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--simulated"):
         simulated.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Walking the libraries' objects again and again would take a twentieth of the suite's time.
 
 
 def pytest_runtest_setup(item):

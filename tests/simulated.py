@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from steerlet.lm import devices
 
@@ -53,6 +53,15 @@ def _device_view(host, into=None):
     return tensor
 
 
+def _mapped(function, value):
+    """As `tree_map`, which would take half the time of a test here."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return function(value)
+
+
 def _refuse_misuse(operator, args, kwargs):
     if operator.overloadpacket in _MOVE_MEMORY:
         return
@@ -60,7 +69,9 @@ def _refuse_misuse(operator, args, kwargs):
     if not (getattr(_thread, "has_device", False) or is_autograds):
         raise RuntimeError(f"{operator} ran in {threading.current_thread().name}, which never selected its device")
     checked = [args[0], *args[2:]] if operator.overloadpacket in _TAKE_HOST_INDICES else args
-    for tensor in tree_leaves((checked, kwargs)):
+    operands = []
+    _mapped(operands.append, (checked, kwargs))
+    for tensor in operands:
         is_on_host = isinstance(tensor, torch.Tensor) and not is_simulated(tensor)
         if is_on_host and (tensor.ndim or (operator._schema.is_mutable and tensor is args[0])):
             raise RuntimeError(f"{operator} mixes devices: an operand of shape {list(tensor.shape)} is on the CPU")
@@ -86,20 +97,20 @@ def _on_host(operator):
         def lift(result):
             if id(result) in originals:
                 return originals[id(result)][0]
-            return result if name == "copy_" else _device_view(result)
+            return result if name == "copy_" or not isinstance(result, torch.Tensor) else _device_view(result)
 
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
             if not takes_numbers:  # Python's dispatcher has unwrapped them.
                 pairs = zip(args, wants_tensor, strict=False)
                 args = [torch.tensor(x) if is_tensor and isinstance(x, int | float) else x for x, is_tensor in pairs]
-            lowered, named = tree_map(lower, (args, kwargs))
+            lowered, named = _mapped(lower, (args, kwargs))
             if name == "histc":  # A GPU's takes integers too.
                 return lift(operator(lowered[0].float(), *lowered[1:], **named).to(lowered[0].dtype))
             results = operator(*lowered, **named)
             for tensor, view in originals.values():
                 if (tensor.shape, tensor.stride()) != (view.shape, view.stride()):  # The operator resized it.
                     _device_view(view, into=tensor)
-            return tree_map_only(torch.Tensor, lift, results)
+            return _mapped(lift, results)
 
     return kernel
 
