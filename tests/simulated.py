@@ -54,7 +54,7 @@ def _device_view(host, into=None):
 
 
 def _mapped(function, value):
-    """As `tree_map`, which would take half the time of a test here."""
+    """As `tree_map`, which would take a third of the time of a test here."""
     if isinstance(value, list | tuple):
         return type(value)([_mapped(function, item) for item in value])
     if isinstance(value, dict):

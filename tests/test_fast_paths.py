@@ -165,7 +165,7 @@ def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precisi
     torch.testing.assert_close(low.read([[0, 5]], given).log_probs[0, 0], stock, atol=0.4, rtol=0)
     assert (lm.precision, low.precision, running_as(low, "fp32")) == ("fp32", precision, lm)
     assert steerlet.generate("A", lm=lm, precision=precision, words=WORDS, max_new_tokens=3)[0].token_ids
-    few, many = (low.read([[0, 5]], given.expand(1, rows, -1)).log_probs[0, 0] for rows in (1, 8))
+    few, many = (low.read([[0, 5]], given.expand(1, rows, -1)).log_probs[0, 0] for rows in (1, 32))
     torch.testing.assert_close(many, few, atol=0.4, rtol=0)
 
 
