@@ -79,8 +79,8 @@ def spread(texts: list[str], home: Path) -> None:
 def ranks(texts: list[str], home: Path) -> None:
     data = windows(write_rows(home / "all.jsonl", numbered(texts, 50_000)))
 
-    def step(count: int, version: int = 2, steps: int = 500) -> float:
-        own = type(data)(source=home / "all.jsonl", streaming=True, version=version)
+    def step(count: int, steps: int = 500) -> float:
+        own = type(data)(source=home / "all.jsonl", streaming=True)
         own._ranks = lambda: (count - 1, count)
         own.prepare(data.tokens)
         began = time.perf_counter()
@@ -92,7 +92,6 @@ def ranks(texts: list[str], home: Path) -> None:
     print(f"One rank: {statistics.median(one for one, *_ in rounds):.1f} ms a step.")
     for place, count in ((1, 16), (2, 64)):
         print(f"Each of {count}: {statistics.median(own[place] / own[0] for own in rounds):.2f} times that.")
-    print(f"Each of 16 in version 1: {step(16, 1, 50):.0f} ms.")
 
 
 def started(flags: list[Any], **env: str) -> subprocess.Popen[bytes]:

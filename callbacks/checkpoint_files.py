@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from steerlet.errors import UserError, first_line
+from steerlet.migrations import migrate_checkpoint
 from steerlet.storage import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: The checkpoint's entry that holds the format version, the settings and the fingerprints.
 HEADER = "steerlet"
 
@@ -32,6 +33,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{path} is damaged, or is no steerlet checkpoint.") from error
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, from a newer steerlet. Upgrade steerlet.")
+    migrate_checkpoint(checkpoint)
     return checkpoint
 
 

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -48,6 +49,7 @@ class Checkpoints(Callback):
         self.header: dict[str, Any] = {}
         self.validation: dict[str, float] | None = None
         self.best_loss = math.inf
+        self.keeps_best_as: Path | None = None
         self.signum = 0
         self.is_broken = torch.tensor(False)
         self.saved_step, self.saved_at = 0, time.monotonic()
@@ -83,7 +85,8 @@ class Checkpoints(Callback):
         for logger in trainer.loggers:
             logger.save()
         if is_best:
-            trainer.save_checkpoint(self.folder.best, weights_only=False)
+            options, self.keeps_best_as = {"keep_old_as": self.keeps_best_as}, None
+            trainer.save_checkpoint(self.folder.best, weights_only=False, storage_options=options)
         trainer.save_checkpoint(
             self.folder.last, weights_only=False, storage_options={"keep_old_as": self.folder.previous}
         )
@@ -107,7 +110,11 @@ class Checkpoints(Callback):
         if self._pooled(trainer, step, -step) != [step, -step]:
             raise UserError(f"the ranks found different checkpoints. Put {self.folder.path} on a shared filesystem.")
         best = self.folder.best_saved() if trainer.is_global_zero else None
-        self.best_loss = trainer.strategy.broadcast(best.header["validation"]["loss"] if best else math.inf)
+        # A loss from another format was taken on other examples or tokens, so the next validation's replaces it.
+        is_comparable = best is not None and best.header["format_version"] == FORMAT_VERSION
+        self.keeps_best_as = None if is_comparable else self.folder.superseded_best
+        loss = best.header["validation"]["loss"] if best and is_comparable else math.inf
+        self.best_loss = trainer.strategy.broadcast(loss)
         if trainer.is_global_zero:
             self.folder.set_damaged_aside()
         self.saved_step, self.saved_at = step, time.monotonic()
@@ -139,7 +146,7 @@ class Checkpoints(Callback):
         self.validation = held_out_metrics(trainer, "val")
         if not math.isfinite(self.validation["loss"]):
             self._refuse_non_finite(trainer, "the validation loss is")
-        is_best = self.validation["loss"] < self.best_loss
+        is_best = self.validation["loss"] <= self.best_loss  # Where validation cannot choose, the later weights win.
         self.best_loss = min(self.best_loss, self.validation["loss"])
         self._save(trainer, is_best)
         if is_best and trainer.is_global_zero:  # So that a guide can be tried while it trains.
@@ -151,10 +158,8 @@ class Checkpoints(Callback):
         self._stop_on(trainer, *self._pooled(trainer, self.signum))
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        """All ranks meet a broken row in one batch, before it is used. In version 1, a failing network may hit one."""
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        is_everywhere = trainer.world_size == 1 or data.has_shares or not data.is_remote
-        if isinstance(exception, DataError) and is_everywhere and trainer.global_step != self.saved_step:
+        """All ranks meet a broken row in one batch, before it is used."""
+        if isinstance(exception, DataError) and trainer.global_step != self.saved_step:
             self._save(trainer)
             notice(f"Step {trainer.global_step} is saved.")
         self.teardown(trainer, pl_module, "fit")  # Lightning skips it after an exception.

@@ -146,7 +146,7 @@ class Negatives(Callback):
                 trainer.datamodule.looks_ahead = True
             self.worker = ThreadPoolExecutor(1, "negatives")
             self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        elif stage == "fit" and device.type == "cpu" and getattr(data := trainer.datamodule, "version", 1) > 1:
+        elif stage == "fit" and device.type == "cpu" and hasattr(data := trainer.datamodule, "reuse"):
             data.looks_ahead = self.draws_pairs = data.reuse == 1
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from steerlet.callbacks.checkpoint_files import HEADER, DamagedCheckpoint, load_checked
+from steerlet.configs import CONFIG_HEADING
 from steerlet.console import notice
 from steerlet.errors import UserError
 
-CONFIG_HEADING = "# The settings of a steerlet run.\n"
 # Long enough for a job that was just killed to be gone.
 _LOCK_WAIT_SECONDS = 3
 
@@ -41,6 +41,7 @@ class RunFolder:
         self.export = path / "export"
         self.wandb_id = path / "wandb_id.txt"
         self.last, self.previous, self.best = (path / "checkpoints" / f"{n}.ckpt" for n in ("last", "previous", "best"))
+        self.superseded_best = path / "checkpoints" / "superseded_best.ckpt"
         self.damaged: list[Path] = []
         self._lock = FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS)
 

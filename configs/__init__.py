@@ -5,6 +5,8 @@ from pathlib import Path
 
 from steerlet.errors import UserError
 
+#: The first line of a run's config.yaml.
+CONFIG_HEADING = "# The settings of a steerlet run.\n"
 _HOME = Path(__file__).parent
 
 

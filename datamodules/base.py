@@ -20,9 +20,8 @@ from steerlet.datamodules.index import DOCUMENTS_READ, Indexed, Table, cached_ta
 from steerlet.datamodules.order import Blocks, Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.datamodules.selection import Selection
-from steerlet.datamodules.shares import Shared
-from steerlet.datamodules.streaming import Streamed
-from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.datamodules.shares import Share, Shared
+from steerlet.errors import DataError, require_at_least
 from steerlet.imports import source_of
 from steerlet.keys import digest, permutation
 from steerlet.lm.tokens import Tokens
@@ -104,27 +103,12 @@ class CorpusDataModule(OrderedDataModule):
         self.is_remote = self.corpus.is_on_hub
         self.split = self.used_split = HashSplit.of(self.corpus.splits, validation_share, test_share)
         self.corpus.check()
-        self.asks_to_stream, self._asked_version = streaming, settings.version
-        self.use_version(self.corpus.version)
+        self._read_as(self.corpus.is_large and max_documents is None if streaming is None else streaming)
 
-    def use_version(self, version: int) -> None:
-        """It forgets what was prepared."""
-        if version != (self._asked_version or version):
-            raise UserError(f"this run began with data.version {version}, and cannot go on with another. Leave it out.")
-        self.version = version
-        self.corpus.use_version(version)
-        is_capped, asked = self.max_documents is not None, self.asks_to_stream
-        self.streaming = self.corpus.is_large and not is_capped if asked is None else asked
-        self.streaming &= version > 1 or not is_capped
-        self.selection = Selection(self.corpus, self.max_documents, self.has_shares)
+    def _read_as(self, streaming: bool) -> None:
+        """Choose between a stream and an index, and forget what was prepared."""
+        self.streaming, self.selection = streaming, Selection(self.corpus, self.max_documents, streaming)
         self.held_out, self.tables, self._indexed_tally = {}, list[Table](), Tally()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A plain Trainer prepares the data before it reads the checkpoint."""
-        if (version := state_dict.get("version", 1)) != self.version:
-            self.use_version(version)
-            self.setup("fit") if self.trainer else self.prepare(self.tokens)
-        super().load_state_dict(state_dict)
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         """Examples, each with its document's identity and an `id` of its own. What is left out goes in the tally."""
@@ -245,17 +229,13 @@ class CorpusDataModule(OrderedDataModule):
                 self._hold_out(name, self._table("train", name, min(most, self.most_hashed) * self.split.makes(name)))
         if not self.held_out["validation"] and self.max_documents:
             notice(f"A sample of {self.max_documents:,} leaves a stream nothing to validate on, so it is indexed.")
-            self.asks_to_stream = False
-            self.use_version(self.version)
+            self._read_as(streaming=False)
             return self._prepare_indexed()
         if not self.held_out["validation"] and not self._indexed_tally:
             raise DataError(
                 f"no document of {self.corpus.name} falls in the validation split. "
                 "Raise --data.validation_share, or add --data.streaming false, which suits a small corpus."
             )
-        given = (self.split, self.cut, self.shuffle_documents, self.seed, self._too_short)
-        if self.version == 1:
-            return Streamed(self.corpus, *given)
         parts = self.selection.parts("train")
         documents = len(np.unique(np.concatenate([table.documents for table in self.tables])))
         if parts.unseekable:
@@ -264,7 +244,9 @@ class CorpusDataModule(OrderedDataModule):
             each = sum(len(table.documents) for table in self.tables) / documents
             self._trained_rows = parts.row_count * (self.split.high - self.split.low) / 2**63
             self.expected_examples = math.ceil(self._trained_rows * each) * self.reuse
-        return Shared(self.corpus, parts, *given, self._ranks)
+        return Shared(
+            self.corpus, parts, self.split, self.cut, self.shuffle_documents, self.seed, self._too_short, self._ranks
+        )
 
     def coverage(self, visits: float | None = None) -> dict[str, Any] | None:
         """A stream's documents are those that were read, which is up to a block more than were trained on."""
@@ -275,14 +257,13 @@ class CorpusDataModule(OrderedDataModule):
             used: int | None = len(np.unique(self.tables[0].documents[rows]))
             is_whole = len(rows) == len(order)
         elif visits is None:
-            used = sum(x.place.documents for x in self.positions if x.place) if self.has_shares else None
+            used = sum(x.place.documents for x in self.positions if isinstance(x.place, Share))
             is_whole = self.epoch > 0
         else:
             is_whole = visits >= (self.expected_examples or math.inf)
             used = self.expected_examples and round(self._trained_rows * min(visits / self.expected_examples, 1))
-        total = None if self.streaming else self.tables[0].read
-        total = self.corpus.parts("train").row_count if self.has_shares else total
-        drawn, is_cut = self.selection.sample("train"), self.version == 1 and total == self.max_documents is not None
-        total = drawn.notes["documents"] if drawn else None if is_cut else total
-        limits = {"--data.max_documents": drawn or is_cut, "--trainer.max_steps": not is_whole}
+        total = self.corpus.parts("train").row_count if self.streaming else self.tables[0].read
+        drawn = self.selection.sample("train")
+        total = drawn.notes["documents"] if drawn else total
+        limits = {"--data.max_documents": drawn, "--trainer.max_steps": not is_whole}
         return {"documents": used, "of": total, "limited_by": [flag for flag, holds in limits.items() if holds]}

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 
 from steerlet.datamodules.base import CorpusDataModule
-from steerlet.errors import UserError
 from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.tokens import Tokens
 
@@ -20,12 +19,6 @@ class FeaturedDataModule(CorpusDataModule):
     #: How many examples the run trains on, once `setup` knows.
     visits = math.inf
 
-    def use_version(self, version: int) -> None:
-        super().use_version(version)
-        if version == 1 and self.asks_to_stream:
-            raise UserError("data.version 1 streams no features. Leave out one of it and --data.streaming.")
-        self.streaming &= version > 1
-
     def prepare(self, tokens: Tokens) -> None:
         if self.store and not self.held_out:
             self.store.in_memory = False
@@ -36,7 +29,7 @@ class FeaturedDataModule(CorpusDataModule):
     @property
     def is_brief(self) -> bool:
         """Whether the run reads so little of the corpus that no training piece is worth building."""
-        return self.version > 1 and self.visits < _WORTH_BUILDING * (self.epoch_examples or self.expected_examples or 0)
+        return self.visits < _WORTH_BUILDING * (self.epoch_examples or self.expected_examples or 0)
 
     @property
     def is_trial(self) -> bool:
@@ -53,7 +46,7 @@ class FeaturedDataModule(CorpusDataModule):
         sizes = Counter(piece for table in self.tables for piece in table.examples.data.column("piece").to_pylist())
         if not self.streaming and not self.is_brief:
             read.update(self.tables[0].examples.data.column("piece").to_pylist())
-        return [piece for piece, size in sizes.items() if read[piece] >= _WORTH_BUILDING * size or self.version == 1]
+        return [piece for piece, size in sizes.items() if read[piece] >= _WORTH_BUILDING * size]
 
     def build_features(self) -> None:
         """Every rank calls it. `prepare` has been called."""

@@ -22,7 +22,7 @@ from steerlet.guides.pplm.pooling import Given, pooled, replies_given
 from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.frozen import FrozenLM
 
-_TEXTS_IN_A_PIECE = {1: 512, 2: 128}  # By the data's version
+_TEXTS_IN_A_PIECE = 128
 _TEXTS_FOR_MOMENTS, _TRIAL_TEXTS = 4096, 32
 
 
@@ -44,10 +44,6 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         numbers = dict.fromkeys(("label", "row"), datasets.Value("int32"))
         self.features = {**numbers, "piece": datasets.Value("string")}
 
-    def use_version(self, version: int) -> None:
-        super().use_version(version)
-        vars(self).pop("label_counts", None)
-
     def check(self) -> None:
         assert self.label_counts
 
@@ -59,7 +55,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         found = {split: LabelCounts(self.selection.some(split)) for split in self.corpus.splits}
         for message in merged_spellings(found.values()):
             notice(message)
-        return classes(self.corpus.name, found, refuses_scores=self.version > 1)
+        return classes(self.corpus.name, found)
 
     @property
     def class_names(self) -> list[str]:
@@ -89,19 +85,18 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         return [(self.tokens.context(ids[:most]), 0) for ids in texts]
 
     def _index(self, label: str) -> int:
-        key = label_key if self.version > 1 else str.casefold
-        names = list(map(key, self.label_counts))
-        if key(label) not in names:
+        names = list(map(label_key, self.label_counts))
+        if label_key(label) not in names:
             raise DataError(
                 f"{self.corpus.name} has the label {label!r}, which is too rare to be in the sample that a stream's "
                 "labels are taken from. Fix or remove its rows, or add --data.streaming false."
             )
-        return names.index(key(label))
+        return names.index(label_key(label))
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         assert self.store
         index = cache(self._index)
-        for some in in_runs(documents, _TEXTS_IN_A_PIECE[self.version]):
+        for some in in_runs(documents, _TEXTS_IN_A_PIECE):
             for document in some:
                 self.check_kind(document)
             labelled = [document for document in some if document.label or self.has_pairs]

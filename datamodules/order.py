@@ -7,7 +7,7 @@ epoch's end: no example is dropped to fill it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 Example = dict[str, Any]
@@ -15,18 +15,9 @@ Example = dict[str, Any]
 
 @dataclass(frozen=True)
 class Place:
-    """Where a block starts. An indexed corpus is one block an epoch.
-
-    Attributes:
-        group: Which group of shards is being streamed.
-        row: How many of the group's rows come before the block.
-        tally: What the first epoch has skipped, up to the block's end.
-    """
+    """Where a block of an indexed corpus starts. Each epoch is one block."""
 
     epoch: int = 0
-    group: int = 0
-    row: int = 0
-    tally: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,6 +62,8 @@ def batches(
     """Each batch of all ranks together, and the position after it."""
     remaining = blocks(start.place)
     offset = max(start.offset, (block := next(remaining)).start)
+    if offset >= len(block.order) * reuse:  # The release that stored the position cut more examples from this block.
+        offset = (block := next(remaining)).start
     while True:
         visits = []
         for _ in range(size):

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 
+from steerlet.console import notice
 from steerlet.data.documents import Tally
-from steerlet.data.settings import DATA_VERSION, Split
+from steerlet.data.settings import Split
 from steerlet.datamodules.feed import Batch, Feed, Ready, SizedFeed
 from steerlet.datamodules.order import Blocks, Example, Place, Position, Visit, batches
 from steerlet.datamodules.shares import Share, Shared, dealt_again
@@ -34,8 +35,6 @@ class OrderedDataModule(LightningDataModule):
     #: Whether rows are read as training goes, and whether they come over a network.
     streaming = is_remote = False
     reuse, reuse_span = 1, 1
-    #: Of the order. A run keeps the one that it began with.
-    version = DATA_VERSION
     #: A guess at `epoch_examples`, for a stream.
     expected_examples: int | None = None
     _blocks: Blocks
@@ -52,19 +51,12 @@ class OrderedDataModule(LightningDataModule):
     def connect(self, module: Any) -> None:
         """Take from the LightningModule what cutting examples needs, such as its LM."""
 
-    def use_version(self, version: int) -> None:
-        self.version = version
-
     def check(self) -> None:
         """Refuse what can be told with no model."""
 
     def coverage(self, visits: float | None = None) -> dict[str, Any] | None:
         """How many `documents` so many training examples come from, or those so far, and `of` how many."""
         return None
-
-    @property
-    def has_shares(self) -> bool:
-        return self.streaming and self.version > 1
 
     def prepare(self, tokens: Tokens) -> None:
         """Set the order, the held-out examples and the size of an epoch."""
@@ -85,7 +77,9 @@ class OrderedDataModule(LightningDataModule):
     @property
     def tally(self) -> Tally:
         """What was skipped or changed. Of other ranks' shares, it holds what `gather` last heard."""
-        return sum((Tally(position.place.tally) for position in self.positions if position.place), Tally())
+        return sum(
+            (Tally(position.place.tally) for position in self.positions if isinstance(position.place, Share)), Tally()
+        )
 
     @property
     def positions(self) -> list[Position]:
@@ -115,7 +109,7 @@ class OrderedDataModule(LightningDataModule):
     @property
     def _has_peers(self) -> bool:
         """Whether other ranks read shares of their own, and so must be heard."""
-        return self.has_shares and self._ranks()[1] > 1 and dist.is_initialized()
+        return self.streaming and self._ranks()[1] > 1 and dist.is_initialized()
 
     def _of_all_ranks(self, value: Any) -> list[Any]:
         dist.all_gather_object(values := [None] * self._ranks()[1], value)
@@ -143,7 +137,7 @@ class OrderedDataModule(LightningDataModule):
                 return
 
     def train_dataloader(self) -> Feed:
-        rank, ranks = (0, 1) if self.has_shares else self._ranks()
+        rank, ranks = (0, 1) if self.streaming else self._ranks()
         size = self.batch_size * ranks
         count = math.ceil(self.epoch_examples / size) if self.epoch_examples and not self.is_endless else None
         # A strided share gives a reused example to the same rank each time, whose cache holds its negatives.
@@ -189,18 +183,20 @@ class OrderedDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         self.gather()
-        state = {**asdict(self.position), "version": self.version}
-        return state | ({"others": list(map(asdict, self._others))} if self.has_shares else {})
+        return asdict(self.position) | ({"others": list(map(asdict, self._others))} if self.streaming else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        kind: Any = Share if self.has_shares else Place
         stored = [state_dict, *state_dict.get("others", [])]
+        kind: Any = Share if "rank" in (state_dict["place"] or {}) else Place
         positions = [Position(one["place"] and kind(**one["place"]), one["offset"]) for one in stored]
         own, (rank, ranks) = positions[0], self._ranks()
-        if isinstance(self._blocks, Shared) and own.place:
+        if isinstance(self._blocks, Shared) and kind is Share:
             positions.sort(key=lambda position: position.place.rank)
             is_same = len(positions) == ranks
             own = positions[rank] if is_same else dealt_again(positions, len(self._blocks.parts), rank, ranks)
+        elif self.streaming and own.offset:
+            notice("The stored position is in another order of the data, so the stream begins that epoch again.")
+            own = Position(own.place)
         self.position, self._epoch = self._fetched = (own, min(x.place.epoch if x.place else 0 for x in positions))
 
     def teardown(self, stage: str) -> None:

@@ -152,8 +152,6 @@ class OutlineDataModule(SentenceDataModule):
         own = slice(example["sentence"], example["sentence"] + list(example["tokens"]).count(self.marks.boundary) + 1)
         if not (self.encoder and self.store):
             return progress_latents(len(rows))[own] * (self.kind == "progress")
-        if self.store.is_whole(piece):  # The whole document's, as they round in stored runs
-            return self.encoder.latents(torch.from_numpy(self.store.gather([(piece, rows)])[0]))[own]
         return self.encoder.latents(
             torch.from_numpy(self.store.gather([(piece, rows[own] if len(rows[own]) else rows[-1:])])[0])
         )

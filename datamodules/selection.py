@@ -24,8 +24,8 @@ class Selection:
     is_spread: bool
 
     def sample(self, split: Split) -> Copy | None:
-        """None where the cap leaves nothing out, or takes the first rows."""
-        drawn = self.corpus.version > 1 and self.cap and sample(self.corpus, split, self.cap)
+        """None where the cap leaves nothing out."""
+        drawn = self.cap and sample(self.corpus, split, self.cap)
         return drawn if drawn and not drawn.notes["is_whole"] else None
 
     def parts(self, split: Split) -> Parts:

@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter
@@ -31,7 +30,5 @@ class SentenceDataModule(FeaturedDataModule):
     def training_documents(self) -> list[Featured]:
         """Those that a plan's statistics are taken from. No held-out document is among them."""
         own = (found for found in self.featured(self.selection.some()) if self.used_split(found.identity) == "train")
-        if self.version == 1:
-            return list(islice(own, _DOCUMENTS_FOR_STATISTICS))
         most = _UNCACHED_DOCUMENTS if self.streaming or self.is_brief else _DOCUMENTS_FOR_STATISTICS
         return heapq.nsmallest(_TRIAL_DOCUMENTS if self.is_trial else most, own, key=lambda one: one.identity)

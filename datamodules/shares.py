@@ -9,7 +9,7 @@ A checkpoint holds every rank's share. On another number of ranks, all that they
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count, islice
@@ -20,13 +20,13 @@ from steerlet.data.documents import Document, Tally
 from steerlet.data.parts import Parts
 from steerlet.data.rows import Row
 from steerlet.data.splits import HashSplit
-from steerlet.datamodules.order import Block, Place, Position
-from steerlet.datamodules.streaming import BLOCK_CHARACTERS, Cut
+from steerlet.datamodules.order import Block, Example, Place, Position
 from steerlet.errors import DataError
 from steerlet.keys import permutation
 
 # Stored positions depend on these. An open shard of the Hub holds a row group in memory.
 _LANES, _REMOTE_LANES, _LEAST_PARTS_OF_A_RANK = 32, 8, 8
+_BLOCK_CHARACTERS = 2**25
 
 
 class Lane(NamedTuple):
@@ -137,7 +137,7 @@ class Shared:
     corpus: Corpus
     parts: Parts
     split: HashSplit
-    cut: Cut
+    cut: Callable[[Iterable[Document], Tally], Iterator[Example]]
     block_documents: int
     seed: int
     too_short: Callable[[Tally], DataError]
@@ -156,7 +156,7 @@ class Shared:
             span[-1], found = place + 1, self._document(lanes, lane, row, tally)
             documents += found
             taken, characters = taken + len(found), characters + sum(len(one.text) for one in found)
-            if taken == self.block_documents or characters >= BLOCK_CHARACTERS:
+            if taken == self.block_documents or characters >= _BLOCK_CHARACTERS:
                 break
         return [span for span, _ in spans.values()], [one for _, own in spans.values() for one in own]
 

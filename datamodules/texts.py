@@ -61,18 +61,16 @@ class TextDataModule(ChatDataModule):
                     yield {"id": integer(identity, number, start), "document": identity, **own}
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
-        key = label_key if self.version > 1 else str.casefold
-        wanted = self.label and key(named(self.label, self.corpus.class_names))
-        ending = self.tokens.ending if self.version > 1 or self.tokens.eos is not None else []
+        wanted = self.label and label_key(named(self.label, self.corpus.class_names))
         for document in documents:
-            if wanted and key(document.label or "") != wanted:
+            if wanted and label_key(document.label or "") != wanted:
                 tally["rows with another label skipped"] += 1
                 continue
             self.check_kind(document)
             if self.has_chats:
                 yield from self._replies(document, tally)
                 continue
-            ids = self.tokens.encode([document.text])[0] + ending
+            ids = self.tokens.encode([document.text])[0] + self.tokens.ending
             identity = document.identity()
             for start in range(0, len(ids), self.max_tokens):
                 piece = self.tokens.context(ids[start : start + self.max_tokens])

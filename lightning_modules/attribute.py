@@ -16,6 +16,7 @@ from steerlet.guides.standardised import moments
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import Model
 from steerlet.lm.settings import DEFAULT_LM
+from steerlet.migrations import migrate_labels
 
 
 class AttributeHead(FrozenLmModule):
@@ -89,6 +90,11 @@ class AttributeHead(FrozenLmModule):
         weight = self.head.weight.detach() / self.scale
         plain.load_state_dict({"weight": weight, "bias": self.head.bias.detach() - weight @ self.mean})
         return Attribute(plain, self.spec, self.lm)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.task:
+            migrate_labels(checkpoint, self.task)
+        super().on_load_checkpoint(checkpoint)
 
     def on_fit_start(self) -> None:
         if self.global_step == 0 and not self.mean.any() and hasattr(self.data, "some_features"):

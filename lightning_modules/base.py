@@ -19,6 +19,7 @@ from steerlet.lm.loading import Model, frozen_lm, name_of_model
 from steerlet.lm.names import commit_of, split_revision
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.tokens import Tokens
+from steerlet.migrations import migrate_checkpoint
 
 __all__ = ["FrozenLmModule", "GuideModule", "HeldOut"]
 
@@ -206,10 +207,9 @@ class GuideModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refilling the frozen keys lets loading stay strict about all the others."""
+        migrate_checkpoint(checkpoint)
         if checkpoint.get("task") is not None:
             self.set_task(**checkpoint["task"])
-        for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
-            group.update({"lr_multiplier": group.pop("haste")} if "haste" in group else {})  # Its name in format 1
         checkpoint["state_dict"].update(self._frozen())
 
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
@@ -237,11 +237,6 @@ class FrozenLmModule(GuideModule):
         self.lm = frozen_lm(lm, self.load_on, trust_remote_code)
         self.tokens = self.lm.tokens
         self.note_commit(lm)
-
-    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
-        if getattr(data, "version", None) == 1:
-            self.lm.round_as_stored()
-        super().connect(data, callbacks)
 
     def guide(self) -> Any:
         raise NotImplementedError

@@ -70,8 +70,6 @@ class BridgeDecoder(CausalModule):
             set_dropout(self.network, dropout)
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
-        if self.encoder and data.version == 1:
-            self.encoder.reader.lm.round_as_stored()
         data.read_for(self.kind, self.encoder)
         cutting = {"keep_share": data.keep_share, "max_tokens": data.max_tokens}
         return {"sections": data.section_names(), **asdict(data.splitter), **cutting}
@@ -119,8 +117,8 @@ class BridgeDecoder(CausalModule):
             self.sentence_tokens = checkpoint["fitted"][1]
 
     def _outlines(self, documents: Sequence[Outline]) -> TrainingPaths | None:
-        """Turns have none, as stretching would give a speaker two in a row. Nor has a run of data version 1."""
-        if not (self.marks.sections and self.data.splitter.unit == "sentence" and self.data.version > 1):
+        """Turns have none, as stretching would give a speaker two in a row."""
+        if not (self.marks.sections and self.data.splitter.unit == "sentence"):
             return None
         return TrainingPaths.of([torch.tensor(self.marks.numbers(one))[:, None] for one in documents])
 

@@ -113,14 +113,8 @@ class BridgeEncoder(FrozenLmModule):
         self._saved_dynamics: Any = checkpoint.get("dynamics")
 
     def _of_all_ranks(self, own: Tensor) -> Tensor:
-        """Every rank's rows. Its own get the gradients that all ranks' losses give them.
-
-        `sync_grads=True` would add three or more ranks in another order than stored runs did.
-        """
-        gathered: Any = self.all_gather(own)
-        gathered[self.global_rank] = own
-        if gathered.requires_grad:
-            gathered.register_hook(lambda gradient: self.trainer.strategy.reduce(gradient.clone(), reduce_op="sum"))
+        """Every rank's rows. Its own get the gradients that all ranks' losses give them."""
+        gathered: Any = self.all_gather(own, sync_grads=True)
         return gathered.flatten(0, 1)
 
     def _evidence_bound(self, features: Tensor, keys: list[int]) -> Tensor:

@@ -26,8 +26,6 @@ class CausalModule(GuideModule):
 
     default_lr = 5e-5
     usage = 'generate --lm {} --prompt "Some text"'
-    # A run of format 1 took the mean of each batch's mean, and goes on so.
-    _averages_batches = False
     _step_tokens: Tensor | None = None
 
     def train_from(self, start: FrozenLM, gradient_checkpointing: bool) -> None:
@@ -67,7 +65,7 @@ class CausalModule(GuideModule):
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         nats, tokens = self(batch).sum(0)
-        if self._averages_batches or self._batches_in_a_step == 1:
+        if self._batches_in_a_step == 1:
             return {"loss": nats / tokens, "tokens": tokens.detach()}
         self._step_tokens = tokens.detach() + (0 if self._step_tokens is None else self._step_tokens)
         return {"loss": nats / _STAND_IN_TOKENS, "nats": nats.detach(), "tokens": tokens.detach()}
@@ -83,14 +81,6 @@ class CausalModule(GuideModule):
             gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
             torch._foreach_mul_(gradients, _STAND_IN_TOKENS * self._batches_in_a_step / total)
             self._step_tokens = None
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["averages_batches"] = self._averages_batches
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._averages_batches = checkpoint.get("averages_batches", True)
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self.held_out.update(batch.get("rows"), self(batch))

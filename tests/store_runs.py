@@ -1,4 +1,4 @@
-"""Add to tests/stored a tiny run of each recipe that has none yet. What is stored is never written again."""
+"""Add to tests/stored each of these tiny runs that it lacks. What is stored is never written again."""
 
 import json
 import os
@@ -11,40 +11,35 @@ import steerlet
 from steerlet.cli.main import run
 
 HOME = Path(__file__).parent / "stored"
-# Each recipe's own settings, and the argument of `generate` that takes it.
+_WINDOWS = {"data.prefix_tokens": 4, "data.continuation_tokens": 4}
+_STREAM = {"data.streaming": "true", "data.max_documents": "null", "data.shuffle_documents": 5}
+_STREAM.update({"data.validation_share": 0.2, "data.test_share": 0.2})
+# By its folder: each run's recipe, its own settings, and the argument of `generate` that takes it.
 RUNS = {
-    "energy": ({"model.network": "causal", "data.prefix_tokens": 4, "data.continuation_tokens": 4}, "energy"),
-    "attribute": ({"data.max_tokens": 16}, "attribute"),
-    "language_model": ({"data.max_tokens": 16}, "lm"),
-    "residual_lm": ({"data.max_tokens": 16}, "residual"),
-    "bridge_encoder": ({"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
-    "bridge_decoder": ({"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
-    "value": ({"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
+    "energy": ("energy", {"model.network": "causal", **_WINDOWS}, "energy"),
+    "streamed": ("energy", {"model.network": "causal", **_WINDOWS, **_STREAM}, "energy"),
+    "light": ("energy", {"model.network": "light", **_WINDOWS, **_STREAM}, "energy"),
+    "attribute": ("attribute", {"data.max_tokens": 16}, "attribute"),
+    "language_model": ("language_model", {"data.max_tokens": 16}, "lm"),
+    "residual_lm": ("residual_lm", {"data.max_tokens": 16}, "residual"),
+    "bridge_encoder": ("bridge_encoder", {"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
+    "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
+    "value": ("value", {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
-# The energy of the folder `streamed`, which the first release began.
-STREAMED = ["--data.streaming=true", "--data.max_documents=null", "--data.shuffle_documents=5", "--run_dir=streamed"]
-STREAMED += ["--data.validation_share=0.2", "--data.test_share=0.2"]
+PROMPT = "Police denied again. A farmer praised again. Police visited again. A"
 
 
-def training(recipe):
-    given = {"model.lm": "lm", "model.lr": 0.05, "data.source": "corpus.jsonl", "run_dir": recipe, **RUNS[recipe][0]}
-    return [
-        "train",
-        "--config",
-        recipe,
-        "--config=smoke",
-        "--wandb.mode=disabled",
-        "--trainer.accelerator=cpu",
-        *tiny.flags(given),
-    ]
+def training(name):
+    recipe, own, _ = RUNS[name]
+    given = {"model.lm": "lm", "model.lr": 0.05, "data.source": "corpus.jsonl", "run_dir": name, **own}
+    quiet = ["--wandb.mode=disabled", "--trainer.accelerator=cpu"]
+    return ["train", "--config", recipe, "--config=smoke", *quiet, *tiny.flags(given)]
 
 
-def written(recipe):
-    guide = {RUNS[recipe][1]: f"{recipe}:odd" if recipe == "attribute" else recipe}
-    guide.update({"lm": "lm"} if recipe == "bridge_encoder" else {"strength": 0} if recipe == "attribute" else {})
-    (sample,) = steerlet.generate(
-        "Police denied again. A farmer praised again. Police visited again. A", **guide, max_new_tokens=4, device="cpu"
-    )
+def written(name, **more):
+    guide = {RUNS[name][2]: f"{name}:odd" if name == "attribute" else name}
+    guide.update({"lm": "lm"} if name == "bridge_encoder" else {"strength": 0} if name == "attribute" else {})
+    (sample,) = steerlet.generate(PROMPT, **guide, **more, max_new_tokens=4, device="cpu")
     return {"token_ids": sample.token_ids, "scores": sample.scores}
 
 
@@ -55,10 +50,10 @@ def tidy(folder):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def store(recipe):
-    assert run(training(recipe)) == 0
-    tidy(Path(recipe))
-    Path(f"{recipe}.json").write_text(json.dumps(written(recipe)) + "\n")
+def store(name):
+    assert run(training(name)) == 0
+    tidy(Path(name))
+    Path(f"{name}.json").write_text(json.dumps(written(name)) + "\n")
 
 
 if __name__ == "__main__":

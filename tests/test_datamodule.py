@@ -12,8 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steerlet.data.documents import Document, Tally
-from steerlet.data.shards import FileShard
-from steerlet.datamodules import streaming
 from steerlet.datamodules.order import visited
 from steerlet.datamodules.windows import WindowDataModule
 from steerlet.lm.tokens import Tokens
@@ -121,21 +119,6 @@ def test_workers_do_not_change_the_order(make, corpus, is_streamed):
     plain, with_workers = (make(corpus, is_streamed, batch_size=3, num_workers=count) for count in (0, 2))
     assert list(islice(steps(with_workers), 20)) == list(islice(steps(plain), 20))
     with_workers.teardown("fit")
-
-
-def test_a_resume_late_in_a_stream_opens_only_the_current_shards(make, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "_GROUP_BYTES", 1)
-    for number in range(20):
-        tiny.write_jsonl(tmp_path / f"{number}.jsonl", tiny.documents(10, seed=number))
-    unbroken, resumed = make(tmp_path, True, version=1), make(tmp_path, True, version=1)
-    remaining = steps(unbroken)
-    while not (unbroken.position.place and unbroken.position.place.group == 4 and unbroken.position.place.row):
-        next(remaining)
-    resumed.load_state_dict(unbroken.state_dict())
-    expected, opened, rows = next(remaining), [], FileShard.rows
-    monkeypatch.setattr(FileShard, "rows", lambda shard, settings: opened.append(shard) or rows(shard, settings))
-    assert next(steps(resumed)) == expected
-    assert len(opened) == 4
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 9))

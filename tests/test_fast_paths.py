@@ -98,8 +98,6 @@ def test_one_row_and_weights_in_16_bits_give_the_stock_logits(models, kind, stor
     assert isinstance(lm._network.head, packed.HalfLinear) == is_half
     assert kl_between(lm, halved(lm)) < 1e-4
     assert (halved(lm) is lm) == (is_half or not packed.has_half())
-    lm.round_as_stored()
-    assert not isinstance(lm._network.head, packed.HalfLinear)
 
 
 def test_only_calibrated_pplm_rounds_weights_and_only_where_no_precision_is_named(models, monkeypatch):
@@ -127,8 +125,8 @@ def test_pplm_takes_no_steps_while_its_lists_rest_and_writes_the_same(models, mo
     assert found[0][1].total < 0.9 * found[1][1].total
 
 
-def test_only_a_new_run_that_names_no_precision_trains_its_energy_in_bf16(train, tmp_path, monkeypatch):
-    runs = {"new": {}, "named": {"trainer.precision": "32-true"}, "stored": {"data.version": 1}}
+def test_only_a_run_that_names_no_precision_trains_its_energy_in_bf16(train, tmp_path, monkeypatch):
+    runs = {"new": {}, "named": {"trainer.precision": "32-true"}}
     for has_bf16 in (False, True):
         monkeypatch.setattr(energy, "multiplies_in_bf16", lambda _, has=has_bf16: has)
         monkeypatch.setattr(energy, "_LARGE_NETWORK", 0)

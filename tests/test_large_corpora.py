@@ -100,12 +100,6 @@ def test_a_streams_first_documents_and_a_cap_come_from_every_tenth(sorted_source
     assert (len(held_out), data.coverage(100)["of"]) == (10, pytest.approx(COUNT, rel=0.02))
 
 
-def test_version_1_reads_a_file_from_its_start(sorted_sources):
-    data = numbers(sorted_sources["jsonl"], version=1)
-    list(islice(steps(data), 600))
-    assert max(data.seen.numbers) < COUNT / 10
-
-
 @given(st.lists(st.text("aé雨 \r", max_size=9), max_size=9), st.sampled_from(["\n", "\r\n"]), st.integers(1, 12))
 def test_ranges_of_bytes_hold_each_line_once(tmp_path_factory, lines, end, size):
     (path := tmp_path_factory.getbasetemp() / "ranges.txt").write_bytes(end.join(lines).encode())

@@ -8,8 +8,6 @@ import datasets
 import openpyxl
 import pytest
 import tiny
-from jobs import checkpoint
-from probes import callbacks
 from test_reader import INPUTS, ROWS, read
 
 import steerlet
@@ -82,26 +80,10 @@ def test_spellings_of_one_label_are_shown_with_their_counts(cli, head, tmp_path)
     assert steerlet.load("run").labels == ["negative", "positive"]
 
 
-@pytest.mark.parametrize(
-    ("name", "labels"), [("classlabel.parquet", ["0", "1"]), ("float_labels/train.csv", ["0.0", "1.0"])]
-)
-def test_a_run_that_stored_numbers_goes_on_with_them_and_a_number_names_the_same_class(head, tmp_path, name, labels):
-    stop = tiny.flags(callbacks(Signal={"step": 1}))
-    head(MORE / name, "--data.version=1", *stop, code=143)
-    stored = checkpoint(tmp_path / "run")
-    del stored["steerlet"]["data_version"], stored["steerlet"]["settings"]["data.version"]
-    del stored["LabelledDataModule"]["version"]
-    tiny.torch.save(stored, tmp_path / "run/checkpoints/last.ckpt")
-    assert "Resuming" in head(MORE / name).err
-    before = steerlet.load("run")
-    shutil.rmtree("run")
+@pytest.mark.parametrize("name", ["classlabel.parquet", "float_labels/train.csv"])
+def test_a_number_names_its_class(head, name):
     head(MORE / name)
-    assert before.labels == labels != steerlet.load("run").labels
-    for label in ("1", "1.0"):
-        assert steerlet.load("run").index(label) == before.index(label) == 1
-    assert steerlet.generate("A", attribute="run:1", max_new_tokens=3) == steerlet.generate(
-        "A", attribute=(before, "1"), max_new_tokens=3
-    )
+    assert steerlet.load("run").index("1") == steerlet.load("run").index("1.0") == 1
 
 
 def test_a_saved_dataset_gives_its_documents_and_its_splits(cli):

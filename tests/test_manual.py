@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-import released
+from flags import flags_of
 
 from steerlet.cli.main import COMMANDS, run
 from steerlet.parsing import Parser
@@ -80,8 +80,8 @@ def test_every_command_is_parsed(page, monkeypatch):
 
 
 def test_every_flag_exists():
-    known = {command: set(released.flags(command)) for command in COMMANDS.keys() - {"train"}}
-    known["train"] = {flag for name in RECIPES for flag in released.flags(f"train --config {name}")}
+    known = {command: set(flags_of(command)) for command in COMMANDS.keys() - {"train"}}
+    known["train"] = {flag for name in RECIPES for flag in flags_of(f"train --config {name}")}
     known["inspect"] |= known["train"]  # With --config
     scripts = "".join(path.read_text() for path in [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/conftest.py"])
     ours = set().union(*known.values(), re.findall(r'"(--\w+)"', scripts))

@@ -1,22 +1,102 @@
-"""Runs that earlier versions stored still generate what they did, and still resume."""
+"""Runs that earlier releases stored open whole, score and go on."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import safetensors.torch
+import tiny
+import torch
+from flags import flags_of
 from jobs import curve
-from store_runs import HOME, RUNS, training, written
+from store_runs import HOME, PROMPT, RUNS, training, written
 
+import steerlet
+from steerlet.api import generator
+from steerlet.data import corpus
+from steerlet.migrations import migrate_labels
 from steerlet.training.recipes import RECIPES
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_stored_run_opens(cli, tmp_path, recipe):
-    assert recipe in RUNS, "Add it to store_runs.py, and run that."
+@pytest.fixture(autouse=True)
+def _among_the_stored_runs(tmp_path, monkeypatch):
     shutil.copytree(HOME, tmp_path, dirs_exist_ok=True)
-    then, now = json.loads((HOME / f"{recipe}.json").read_text()), written(recipe)
-    assert now["token_ids"] == then["token_ids"]
-    assert now["scores"] == pytest.approx(then["scores"], rel=1e-3, abs=1e-4)
-    assert "is finished" in cli(*training(recipe)).err
-    assert "Resuming from step 4" in cli(*training(recipe), "--trainer.max_steps=5").err
-    assert curve(tmp_path / recipe)[:-1] == curve(HOME / recipe)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_recipe_has_a_stored_run():
+    assert {recipe for recipe, *_ in RUNS.values()} == set(RECIPES), "Add it to store_runs.py, and run that."
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_opens_and_goes_on(cli, name):
+    assert written(name)["token_ids"]
+    assert "is finished" in cli(*training(name)).err
+    assert "is finished" in cli("train", "--config", f"{name}/config.yaml").err
+    best = Path(name, "checkpoints/best.ckpt").read_bytes()
+    assert "Resuming from step 4" in cli(*training(name), "--trainer.max_steps=5").err
+    assert curve(Path(name))[:-1] == curve(HOME / name)
+    assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
+    assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
+    assert written(name)["token_ids"]
+
+
+@pytest.mark.parametrize("name", ["energy", "light", "attribute", "bridge_encoder"])
+def test_a_stored_guide_gives_a_text_the_score_that_it_gave(cli, name):
+    then = json.loads((HOME / f"{name}.json").read_text())
+    writer = generator(guides=f"{name}:odd" if name == "attribute" else name, lm="lm", device="cpu")
+    (scorer,), tokens = writer.resampler.scorers, writer.lm.tokens
+    found = scorer.scores(tokens, tokens.encode([PROMPT]), [[then["token_ids"]]])
+    assert {scorer.name: float(found)} == pytest.approx(then["scores"], rel=1e-3, abs=1e-4)
+    assert len(cli("score", name, "corpus.jsonl", "--json").rows) == 24
+
+
+@pytest.mark.parametrize("name", ["language_model", "residual_lm", "bridge_decoder", "value"])
+def test_a_stored_export_loads_all_of_its_weights(name):
+    loaded = steerlet.load(name).network if name == "value" else steerlet.load_lm(name).model
+    for key, stored in safetensors.torch.load_file(f"{name}/export/weights.safetensors").items():
+        assert loaded.state_dict()[key].equal(stored)
+
+
+def test_a_stream_goes_on_from_its_share_or_else_begins_its_epoch_again(cli):
+    for name, restarts in {"light": False, "streamed": True}.items():
+        assert ("begins that epoch again" in cli(*training(name), "--trainer.max_steps=5").err) == restarts
+
+
+def test_a_position_past_the_end_of_todays_examples_starts_the_next_epoch(cli):
+    stored = torch.load(path := "language_model/checkpoints/last.ckpt", weights_only=True)
+    stored["TextDataModule"]["offset"] = 10_000
+    torch.save(stored, path)
+    cli(*training("language_model"), "--trainer.max_steps=5")
+    assert torch.load(path, weights_only=True)["TextDataModule"] == {"place": {"epoch": 1}, "offset": 2}
+
+
+def test_a_large_corpus_is_held_to_the_fingerprint_that_was_stored(cli, monkeypatch):
+    """The digest is what format 1 gave for this file as a large corpus."""
+    monkeypatch.setattr(corpus, "_LARGE_BYTES", 0)
+    stored = torch.load(path := "language_model/checkpoints/last.ckpt", weights_only=True)
+    stored["steerlet"]["fingerprints"]["data"] = "3f4864362c83380b"
+    torch.save(stored, path)
+    for seed, code, told in ((1, 2, "the data changed"), (0, 0, "Resuming")):
+        tiny.write_jsonl(Path("corpus.jsonl"), tiny.documents(1000, seed))
+        assert told in cli(*training("language_model"), "--trainer.max_steps=5", code=code).err
+
+
+@pytest.mark.parametrize("task", [None, {"labels": ["0", "1", "2"]}])
+def test_a_head_that_knew_numbers_keeps_each_class_under_its_name(task):
+    rows = torch.arange(3)
+    stored = {"task": task, "state_dict": {"head.bias": rows}, "optimizer_states": [{"state": {0: {"exp_avg": rows}}}]}
+    migrate_labels(stored, now := {"labels": ["bad", "fine", "good"], "numbered": ["good", "bad", "fine"]})
+    assert stored["state_dict"]["head.bias"].tolist() == [1, 2, 0]
+    assert stored["optimizer_states"][0]["state"][0]["exp_avg"].tolist() == [1, 2, 0]
+    assert stored["task"] == now
+
+
+def test_every_flag_of_the_first_release_is_still_there():
+    helps = {
+        name: flags for name, flags in json.loads((HOME / "released.json").read_text()).items() if "--help" in name
+    }
+    assert len(helps) > 10
+    for name, flags in helps.items():
+        assert set(flags) <= flags_of(name.removesuffix(" --help"))

@@ -13,10 +13,8 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from steerlet.arguments import AllOptions
 from steerlet.console import notice
 from steerlet.errors import SteerletError, UserError, first_line
-from steerlet.generation.options import DEFAULT_SAMPLING
 from steerlet.keys import digest
 from steerlet.storage import write_json
 
@@ -28,34 +26,12 @@ def _shard(text: str, count: int) -> range:
     return range((int(found[1]) - 1) * count // int(found[2]), int(found[1]) * count // int(found[2]))
 
 
-def _in_format_1(found: dict[str, Any]) -> dict[str, str]:
-    """The two digests that the first release kept in place of one."""
-    named = {name: value for name, value in found["guides"].items() if value}
-    own = [named.pop(name, None) for name in ("energy", "plan")]
-    heads, words, lms = (
-        named.pop("attribute", []),
-        named.pop("words", []),
-        [found["lm"], named.pop("residual_lm", None)],
-    )
-    weights = [*filter(None, own), *(head for head, lm in heads if lm == found["lm"])]
-    return {
-        "weights": digest([lms, weights, words]),
-        "rankers": digest([*named.values(), *(head for head, _ in heads)]),
-    }
-
-
 class Job:
     """`rows` are the places of the prompts that are still to be written."""
 
     def __init__(self, prompts: list[Any], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
         self.rows, self.path, self.samples = _shard(shard, len(prompts)), path, arguments["samples"]
-        settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None}
-        settings.update({name: value for name, value in asdict(DEFAULT_SAMPLING).items() if settings[name] is None})
-        # A file that was begun by a version without these must still be found to be this job's.
-        del settings["compile"]
-        for name in ("precision", "min_p", "repetition_penalty", "stop", "system", "long_words"):
-            if settings[name] == getattr(AllOptions, name):
-                del settings[name]
+        settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None, "compile": None}
         self.record = {"job": digest([prompts, settings, shard])}
         self.stack, self.written, self.kept_bytes = ExitStack(), 0, 0
 
@@ -97,8 +73,7 @@ class Job:
     def begin(self, found: dict[str, Any]) -> None:
         """`found` are the generator's fingerprints. What a kill left of an unfinished prompt is dropped."""
         if self.path:
-            fingerprints = {"guides": digest(found), **(_in_format_1(found) if "weights" in self.record else {})}
-            if any(self.record.setdefault(name, value) != value for name, value in fingerprints.items()):
+            if self.record.setdefault("guides", digest(found)) != digest(found):
                 raise UserError(f"a guide or the LM has changed since {self.path} was begun. Give another --out.")
             write_json(self.sidecar, self.record)
             self.file = self.stack.enter_context(self.path.open("ab", buffering=0))

@@ -21,7 +21,7 @@ from steerlet.data.local import Local
 from steerlet.data.memory import memory_splits
 from steerlet.data.parts import Parts
 from steerlet.data.rows import Row, Skipped
-from steerlet.data.settings import DATA_VERSION, MAX_LABELS, MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
+from steerlet.data.settings import MAX_LABELS, MAX_ROW_CHARACTERS, SPLITS, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.errors import DataError
 
@@ -68,10 +68,6 @@ class Corpus:
             )
         self.settings, self.notes = local.settings, local.notes
         self.splits = {split: local.splits[split] for split in SPLITS if split in local.splits}
-        self.use_version(settings.version or DATA_VERSION)
-
-    def use_version(self, version: Any) -> None:
-        self.version, self.settings = version, replace(self.settings, version=version)
         self._parts: dict[Split, Parts] = {}
         self._spellings: dict[str, str] = {}
 
@@ -99,11 +95,11 @@ class Corpus:
 
     def _labelled(self, document: Document, written: str, tally: Tally) -> Document:
         """A label is spelled as it first came."""
-        key = label_key(written) if self.version > 1 else written.casefold()
-        if self.version > 1 and key == HIDDEN and not self._trains_on_hidden:
+        key = label_key(written)
+        if key == HIDDEN and not self._trains_on_hidden:
             tally["labels of -1, which no training row has, read as none"] += 1
             return replace(document, label=None)
-        own = plain_number(written) if self.version > 1 else written
+        own = plain_number(written)
         label = (
             self._spellings.setdefault(key, own)
             if len(self._spellings) <= MAX_LABELS

@@ -137,7 +137,7 @@ def _text_and_parts(values: dict[str, Any], settings: ReadSettings) -> tuple[str
         return _string(text, settings.text_column), None
     if "sentences" in values:
         sentences = [_string(sentence, "sentences") for sentence in _items(values["sentences"], "sentences")]
-        return (" ".join if settings.version == 1 else spacing.joined)(sentences), {"sentences": sentences}
+        return spacing.joined(sentences), {"sentences": sentences}
     if "sections" in values:
         sections = _sections(values["sections"])
         return "\n\n".join(section["text"] for section in sections), {"sections": sections}

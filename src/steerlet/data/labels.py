@@ -68,10 +68,10 @@ def merged_spellings(splits: Iterable[LabelCounts]) -> Iterator[str]:
             yield f"The labels {told} are read as one, {label!r}."
 
 
-def classes(name: str, splits: Mapping[Split, LabelCounts], refuses_scores: bool = True) -> dict[str, int]:
+def classes(name: str, splits: Mapping[Split, LabelCounts]) -> dict[str, int]:
     """The training split's labels and their counts, in order, if a head can learn them."""
     counts = dict(sorted(splits["train"].counts.items()))
-    if refuses_scores and splits["train"].are_scores:
+    if splits["train"].are_scores:
         raise DataError(
             f"the labels of {name} look like scores ({', '.join(list(counts)[:3])}, …), and a head learns classes. "
             "Round them to a few grades, or give pairs of prompt, chosen and rejected. A function or a model that "

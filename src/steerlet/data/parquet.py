@@ -65,7 +65,7 @@ def _check_size(path: Path, file: Any, columns: list[str]) -> None:
 
 def _class_names(file: Any, settings: ReadSettings) -> list[str]:
     schema = file.schema_arrow
-    if settings.version == 1 or b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
         return []
     import datasets
 

@@ -87,9 +87,9 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
 
 
 def capped(corpus: Corpus, split: Split, cap: int | None, tally: Tally) -> Iterator[Document]:
-    """The split's documents, or that many of them. Version 1 took the first ones."""
+    """The split's documents, or that many of them."""
     shards = corpus.splits[split]
-    if cap and corpus.version > 1 and not (drawn := sample(corpus, split, cap)).notes["is_whole"]:
+    if cap and not (drawn := sample(corpus, split, cap)).notes["is_whole"]:
         tally.update(drawn.notes["tally"])
         shards = [drawn]
     return islice(corpus.documents(shards, tally), cap)

@@ -14,8 +14,6 @@ MAX_WORKBOOK_BYTES = 1_000_000_000
 MAX_LABELS = 1000
 # A compressed file may grow to this many times its size, or else to this many bytes.
 MAX_EXPANSION, ALWAYS_EXPANDED_BYTES = 5000, 128_000_000
-#: Of the order, sampling and labels of a corpus. A run keeps the one that it began with.
-DATA_VERSION = 2
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -44,7 +42,6 @@ class ReadSettings:
             otherwise each line.
         on_bad_row: Refuse a row that cannot be read, or skip and count it.
         subset: The configuration of a Hub dataset that has several.
-        version: Of the order, the samples and the labels. By default 2, but a stored run keeps its own.
     """
 
     text_column: str = "text"
@@ -53,7 +50,6 @@ class ReadSettings:
     text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
     on_bad_row: Literal["refuse", "skip"] = "refuse"
     subset: str | None = None
-    version: Literal[1, 2] | None = None
 
     def __post_init__(self) -> None:
         try:

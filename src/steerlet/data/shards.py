@@ -54,7 +54,7 @@ class FileShard:
         return self._labelled(FORMATS[stem_and_format(self.path)[1]](self.path, settings), settings)
 
     def _labelled(self, rows: Iterator[Row], settings: ReadSettings) -> Iterator[Row]:
-        if self.label is None or settings.version == 1:
+        if self.label is None:
             return rows
         label = {settings.label_column: self.label}
         return (Row(place, {**label, **x} if isinstance(x, dict) else x) for place, x in rows)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from steerlet.data.corpus import Corpus
@@ -23,9 +22,6 @@ class Source:
         name: Any = training.get("data", "") if source is None else source
         built_in: dict[str, Any] = {shard.name: shard for shard in (LanguageReference(), Reviews())}
         reading = reading or ReadSettings()
-        reading = replace(
-            reading, version=reading.version or then.get("settings", {}).get("version", 1 if then else None)
-        )
         try:
             self.corpus = Corpus(built_in.get(name, name) if isinstance(name, str) else name, reading)
         except DataError as error:

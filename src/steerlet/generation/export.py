@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
+from steerlet.migrations import migrate_manifest
 from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
 
 FORMAT_VERSION = 1
@@ -101,6 +102,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise damaged(folder / MANIFEST, error) from error
     if is_newer:
         raise UserError(f"{folder} has format {manifest['format_version']}, from a newer steerlet. Upgrade steerlet.")
+    migrate_manifest(manifest)
     return manifest
 
 

@@ -18,7 +18,7 @@ from steerlet.lm.chat import end_of_turn
 from steerlet.lm.devices import dtype_of, usual_precision
 from steerlet.lm.families import describe, is_spread
 from steerlet.lm.fused import FusedPrefill
-from steerlet.lm.int8 import Int8Linear, QuickInt8Linear, widened
+from steerlet.lm.int8 import QuickInt8Linear, widened
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.lm.packed import EXACT, ROUNDED, narrowest, packed
@@ -53,7 +53,7 @@ class FrozenLM:
         self.limit = context_limit(model.config)
         self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
         self._description = describe(model) if fused else None
-        self.is_int8 = self.is_halved = self.is_compiled = self.rounds_as_stored = False
+        self.is_int8 = self.is_halved = self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
         self.variants: dict[tuple[str, bool], FrozenLM] = {}
@@ -113,12 +113,6 @@ class FrozenLM:
         for built in ("_network", "expected_embedding", "output_layer", "unspellable", "for_chat"):
             self.__dict__.pop(built, None)
 
-    def round_as_stored(self) -> None:
-        """Keep to the kernels of data version 1, so that such a run ends with the very weights it would have had."""
-        if not self.rounds_as_stored:
-            self.rounds_as_stored = True
-            self.forget()
-
     @property
     def precision(self) -> Any:
         """A model that the user loaded may be in another one than those that can be asked for."""
@@ -147,8 +141,6 @@ class FrozenLM:
     def _linear(self) -> MakeLinear:
         if self.is_compiled:  # The compiler cannot see into packed weights.
             return FrozenLinear
-        if self.rounds_as_stored:
-            return Int8Linear if self.is_int8 else packed
         return QuickInt8Linear if self.is_int8 else partial(narrowest, error=ROUNDED if self.is_halved else EXACT)
 
     @cached_property
@@ -159,7 +151,7 @@ class FrozenLM:
             # An LM is loaded in bf16 on a CPU to save memory.
             is_lean = self.device.type == "cpu" and self.precision == "bf16" and self.origin is None
             network = replace(self._description, joins=not is_lean).build(self.model, self._linear, self.is_compiled)
-            network.has_one_row_path = not (self.rounds_as_stored or self.is_compiled)
+            network.has_one_row_path = not self.is_compiled
             if self.is_int8:
                 network.for_contexts = network.through(widened)
                 first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)

@@ -97,4 +97,4 @@ def halved(lm: FrozenLM) -> FrozenLM:
 def repays_compiling(lm: FrozenLM, steps: float) -> bool:
     """Whether so many decoding steps would wait longer on kernel launches than on the compiler."""
     is_launch_bound = lm.device.type == "cuda" and lm.model.num_parameters() <= _MOST_LAUNCH_BOUND_PARAMETERS
-    return is_launch_bound and lm.is_fused and steps >= _STEPS_OF_A_LONG_JOB and not lm.rounds_as_stored
+    return is_launch_bound and lm.is_fused and steps >= _STEPS_OF_A_LONG_JOB

@@ -34,7 +34,7 @@ def build_module(
         takes = inspect.signature(settings.parts.model).parameters.values()
         placing = {"load_on": str(device)} if any(x.kind is x.VAR_KEYWORD or x.name == "load_on" for x in takes) else {}
         module = settings.parts.model(**{**given, **names, **placing})
-    module.picks_precision = settings.values["trainer.precision"] is None and data.version > 1
+    module.picks_precision = settings.values["trainer.precision"] is None
     module.place(device)
     module.connect(data, list(callbacks.values()))
     return module, callbacks

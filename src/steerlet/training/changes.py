@@ -38,8 +38,6 @@ def defines_run(name: str) -> bool:
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any], run: str) -> list[str]:
     """Describe each change, or refuse those that would make it another run. A setting newer than the run is none."""
-    if before.get("negatives.compile") is False and now.get("negatives.compile") is None:  # Its default in format 1
-        now = {**now, "negatives.compile": False}
     told = {
         name: f"{name} from {before[name]} to {now[name]}" for name in now if before.get(name, now[name]) != now[name]
     }

@@ -9,6 +9,7 @@ import yaml
 from steerlet import configs
 from steerlet.errors import UserError, first_line
 from steerlet.imports import is_import_path
+from steerlet.migrations import migrate_config
 
 Layer = dict[str, Any]
 
@@ -26,7 +27,7 @@ class Layers:
 
 def _read(path: Path) -> Layer:
     try:
-        layer = yaml.safe_load(path.read_bytes()) or {}
+        layer = yaml.safe_load(text := path.read_bytes()) or {}
     except (OSError, yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", None)
         where = "" if line is None else f", line {line + 1}"
@@ -35,6 +36,8 @@ def _read(path: Path) -> Layer:
         ) from None
     if not isinstance(layer, dict):
         raise UserError(f"{path} must map settings to values. `--print_config` prints such a file.")
+    if text.startswith(configs.CONFIG_HEADING.encode()):
+        migrate_config(layer)
     return layer
 
 

@@ -10,6 +10,7 @@ from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lm.names import split_revision
+from steerlet.migrations import migrate_data_fingerprint
 from steerlet.training import changes
 from steerlet.training.settings import Settings
 
@@ -74,10 +75,9 @@ class Resumption:
             )
 
     def check_data(self, data: OrderedDataModule) -> None:
-        """A stored run keeps the version of the data that it began with."""
+        if self.saved:
+            migrate_data_fingerprint(self.saved.header, data)
         self.check_fingerprints({"data": data.fingerprint})
-        if self.saved and (version := self.saved.header.get("data_version", 1)) != data.version:
-            data.use_version(version)
         data.check()
 
     def check_shapes(self, module: GuideModule) -> None:

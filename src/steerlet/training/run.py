@@ -71,7 +71,6 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     run.checkpoints.header = {
         **header,
         "usage": module.usage,
-        "data_version": data.version,
         **({"commits": module.commits} if module.commits else {}),
     }
 

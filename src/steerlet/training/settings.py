@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 
 from steerlet import configs
 from steerlet.callbacks.checkpoints import Checkpoints
-from steerlet.callbacks.run_folder import CONFIG_HEADING
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.imports import import_object, path_of
@@ -147,4 +146,4 @@ def parse_settings(
         tree.update({part: {"class_path": path_of(kind), **tree.get(part, {})} for part, kind in classes.items()})
         text = yaml.safe_dump(tree, sort_keys=False)
     paths = (local_path(run_dir, "--run_dir"), None if ckpt_path is None else local_path(ckpt_path, "--ckpt_path"))
-    return Settings({**values, **own}, parser.instantiate(parsed), CONFIG_HEADING + text, *paths, parts, live)
+    return Settings({**values, **own}, parser.instantiate(parsed), configs.CONFIG_HEADING + text, *paths, parts, live)

@@ -1,0 +1,78 @@
+"""From what earlier releases stored to what this one reads. No other module knows an earlier format.
+
+A migrated run opens whole and goes on. It need not reach the weights that the release which began it would have.
+"""
+
+import hashlib
+from typing import Any
+
+from steerlet.data.labels import label_key, named
+from steerlet.data.shards import FileShard
+from steerlet.keys import digest
+
+_PROBES, _PROBE_BYTES = 8, 2**14
+
+
+def migrate_config(config: dict[str, Any]) -> None:
+    """A run's config.yaml."""
+    config.get("data", {}).pop("version", None)
+
+
+def migrate_manifest(manifest: dict[str, Any]) -> None:
+    """An export's steerlet.json."""
+    manifest.get("training", {}).get("reading", {}).get("settings", {}).pop("version", None)
+
+
+def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
+    """A checkpoint of a run, or of a plain Trainer. One of today's format stays as it is."""
+    if (header := checkpoint.get("steerlet", {})).get("format_version") == 1:
+        settings = header.get("settings", {})
+        settings.pop("data.version", None)
+        if settings.get("negatives.compile") is False:  # That was its default, so it is no choice of the user's.
+            del settings["negatives.compile"]
+    for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
+        if "haste" in group:
+            group["lr_multiplier"] = group.pop("haste")
+    for state in checkpoint.values():
+        # A position in the first order of data keeps its epoch and offset. A stream then begins that epoch again.
+        if isinstance(state, dict) and "group" in (state.get("place") or {}):
+            state["place"] = {"epoch": state["place"]["epoch"]}
+
+
+def migrate_labels(checkpoint: dict[str, Any], task: dict[str, Any]) -> None:
+    """A head that knew its classes by their numbers takes the names in `task`, and their order."""
+    numbered, labels = task.get("numbered") or [], task["labels"]
+    numbers = sorted(str(numbered.index(label)) for label in labels if label in numbered)
+    stored = checkpoint["task"]["labels"] if checkpoint.get("task") else numbers or labels
+    then, now = [label_key(named(label, numbered)) for label in stored], list(map(label_key, labels))
+    if stored == labels or sorted(then) != sorted(now):
+        return
+    order, checkpoint["task"] = [then.index(label) for label in now], task
+    moments = [one for state in checkpoint.get("optimizer_states", []) for one in state["state"].values()]
+    for tensors in (checkpoint["state_dict"], *moments):
+        for name in tensors.keys() & {"head.weight", "head.bias", "exp_avg", "exp_avg_sq"}:
+            tensors[name] = tensors[name][order]
+
+
+def _probed(shard: Any) -> str:
+    """Format 1 knew a file of a large corpus by its size and a few stretches of it."""
+    if sheet := getattr(shard, "title", None):
+        return digest([_probed(shard.file), sheet])
+    if not isinstance(shard, FileShard) or (size := shard.path.stat().st_size) <= _PROBES * _PROBE_BYTES:
+        return shard.fingerprint(False)
+    probes = hashlib.sha256(str(size).encode())
+    with shard.path.open("rb") as file:
+        for probe in range(_PROBES):
+            file.seek((size - _PROBE_BYTES) * probe // (_PROBES - 1))
+            probes.update(file.read(_PROBE_BYTES))
+    return probes.hexdigest()[:16]
+
+
+def migrate_data_fingerprint(header: dict[str, Any], data: Any) -> None:
+    """A checkpoint's header takes today's fingerprint of the corpus, if that is the corpus which it names."""
+    if header["format_version"] == 1 and (corpus := getattr(data, "corpus", None)) and corpus.is_large:
+        probed = {split: list(map(_probed, shards)) for split, shards in corpus.splits.items()}
+        unread = ["validation"] if corpus.is_on_hub else []  # Format 1 passed over a split named valid or val.
+        formers = (probed, {split: one for split, one in probed.items() if split not in unread})
+        if header["fingerprints"]["data"] in map(digest, formers):
+            header["fingerprints"]["data"] = data.fingerprint
