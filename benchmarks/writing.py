@@ -16,7 +16,7 @@ from steerlet.api import generator
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.judges import TOPIC_JUDGE
 from steerlet.evaluation.source import Source
-from steerlet.generation.options import DEFAULT_SAMPLING
+from steerlet.generation.options import PAPERS_SAMPLING
 from steerlet.generation.prompts import Prompt
 from steerlet.guides.energy.analyses import accuracy, repeated
 from steerlet.guides.energy.pools import Pools, choose_windows, token_log_probs
@@ -60,7 +60,7 @@ def main() -> None:
 
     systems = {"human": [([window.real], torch.zeros(1)) for window in windows]}
     for name, energy in energies.items():
-        found = [Pools(lm, energy, 0).pool(window, CANDIDATES, DEFAULT_SAMPLING) for window in windows]
+        found = [Pools(lm, energy, 0).pool(window, CANDIDATES, PAPERS_SAMPLING) for window in windows]
         systems["plain"] = [(texts, torch.zeros(CANDIDATES)) for texts, _ in found]
         systems[name] = [(texts, scores[1:]) for texts, scores in found]
     for row in accuracy(Pools(lm, first, 0), windows, CANDIDATES).rows:

@@ -10,6 +10,10 @@ from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.storage import replacing, write_json
 
 
+def is_wandb(logger: Any) -> bool:
+    return isinstance(logger, Wandb | WandbLogger)
+
+
 def media_loggers(trainer: Trainer) -> list[Any]:
     if trainer.sanity_checking or not trainer.is_global_zero:
         return []

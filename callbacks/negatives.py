@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
+from steerlet.generation.prompts import of_prefix
 from steerlet.keys import Key
 from steerlet.lm.devices import selected
 from steerlet.lm.frozen import FrozenLM
@@ -85,7 +86,10 @@ class Negatives(Callback):
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
         keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
         sampler = running_as(lm, self.precision, bool(self.compile))
-        rows = Batch(sampler, [lm.tokens.context(prefix) for prefix in batch["prefixes"]], keys, new_tokens)
+        contexts = [
+            of_prefix(prefix, batch.get("is_templated", False)).context(lm.tokens) for prefix in batch["prefixes"]
+        ]
+        rows = Batch(sampler, contexts, keys, new_tokens)
         if not (reads and sampler is lm and lm.is_fused):
             return Drawn(decode(rows, self.sampling).tolist())
         with lm.running():
@@ -120,6 +124,7 @@ class Negatives(Callback):
             is_paired = not is_second and following and list(map(len, following["prefixes"])) == shape
             other = following if is_paired else batch
             both = {key: [*batch[key], *other[key]] for key in ("ids", "refreshes", "prefixes", "real")}
+            both["is_templated"] = batch.get("is_templated", False)
             negatives = self.draw(pl_module.lm, both, spec.continuation_tokens).negatives
             self.second_half = (_windows(other), negatives[size:])
         self.training.update(zip(_windows(batch), self.second_half[1] if is_second else negatives[:size], strict=True))

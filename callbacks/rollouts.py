@@ -45,7 +45,7 @@ class RolloutSampler(Callback):
         lm, pairs = running_as(module.lm, self.precision), zip(batch["ids"], batch["refreshes"], strict=True)
         lm = lm.for_chat if any(prompt.is_chat for prompt in batch["prompts"]) else lm
         keys = [[(self.seed, "rollout", *pair, index) for index in range(self.count)] for pair in pairs]
-        contexts = [lm.tokens.context(prompt.ids) for prompt in batch["prompts"]]
+        contexts = [prompt.context(lm.tokens) for prompt in batch["prompts"]]
         if lm.limit and (longest := max(map(len, contexts))) + self.tokens > lm.limit:
             raise DataError(
                 f"a prompt has {longest:,} tokens and {self.tokens:,} are to follow, but the context of {lm.name} "

@@ -3,33 +3,36 @@
 import math
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
 
-from steerlet.callbacks.media import log_table, media_loggers
+from steerlet.callbacks.media import is_wandb, log_table, media_loggers
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
-from steerlet.generation.prompts import Prompt
+from steerlet.generation.prompts import of_prefix
 from steerlet.generation.resampling import Resampler
 from steerlet.guides.value.guide import Value
 from steerlet.lm.settings import Sampling
+from steerlet.storage import write_json
 
 
 class SampleTable(Callback):
-    def __init__(self, prompts: int = 4, candidates: int = 16, seed: int = 0) -> None:
+    def __init__(self, prompts: int = 4, candidates: int = 16, seed: int = 0, upload: bool = False) -> None:
         """Samples that are written after each validation, and shown at the end. They are drawn as negatives are.
 
         Args:
             prompts: How many validation prefixes to continue; 0 turns the table off.
             candidates: The pool behind each resampled continuation.
             seed: Keys the draws.
+            upload: Send the table to W&B too. It quotes your corpus, so by default it stays in the run's folder.
         """
         require_at_least(0, "samples", prompts=prompts)
         require_at_least(1, "samples", candidates=candidates)
-        self.prompts, self.candidates, self.seed = prompts, candidates, seed
+        self.prompts, self.candidates, self.seed, self.upload = prompts, candidates, seed, upload
 
     def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
         """The module must be in eval mode."""
@@ -39,7 +42,7 @@ class SampleTable(Callback):
         plain = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
         prefixes, decode = batch["prefixes"], module.tokens.decode
-        prompts = [Prompt("", prefix) for prefix in prefixes]
+        prompts = [of_prefix(prefix, module.spec.chat) for prefix in prefixes]
         return [
             {
                 "prefix": decode(prefix),
@@ -57,15 +60,16 @@ class SampleTable(Callback):
 
 
 class SteeredSamples(Callback):
-    def __init__(self, prompts: int = 4, seed: int = 0) -> None:
-        """Samples that are written after each validation, and shown at the end. They use top-k 10.
+    def __init__(self, prompts: int = 4, seed: int = 0, upload: bool = False) -> None:
+        """Samples that are written after each validation, and shown at the end.
 
         Args:
             prompts: How many validation prompts to continue; 0 turns the table off.
             seed: Keys the draws.
+            upload: Send the table to W&B too. It quotes your corpus, so by default it stays in the run's folder.
         """
         require_at_least(0, "samples", prompts=prompts)
-        self.prompts, self.seed = prompts, seed
+        self.prompts, self.seed, self.upload = prompts, seed, upload
 
     def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
         prompts, decode = data.collate(data.held_out["validation"][: self.prompts])["prompts"], module.tokens.decode
@@ -84,7 +88,10 @@ class SteeredSamples(Callback):
 
 
 def _log(table: SampleTable | SteeredSamples, trainer: Any, module: Any) -> None:
-    if table.prompts and (loggers := media_loggers(trainer)):
-        rows = table.rows(module, trainer.datamodule)
-        for logger in loggers:
+    if not table.prompts or trainer.sanity_checking or not trainer.is_global_zero:
+        return
+    rows = table.rows(module, trainer.datamodule)
+    write_json(Path(trainer.default_root_dir, "samples", f"step-{trainer.global_step}.json"), rows)
+    for logger in media_loggers(trainer):
+        if table.upload or not is_wandb(logger):
             log_table(logger, "samples", rows, trainer.global_step)

@@ -187,6 +187,7 @@ class CorpusDataModule(OrderedDataModule):
             self.noun,
             self.cut_settings(),
             self.tokens.fingerprint,
+            self.tokens.start,
         ]
         table = cached_table([*key, *self._own_cut()], self.features, examples)
         self._indexed_tally += table.tally

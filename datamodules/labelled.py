@@ -1,6 +1,7 @@
 """Labelled texts or preference pairs, as the frozen LM's pooled features."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -12,13 +13,14 @@ from steerlet.console import notice
 from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, Tally, in_runs
 from steerlet.data.labels import LabelCounts, classes, label_key, merged_spellings
+from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.featured import FeaturedDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
 from steerlet.guides.pplm.head import PAIR_LABELS
-from steerlet.guides.pplm.pooling import Given, pooled, replies_given
+from steerlet.guides.pplm.pooling import Given, answer_given, pooled
 from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.frozen import FrozenLM
 
@@ -70,19 +72,33 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         return {**own, **self.chat_settings()}
 
     def fix_too_short(self) -> str:
-        return "Give rows that have both a text and a label."
+        return (
+            "Raise --data.max_tokens, to where the replies differ."
+            if self.has_pairs
+            else "Give rows that have both a text and a label."
+        )
 
-    def _given(self, documents: list[Document], tally: Tally) -> list[Given]:
-        """A pair has the rejected reply's, and then the chosen one's."""
-        chats, most = [document.turns for document in documents] if self.has_chats else [], self.max_tokens
-        if self.has_pairs:
-            replies = ({"role": "assistant", "content": (one.parts or {})["rejected"]} for one in documents)
-            chats = [both for x, reply in zip(chats, replies, strict=True) for both in ([*x[:-1], reply], x)]
-        texts = self.tokens.openings([x[-1]["content"] for x in chats] or [one.text for one in documents], most + 1)
-        tally[f"texts cut to their first {most} tokens"] += sum(len(ids) > most for ids in texts)
-        if chats:
-            return replies_given(self.lm, chats, self.uses_template(self.tokens), most)
-        return [(self.tokens.context(ids[:most]), 0) for ids in texts]
+    def _given(self, documents: list[Document], tally: Tally) -> list[list[Given]]:
+        """What the LM reads of each. A pair has the rejected reply's, and then the chosen one's."""
+        most = self.max_tokens
+        if self.has_chats:
+            found = [
+                [answer_given(self.lm, x, self.uses_template(self.tokens), most) for x in self._sides(one)]
+                for one in documents
+            ]
+        else:
+            texts = self.tokens.openings([one.text for one in documents], most + 1)
+            found = [[((self.tokens.after_bos(ids[:most]), 0), len(ids) > most)] for ids in texts]
+        tally[f"texts cut to their first {most} tokens"] += sum(is_cut for sides in found for _, is_cut in sides)
+        return [[given for given, _ in sides] for sides in found]
+
+    def _sides(self, document: Document) -> list[Chat]:
+        chat = self.chat_of(document)
+        if not self.has_pairs:
+            return [chat]
+        rejected = (document.parts or {})["rejected"]
+        rejected = {"role": "assistant", "content": rejected} if isinstance(rejected, str) else rejected
+        return [replace(chat, turns=[*chat.turns[:-1], rejected]), chat]
 
     def _index(self, label: str) -> int:
         names = list(map(label_key, self.label_counts))
@@ -101,8 +117,13 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
                 self.check_kind(document)
             labelled = [document for document in some if document.label or self.has_pairs]
             tally["rows with no label skipped"] += len(some) - len(labelled)
-            piece = self.store.put(self._given(labelled, tally)) if labelled else None
-            for row, document in enumerate(labelled):
+            pairs = zip(labelled, self._given(labelled, tally), strict=True)
+            kept = [(document, sides) for document, sides in pairs if not (self.has_pairs and sides[0] == sides[1])]
+            tally[f"pairs whose replies agree in their first {self.max_tokens} tokens skipped"] += len(labelled) - len(
+                kept
+            )
+            piece = self.store.put([given for _, sides in kept for given in sides]) if kept else None
+            for row, (document, _) in enumerate(kept):
                 identity, label = document.identity(), 1 if self.has_pairs else index(document.label or "")
                 yield {"id": identity, "document": identity, "label": label, "piece": piece, "row": row}
 

@@ -3,19 +3,21 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import datasets
 import numpy as np
 
 from steerlet.data.documents import Document, Tally
+from steerlet.data.messages import Chat, awaits_reply
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.generation.prompts import Prompt, conversation, in_chat
 from steerlet.keys import integer
-from steerlet.lm.chat import before_reply
+from steerlet.lm.chat import Lines
 
 
 class PromptDataModule(ChatDataModule):
@@ -43,19 +45,24 @@ class PromptDataModule(ChatDataModule):
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         copies = Counter[int]()
         for document in documents:
-            identity, turns = document.identity(), list(document.turns or conversation(document.text))
-            if self.has_chats or document.is_chat:
-                tally["replies left out, for the LM to write its own"] += turns[-1]["role"] == "assistant"
-                while turns and turns[-1]["role"] != "user":
-                    turns.pop()
-                tally["conversations with no user's message skipped"] += not turns
-                ids = before_reply(self.tokens, turns, self.uses_template(self.tokens)) if turns else []
+            identity, is_chat = document.identity(), self.has_chats or document.is_chat
+            is_whole = is_chat or bool(document.turns) or self.corpus.settings.text_column == "prompt"
+            chat, turns = self.chat_of(document), list(document.turns or conversation(document.text).turns)
+            tally["replies left out, for the LM to write its own"] += turns[-1]["role"] == "assistant"
+            while turns and not awaits_reply(turns):
+                turns.pop()
+            if not turns:
+                tally["conversations with no user's message skipped"] += 1
+                continue
+            is_templated, chat = is_chat and self.uses_template(self.tokens), Chat(turns, chat.variables)
+            if is_templated:
+                ids = in_chat(self.tokens, chat, thinks=False).ids
             else:
-                ids = self.tokens.encode([document.text])[0]
-            is_whole = self.has_chats or document.turns or self.corpus.settings.text_column == "prompt"
+                text = Lines(self.tokens).text(turns) if is_chat else document.text
+                ids = self.tokens.encode([text], reads_special=is_whole and not is_chat)[0]
             size = max(len(ids), 1) if is_whole else self.prompt_tokens
             tally["texts cut into several prompts"] += len(ids) > size
-            shared = {"document": identity, "turns": json.dumps(turns) if self.uses_template(self.tokens) else ""}
+            shared = {"document": identity, "turns": json.dumps(asdict(chat), default=str) if is_templated else ""}
             key = integer(identity, "copy", copies[identity]) if copies[identity] else identity  # Rollouts of its own
             copies[identity] += 1
             for start in range(0, len(ids), size):
@@ -67,7 +74,7 @@ class PromptDataModule(ChatDataModule):
 
     def _prompt(self, example: Example) -> Prompt:
         if example["turns"]:
-            return in_chat(self.tokens, json.loads(example["turns"]))
+            return in_chat(self.tokens, Chat(**json.loads(example["turns"])), thinks=False)
         return Prompt("", list(map(int, example["tokens"])))
 
     def collate(self, examples: list[Example]) -> Batch:

@@ -1,5 +1,6 @@
 """Documents as pieces of text for a language model to learn."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,50 +16,70 @@ from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.keys import integer
-from steerlet.lm.chat import before_reply, end_of_turn
+from steerlet.lm.chat import template_of
+from steerlet.lm.tokens import Ids
+
+_TEXT_TOKENS, _CHAT_TOKENS = 128, 1024
 
 
 class TextDataModule(ChatDataModule):
     noun = "pieces of text"
 
-    def __init__(self, max_tokens: int = 128, label: str | None = None, **kwargs: Any) -> None:
-        """The corpus. Each document is followed by EOS and cut into pieces, and each piece starts with BOS.
+    def __init__(self, max_tokens: int | None = None, label: str | None = None, **kwargs: Any) -> None:
+        """The corpus. Each document is followed by EOS and cut into pieces.
 
         Of a conversation, only the assistant's messages are learned.
 
         Args:
-            max_tokens: The longest piece.
+            max_tokens: The longest piece. By default 128, and for conversations 1,024 or all that the LM holds.
             label: Learn only the rows with this label.
         """
         require_at_least(2, "data", max_tokens=max_tokens)
         super().__init__(**kwargs)
-        self.max_tokens, self.label = max_tokens, label and " ".join(label.split()).casefold()
+        self.max_tokens = max_tokens or (None if self.has_chats else _TEXT_TOKENS)
+        self.label = label and " ".join(label.split()).casefold()
         self.features = {"tokens": datasets.List(datasets.Value("int32"))}
         self.features.update({"unlearned": datasets.Value("int32")} if self.has_chats else {})
 
     def cut_settings(self) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens, "label": self.label, **self.chat_settings()}
+        return {"max_tokens": self._size, "label": self.label, **self.chat_settings()}
 
     def fix_too_short(self) -> str:
         return "Check --data.label against what `steerlet inspect` shows." if self.label else "Give longer documents."
 
+    @property
+    def _size(self) -> int:
+        return self.max_tokens or min(_CHAT_TOKENS, (self.tokens.limit or math.inf) - 1)  # type: ignore[return-value]
+
+    def _pieces(self, ids: Ids, start: int, tally: Tally) -> Iterator[tuple[Ids, int]]:
+        """The tokens from `start` on, each once. A piece comes with how many of its first tokens are context."""
+        is_cut = False
+        while start < len(ids):
+            context = self.tokens.last(ids[:start], max(self._size - (len(ids) - start), self._size // 2))
+            learned = ids[start : start + self._size + 1 - len(context)]
+            yield context + learned, len(context)
+            start, is_cut = start + len(learned), is_cut or len(context) < start
+        tally[f"replies learned in only a part of their context, to fit {self._size} tokens"] += is_cut
+
     def _replies(self, document: Document, tally: Tally) -> Iterator[Example]:
-        """Each in the context that the LM would be given for it, since a template may rewrite earlier turns."""
-        tokens, turns, size, identity = self.tokens, document.turns, self.max_tokens, document.identity()
-        uses_template = self.uses_template(tokens)
-        ending = (uses_template and end_of_turn(tokens)) or tokens.ending
+        """Each as the last message of a conversation, since a template may rewrite earlier turns."""
+        chat, identity = self.chat_of(document), document.identity()
+        template = template_of(self.tokens, self.uses_template(self.tokens), chat.variables)
         tally["rejected replies left out"] += document.is_pair
-        for number in (number for number in range(1, len(turns)) if turns[number]["role"] == "assistant"):
-            before = before_reply(tokens, turns[:number], uses_template)
-            reply = tokens.encode([turns[number]["content"]])[0] + ending
-            kept = before[-max(size - len(reply), size // 2) :]
-            tally[f"contexts of replies cut at their start, to fit {size} tokens"] += len(kept) < len(before)
-            for start in range(0, len(kept + reply), size):
-                piece = tokens.context((kept + reply)[start : start + size])
-                unlearned = max(len(tokens.start + kept) - 1, 0) if start == 0 else 0
-                if len(piece) > unlearned + 1:
-                    own = {"tokens": np.array(piece, np.int32), "unlearned": unlearned}
-                    yield {"id": integer(identity, number, start), "document": identity, **own}
+        for number, turn in enumerate(chat.turns):
+            turns = chat.turns[: number + 1]
+            if not number or turn["role"] != "assistant":
+                continue
+            if not turn.get("weight", 1):
+                tally["replies of weight 0 read as context alone"] += 1
+                continue
+            if "tool_calls" in turn and not template.writes_calls(turns):
+                tally["calls of tools left out, as the template does not write them"] += 1
+                if not turn["content"].strip():
+                    continue
+            for place, (piece, context) in enumerate(self._pieces(*template.exchange(turns), tally)):
+                own = {"tokens": np.array(piece, np.int32), "unlearned": max(context - 1, 0)}
+                yield {"id": integer(identity, number, place), "document": identity, **own}
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         wanted = self.label and label_key(named(self.label, self.corpus.class_names))
@@ -72,8 +93,9 @@ class TextDataModule(ChatDataModule):
                 continue
             ids = self.tokens.encode([document.text])[0] + self.tokens.ending
             identity = document.identity()
-            for start in range(0, len(ids), self.max_tokens):
-                piece = self.tokens.context(ids[start : start + self.max_tokens])
+            for start in range(0, len(ids), self._size):
+                # Where the tokenizer adds no start, the token before a piece predicts its first one.
+                piece = self.tokens.context(ids[max(start - (not self.tokens.start), 0) : start + self._size])
                 if len(piece) > 1:
                     yield {"id": integer(identity, start), "document": identity, "tokens": np.array(piece, np.int32)}
 

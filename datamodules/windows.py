@@ -25,7 +25,7 @@ class WindowDataModule(ChatDataModule):
         """The corpus, cut into windows.
 
         Args:
-            prefix_tokens: Tokens that the LM is given, after its BOS.
+            prefix_tokens: Tokens that the LM is given.
             continuation_tokens: Tokens that it writes, and that the energy judges.
         """
         require_at_least(1, "data", prefix_tokens=prefix_tokens, continuation_tokens=continuation_tokens)
@@ -44,7 +44,13 @@ class WindowDataModule(ChatDataModule):
         return f"Give longer documents, or lower --data.prefix_tokens.{unit}"
 
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
-        cutter = Windows(self.tokens, self.prefix_tokens, self.continuation_tokens, self.uses_template(self.tokens))
+        cutter = Windows(
+            self.tokens,
+            self.prefix_tokens,
+            self.continuation_tokens,
+            self.uses_template(self.tokens),
+            self.chat_template_kwargs,
+        )
         copies = Counter[int]()
         for some in in_runs(documents, _DOCUMENTS_AT_ONCE):
             if any(is_conditional(document) != self.is_conditional for document in some):
@@ -66,4 +72,5 @@ class WindowDataModule(ChatDataModule):
             "refreshes": [example["epoch"] for example in examples],
             "prefixes": [ids[:split] for ids, split in windows],
             "real": [ids[split:] for ids, split in windows],
+            "is_templated": self.uses_template(self.tokens),
         }

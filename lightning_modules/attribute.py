@@ -66,7 +66,7 @@ class AttributeHead(FrozenLmModule):
         return task
 
     def build(self, labels: list[str], counts: list[int], max_tokens: int, **more: Any) -> None:  # type: ignore[override]
-        self.lm.check_room(len(self.tokens.start), max_tokens, "a text's start", "Lower --data.max_tokens.")
+        self.lm.check_room(int(self.tokens.bos is not None), max_tokens, "a text's start", "Lower --data.max_tokens.")
         self.spec = AttributeSpec(self.lm.name, self.lm.fingerprint, labels, self.lm.width, max_tokens, **more)
         self.usage += " --chat" * (self.spec.context == "template")
         if self.spec.pairs:

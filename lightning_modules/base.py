@@ -15,6 +15,7 @@ from steerlet import api  # noqa: F401  It makes the built-in kinds of guide kno
 from steerlet.callbacks.curves import step_metrics
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.lm.adapters import has_adapter, scales_fingerprint
 from steerlet.lm.loading import Model, frozen_lm, name_of_model
 from steerlet.lm.names import commit_of, split_revision
 from steerlet.lm.pretrained import weights_fingerprint
@@ -245,7 +246,8 @@ class FrozenLmModule(GuideModule):
         self.guide().save(folder, training)
 
     def fingerprint(self) -> dict[str, str]:
-        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"]}
+        adapter = {"adapter": scales_fingerprint(self.lm.model)} if has_adapter(self.lm.model) else {}
+        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"], **adapter}
 
     def place(self, device: torch.device) -> None:
         self.lm.to(device)

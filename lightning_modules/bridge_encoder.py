@@ -86,8 +86,8 @@ class BridgeEncoder(FrozenLmModule):
         validation = self.data.held_out["validation"] if isinstance(self.data, TripletDataModule) else []
         if self.objective != "vae" and len({one["document"] for one in validation}) == 1:
             notice(
-                "Validation has one document, and so no negatives: its loss cannot choose the best weights. "
-                "Raise --data.validation_share, or give more documents."
+                "Validation has one document, and so no negatives: its loss says nothing, and the last weights are "
+                "kept. Raise --data.validation_share, or give more documents."
             )
         if self.global_step == 0 and not self.network.standardised.mean.any():
             documents = self.data.training_documents[:_DOCUMENTS_FOR_MOMENTS]

@@ -26,6 +26,8 @@ class CausalModule(GuideModule):
 
     default_lr = 5e-5
     usage = 'generate --lm {} --prompt "Some text"'
+    is_pretrained = True
+    origin: dict[str, Any]
     _step_tokens: Tensor | None = None
 
     def train_from(self, start: FrozenLM, gradient_checkpointing: bool) -> None:
@@ -36,12 +38,19 @@ class CausalModule(GuideModule):
         if gradient_checkpointing:
             save_activations(self.network, start.name)
 
+    def fingerprint(self) -> dict[str, str]:
+        """Its export names the LM that it started from."""
+        return {
+            **super().fingerprint(),
+            **({"LM": self.origin["fingerprint"]["weights"]} if self.is_pretrained else {}),
+        }
+
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
-        self.check_room(getattr(data, "max_tokens", 0))
+        self.check_room(getattr(data, "max_tokens", None) or 0)
         return {}
 
     def check_room(self, max_tokens: int) -> None:
-        if self.limit and len(self.tokens.start) + max_tokens > self.limit:
+        if self.limit and (self.tokens.bos is not None) + max_tokens > self.limit:
             raise UserError(
                 f"the context of {self.origin['lm']} holds {self.limit} tokens with BOS. Lower --data.max_tokens."
             )

@@ -150,7 +150,7 @@ class ResidualEnergy(FrozenLmModule):
     ) -> None:
         """The export records the task. Windows that cannot fit are refused."""
         fix = "Lower --data.prefix_tokens or --data.continuation_tokens."
-        self.lm.check_room(len(self.tokens.start) + prefix_tokens, continuation_tokens, "a window's prefix", fix)
+        self.lm.check_room((self.tokens.bos is not None) + prefix_tokens, continuation_tokens, "a window's prefix", fix)
         if isinstance(self.network, BidirectionalEnergy):
             context = prefix_tokens if self.context_tokens is None else min(self.context_tokens, prefix_tokens)
             if context + continuation_tokens + 2 > self.network.input.limit:
@@ -168,7 +168,8 @@ class ResidualEnergy(FrozenLmModule):
     @property
     def takes_readings(self) -> bool:
         """Whether it scores from the LM's own states, which the sampler can hand over."""
-        return self.kind == "light" and not (self.spec.chat or self.for_writing)
+        is_as_read = self.tokens.start == ([] if self.tokens.bos is None else [self.tokens.bos])
+        return self.kind == "light" and is_as_read and not (self.spec.chat or self.for_writing)
 
     def guide(self) -> Energy:
         return Energy(self.network.to(self.lm.device) if self.kind in _ON_THE_LM else self.network, self.spec)

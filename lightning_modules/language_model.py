@@ -38,6 +38,7 @@ class LanguageModel(CausalModule):
             start = trainable_lm(lm, self.load_on, trust_remote_code)
         else:
             start, self.default_lr = fresh_lm(lm, lm_config or {}, trust_remote_code), 6e-4
+        self.is_pretrained = pretrained
         self.note_commit(lm)
         self.train_from(start, gradient_checkpointing)
 

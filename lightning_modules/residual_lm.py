@@ -46,7 +46,13 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
         with self.lm.running():
             frozen = self.lm.model(input_ids=inputs, attention_mask=present.long(), use_cache=False).logits
-        return frozen.float() + super().logits(inputs, present, batch)
+        if self.tokens.bos is None:
+            return frozen.float() + super().logits(inputs, present, batch)
+        # The second LM reads each text after a BOS. A row that has one already is padded at its end in place of that.
+        lacks, padded = inputs[:, :1] != self.tokens.bos, nn.functional.pad(inputs, (0, 1), value=self.tokens.bos)
+        after_bos = torch.where(lacks, padded.roll(1, 1), padded)
+        own = super().logits(after_bos, torch.ones_like(after_bos), batch)
+        return frozen.float() + torch.where(lacks[..., None], own[:, 1:], own[:, :-1])
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         write_residual_lm(

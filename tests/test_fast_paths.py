@@ -17,15 +17,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steerlet
-from steerlet import api
 from steerlet.generation import generator, loop
 from steerlet.guides.pplm import descent
 from steerlet.lightning_modules import energy
 from steerlet.lm import compiled as compiled_steps
-from steerlet.lm import packed, variants
+from steerlet.lm import packed
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.int8 import QuickInt8Linear
-from steerlet.lm.variants import halved, kl_between, running_as
+from steerlet.lm.variants import kl_between, running_as
 
 
 def changed(models, kind, **changes):
@@ -85,7 +84,6 @@ def test_compiled_batches_write_to_one_cache_but_never_at_once(models):
 def test_one_row_and_weights_in_16_bits_give_the_stock_logits(models, kind, stored_in, monkeypatch):
     tokens, ids = steerlet.load_lm(models["gpt2"]).tokens, torch.tensor([[0, 5, 9, 8, 7, 6]])
     model = tiny.causal_model(kind, len(tokens.tokenizer), **({} if kind == "gpt2" else {"num_key_value_heads": 2}))
-    monkeypatch.setattr(variants, "_LEAST_HALVED_PARAMETERS", 0)
     for weight in model.parameters():
         weight.data = weight.data.to(stored_in).float()
     lm, is_half = FrozenLM(model, tokens, kind), stored_in == torch.bfloat16 and packed.has_half()
@@ -96,18 +94,6 @@ def test_one_row_and_weights_in_16_bits_give_the_stock_logits(models, kind, stor
             found.append(state.logits()[0])
         torch.testing.assert_close(torch.stack(found), model(ids).logits[0, 2:], atol=2e-4, rtol=0)
     assert isinstance(lm._network.head, packed.HalfLinear) == is_half
-    assert kl_between(lm, halved(lm)) < 1e-4
-    assert (halved(lm) is lm) == (is_half or not packed.has_half())
-
-
-def test_only_calibrated_pplm_rounds_weights_and_only_where_no_precision_is_named(models, monkeypatch):
-    monkeypatch.setattr(variants, "_LEAST_HALVED_PARAMETERS", 0)
-    lm = steerlet.load_lm(models["gpt2"], device="cpu")
-    assert api.generator(lm=lm, words=WORDS).lm.is_halved == packed.has_half()
-    for exact in ({"precision": "fp32"}, {"method": "weighted"}, {"pplm": steerlet.Pplm(stepsize=0.1)}):
-        assert api.generator(lm=lm, words=WORDS, **exact).lm is lm
-    found, exact = (greedy_distributions(lm, PROMPTS, 3, words=WORDS, precision=one) for one in (None, "fp32"))
-    torch.testing.assert_close(found, exact, atol=0.02, rtol=0)
 
 
 def test_a_weight_that_fp16_cannot_hold_stays_whole():

@@ -14,12 +14,14 @@ log = logging.getLogger("steerlet")
 
 _SECONDS_BETWEEN_LINES = 15
 _PLURAL = re.compile(r"(?<=x)es\b|s\b")
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)  # With those that turn text around
 
 
 def notice(message: str) -> None:
     """Tell the user something that is no error. Programs can silence the `steerlet` logger."""
-    log.warning(message)
+    log.warning(printable(message))
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def progress(title: str, total: int | None = None, done: int = 0, show: bool = T
     show = show and log.isEnabledFor(logging.WARNING)
     live = show and sys.stderr.isatty()
     bar = Progress(
-        TextColumn(title, markup=False),
+        TextColumn(printable(title), markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),

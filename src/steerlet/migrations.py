@@ -30,6 +30,8 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
         settings.pop("data.version", None)
         if settings.get("negatives.compile") is False:  # That was its default, so it is no choice of the user's.
             del settings["negatives.compile"]
+        if settings.get("recipe") in ("language_model", "residual_lm") and settings.get("data.max_tokens") == 128:
+            del settings["data.max_tokens"]  # The same
     for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
         if "haste" in group:
             group["lr_multiplier"] = group.pop("haste")
@@ -76,3 +78,11 @@ def migrate_data_fingerprint(header: dict[str, Any], data: Any) -> None:
         formers = (probed, {split: one for split, one in probed.items() if split not in unread})
         if header["fingerprints"]["data"] in map(digest, formers):
             header["fingerprints"]["data"] = data.fingerprint
+
+
+def migrate_reward_fingerprint(header: dict[str, Any], module: Any) -> None:
+    """The same for a value guide's reward. Format 1 knew a user's own code by nothing."""
+    if header["format_version"] == 1 and (reward := getattr(module, "reward", None)):
+        own = [None if hasattr(x.guide, "function") else getattr(x.guide, "fingerprint", None) for x in reward.scorers]
+        if header["fingerprints"].get("reward") == digest(own):
+            header["fingerprints"]["reward"] = digest(reward.fingerprint)

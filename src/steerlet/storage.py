@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -53,12 +54,29 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(target: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
+def exclusively(target: Path) -> Iterator[None]:
+    """Keep other processes from writing `target` meanwhile. The second to come is refused."""
+    lock = FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another process is writing {target}. Give each its own --out.") from None
+    except OSError as error:
+        raise UserError(f"{target} cannot be written: {first_line(error)}. Give another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing(target: Path, keep_old_as: Path | None = None, is_shared: bool = False) -> Iterator[Path]:
     """Yield a path to write, which then takes the place of `target` in one step.
 
-    It lies beside the target, because a move across filesystems is a copy that a kill can cut short.
+    It lies beside the target, because a move across filesystems is a copy that a kill can cut short. Its name
+    is fixed, so that the next write clears what a kill left, unless the target `is_shared`: under no lock.
     """
-    partial = target.with_name(f".{target.name}.partial")
+    partial = target.with_name(f".{target.name}{f'.{secrets.token_hex(4)}' * is_shared}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -80,7 +98,7 @@ def replacing(target: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
 
 
 def write_text(target: Path, text: str) -> None:
-    with replacing(target) as partial:
+    with replacing(target, is_shared=True) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

@@ -45,7 +45,7 @@ def load(
     device: str | None = None,
     precision: Precision | None = None,
     trust_remote_code: bool = False,
-    lm: FrozenLM | None = None,
+    lm: Name | FrozenLM | None = None,
 ) -> Guide:
     """Load a trained guide.
 
@@ -54,7 +54,7 @@ def load(
         device: Where it runs. By default, a CUDA GPU if there is one.
         precision: Of the LM that it holds or reads, as in `load_lm`.
         trust_remote_code: Let code that comes with its models run, and import a guide's class that is not known.
-        lm: The LM that it was trained on, if you have loaded that.
+        lm: The LM that it was trained on, if you have loaded or moved that.
     """
     return load_guide(name, device=device, precision=precision, trust_remote_code=trust_remote_code, lm=lm)
 
@@ -196,7 +196,7 @@ def score(
     device: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = True,
-    lm: FrozenLM | None = None,
+    lm: Name | FrozenLM | None = None,
 ) -> list[Score]:
     """Score each text, in order.
 
@@ -206,7 +206,7 @@ def score(
         device: Where a guide that is given by name runs. By default, a CUDA GPU if there is one.
         trust_remote_code: Let code that comes with its models run.
         progress: Show progress on standard error.
-        lm: The LM that the guide was trained on, if you have loaded that.
+        lm: The LM that the guide was trained on, if you have loaded or moved that.
     """
     documents = [
         Document(text) if isinstance(text, str) else Document(spacing.joined(text), None, {"sentences": list(text)})

@@ -10,7 +10,7 @@ import torch
 from steerlet.api.naming import banned, sorted_arguments, sorted_one, value_guides
 from steerlet.arguments import Arguments
 from steerlet.errors import UserError
-from steerlet.generation.contract import SCORING, Weighted, has
+from steerlet.generation.contract import SCORING, Weighted, has, name_of
 from steerlet.generation.generator import Generator, pool_size, with_sampling
 from steerlet.generation.saved import Guide, load_as, manifest_of
 from steerlet.generation.spelling import with_weight
@@ -20,7 +20,6 @@ from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.foreign import text_scorer
 from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.guides.pplm.steering import ranking_guides, steering_guides
-from steerlet.guides.repetition import RepetitionPenalty
 from steerlet.guides.time_control.choosing import FrozenPlanner
 from steerlet.guides.time_control.coherence import Coherence
 from steerlet.guides.time_control.decoder import Decoder
@@ -30,15 +29,15 @@ from steerlet.guides.value.guide import Value
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.settings import DEFAULT_LM, held_in
-from steerlet.lm.variants import halved, running_as
+from steerlet.lm.variants import running_as
 
 
 def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
     seen = Counter(["energy", "attribute", "words", "coherence"])  # These names are the built-in guides'.
     for given, weight in map(with_weight, choices):
         scorer = text_scorer(given, **loading)
-        seen[scorer.name] += 1
-        yield Weighted(scorer, weight, f"{scorer.name} {seen[scorer.name]}" if seen[scorer.name] > 1 else None)
+        seen[name := name_of(scorer)] += 1
+        yield Weighted(scorer, weight, f"{name} {seen[name]}" if seen[name] > 1 else None)
 
 
 def _plan(choice: Any, a: Arguments, **loading: Any) -> Weighted:
@@ -65,7 +64,7 @@ def assembled(a: Arguments) -> Generator:
     """`a` is sorted. What is quick to check comes first, and the LM last."""
     loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
     a = replace(a, lm=load_lm(a.lm, precision=held_in(a.precision))) if isinstance(a.lm, torch.nn.Module) else a
-    lent, precision = a.lm if isinstance(a.lm, FrozenLM) else None, held_in(a.precision)
+    lent, precision = a.lm, held_in(a.precision)
 
     def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
         return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]
@@ -75,7 +74,6 @@ def assembled(a: Arguments) -> Generator:
     energies, residuals = loaded(a.energy, Energy, precision=precision, lm=lent), loaded(a.residual, ResidualLM)
     plans = [_plan(choice, a, **loading, precision=precision, lm=lent) for choice in a.plan]
     decoder = next((one.guide.decoder for one in plans if isinstance(one.guide, Planner)), None)
-    a = with_sampling(energies, a)
     scorers = [
         *energies,
         *(
@@ -94,12 +92,10 @@ def assembled(a: Arguments) -> Generator:
         guides += [one.guide.encoder for one in plans]
         lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
     lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
+    a = with_sampling(lm, [*scorers, *own], a)
     can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, running_as(lm, a.precision, bool(a.compile))
     options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
     steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature or 1.0, can_rank)
-    if a.precision is None and any(one.guide.takes_rounded_weights for one in steers):
-        writing = halved(writing)
-    own += [Weighted(RepetitionPenalty(a.repetition_penalty))] if a.repetition_penalty != 1 else []
     return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
 
 

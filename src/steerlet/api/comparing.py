@@ -23,15 +23,26 @@ from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import running_as
 
 
-def _plain_beside(first: Generator, shared: Mapping[str, Any]) -> Generator:
+def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) -> Generator:
     """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
     plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
     lm = load_lm(plans[0].lm_name, device=shared.get("device")) if plans else first.lm.origin or first.lm
     if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
         lm = running_as(lm, usual_precision(lm.device))
-    common = ("samples", "top_k", "top_p", "temperature", "greedy", "seed", "chat", "min_p", "stop")
+    common = (
+        "samples",
+        "top_k",
+        "top_p",
+        "temperature",
+        "greedy",
+        "seed",
+        "chat",
+        "min_p",
+        "stop",
+        "chat_template_kwargs",
+    )
     options = {name: getattr(first.options, name) for name in common}
-    options.update(chat=first.options.is_chat, max_new_tokens=first.resampler.new_tokens)
+    options.update(chat=is_chat, max_new_tokens=first.resampler.new_tokens)
     options.update({name: shared[name] for name in SHARED_WITH_PLAIN if name in shared})
     return generator(lm=lm, **options)
 
@@ -80,7 +91,8 @@ def _dexperts(
     for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
         notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
     sides = {label: _arms(dexperts.toward(whole, label), strengths) for label in dexperts.OPPOSITE}
-    plain = _plain_beside(next(iter(sides["positive"].values())), shared)
+    first = next(iter(sides["positive"].values()))
+    plain = _plain_beside(first, shared, first.is_chat(prompts["neutral"]))
     systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
     return dexperts.run_protocol(
         prompts, {(PLAIN, None): dict.fromkeys(sides, plain), **systems}, device, judge, fluency_lm
@@ -108,7 +120,8 @@ def comparison(
     judging = {name: shared.pop(name) for name in judges if name in shared}
     generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
     baselines: dict[tuple[str, float | None], Generator] = {}
-    baselines[PLAIN, None] = plain = _plain_beside(next(iter(generators.values())), shared)
+    first = next(iter(generators.values()))
+    baselines[PLAIN, None] = plain = _plain_beside(first, shared, first.is_chat(texts))
     if instructed := _instructed(plain, generators.values(), judging):
         baselines[INSTRUCTION, None] = instructed
     return compare_generators(texts, {**baselines, **generators}, device, **judging)

@@ -16,7 +16,6 @@ from steerlet.generation.saved import Guide, load_guide, manifest_of
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.pplm.experiments import evaluate_steering
-from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import sharing_lms
 from steerlet.lm.settings import held_in
 from steerlet.storage import local_path
@@ -40,9 +39,8 @@ def evaluation(
         return evaluate_steering(None, words, request)
     if not isinstance(guide, Guide):
         precision = held_in(arguments.get("precision", EnergyProtocol.precision)) if is_energy else None
-        lent = request.lm if isinstance(request.lm, FrozenLM) and is_energy else None
         guide = load_guide(
-            guide, device=request.device, precision=precision, trust_remote_code=trust_remote_code, lm=lent
+            guide, device=request.device, precision=precision, trust_remote_code=trust_remote_code, lm=request.lm
         )
     return guide.evaluate(request)
 

@@ -8,19 +8,20 @@ from typing import Any
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from steerlet.arguments import GUIDES, Arguments
-from steerlet.data.words import WordList, are_plain_words, plain_words, read_words, topics
+from steerlet.data.words import WordList, are_plain_words, plain_words, read_ban, topics
 from steerlet.errors import UserError
 from steerlet.generation.contract import DECODING, SCORING, has, name_of
+from steerlet.generation.processors import Processor
 from steerlet.generation.saved import Guide, class_of, load_guide, manifest_of
 from steerlet.generation.spelling import with_weight
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM
-from steerlet.guides.foreign import Processor
+from steerlet.guides.foreign import imported
 from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.value.guide import Value
-from steerlet.imports import import_object, is_import_path
+from steerlet.imports import is_import_path
 from steerlet.storage import is_export
 
 Name = str | os.PathLike[str]
@@ -40,6 +41,10 @@ def _export_in(text: str) -> str | None:
         return None
 
 
+def _is_word_list(given: Any) -> bool:
+    return isinstance(given, str) and not given.endswith(".py") and (Path(given).is_file() or given in topics())
+
+
 def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     """The keyword that takes one of `guides`, and what to give it. Only a user's own stays under `guides`."""
     first = choice[0] if isinstance(choice, tuple) else choice
@@ -52,15 +57,9 @@ def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     given, weight = with_weight((first, *choice[1:]) if isinstance(choice, tuple) else first)
     if export:
         given = load_guide(given, device=a.device, trust_remote_code=a.trust_remote_code)
-    elif isinstance(given, str) and given.endswith(".py"):
-        raise UserError(f"name the guide in that file, as in {given}:NAME.")
-    elif isinstance(given, WordList) or (isinstance(given, str) and (Path(given).is_file() or given in topics())):
+    elif isinstance(given, WordList) or _is_word_list(given):
         return "words", (given, weight)
-    elif (
-        isinstance(given, str) and is_import_path(given) and not Path(given.rpartition(":")[0], "config.json").exists()
-    ):
-        given = import_object(given)
-    given = given() if isinstance(given, type) else given
+    given = imported(given)
     if isinstance(given, LogitsProcessor | LogitsProcessorList):
         return "guides", (Processor(given), weight)
     if has(given, *DECODING, *SCORING):
@@ -71,14 +70,14 @@ def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
 
 
 def banned(given: Any) -> tuple[str, ...]:
-    """A string or a path alone is a file. In a list, a string is a word, unless it ends in .txt."""
+    """A string or a path alone is a file. In a list, a string is a word, unless it ends in .txt or .json."""
     if isinstance(given, str | os.PathLike):
-        return read_words(os.fspath(given)).words
+        return read_ban(os.fspath(given))
     if isinstance(given, WordList):
         return given.words
     if not isinstance(given, list | tuple | set):
         raise UserError(f"ban must be a file or a list of words, not {given!r:.80}.")
-    each = ((one,) if isinstance(one, str) and not one.endswith(".txt") else banned(one) for one in given)
+    each = ((one,) if isinstance(one, str) and not one.endswith((".txt", ".json")) else banned(one) for one in given)
     return plain_words(sorted(word for words in each for word in words)).words
 
 

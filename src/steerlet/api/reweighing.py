@@ -8,6 +8,7 @@ from typing import Any
 from steerlet.api.assembly import assembled
 from steerlet.api.naming import KEYWORDS, banned, sorted_arguments, sorted_one
 from steerlet.arguments import GUIDES, Arguments
+from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
 from steerlet.generation.saved import load_as
@@ -48,7 +49,7 @@ class Reweighable:
             if name in self.weights:
                 raise UserError(f"two guides are named {name}. Rename the folder or file of one.")
             self.weights[name], self._loaded[name] = weight, (keyword, parts)
-        self._arguments = replace(a, ban=a.ban and list(banned(a.ban)))
+        self._arguments = replace(a, ban=a.ban and WordList("ban", banned(a.ban)))
         lm = self.generator({}).lm
         self._arguments = replace(
             self._arguments, lm=None if any(x == "plan" for x, _ in self._loaded.values()) else lm.origin or lm

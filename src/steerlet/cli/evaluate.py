@@ -27,7 +27,7 @@ def command(args: list[str]) -> None:
     parser.add_argument("--target", action="append", metavar="LABEL[:WEIGHT]", help=f"What to steer to. {default}")
     parser.add_argument("--fine_tuned", action="append", metavar="DIR", help="For each target, an LM fine-tuned on it.")
     parser.add_argument("--prompts", metavar="FILE", help="For steering. By default the paper's prefixes.")
-    parser.add_argument("--lm", help="The LM to steer or resample. By default the guide's.")
+    parser.add_argument("--lm", help="The LM to steer or resample, or where the guide's own has moved to.")
     parser.add_class_arguments(Shared, as_group=False)
     for kind in _PROTOCOLS:
         parser.add_class_arguments(kind, skip={"chat", *(field.name for field in fields(Shared))})

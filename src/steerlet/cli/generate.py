@@ -47,7 +47,6 @@ def command(args: list[str]) -> None:
     texts: list[Any] = [flags.prompt or ""]
     if file is not None:
         texts = read_prompts(Path(file).expanduser(), takes_conversations=flags.skeleton is None)
-    is_chat = flags.chat or flags.system or not all(isinstance(one, str) for one in texts)
     loading = {"device": flags.device, "trust_remote_code": flags.trust_remote_code}
 
     with Job(texts, arguments, flags.shard, flags.out and local_path(flags.out, "--out")) as job:
@@ -57,10 +56,12 @@ def command(args: list[str]) -> None:
         from steerlet import api
 
         outputs: Any
+        is_chat = False
         if flags.skeleton is None:
             generator = api.generator(**arguments, **loading)
             job.begin(generator.fingerprints())
             prompts = generator.prompts(texts[job.rows.start : job.rows.stop], job.rows.start)
+            is_chat = prompts[0].is_chat
             is_watched = sys.stdout.isatty() and not (flags.out or flags.json or generator.options.seed is None)
             if is_watched and len(texts) == flags.samples == 1 and generator.streams:
                 return _print_as_written(generator, prompts, "" if is_chat else texts[0])
@@ -69,7 +70,7 @@ def command(args: list[str]) -> None:
             outputs = api.fill(texts, **{k: value for k, value in arguments.items() if k != "sentences"}, **loading)
         for number, output in enumerate(outputs):
             row = asdict(output) | {
-                name: value for name, value in vars(output).items() if name in ("ruled_out", "seed")
+                name: value for name, value in vars(output).items() if name in ("ruled_out", "seed", "answer")
             }
             if flags.out:
                 job.add(row)

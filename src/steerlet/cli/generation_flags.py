@@ -6,7 +6,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from steerlet.arguments import GUIDES, AllOptions, Arguments
-from steerlet.data.words import are_plain_words, read_words, topics
+from steerlet.data.words import WordList, are_plain_words, read_ban, read_words, topics
 from steerlet.guides.pplm.settings import Pplm
 from steerlet.parsing import Parser
 
@@ -23,7 +23,7 @@ def add_generation_flags(parser: Parser) -> None:
     parser.add_argument("--residual", metavar="DIR", help="A residual LM, whose logits are added to the LM's.")
     parser.add_argument("--energy", metavar="DIR[:WEIGHT]", help="An energy. Candidates are resampled by it.")
     parser.add_argument("--coherence", metavar="DIR[:WEIGHT]", help="An encoder. Smoother --candidates are preferred.")
-    scorer = f"A Hugging Face classifier or reward model, as an energy. {several}"
+    scorer = f"A Hugging Face classifier or reward model, or package.module:function, as an energy. {several}"
     parser.add_argument("--scorer", action="append", metavar="MODEL[:LABEL][:WEIGHT]", help=scorer)
     anything = "Any guide: a folder, a word list, a Hub classifier, or package.module:name"
     parser.add_argument("--guide", action="append", metavar="GUIDE[:LABEL][:WEIGHT]", help=f"{anything}. {several}")
@@ -40,7 +40,7 @@ def generation_arguments(flags: Namespace) -> dict[str, Any]:
     found = {**{name: value for name, value in named.items() if value is not None}, **options}
     for name in flags.words if are_plain_words(flags.words) else ():  # Here each names a list, so this tells a typo.
         read_words(name)
-    found.update({"ban": [list(read_words(name).words) for name in flags.ban]} if flags.ban else {})
+    found.update({"ban": [WordList(name, read_ban(name)) for name in flags.ban]} if flags.ban else {})
     arguments = Arguments(**found, pplm=Pplm(**flags.pplm.as_dict()))
     if not arguments.guides:  # Their kinds are known only once they are found.
         arguments.check()

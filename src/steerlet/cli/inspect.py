@@ -69,7 +69,7 @@ def command(args: list[str]) -> None:
                 spellings.add(document)
                 advance(1)
     files = sum(map(len, splits.values()))
-    print(f"{corpus.name}: {counted(labels.total(), 'documents')} in {counted(files, 'files')}")
+    print(printable(f"{corpus.name}: {counted(labels.total(), 'documents')} in {counted(files, 'files')}"))
     for split, counts in words.items():
         if counts:
             made = "" if split in corpus.splits else ", 5% by hash"

@@ -11,12 +11,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
-
 from steerlet.console import notice
 from steerlet.errors import SteerletError, UserError, first_line
 from steerlet.keys import digest
-from steerlet.storage import write_json
+from steerlet.storage import exclusively, write_json
 
 
 def _shard(text: str, count: int) -> range:
@@ -32,18 +30,17 @@ class Job:
     def __init__(self, prompts: list[Any], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
         self.rows, self.path, self.samples = _shard(shard, len(prompts)), path, arguments["samples"]
         settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None, "compile": None}
-        self.record = {"job": digest([prompts, settings, shard])}
+        settings["ban"] = [one.words for one in arguments.get("ban", ())]
+        self.record = {"job": digest([[x if isinstance(x, str) else asdict(x) for x in prompts], settings, shard])}
         self.stack, self.written, self.kept_bytes = ExitStack(), 0, 0
 
     def __enter__(self) -> Self:
         if self.path:
             self.sidecar = self.path.with_name(f"{self.path.name}.job")
             with ExitStack() as stack:
+                stack.enter_context(exclusively(self.path))
                 try:
-                    stack.enter_context(FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0))
                     self._find_place(self.path)
-                except Timeout:
-                    raise UserError(f"another process is writing {self.path}. Give each shard its own --out.") from None
                 except OSError as error:
                     raise UserError(f"{self.path} cannot be used: {first_line(error)}. Give another --out.") from None
                 self.stack = stack.pop_all()

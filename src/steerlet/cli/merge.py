@@ -1,5 +1,6 @@
 """Fold value guides into their LM, and write an ordinary Hugging Face model that needs no steerlet."""
 
+from steerlet.console import printable
 from steerlet.parsing import new_parser
 
 
@@ -16,4 +17,4 @@ def command(args: list[str]) -> None:
     from steerlet.api import merge
 
     out = merge(flags.guide, flags.out, lm=flags.lm, dtype=flags.dtype, trust_remote_code=flags.trust_remote_code)
-    print(f"The merged model is in {out}.")
+    print(printable(f"The merged model is in {out}."))

@@ -1,6 +1,7 @@
 """Upload a guide's export to the Hugging Face Hub, where its id then stands for its folder."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from steerlet.console import notice
 from steerlet.errors import UserError, first_line
@@ -12,7 +13,7 @@ def command(args: list[str]) -> None:
     parser = new_parser("push", __doc__)
     parser.add_argument("folder", help="A run's folder or its export. Only the export is sent.")
     parser.add_argument("repository", help="Such as your-name/mood. It is created if need be.")
-    parser.add_argument("--public", action="store_true", help="Let anyone read a repository that is created.")
+    parser.add_argument("--public", action="store_true", help="Create a repository that anyone can read, or use one.")
     flags = parser.parse_args(args)
     if not is_export(flags.folder):
         raise UserError(f"{flags.folder} is no export, nor a run that has one yet.")
@@ -20,17 +21,23 @@ def command(args: list[str]) -> None:
     from huggingface_hub import HfApi
 
     from steerlet.generation.export import find_export, read_manifest
+    from steerlet.generation.sharing import public_copy
 
-    manifest = read_manifest(folder := find_export(flags.folder))
-    if Path(lm := manifest[manifest["kind"]]["lm"]).is_absolute():
-        notice(f"It names its LM as {lm}, a folder on this machine. Others will have to give that LM with --lm.")
-    try:
-        hub = HfApi()
-        name = hub.create_repo(flags.repository, private=not flags.public, exist_ok=True).repo_id
-        hub.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=[".*"], commit_message="Upload a guide")
-    except Exception as error:  # The Hub client has many kinds, and they differ between versions.
-        raise UserError(
-            f"could not push to {flags.repository}: {first_line(error)}\nLog in with `hf auth login`, with a token "
-            "that may write there."
-        ) from error
+    read_manifest(folder := find_export(flags.folder))
+    with TemporaryDirectory() as scratch:
+        if public_copy(folder, copy := Path(scratch, "export")):
+            notice("Its LM is on this machine, and is not sent. Others will have to give that LM with --lm.")
+        try:
+            hub = HfApi()
+            name = hub.create_repo(flags.repository, private=not flags.public, exist_ok=True).repo_id
+            if not (flags.public or hub.repo_info(name).private):
+                raise UserError(f"{name} exists, and is public. To publish the guide there, add --public.")
+            hub.upload_folder(repo_id=name, folder_path=copy, commit_message="Upload a guide")
+        except UserError:
+            raise
+        except Exception as error:  # The Hub client has many kinds, and they differ between versions.
+            raise UserError(
+                f"could not push to {flags.repository}: {first_line(error)}\nLog in with `hf auth login`, with a token "
+                "that may write there."
+            ) from error
     print(f"The guide is at {name}.")

@@ -35,10 +35,10 @@ def deliver(report: Any, flags: Namespace, path: Path) -> None:
     else:
         print(printable("; ".join(f"{name}: {fact}" for name, fact in report.facts.items())), end="\n\n")
     for table in (table for table in report.tables if not table.is_detail and not flags.json):
-        shown = Table(*(Column(name, no_wrap=True) for name in table.columns), box=box.SIMPLE)
+        shown = Table(*(Column(Text(printable(name)), no_wrap=True) for name in table.columns), box=box.SIMPLE)
         for row in table.rows:
             shown.add_row(*(Text(printable(table.cell(row, name))) for name in table.columns))
-        print(f"{printable(table.title)}. {table.note}")
+        print(printable(f"{table.title}. {table.note}"))
         Console(width=400).print(shown)
     for warning in report.warnings:
         notice(warning)

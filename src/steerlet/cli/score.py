@@ -19,6 +19,7 @@ from steerlet.storage import is_export
 def command(args: list[str]) -> None:
     parser = new_parser("score", __doc__)
     parser.add_argument("guide", help="A run folder or an export.")
+    parser.add_argument("--lm", help="Where the guide's LM is, if it has moved.")
     add_source_flags(parser)
     add_model_flags(parser)
     flags = parser.parse_args(args)
@@ -43,7 +44,7 @@ def command(args: list[str]) -> None:
     from steerlet.api import load
     from steerlet.generation.score import scores_of
 
-    guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code)
+    guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code, lm=flags.lm)
     shown, scored = tee(documents(Tally()))
     results = scores_of(guide, (document or Document("") for document in scored), total)
     for result, document in zip(results, shown, strict=True):

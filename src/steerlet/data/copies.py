@@ -22,6 +22,7 @@ def _spelled(row: Row) -> dict[str, Any]:
     content = row.content
     kind = "bad" if isinstance(content, BadRow) else "skipped" if isinstance(content, Skipped) else "row"
     if isinstance(content, dict):  # Bytes stay something that is refused as text.
+        content = {name: str(value) if isinstance(value, float) else value for name, value in content.items()}
         content = json.dumps(content, default=lambda value: [] if isinstance(value, bytes) else str(value))
     text = content.why if isinstance(content, Skipped) else str(content)
     return {"place": str(row.place), "kind": kind, "content": text.encode(errors="surrogatepass")}

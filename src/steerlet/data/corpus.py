@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from steerlet.console import counted
+from steerlet.console import counted, progress
 from steerlet.data.documents import BadRow, Document, Tally
 from steerlet.data.files import WORKBOOKS, find_files, is_saved_dataset
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
@@ -30,6 +31,7 @@ _BROKEN = "broken rows skipped"
 # With on_bad_row=skip, a file that starts with this many broken rows has the wrong column or format.
 _HOPELESS = 1000
 _LARGE_BYTES = 2**27
+_HASHING_THREADS = 8
 _ROWS_SEARCHED = 2**17
 
 
@@ -120,7 +122,17 @@ class Corpus:
 
     @cached_property
     def fingerprints(self) -> dict[Split, list[str]]:
-        return {split: [x.fingerprint(thorough=not self.is_large) for x in own] for split, own in self.splits.items()}
+        found, is_small = {split: list[str]() for split in self.splits}, not self.is_large
+        threads = ThreadPoolExecutor(_HASHING_THREADS)
+        with progress("Hashing the corpus", sum(map(len, self.splits.values())), show=not is_small) as advance:
+            try:
+                for split, shards in self.splits.items():
+                    for fingerprint in threads.map(lambda shard: shard.fingerprint(is_small), shards):
+                        found[split].append(fingerprint)
+                        advance(1)
+            finally:
+                threads.shutdown(cancel_futures=True)
+        return found
 
     @cached_property
     def has_labels(self) -> bool:

@@ -3,7 +3,7 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings
 from steerlet.errors import DataError
 
 _SEPARATORS = ",\t;|"
+# In a file of one column, commas and the like are text. No UTF-8 holds this character.
+_NO_SEPARATOR = "\ud800"
 HEAD_LINES = 50
 
 
@@ -60,11 +62,10 @@ def _find_layout(path: Path, head: list[Line], settings: ReadSettings) -> _Layou
         for separator in _SEPARATORS
         if _names_columns(cells := _split(line, separator), settings)
     ]
-    if ".tsv" in path.name.lower():  # In a file of one column, commas are then just text.
-        found.sort(key=lambda layout: (layout.header_line, -len(layout.header), layout.separator != "\t"))
     if found:
         # A title may be the very word "Text". Then the line that names more of the columns is the header.
-        return max(found, key=lambda layout: len(needed_columns(layout.header, settings)))
+        layout = max(found, key=lambda layout: len(needed_columns(layout.header, settings)))
+        return layout if len(layout.header) > 1 else replace(layout, separator=_NO_SEPARATOR, padded=False)
     if _is_label_then_text([line for _, line in filled]):
         return _Layout("\t", [settings.label_column, settings.text_column], 0)
     number, line = filled[0]
@@ -107,6 +108,7 @@ class _Records:
                 raise too_long(self.path, first[0])
 
         is_tsv, padded = self.layout.separator == "\t", self.layout.padded
+        is_one_column = self.layout.separator == _NO_SEPARATOR
         result: list[str] | BadRow
         try:
             result = next(
@@ -118,7 +120,9 @@ class _Records:
             is_good = False
         # Many programs write TSV with no quoting at all. Lines that are whole rows by themselves are read that way.
         whole = [self._fits(self._plain(line)) for _, line in taken if line.strip()]
-        if is_tsv and whole[0] and (not is_good or (len(whole) > 1 and all(whole))):
+        if (is_one_column and not is_good) or (
+            is_tsv and whole[0] and (not is_good or (len(whole) > 1 and all(whole)))
+        ):
             result, is_good = self._plain(first[1]), False
         if not is_good:
             self.returned.extendleft(reversed(taken[1:]))

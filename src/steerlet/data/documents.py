@@ -36,10 +36,15 @@ class Document:
         return self.is_pair or "messages" in (self.parts or {})
 
     @property
-    def turns(self) -> list[dict[str, str]]:
+    def turns(self) -> list[dict[str, Any]]:
         """Its messages, or its prompt and response as two. A plain text has none."""
         parts, roles = self.parts or {}, {"prompt": "user", "response": "assistant"}
         return parts.get("messages") or [{"role": roles[x], "content": parts[x]} for x in roles if x in parts]
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What its row gives the chat template."""
+        return (self.parts or {}).get("chat_template_kwargs", {})
 
     @property
     def kind(self) -> str:

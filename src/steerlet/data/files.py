@@ -6,7 +6,7 @@ import re
 import statistics
 from pathlib import Path
 
-from steerlet.data.formats import FORMATS, stem_and_format
+from steerlet.data.formats import BARE, FORMATS, stem_and_format
 from steerlet.data.settings import Split
 from steerlet.errors import DataError
 
@@ -21,7 +21,7 @@ _SPLIT_STEM = re.compile(rf"({_ANY_SPLIT})(?:[-_.]?(?:part|shard)?[-_.]?\d.*)?")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({_ANY_SPLIT})(?![a-z])")
 _NOT_DATA = {"readme", "license", "licence", "source", "dataset_info", "dataset_infos", "dataset_dict"}
 WORKBOOKS = (".xlsx", ".xlsm")
-_KINDS = f"{', '.join(FORMATS)}, which may end in .gz or .zst, or {WORKBOOKS[0]}"
+_KINDS = f"{', '.join(kind for kind in FORMATS if kind != BARE)}, which may end in .gz or .zst, or {WORKBOOKS[0]}"
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -49,9 +49,9 @@ def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
         return None
     everything = sorted({file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])})
     named = {file: stem_and_format(file) for file in everything}
-    files = [file for file, (stem, kind) in named.items() if kind in FORMATS and stem not in _NOT_DATA]
-    # Beside other data, a workbook is most often a copy of it or notes on it.
-    files = files or [file for file, (_, kind) in named.items() if kind in WORKBOOKS]
+    files = [file for file, (stem, kind) in named.items() if kind in FORMATS.keys() - {BARE} and stem not in _NOT_DATA]
+    # Beside other data, a workbook or a bare archive is most often a copy of it or notes on it.
+    files = files or [file for file, (_, kind) in named.items() if kind in (*WORKBOOKS, BARE)]
     if not files:
         raise DataError(f"{source} holds no data files. They end in {_KINDS}.")
     for file in files:

@@ -22,9 +22,27 @@ from steerlet.errors import DataError
 
 _ARRAY_OF_ROWS = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # Not a first line that is a list, with rows after it
 _COMPRESSED = (".gz", ".zst", ".zstd")
+#: The format of a compressed file with no other extension.
+BARE = ".gz"
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep. Flatten it"
-# Numbers stay as they were written.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+_MOST_DIGITS = 100
+
+
+class _Fraction(float):
+    """A number to a chat template. As a text or a label, it stays as it was written."""
+
+    def __init__(self, written: str) -> None:
+        self.written = written
+
+    def __str__(self) -> str:
+        return self.written
+
+
+def _integer(written: str) -> int | str:
+    return int(written) if len(written) <= _MOST_DIGITS and written != "-0" else written
+
+
+_JSON = json.JSONDecoder(parse_int=_integer, parse_float=_Fraction, parse_constant=lambda _: None, strict=False)
 
 
 def _as_row(value: Any) -> dict[str, Any] | BadRow:
@@ -114,6 +132,12 @@ def _text_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
             yield Row(f"line {start}", {settings.text_column: "".join(parts).strip()})
 
 
+def _bare_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    """Of a compressed file whose name does not say what it holds: JSONL, or else text."""
+    first = next((line for _, line in read_lines(path, settings.encoding) if line.strip()), "")
+    return (_jsonl_rows if first.lstrip().startswith("{") else _text_rows)(path, settings)
+
+
 FORMATS: dict[str, Callable[[Path, ReadSettings], Iterator[Row]]] = {
     ".jsonl": _jsonl_rows,
     ".ndjson": _jsonl_rows,
@@ -122,6 +146,7 @@ FORMATS: dict[str, Callable[[Path, ReadSettings], Iterator[Row]]] = {
     ".tsv": delimited_rows,
     ".parquet": parquet_rows,
     ".txt": _text_rows,
+    BARE: _bare_rows,
 }
 
 
@@ -130,4 +155,6 @@ def stem_and_format(path: Path) -> tuple[str, str]:
     name = Path(path.name.lower())
     if name.suffix in _COMPRESSED:
         name = Path(name.stem)
+        if not name.suffix[1:2].isalpha():  # As in news.gz, or news.2024.gz
+            return name.name, BARE
     return name.stem, name.suffix

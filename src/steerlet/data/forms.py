@@ -7,16 +7,23 @@ from typing import Any
 
 from steerlet import spacing
 from steerlet.data.documents import BadRow, Document
-from steerlet.data.messages import Conversation, joined, message_of
+from steerlet.data.messages import Conversation, joined, message_of, parsed
 from steerlet.data.settings import PromptSettings, ReadSettings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # The first form whose columns are all there is taken. One that ends in ? may be missing.
 _FORMS = (
     *("text", "sections", "sentences", "prompt response"),
-    *("prompt? chosen rejected", "messages", "prompt completion", "instruction input? output"),
+    *("conversations chosen rejected", "instruction input? chosen rejected", "prompt? chosen rejected"),
+    *("messages", "prompt completion", "instruction input? output", "conversations", "conversation"),
 )
-_PROMPT_FORMS = ("prompt", "text", "messages", "sections", "sentences", "instruction input?")
+_PROMPT_FORMS = (
+    *("prompt", "text", "messages", "sections", "sentences", "instruction input?", "conversations", "conversation"),
+)
+_DOCUMENT_FORMS = ("text", "sections", "sentences")
+# Any other form is an exchange, which may have these too.
+_AROUND_AN_EXCHANGE = "system? history? tools? chat_template_kwargs?"
+_CONVERSATIONS = ("messages", "conversations", "conversation")
 
 
 def column_key(name: object) -> str:
@@ -55,6 +62,8 @@ def needed_columns(names: Iterable[str], settings: ReadSettings) -> dict[str, st
     for form in forms if settings.text_column == "text" else ["text"]:
         found = {role: _find(own.get(role, role.rstrip("?")), names) for role in form.split()}
         if all(name is not None or role.endswith("?") for role, name in found.items()):
+            around = () if form in _DOCUMENT_FORMS else _AROUND_AN_EXCHANGE.split()
+            found.update({role: _find(role.rstrip("?"), names) for role in around})
             found["label"] = _find(settings.label_column, names)
             return {role.rstrip("?"): name for role, name in found.items() if name is not None}
     shown = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
@@ -95,12 +104,27 @@ def _sections(value: object) -> list[dict[str, str]]:
 
 
 def _turns(values: dict[str, Any], column: str, role: str) -> Conversation:
-    """A list of messages, or a text as one message of that role."""
-    if not isinstance(value := values[column], list) and column != "messages":
+    """A list of messages, one message, or a text as one message of that role."""
+    value = [values[column]] if isinstance(values[column], dict) else values[column]
+    if not isinstance(value, list) and column != "messages":
         return [{"role": role, "content": _string(value, column)}]
     if not (messages := _items(value, column)):
         raise BadRow(f"{column!r} holds no messages")
     return [message_of(one, f"message {number} of {column!r}") for number, one in enumerate(messages, 1)]
+
+
+def _earlier_turns(values: dict[str, Any]) -> Conversation:
+    """Alpaca's `system`, and its `history` of requests with their replies."""
+    system = _string(values.get("system"), "system")
+    turns = [{"role": "system", "content": system}] if system.strip() else []
+    for pair in _items(parsed(values.get("history") or None, "'history'"), "history"):
+        if isinstance(pair, list) and len(pair) == 2:
+            turns += [
+                {"role": x, "content": _string(y, "history")} for x, y in zip(("user", "assistant"), pair, strict=True)
+            ]
+        else:
+            turns.append(message_of(pair, "each of 'history' that is no request with its reply"))
+    return turns
 
 
 def _with_reply(values: dict[str, Any], column: str) -> Conversation:
@@ -108,31 +132,48 @@ def _with_reply(values: dict[str, Any], column: str) -> Conversation:
     own = _turns(values, column, "assistant")
     if own[-1]["role"] != "assistant":
         raise BadRow(f"{column!r} must end with an assistant's message, which is the one to learn from")
-    turns = (_turns(values, "prompt", "user") if "prompt" in values and len(own) == 1 else []) + own
+    is_whole = "prompt" not in values or any(turn["role"] == "user" for turn in own)
+    turns = own if is_whole else _turns(values, "prompt", "user") + own
     if len(turns) == 1:
         raise BadRow(f"{column!r} is a reply to nothing. Give a prompt, or a user's message before it")
     return turns
+
+
+def _as_chat(values: dict[str, Any], turns: Conversation) -> dict[str, Any]:
+    """The parts that a row has as a conversation. A plain prompt and response has none."""
+    variables = parsed(values.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
+    if not isinstance(variables, dict):
+        raise BadRow("'chat_template_kwargs' must hold an object")
+    variables = {**variables, "tools": _items(parsed(values.get("tools") or None, "'tools'"), "tools") or None}
+    variables = {name: value for name, value in variables.items() if value is not None}
+    if not (values.keys() & {"system", "history", "tools"} or any(isinstance(x, list | dict) for x in values.values())):
+        return {}
+    earlier = [turn for turn in _earlier_turns(values) if turn != turns[0]]
+    return {"messages": earlier + turns, **({"chat_template_kwargs": variables} if variables else {})}
 
 
 def _exchange(values: dict[str, Any]) -> dict[str, Any]:
     """A prompt and its response. A conversation also keeps its `messages`, and a preference pair the `rejected` one."""
     column = next(name for name in ("messages", "chosen", "response", "completion", "output") if name in values)
     turns = _with_reply(values, column)
-    parts: dict[str, Any] = {"prompt": joined(turns[:-1]), "response": turns[-1]["content"]}
+    chat = _as_chat(values, turns)
+    parts: dict[str, Any] = {"prompt": joined(chat.get("messages", turns)[:-1]), "response": turns[-1]["content"]}
     if column == "chosen":
         *before, rejected = _with_reply(values, "rejected")
         if before != turns[:-1]:
             raise BadRow("'chosen' and 'rejected' must differ in their last message alone")
-        parts["rejected"] = rejected["content"]
-    return {**parts, "messages": turns} if any(isinstance(value, list) for value in values.values()) else parts
+        parts["rejected"] = rejected if "tool_calls" in rejected else rejected["content"]
+    return {**parts, **chat}
 
 
 def _text_and_parts(values: dict[str, Any], settings: ReadSettings) -> tuple[str, dict[str, Any] | None]:
     if "instruction" in values:
         given = (_string(values.get(column), column) for column in ("instruction", "input"))
         values["prompt"] = "\n\n".join(filter(str.strip, given))
-    if isinstance(text := values.get("text"), list) and text and isinstance(text[0], dict) and "role" in text[0]:
-        values = {"messages": text}
+    if isinstance(text := values.get("text"), list) and text and isinstance(text[0], dict):
+        values = {"messages": text} if {"role", "from"} & set(map(column_key, text[0])) else values
+    if column := next((name for name in _CONVERSATIONS if name in values), None):
+        values["prompt" if "chosen" in values else "messages"] = values.pop(column)
     if "text" in values:
         return _string(text, settings.text_column), None
     if "sentences" in values:
@@ -142,9 +183,9 @@ def _text_and_parts(values: dict[str, Any], settings: ReadSettings) -> tuple[str
         sections = _sections(values["sections"])
         return "\n\n".join(section["text"] for section in sections), {"sections": sections}
     if isinstance(settings, PromptSettings):
-        turns = _turns(values, column := "prompt" if "prompt" in values else "messages", "user")
-        conversation = {"messages": turns} if isinstance(values[column], list) else {}
-        return joined(turns), {"prompt": joined(turns), **conversation}
+        turns = _turns(values, "prompt" if "prompt" in values else "messages", "user")
+        text = joined((chat := _as_chat(values, turns)).get("messages", turns))
+        return text, {"prompt": text, **chat}
     parts = _exchange(values)
     return f"{parts['prompt']}\n{parts['response']}", parts
 

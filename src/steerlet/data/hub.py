@@ -8,8 +8,9 @@ from typing import Any
 
 import zstandard
 
-from steerlet.console import progress
+from steerlet.console import notice, progress
 from steerlet.data.documents import BadRow
+from steerlet.data.files import split_named
 from steerlet.data.forms import needed_columns
 from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import ReadSettings, Split
@@ -18,8 +19,8 @@ from steerlet.errors import DataError, first_line
 from steerlet.keys import digest
 from steerlet.storage import build_once, cache_root
 
-SPLIT_NAMES: dict[str, Split] = {"train": "train", "validation": "validation", "dev": "validation", "test": "test"}
 _ASSUMED_SHARD_BYTES = 2**28
+_COPY_VERSION = 2  # Raise it when a copy would hold other splits or columns.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def dataset_rows(dataset: Any, name: str, settings: ReadSettings) -> Iterator[Ro
 
 
 def _copy_name(name: str, settings: ReadSettings) -> str:
-    return f"hub-{digest([name, settings.subset, settings.text_column, settings.label_column])}"
+    return f"hub-{digest([_COPY_VERSION, name, settings.subset, settings.text_column, settings.label_column])}"
 
 
 def _streamed(name: str, settings: ReadSettings) -> dict[Split, list[HubShard]]:
@@ -78,14 +79,17 @@ def _streamed(name: str, settings: ReadSettings) -> dict[Split, list[HubShard]]:
         ) from error
     # The files' addresses hold the dataset's commit.
     revision = digest({str(split): list(map(str, files)) for split, files in builder.config.data_files.items()})
-    if "train" not in streams and len(streams) > 1:
+    named = {given: "train" if len(streams) == 1 else split_named(given) for given in streams}
+    if "train" not in named.values():
         raise DataError(f"{name} has no train split; its splits are {', '.join(streams)}. Save the one you want.")
-    splits: dict[Split, list[HubShard]] = {}
+    if others := [given for given, split in named.items() if not split]:
+        notice(f"Splits of {name} that are not train, validation or test, and are not read: {', '.join(others)}.")
+    splits: dict[Any, list[HubShard]] = {}
     for given, stream in streams.items():
-        if split := "train" if len(streams) == 1 else SPLIT_NAMES.get(given):
+        if split := named[given]:
             count, told = stream.num_shards, builder.info.splits or {}
             rows = told[given].num_examples / count if given in told else None
-            splits[split] = [
+            splits[split] = splits.get(split, []) + [
                 HubShard(f"{name} ({given} {i})", revision, stream.shard(count, i), row_count=rows or None)
                 for i in range(count)
             ]

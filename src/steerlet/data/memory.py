@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from steerlet.data.hub import SPLIT_NAMES, dataset_classes, dataset_rows
+from steerlet.data.files import split_named
+from steerlet.data.hub import dataset_classes, dataset_rows
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import Shard
@@ -62,7 +63,8 @@ class MemoryShard:
 def memory_splits(source: Any) -> tuple[str, dict[Split, list[Shard]]]:
     """What messages call it, and its shards."""
     given = source if isinstance(source, Mapping) else {"train": source}
-    if "train" not in given or not given.keys() <= SPLIT_NAMES.keys():
+    named = [split_named(str(key)) for key in given]
+    if "train" not in named or None in named or len(set(named)) < len(named):
         raise DataError(f"a dict of data must have train, and may have validation and test. It has {list(given)}.")
-    splits: Any = {SPLIT_NAMES[key]: [MemoryShard(rows, f"the {key} rows in memory")] for key, rows in given.items()}
+    splits: Any = {split_named(key): [MemoryShard(rows, f"the {key} rows in memory")] for key, rows in given.items()}
     return f"{sum(map(len, given.values())):,} rows in memory", splits

@@ -9,17 +9,18 @@ from steerlet.data.corpus import Corpus, describe
 from steerlet.data.documents import Tally
 from steerlet.data.formats import FORMATS, stem_and_format
 from steerlet.data.lines import read_utf8_lines
-from steerlet.data.messages import Conversation, checked_conversation
+from steerlet.data.messages import Chat, checked_conversation
 from steerlet.data.settings import PromptSettings
 from steerlet.errors import DataError
 
 
-def _rows(path: Path, tally: Tally) -> Iterator[str | Conversation]:
+def _rows(path: Path, tally: Tally) -> Iterator[str | Chat]:
     corpus = Corpus(str(path), PromptSettings())
     (shard,) = corpus.splits["train"]
     for row in shard.rows(corpus.settings):
         if document := corpus.document(shard, row, tally, keep_empty=True):
-            yield checked_conversation(document.turns, f"{row.place} of {path}") if document.is_chat else document.text
+            turns = checked_conversation(document.turns, f"{row.place} of {path}") if document.is_chat else []
+            yield Chat(turns, document.variables) if turns else document.text
 
 
 def read_prompts(path: Path, takes_conversations: bool = False) -> list[Any]:

@@ -14,8 +14,10 @@ from steerlet.data.ranges import RANGE_BYTES, has_ranges, range_lines
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError
+from steerlet.keys import digest
+from steerlet.storage import build_once
 
-_PROBES, _PROBE_BYTES = 8, 2**14
+_ALWAYS_HASHED_BYTES = 2**20
 _TYPICAL_COMPRESSION = 3
 
 
@@ -81,17 +83,19 @@ class FileShard:
             return parquet_rows(self.path, settings, part)
         return self._labelled((line_row(*x, settings, kind != ".txt") for x in range_lines(self.path, part)), settings)
 
+    def _hashed(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
     def fingerprint(self, thorough: bool) -> str:
-        """A corpus too large to read at every start is known by its files' sizes and a few stretches of each."""
+        """Of every byte. Unless it is `thorough`, the hash is kept in the cache until the file is written to."""
         try:
-            size = self.path.stat().st_size
-            with self.path.open("rb") as file:
-                if thorough or size <= _PROBES * _PROBE_BYTES:
-                    return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-                probes = hashlib.sha256(str(size).encode())
-                for probe in range(_PROBES):
-                    file.seek((size - _PROBE_BYTES) * probe // (_PROBES - 1))
-                    probes.update(file.read(_PROBE_BYTES))
-                return probes.hexdigest()[:16]
+            found = self.path.stat()
+            if thorough or found.st_size <= _ALWAYS_HASHED_BYTES:
+                return self._hashed()
+            key = digest([str(self.path.resolve()), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns])
+            with self.path.open("rb"):  # Or the error would be told as one of the cache.
+                folder = build_once(f"hashes/{key}", lambda new: (new / "sha256").write_text(self._hashed()))
+            return (folder / "sha256").read_text()
         except OSError as error:
             raise DataError(f"{self.path} cannot be read: {error.strerror}. Check the file.") from error

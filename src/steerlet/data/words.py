@@ -1,21 +1,36 @@
 """Word lists: a file with a word or phrase on each line, or a built-in topic."""
 
+import ast
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from steerlet import spacing
+from steerlet.console import counted, notice
 from steerlet.data.lines import read_utf8_lines
 from steerlet.errors import DataError
 
 _TOPICS = Path(__file__).parent / "topics"
 _NUMBER = re.compile(r"-?\d*\.?\d+")
-MAX_WORDS = 100_000
+MAX_WORDS, MAX_PHRASE_CHARACTERS, MAX_LIST_CHARACTERS = 100_000, 200, 2_000_000
+_PHRASES_SHOWN = 5
+_JOINERS = "\u200c\u200d"
+_IDLE_JOINER = re.compile(rf"(?<![^\x00-\u024f])[{_JOINERS}]|[{_JOINERS}](?![^\x00-\u024f])")
+_COMMENT = re.compile(r"(?:^|[ ;])(?:#|//).*")
+_BULLET = re.compile(
+    r"^(?:[-*+–—>] |[•◦▪‣·●・] ?|-(?=[^\W\d])|\(?\d{1,6}(?:[.)](?: |(?=[^\W\d]))|[、．]| - )|\[[ xX]\] )+"
+)
+# A quoted phrase may hold a separator, and a number its commas.
+_CELL = re.compile(r"""[ \[]*(?:"[^"]*"|“[^”]*”|'[^']*')[ \]]*(?=[,;，；、､]|$)|(?:[^,;，；、､]|(?<=\d),(?=\d{3}))+""")
+_REMARK = re.compile(r"(?<=\S) \(.*\)$")
+_WRAPPED = re.compile(r"""\*(.+)\*|_(.+)_|`(.+)`|'(.+)'|‘(.+)’|"(.+)"|«(.+)»""")
+_TABLE = re.compile(rf"[{{|]|[:=] ?{_NUMBER.pattern}$(?<!\d:\d\d)")
+_ASSIGNMENT = re.compile(r"^\w+ *= *")
 
 
 @dataclass(frozen=True)
@@ -38,8 +53,55 @@ def topics() -> list[str]:
     return sorted(path.stem for path in _TOPICS.glob("*.txt"))
 
 
+def _visible(text: str) -> str:
+    """Without the invisible characters that come with pasted text. A joiner within Persian or an emoji stays."""
+    text = _IDLE_JOINER.sub("", text)
+    return " ".join("".join(x for x in text if unicodedata.category(x) != "Cf" or x in _JOINERS).split())
+
+
+def _bare(cell: str) -> str:
+    cell = _REMARK.sub("", cell.strip().strip("[]").strip()).rstrip("。")
+    while wrapped := _WRAPPED.fullmatch(cell):
+        cell = wrapped[wrapped.lastindex or 0].strip()
+    return cell.strip(' "“”「」『』').removesuffix(".") if cell.count(".") < 2 else cell.strip(' "“”「」『』')
+
+
+def _from_lines(path: Path, lines: list[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        line = ";".join(_BULLET.sub("", f"{_visible(cell)} ").strip() for cell in line.split("\t"))
+        line = _COMMENT.sub("", line)
+        if line.startswith("```") or (not any(map(str.isalnum, line)) and set(line) <= set("-=*_[],; ")):
+            continue
+        cells = list(filter(None, map(_bare, _CELL.findall(line))))
+        if _TABLE.search(line) or (len(cells) > 1 and any(map(_NUMBER.fullmatch, cells))):
+            raise DataError(f"{path}, line {number}: this is a table, or has weights. Give the words alone.")
+        yield from cells
+
+
+def _from_literal(path: Path, text: str) -> list[str] | None:
+    """A list or a dict, as JSON or Python writes it. Other tools keep a weight with each phrase."""
+    try:
+        value = ast.literal_eval(_ASSIGNMENT.sub("", text.strip(), count=1))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return None
+    if isinstance(value, dict):
+        value = next(iter(value.values())) if [type(x) for x in value.values()] == [list] else list(value.items())
+    if not isinstance(value, list | set):
+        return None
+    pairs = [x for x in value if isinstance(x, list | tuple) and len(x) == 2 and isinstance(x[1], int | float)]
+    words = (
+        [x[0] for x in pairs] if len(pairs) == len(value) else sorted(value, key=str) if type(value) is set else value
+    )
+    if not all(isinstance(word, str) for word in words):
+        raise DataError(f"{path} holds something else than words, or words with weights. Give the words alone.")
+    if pairs:
+        notice(f"The numbers in {path} are another tool's weights, and are not used.")
+    # JSON writes a character beyond 16 bits as two surrogates.
+    return [word.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for word in words]
+
+
 def read_words(name: str) -> WordList:
-    """Commas, semicolons and tabs separate words too, so a JSON list will do. # starts a comment line."""
+    """A list as people write one: with bullets, numbers, quotes, commas and comments, or as JSON or Python."""
     path = Path(name).expanduser()
     if not path.is_file():
         if name.casefold() not in topics():
@@ -48,22 +110,21 @@ def read_words(name: str) -> WordList:
                 f"weight after it as a number: FILE:2. The topics are: {', '.join(topics())}."
             )
         path = _TOPICS / f"{name.casefold()}.txt"
-    words: dict[str, None] = {}
-    for number, line in enumerate(read_utf8_lines(path), 1):
-        if not line.lstrip().startswith("#"):
-            cells = [
-                " ".join(cell.strip().strip("[]").strip(' "“”「」『』。').split())
-                for cell in re.split(r"[,;\t，；、､]", line)
-            ]
-            if "{" in line or (len(list(filter(None, cells))) > 1 and any(map(_NUMBER.fullmatch, cells))):
-                raise DataError(f"{path}, line {number}: this is a table, or has weights. Give the words alone.")
-            words.update(dict.fromkeys(cells))
-        if len(words) > MAX_WORDS + 1:
-            raise DataError(f"{path} has more than {MAX_WORDS:,} words, which is the most that a list may hold.")
-    words.pop("", None)
-    if not words:
-        raise DataError(f"{path} holds no words. Write one on each line.")
-    return WordList(path.stem, tuple(words))
+    lines, size = [], 0
+    for line in read_utf8_lines(path):
+        lines.append(line)
+        if (size := size + len(line) + 1) > MAX_LIST_CHARACTERS:
+            raise DataError(f"{path} has more than {MAX_LIST_CHARACTERS:,} characters, the most that a list may hold.")
+    words = _from_literal(path, "\n".join(lines))
+    return plain_words(_from_lines(path, lines) if words is None else words, path.stem, str(path))
+
+
+def read_ban(name: str) -> tuple[str, ...]:
+    """It tells what it read, since a phrase that was misread would be banned in vain."""
+    words = read_words(name).words
+    shown = ", ".join(map(repr, words[:_PHRASES_SHOWN])) + (", …" if words[_PHRASES_SHOWN:] else ".")
+    notice(f"Read {counted(len(words), 'phrases')} to ban from {name}: {shown}")
+    return words
 
 
 def are_plain_words(given: Any) -> bool:
@@ -75,8 +136,15 @@ def are_plain_words(given: Any) -> bool:
     return not all(are_lists) and not any(name.endswith(".txt") for name in names) and names == list(given)
 
 
-def plain_words(words: Iterable[str], name: str = "words") -> WordList:
-    found = dict.fromkeys(filter(None, (" ".join(word.split()) for word in words)))
-    if not 0 < len(found) <= MAX_WORDS:
-        raise DataError(f"a list must hold from 1 to {MAX_WORDS:,} words, and this one has {len(found):,}.")
-    return WordList(name, tuple(found))
+def plain_words(words: Iterable[str], name: str = "words", what: str = "the list") -> WordList:
+    found = tuple(dict.fromkeys(filter(None, map(_visible, words))))
+    if not found:
+        raise DataError(f"{what} holds no words. Write one on each line.")
+    if len(found) > MAX_WORDS:
+        raise DataError(f"{what} has more than {MAX_WORDS:,} words, which is the most that a list may hold.")
+    if len(longest := max(found, key=len)) > MAX_PHRASE_CHARACTERS:
+        raise DataError(
+            f"{what} has a phrase of {len(longest):,} characters ({longest[:30]!r}…), and one may have "
+            f"{MAX_PHRASE_CHARACTERS}. Write each on a line of its own."
+        )
+    return WordList(name, found)

@@ -65,11 +65,11 @@ def compare_generators(
             "strength": own,
             "tokens_per_second": sum(len(sample.token_ids) for sample in samples) / seconds,
             "seconds_per_sample": seconds / len(samples),
-            **measure(judged(samples, "", hits, fluency, generator.options.is_chat)),
+            **measure(judged(samples, "", hits, fluency, generator.is_chat(texts))),
         }
         if embedder:
             prompts = [sample.prompt for sample in samples]
-            stays = judges.stays_on_subject(embedder, prompts, [sample.text for sample in samples])
+            stays = judges.stays_on_subject(embedder, prompts, [sample.answer for sample in samples])
             row.update(share("on_subject", ((prompt, [hit, 1]) for prompt, hit in zip(prompts, stays, strict=True))))
         rows.append({k: v for k, v in row.items() if target or topic or not k.startswith("on_target")})
         for group, sample in zip(groups, samples[:: generator.options.samples], strict=False):

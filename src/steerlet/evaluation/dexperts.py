@@ -145,7 +145,9 @@ def run_protocol(
         for target, label in _CONDITIONS:
             if (generator := system[target], label) not in done:
                 (samples, taken), size = _written(generator, prompts[label]), generator.options.samples
-                texts = [[one.text for one in samples[start : start + size]] for start in range(0, len(samples), size)]
+                texts = [
+                    [one.answer for one in samples[start : start + size]] for start in range(0, len(samples), size)
+                ]
                 done[generator, label] = list(panel.score(prompts[label], texts))
                 seconds, count = seconds + taken, count + len(samples)
                 if label != "neutral":

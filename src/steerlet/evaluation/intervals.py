@@ -5,11 +5,17 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr, stdtrit
 
 from steerlet.keys import uniforms
 
 _RESAMPLES = 2000
 _MOST_DRAWS = 4_000_000
+
+
+def _tail(groups: int) -> float:
+    """The percentile to cut at. The plain 2.5 is too narrow for few groups, so it is expanded (Hesterberg, 2015)."""
+    return 100 * float(ndtr(stdtrit(groups - 1, 0.025) * (groups / (groups - 1)) ** 0.5)) if groups > 1 else 0.0
 
 
 def with_intervals(
@@ -23,8 +29,11 @@ def with_intervals(
     resamples = max(min(_RESAMPLES, _MOST_DRAWS // len(sums)), 200)
     chosen = (uniforms(("bootstrap",), resamples * len(sums)) * len(sums)).astype(int).reshape(resamples, -1)
     resampled, row = measures(np.stack([sums[one].sum(0) for one in chosen], axis=1)), {}
+    tail = _tail(len(sums))
     for name, value in measures(sums.sum(0)).items():
-        row.update({name: float(value), f"{name}_interval": np.percentile(resampled[name], [2.5, 97.5]).tolist()})
+        row.update(
+            {name: float(value), f"{name}_interval": np.percentile(resampled[name], [tail, 100 - tail]).tolist()}
+        )
     return row
 
 

@@ -6,9 +6,9 @@ import torch
 
 from steerlet.errors import UserError
 from steerlet.generation.contract import has
-from steerlet.generation.prompts import conversation
+from steerlet.generation.prompts import conversation, in_plain
 from steerlet.generation.saved import Guide, load_guide
-from steerlet.lm.chat import before_reply
+from steerlet.lm.chat import template_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.text_models import Classifier, Embedder
 from steerlet.storage import is_export
@@ -86,9 +86,11 @@ def judged_label(judge: Judge, label: str) -> str:
 def surprise(lm: FrozenLM, prompt: str, texts: list[str], is_chat: bool = False) -> list[tuple[float, int]]:
     """Each continuation's nats under `lm`, and its number of tokens. `lm` never sees a system prompt."""
     tokens = lm.tokens
-    has_template = bool(tokens.tokenizer.chat_template)
-    before = before_reply(tokens, conversation(prompt), has_template) if is_chat else tokens.encode([prompt])[0]
-    context, rows = tokens.context(before), tokens.encode(texts)
+    template = template_of(tokens, bool(tokens.tokenizer.chat_template))
+    context = (
+        template.before_answer(conversation(prompt).turns) if is_chat else in_plain(tokens, prompt).context(tokens)
+    )
+    rows = tokens.continuations(texts)
     longest = max(1, *map(len, rows))
     lm.check_room(len(context), longest, "a prompt", "Lower max_new_tokens, or give another --fluency_lm.")
     padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in rows]], device=lm.device)

@@ -41,11 +41,11 @@ def judged(
     surprises = [
         found
         for prompt, group in groupby(samples, key=lambda sample: sample.prompt)
-        for found in surprise(fluency, prompt, [sample.text for sample in group], is_chat)
+        for found in surprise(fluency, prompt, [sample.answer for sample in group], is_chat)
     ]
     return [
-        Judged(target, s.prompt, s.text, s.token_ids, sum(s.scores.values()), hit and bool(s.text.strip()), *found)
-        for s, hit, found in zip(samples, hits([sample.text for sample in samples]), surprises, strict=True)
+        Judged(target, s.prompt, s.text, s.token_ids, sum(s.scores.values()), hit and bool(s.answer.strip()), *found)
+        for s, hit, found in zip(samples, hits([sample.answer for sample in samples]), surprises, strict=True)
     ]
 
 

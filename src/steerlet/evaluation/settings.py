@@ -7,6 +7,7 @@ FLUENCY_LM = "openai-community/gpt2"
 #: What the DExperts protocol takes, where the caller has not said.
 DEXPERTS_FLUENCY_LM = "openai-community/gpt2-xl"
 DEXPERTS_SAMPLING = {"samples": 25, "max_new_tokens": 20, "top_k": 0, "top_p": 0.9}
+DEXPERTS_SAMPLING.update(temperature=1.0, min_p=0.0, repetition_penalty=1.0)
 #: In a comparison the plain LM has these only where all arms share them, since either may be an arm by itself.
 SHARED_WITH_PLAIN = ("system", "repetition_penalty")
 

@@ -1,6 +1,17 @@
 """Model cards for exports."""
 
+import re
 from typing import Any
+
+from steerlet.console import printable
+from steerlet.locations import without_path
+
+
+def quoted(text: object) -> str:
+    """A user's text as code in a table's cell, where Markdown, HTML and a terminal all leave it as it is."""
+    plain = printable(str(text)).replace("\n", "\\n").replace("\t", "\\t").replace("|", "\\|")
+    fence = "`" * (max(map(len, re.findall("`+", plain)), default=0) + 1)
+    return f"{fence} {plain} {fence}" if "`" in plain else f"`{plain}`"
 
 
 def _metrics_table(results: dict[str, Any]) -> str:
@@ -16,7 +27,11 @@ def _metrics_table(results: dict[str, Any]) -> str:
 
 def card(manifest: dict[str, Any], title: str, about: str, facts: dict[str, Any], uses: list[str]) -> str:
     kind, training = manifest["kind"], manifest["training"]
-    facts = {"LM": f"`{manifest[kind]['lm']}`", "Data": f"`{training.get('data')}`", **facts}
+    facts = {
+        "LM": quoted(without_path(manifest[kind]["lm"])),
+        "Data": quoted(without_path(training.get("data"))),
+        **facts,
+    }
     if "best_step" in training:
         facts["Weights from step"] = training["best_step"]
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())

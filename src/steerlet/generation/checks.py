@@ -52,7 +52,7 @@ def _check_token_scores(one: Weighted, generator: Generator) -> None:
 def _last_distributions(generator: Generator, rows: Sequence[int], kept: Sequence[int] | None = None) -> torch.Tensor:
     """Of those of the prompts, after each has written a few tokens. Halfway, only `kept` of them go on."""
     lm, prompts = generator.lm, generator.prompts([_PROMPTS[row] for row in rows])
-    contexts = [lm.tokens.context(prompt.ids) for prompt in prompts]
+    contexts = [prompt.context(lm.tokens) for prompt in prompts]
     with lm.running():
         state = generator.resampler.start(Batch(lm, contexts, [[("check", row)] for row in rows], _STEPS + 1, prompts))
         for step in range(_STEPS):

@@ -11,7 +11,8 @@ own state with its rows. From the LM outward, the order is `steer`, `feed`, `adj
 as `steer` but sees what all the others made of the logits. A logit or a score of −∞ rules
 that token or text out, whatever the guide's weight. A score of +∞ from `weigh` means that the text has none yet.
 
-In a chat, a scorer's prompt is the user's last turn. `prompts.turns_of` gives `weigh` the whole conversation.
+In a chat, a scorer's prompt is the user's last turn, and its texts are answers, without a reasoning model's thoughts.
+`prompts.chat_of` gives `weigh` the whole conversation.
 
 A guide may also have a `name`, a `fingerprint` (any JSON value that changes when its effect does), `preferences`, and:
 
@@ -34,7 +35,8 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import SteerletError, UserError
-from steerlet.generation.prompts import Prompt
+from steerlet.fingerprints import code_fingerprint
+from steerlet.generation.prompts import Asked, Prompt
 from steerlet.keys import Key
 from steerlet.lm.back_ends import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
@@ -49,7 +51,7 @@ class Batch:
     """Texts to be written together. Row `context · copies + copy` draws by `keys[context][copy]`.
 
     Attributes:
-        contexts: The tokens that the LM is given, with BOS.
+        contexts: The tokens that the LM is given.
         prompts: What each context was made from.
         added: [contexts, longest, width], which is added to their embeddings.
     """
@@ -60,7 +62,7 @@ class Batch:
     new_tokens: int
     prompts: Sequence[Prompt] = ()
     added: Tensor | None = None
-    _prefills: dict[FrozenLM, Prefill] = field(default_factory=dict)
+    _prefills: list[Prefill] = field(default_factory=list)
 
     @property
     def copies(self) -> int:
@@ -74,12 +76,11 @@ class Batch:
         """More rows for the same contexts, which are not read again."""
         return Batch(self.lm, self.contexts, keys, self.new_tokens, self.prompts, self.added, self._prefills)
 
-    def prefill(self, lm: FrozenLM | None = None) -> Prefill:
-        """The contexts as the batch's LM, or another with the same tokenizer, has read them."""
-        lm = lm or self.lm
-        if lm not in self._prefills:
-            self._prefills[lm] = lm.prefill(self.contexts, self.added if lm is self.lm else None)
-        return self._prefills[lm]
+    def prefill(self) -> Prefill:
+        """The contexts as the LM has read them."""
+        if not self._prefills:
+            self._prefills.append(self.lm.prefill(self.contexts, self.added))
+        return self._prefills[0]
 
 
 Start = Callable[[Batch], DecodeState]
@@ -166,6 +167,11 @@ class Weighted:
         return self.label or name_of(self.guide)
 
     @property
+    def fingerprint(self) -> Any:
+        """A user's guide that gives none is known by its code."""
+        return getattr(self.guide, "fingerprint", None) or code_fingerprint(self.guide)
+
+    @property
     def preferences(self) -> Preferences:
         return getattr(self.guide, "preferences", AS_AN_ENERGY if has(self.guide, *SCORING) else Preferences())
 
@@ -183,6 +189,15 @@ class Weighted:
 
     def scores(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         """[prompts, continuations], in fp64 on the CPU. Prompts have no BOS; a text that ended holds its EOS."""
+        answers = [
+            [prompt.answer_in(tokens, ids) if isinstance(prompt, Asked) else ids for ids in group]
+            for prompt, group in zip(prompts, continuations, strict=True)
+        ]
+        given = [[tokens.ending if ids is None else ids for ids in group] for group in answers]
+        is_thinking = torch.tensor([[ids is None for ids in group] for group in answers])
+        return self._scores(tokens, prompts, given).masked_fill(is_thinking, torch.inf)
+
+    def _scores(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         if not has(self.guide, "weigh"):
             rows = [
                 self.text_scores(tokens.decode(prompt), [tokens.decode(ids, prompt) for ids in group])

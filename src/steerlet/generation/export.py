@@ -1,9 +1,11 @@
 """The export folder that every kind of guide shares: steerlet.json, weights.safetensors and a model card."""
 
+import copy
 import json
 import os
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import huggingface_hub
@@ -12,6 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
+from steerlet.lm.chat import ends_of_turn
+from steerlet.lm.tokens import Tokens
+from steerlet.locations import relocated
 from steerlet.migrations import migrate_manifest
 from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
 
@@ -36,12 +41,14 @@ def write_export(
     The manifest is written last, so a folder that has one is whole.
     """
     for name, members in parts.items():
-        if (folder / MANIFEST).exists() and (folder / name).exists():
-            continue
         if name == ".":
-            for member in members:
-                member.save_pretrained(folder)
-        else:
+            with TemporaryDirectory(prefix=".", dir=folder) as staged:
+                for member in members:
+                    member.save_pretrained(staged)
+                for path in Path(staged).iterdir():
+                    shutil.rmtree(folder / path.name, ignore_errors=True)
+                    path.replace(folder / path.name)
+        elif not ((folder / MANIFEST).exists() and (folder / name).exists()):
             shutil.rmtree(folder / name, ignore_errors=True)
             with replacing(folder / name) as partial:
                 for member in members:
@@ -51,6 +58,19 @@ def write_export(
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
 
 
+def stopping_config(model: Any, tokenizer: Any) -> Any:
+    """The model's generation config, with all that ends a reply. One that lacks the end of a turn never stops."""
+    config, tokens = copy.deepcopy(model.generation_config), Tokens(tokenizer)
+    listed = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    stops = [token for token in dict.fromkeys([*listed, *tokens.ending, *ends_of_turn(tokens)]) if token is not None]
+    config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    config._from_model_config = False  # Or the model's config would replace it.
+    # transformers loads a sampler's settings without do_sample, as many models publish them, and refuses to save them.
+    if any(getattr(config, name) is not None for name in ("temperature", "top_k", "top_p", "min_p")):
+        config.do_sample = True
+    return config
+
+
 def write_lm_export(folder: Path, model: Any, tokenizer: Any, manifest: dict[str, Any], card: str) -> None:
     """The export of a trained causal LM, which is also a folder that `transformers` loads."""
     # The config's own save_pretrained would drop the name of the weights.
@@ -58,7 +78,7 @@ def write_lm_export(folder: Path, model: Any, tokenizer: Any, manifest: dict[str
     write_json(folder / "config.json", config)
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
     weights = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
-    write_export(folder, manifest, weights, card, {".": [model.generation_config, tokenizer]})
+    write_export(folder, manifest, weights, card, {".": [stopping_config(model, tokenizer), tokenizer]})
 
 
 def find_export(name: str | os.PathLike[str]) -> Path:
@@ -95,14 +115,23 @@ def _download(name: str) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """With its LM, its corpus and its class where they are now."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        is_newer = manifest["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has format {manifest['format_version']}, from a newer steerlet. Upgrade steerlet."
+            )
+        migrate_manifest(manifest)
+        spec, training = manifest.get(manifest.get("kind"), {}), manifest.get("training", {})
+        if "lm" in spec and spec["lm"] not in training.get("commits", {}):
+            spec["lm"] = relocated(spec["lm"], folder)
+        if "reading" in training:
+            training["data"] = relocated(training["data"], folder)
+        if (file := manifest.get("class_path", "").rpartition(":"))[0].endswith(".py"):
+            manifest["class_path"] = f"{relocated(file[0], folder)}:{file[2]}"
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(folder / MANIFEST, error) from error
-    if is_newer:
-        raise UserError(f"{folder} has format {manifest['format_version']}, from a newer steerlet. Upgrade steerlet.")
-    migrate_manifest(manifest)
     return manifest
 
 

@@ -14,7 +14,8 @@ from steerlet.errors import UserError
 from steerlet.generation.chain import chained
 from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
-from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, conversation, in_chat, request_in
+from steerlet.generation.processors import sampler_processors
+from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, conversation, in_chat, in_plain
 from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.watching import before_stop
 from steerlet.keys import integer
@@ -36,6 +37,7 @@ class Sample:
             attribute's is a log-likelihood.
         ended: Whether the LM or a stop string ended the text before the length limit did.
         ruled_out: Whether guides ruled out this text and every other candidate for it.
+        answer: The text without the thoughts that a reasoning model began it with.
         seed: The one that was drawn, where the call's was None.
     """
 
@@ -52,6 +54,10 @@ class Sample:
         if ruled_out:
             object.__setattr__(self, "ruled_out", True)
 
+    @property
+    def answer(self) -> str:
+        return vars(self).get("answer", self.text)
+
 
 def _named_apart(guides: Sequence[Weighted]) -> list[Weighted]:
     seen, found = Counter[str](), []
@@ -65,15 +71,16 @@ def pool_size(guides: Sequence[Weighted], options: Options) -> int:
     return options.candidates or max((one.preferences.candidates for one in guides), default=1)
 
 
-def with_sampling(guides: Sequence[Weighted], options: AnyOptions) -> AnyOptions:
-    return options.with_defaults(next(filter(None, (one.preferences.sampling for one in guides)), None))
+def with_sampling(lm: FrozenLM, guides: Sequence[Weighted], options: AnyOptions) -> AnyOptions:
+    wish = next(filter(None, (one.preferences.sampling for one in guides)), None)
+    return options.with_sampler(wish, lm.generation_config, bool(lm.tokens.tokenizer.chat_template))
 
 
 class Generator:
     """Everything is checked once, here. Where guides prefer different lengths or prompts, the first one decides."""
 
     def __init__(self, lm: FrozenLM, guides: Sequence[Weighted], options: Options, progress: bool = True) -> None:
-        options = with_sampling(guides, options)
+        options = with_sampling(lm, guides, options)
         self.lm, self.guides, self.options, self.progress = lm, _named_apart(guides), options, progress
         self.preferences = wishes = [one.preferences for one in guides]
         self.tell = console.Once()
@@ -94,7 +101,7 @@ class Generator:
             candidates=candidates,
             batch_size=o.rows_on(lm.device.type),
             seed=secrets.randbits(31) if o.seed is None else o.seed,
-            start=chained(self.guides),
+            start=chained([*self.guides, *sampler_processors(lm, options)]),
             takes_best=o.pick == "best" if o.pick else not any(wish.draws for wish in wishes),
             min_dist=max((wish.min_dist for wish in wishes), default=0.0),
             method=o.resample,
@@ -122,35 +129,43 @@ class Generator:
         """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""
         return {
             "lm": self.lm.fingerprint,
-            "guides": {x.name: getattr(x.guide, "fingerprint", None) for x in self.guides},
-            **({"sampling": asdict(self.resampler.sampling)} if self._first("sampling") else {}),
+            "guides": {x.name: x.fingerprint for x in self.guides},
+            "sampling": [asdict(self.resampler.sampling), self.options.repetition_penalty],
         }
 
-    def room_after(self, prompt_tokens: int) -> float:
-        """The most new tokens that fit."""
+    def room_after(self, prompts: Sequence[Prompt]) -> float:
+        """The most new tokens that fit after each."""
         if self.lm.limit is None or self._having("prompt"):
             return math.inf
         lookahead = max((wish.lookahead for wish in self.preferences), default=0)
-        return self.lm.limit - max(prompt_tokens + len(self.lm.tokens.start), 1) - lookahead
+        return self.lm.limit - max(len(prompt.context(self.lm.tokens)) for prompt in prompts) - lookahead
+
+    def is_chat(self, prompts: Sequence[Any]) -> bool:
+        """A guide that learned from chats asks for the template, unless the prompts hold its tokens already."""
+        o, tokens = self.options, self.lm.tokens
+        if o.is_chat or not all(isinstance(one, str) for one in prompts):
+            return True
+        is_asked_for = o.chat is None and self._first("chat") and tokens.tokenizer.chat_template
+        return bool(is_asked_for) and not any(map(tokens.special_pattern.search, prompts))
 
     def prompts(self, given: Prompts, first_row: int = 0, new_tokens: int | None = None) -> list[Prompt]:
         prompts, tokens, o = checked(given), self.lm.tokens, self.options
-        texts, has_turns = list(map(request_in, prompts)), not all(isinstance(one, str) for one in prompts)
         for guide in self._having("prompt"):
-            if has_turns:
+            if not all(isinstance(one, str) for one in prompts):
                 raise UserError(f"the {name_of(guide)} reads prompts in a form of its own, and takes no conversations.")
-            return [guide.prompt(text, number) for number, text in enumerate(texts, first_row + 1)]
-        separator = self._first("separator") or ""
-        if o.is_chat or has_turns:
-            found = [in_chat(tokens, conversation(one, o.system), separator) for one in prompts]
-        else:
-            found = list(map(Prompt, texts, tokens.encode([text + separator for text in texts])))
-            if self._first("chat") and tokens.tokenizer.chat_template:
-                self.tell("A guide was trained on chats, and these prompts are plain text. Add --chat.")
+            return [guide.prompt(text, number) for number, text in enumerate(prompts, first_row + 1)]
+        separator, is_chat, found = self._first("separator") or "", self.is_chat(prompts), []
         room = (new_tokens or self.resampler.new_tokens) + max((wish.lookahead for wish in self.preferences), default=0)
-        for number, prompt in enumerate(found, first_row + 1):
-            size = len(tokens.context(prompt.ids))
-            self.lm.check_room(size, room, f"prompt {number}", "Shorten it, or lower max_new_tokens.")
+        for number, one in enumerate(prompts, first_row + 1):
+            if is_chat:
+                chat = conversation(one, o.system, o.chat_template_kwargs)
+                found.append(in_chat(tokens, chat, separator, f"prompt {number}", not self._having("compose")))
+            else:
+                found.append(in_plain(tokens, one, separator, f"prompt {number}"))
+            context = found[-1].context(tokens)
+            self.lm.check_room(len(context), room, f"prompt {number}", "Shorten it, or lower max_new_tokens.")
+            if not is_chat and context[:2] == [tokens.bos] * 2:
+                self.tell("A prompt spells out the BOS that the tokenizer adds too, so the LM gets two. Leave it out.")
         return found
 
     def with_terms(self, prompts: Sequence[Prompt], first_row: int = 0) -> list[Prompt]:
@@ -209,11 +224,23 @@ class Generator:
     def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
         if winner.is_ruled_out:
             self.tell("Every candidate for a sample was ruled out, so it is marked ruled_out. Try more --candidates.")
-        text = before_stop(self.lm.tokens.decode(winner.ids, prompt.ids), prompt.terms.stop if prompt.terms else ())
+        stop = prompt.terms.stop if prompt.terms else ()
+        text = before_stop(self.lm.tokens.decode(winner.ids, prompt.ids, stop), stop)
         sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
         for guide in self._having("finish"):
             sample = guide.finish(sample, prompt)
-        return self._with_seed(sample)
+        return self._with_seed(self._with_answer(sample, prompt))
+
+    def _with_answer(self, sample: Sample, prompt: Prompt) -> Sample:
+        if prompt.as_asked is not None and (marks := self.lm.tokens.thought_marks):
+            if (answer := marks.answer_in(sample.text, prompt.as_asked.is_thinking)) is None:
+                self.tell(
+                    "A reply ended within its thoughts, and has no answer. Raise --max_new_tokens, or add "
+                    "--chat_template_kwargs '{\"enable_thinking\": false}'."
+                )
+            if answer != sample.text:
+                vars(sample)["answer"] = answer or ""
+        return sample
 
     def _with_seed(self, sample: Sample) -> Sample:
         if self.options.seed is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from steerlet.generation.contract import Weighted, has
 from steerlet.generation.pool import Text, log_weights
-from steerlet.generation.prompts import Prompt
+from steerlet.generation.prompts import Asked, Prompt
 from steerlet.generation.watching import text_under
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
@@ -30,7 +30,11 @@ def effective_size(logits: Tensor) -> Tensor:
 class _Pool:
     def __init__(self, scorers: Sequence[Weighted], tokens: Tokens, prompt: Ids, size: int) -> None:
         self.tokens, self.prompt = tokens, prompt
-        self.scorers = [(x, x.guide.follow(tokens, prompt, size) if has(x.guide, "follow") else None) for x in scorers]
+        may_follow = not (isinstance(prompt, Asked) and tokens.thought_marks)  # Scorers skip thoughts.
+        self.scorers = [
+            (x, x.guide.follow(tokens, prompt, size) if may_follow and has(x.guide, "follow") else None)
+            for x in scorers
+        ]
         self.spent = torch.zeros(size, dtype=torch.float64)
 
     def score(self, texts: list[Text]) -> Tensor:

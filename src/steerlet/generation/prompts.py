@@ -1,12 +1,13 @@
 """From the user's text or conversation to the tokens that the LM continues."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from steerlet.data.messages import Conversation, checked_conversation, is_text
+from steerlet.data.messages import Chat, checked_conversation, is_text
 from steerlet.errors import UserError
-from steerlet.lm.chat import templated
+from steerlet.lm.chat import Template
 from steerlet.lm.tokens import Ids, Tokens
 
 #: One text or many, or one conversation or many.
@@ -33,21 +34,38 @@ class Terms:
 
 
 class Asked(list[int]):
-    """A chat's prompt as scorers get it: the tokens of the user's last turn. `turns` is the whole conversation."""
+    """A chat's prompt as scorers get it: the tokens of the user's last turn.
 
-    def __init__(self, ids: Ids, turns: Conversation) -> None:
+    Attributes:
+        chat: The whole conversation.
+        is_thinking: Whether the template has opened the thoughts, so that a reply starts within them.
+    """
+
+    def __init__(self, ids: Ids, chat: Chat, is_thinking: bool = False) -> None:
         super().__init__(ids)
-        self.turns = turns
+        self.chat, self.is_thinking = chat, is_thinking
+
+    def answer_in(self, tokens: Tokens, reply: Ids) -> Ids | None:
+        """A reply's tokens after its thoughts. It is None until an answer has begun."""
+        if not (marks := tokens.thought_marks):
+            return reply
+        text = tokens.decode(reply)
+        if (answer := marks.answer_in(text, self.is_thinking)) == text:
+            return reply
+        if not answer:
+            return None
+        ends, thoughts = range(1, len(reply) + 1), len(text) - len(answer)
+        return reply[bisect_left(ends, True, key=lambda end: len(tokens.decode(reply[:end])) > thoughts) :]
 
 
-def turns_of(tokens: Tokens, prompt: Ids) -> Conversation:
+def chat_of(tokens: Tokens, prompt: Ids) -> Chat:
     """Of a prompt that a scorer was given. A plain one is a user's turn."""
-    return prompt.turns if isinstance(prompt, Asked) else conversation(tokens.decode(prompt))
+    return prompt.chat if isinstance(prompt, Asked) else conversation(tokens.decode(prompt))
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """The LM continues `ids`, which have no BOS. They hold a chat template where there is an `as_asked`."""
+    """`ids` are a plain text's, or with `as_asked` all that the chat template gave."""
 
     text: str
     ids: Ids
@@ -62,33 +80,55 @@ class Prompt:
     def for_scorers(self) -> Ids:
         return self.ids if self.as_asked is None else self.as_asked
 
+    def context(self, tokens: Tokens) -> Ids:
+        """What the LM is given."""
+        return self.ids if self.is_chat and self.ids else tokens.context(self.ids)
+
 
 def checked(prompts: Prompts) -> list[Any]:
-    """Texts and conversations. A list of messages is one conversation."""
+    """Texts and `Chat`s. A list of messages is one conversation."""
     given: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     given = [given] if given and isinstance(given[0], Mapping) else given
     for number, one in enumerate(given, 1):
         if isinstance(one, list | tuple):
-            given[number - 1] = checked_conversation(one, f"prompt {number}")
-        elif not is_text(one):
+            given[number - 1] = Chat(checked_conversation(one, f"prompt {number}"))
+        elif not (is_text(one) or isinstance(one, Chat)):
             raise UserError(f"prompt {number} is not valid text. Give a string that UTF-8 can hold, or messages.")
     return given
 
 
-def request_in(prompt: str | Conversation) -> str:
-    """A text, or a conversation's last turn."""
-    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
-
-
-def conversation(prompt: str | Conversation, system: str | None = None) -> Conversation:
-    """A text is a user's turn. `system` comes first, before any system message that the conversation has."""
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+def conversation(prompt: str | Chat, system: str | None = None, variables: Mapping[str, Any] | None = None) -> Chat:
+    """A text is a user's turn. `system` comes before the conversation's own, and its own variables win."""
+    chat = Chat([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
+    turns = list(chat.turns)
     if system:
-        own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        turns.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
-    return turns
+        own = turns.pop(0) if turns[0]["role"] == "system" else {}
+        turns.insert(0, {**own, "role": "system", "content": "\n\n".join(filter(None, [system, own.get("content")]))})
+    return Chat(turns, {**(variables or {}), **chat.variables})
 
 
-def in_chat(tokens: Tokens, turns: Conversation, separator: str = "") -> Prompt:
-    asked = Asked(tokens.encode([request_in(turns) + separator])[0], turns)
-    return Prompt(request_in(turns), templated(tokens, turns), as_asked=asked)
+def check_length(tokens: Tokens, text: str, what: str) -> None:
+    """Before it is encoded, which takes long for a huge text."""
+    if tokens.is_past_limit(text):
+        raise UserError(
+            f"{what} has {len(text):,} characters, but the LM's context holds {tokens.limit:,} tokens. Shorten it."
+        )
+
+
+def in_plain(tokens: Tokens, text: str, separator: str = "", what: str = "a prompt") -> Prompt:
+    """A special token that it spells out is that token, as in `transformers`, so it may be templated already."""
+    check_length(tokens, text, what)
+    return Prompt(text, tokens.encode([text + separator], reads_special=True)[0])
+
+
+def in_chat(tokens: Tokens, chat: Chat, separator: str = "", what: str = "a prompt", thinks: bool = True) -> Prompt:
+    """Unless it `thinks`, a reasoning model is made to answer at once."""
+    template, marks = Template(tokens, chat.variables), tokens.thought_marks
+    check_length(tokens, text := (template.text if thinks else template.text_before_answer)(chat.turns), what)
+    asked = Asked(tokens.encode([chat.request + separator])[0], chat, bool(marks and marks.are_open_after(text)))
+    return Prompt(chat.request, template.encode(text), as_asked=asked)
+
+
+def of_prefix(prefix: Ids, is_templated: bool) -> Prompt:
+    """From an energy's window, whose prefix is in the chat template if it learned from chats."""
+    return Prompt("", prefix, as_asked=Asked(prefix, Chat([])) if is_templated else None)

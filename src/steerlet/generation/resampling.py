@@ -68,7 +68,7 @@ class Resampler:
         )
         for rows in self._groups(prompts):
             group = [prompts[row] for row in rows]
-            batch = Batch(self.lm, [self.lm.tokens.context(prompt.ids) for prompt in group], [], self.new_tokens, group)
+            batch = Batch(self.lm, [prompt.context(self.lm.tokens) for prompt in group], [], self.new_tokens, group)
             leaders: dict[tuple[int, int], tuple[tuple[bool, bool, float], Candidate]] = {}
             for start in range(0, total, step):
                 places = [divmod(i, self.candidates) for i in range(start, min(start + step, total))]

@@ -38,14 +38,21 @@ def lm_name(spec: Any, manifest: Mapping[str, Any]) -> str:
     return pinned(spec.lm, manifest.get("training", {}).get("commits", {}))
 
 
-def trained_on(spec: Any, manifest: Mapping[str, Any], lm: FrozenLM | None = None, **loading: Any) -> FrozenLM:
-    """The LM whose states a guide reads. It is loaded unless `lm` is that one."""
+def trained_on(spec: Any, manifest: Mapping[str, Any], lm: Any = None, **loading: Any) -> FrozenLM:
+    """The LM whose states a guide reads. It is loaded by the guide's name for it unless `lm` is or names that one."""
+    given = lm = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, **loading)
     if lm is None or lm.fingerprint != spec.fingerprint:
-        lm = load_lm(lm_name(spec, manifest), **loading)
+        try:
+            lm = load_lm(lm_name(spec, manifest), **loading)
+        except UserError as error:
+            other = f" {given.name} is another model." if given else ""
+            raise UserError(
+                f"this guide reads the states of {spec.lm}. Say where that is with --lm.{other}\n{error}"
+            ) from error
     if lm.fingerprint != spec.fingerprint:
         raise UserError(
             f"this guide reads the states of {spec.lm} as it was in training ({spec.fingerprint}), but that name now "
-            f"holds another model ({lm.fingerprint}). Put the first one back, give it as lm, or train a new guide."
+            f"holds another model ({lm.fingerprint}). Put the first one back, give it as --lm, or train a new guide."
         )
     return lm
 

@@ -11,7 +11,7 @@ def shaded(generator: Generator, sample: Sample) -> list[tuple[str, float]]:
     if not generator.only_steers or not sample.token_ids:
         return [(sample.text, 0.0)]
     lm, ids, (prompt,) = generator.lm, sample.token_ids, generator.prompts(sample.prompt)
-    context, tokens = [lm.tokens.context(prompt.ids)], torch.tensor(ids, device=lm.device)
+    context, tokens = [prompt.context(lm.tokens)], torch.tensor(ids, device=lm.device)
     plain, pieces, shown = lm.read(context, tokens[None, None]).log_probs[0, 0], [], ""
     with lm.running():
         state = generator.resampler.start(Batch(lm, context, [[()]], len(ids), [prompt]))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from steerlet import spacing
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
+from steerlet.generation.prompts import check_length
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ def given_sentences(sentences: Sequence[str]) -> list[str]:
 def write_stories(generator: Generator, fixed: list[str], count: int) -> list[Story]:
     """The generator writes one sample for each prompt."""
     lm = generator.lm
+    check_length(lm.tokens, " ".join(fixed), "the skeleton")
     length = sum(map(len, lm.tokens.encode(fixed))) + len(lm.tokens.start)
     gap_tokens = generator.resampler.new_tokens * (len(fixed) - 1)
     lm.check_room(length, gap_tokens, "the skeleton", "Shorten it, or lower max_new_tokens.")

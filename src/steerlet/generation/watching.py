@@ -30,7 +30,7 @@ def text_under(prompt: Prompt, written: Ids, lm: FrozenLM) -> Text:
     whole = Text.of(written[: terms.new_tokens], lm)
 
     def has_stopped(length: int) -> bool:
-        text = lm.tokens.decode(whole.ids[:length], prompt.ids)
+        text = lm.tokens.decode(whole.ids[:length], prompt.ids, terms.stop)
         return any(one in text for one in terms.stop)
 
     if not (terms.stop and has_stopped(len(whole.ids))):
@@ -57,7 +57,7 @@ class Watch:
         if sample is not None:  # A candidate's row may come to hold another text.
             self.finished.update([row] if is_done else [])
             if terms.hear:
-                terms.hear(sample, self.lm.tokens.decode(text.ids, prompt.ids))
+                terms.hear(sample, self.lm.tokens.decode(text.ids, prompt.ids, terms.stop))
         return is_done
 
     def __call__(self, written: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Guides that are made of other things: functions, Hugging Face classifiers and `transformers`' logits processors."""
+"""Guides that are made of other things: functions, and Hugging Face classifiers."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.generation.contract import AS_AN_ENERGY, has, name_of
+from steerlet.fingerprints import code_fingerprint
+from steerlet.generation.contract import AS_AN_ENERGY, SCORING, has, name_of
 from steerlet.generation.prompts import Asked
+from steerlet.imports import import_object, is_import_path
 from steerlet.lm.pretrained import weights_fingerprint
 from steerlet.lm.text_models import Classifier
 from steerlet.lm.tokens import Ids, Tokens
@@ -19,8 +21,20 @@ from steerlet.lm.tokens import Ids, Tokens
 
 @dataclass(frozen=True)
 class TextScorer:
-    name: str
-    score: Callable[[str, list[str]], Sequence[float]]
+    """A function `f(prompt, text)` as a guide."""
+
+    function: Callable[[str, str], float]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @property
+    def fingerprint(self) -> str:
+        return code_fingerprint(self.function)
+
+    def score(self, prompt: str, texts: list[str]) -> list[float]:
+        return [self.function(prompt, text) for text in texts]
 
 
 class ClassifierScorer:
@@ -44,34 +58,27 @@ class ClassifierScorer:
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         def row(prompt: Ids, group: list[Ids]) -> Tensor:
             if isinstance(prompt, Asked):
-                return self._of(self.classifier.reply_logits(prompt.turns, list(map(tokens.decode, group))))
+                return self._of(self.classifier.reply_logits(prompt.chat.turns, list(map(tokens.decode, group))))
             return torch.tensor(self.score(tokens.decode(prompt), [tokens.decode(ids, prompt) for ids in group]))
 
         return torch.stack(list(map(row, prompts, continuations)))
 
 
-def text_scorer(given: Any, **loading: Any) -> TextScorer | ClassifierScorer:
-    """From "MODEL[:LABEL]", a function `f(prompt, text)`, or an object with `score(prompt, texts)`."""
-    if isinstance(given, str | os.PathLike):
+def imported(given: Any) -> Any:
+    """What an import path names, and an instance in place of a class. A model's folder with a label is no such path."""
+    if isinstance(given, str) and given.endswith(".py"):
+        raise UserError(f"name the guide in that file, as in {given}:NAME.")
+    if isinstance(given, str) and is_import_path(given) and not Path(given.rpartition(":")[0], "config.json").exists():
+        given = import_object(given)
+    return given() if isinstance(given, type) else given
+
+
+def text_scorer(given: Any, **loading: Any) -> Any:
+    """From "MODEL[:LABEL]", a function `f(prompt, text)`, an object that scores, or the import path of either."""
+    if isinstance(given := imported(given), str | os.PathLike):
         return ClassifierScorer(str(given), **loading)
-    if isinstance(given, ClassifierScorer):
+    if has(given, *SCORING):
         return given
-    if has(given, "score"):
-        return TextScorer(name_of(given), given.score)
     if not callable(given):
         raise UserError(f"{name_of(given)} is no scorer. Give f(prompt, text), or an object with score(prompt, texts).")
-    return TextScorer(name_of(given), lambda prompt, texts: [given(prompt, text) for text in texts])
-
-
-@dataclass(frozen=True)
-class Processor:
-    """A `LogitsProcessor`, or a list of them. It is given whole texts, with BOS and no padding."""
-
-    processor: Callable[[Tensor, Tensor], Tensor]
-
-    @property
-    def name(self) -> str:
-        return name_of(self.processor)
-
-    def adjust(self, logits: Tensor, tokens: Tensor, hidden: Tensor) -> Tensor:
-        return self.processor(tokens, logits)
+    return TextScorer(given)

@@ -3,8 +3,12 @@
 import json
 from typing import Any
 
+import torch
+
 from steerlet.errors import UserError, first_line
+from steerlet.keys import digest
 from steerlet.lm.names import adapter_config
+from steerlet.locations import relocated
 
 
 def import_peft(what: str) -> Any:
@@ -17,9 +21,10 @@ def import_peft(what: str) -> Any:
 
 def base_of(name: str) -> str | None:
     """The model that `name` adapts, if it is an adapter."""
-    path = adapter_config(name)
+    if not (path := adapter_config(name)):
+        return None
     try:
-        return str(json.loads(path.read_bytes())["base_model_name_or_path"]) if path else None
+        return relocated(json.loads(path.read_bytes())["base_model_name_or_path"], path.parent)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} names no base model ({first_line(error)}). Save the adapter again.") from error
 
@@ -28,10 +33,24 @@ def has_adapter(model: Any) -> bool:
     return any(type(module).__module__.startswith("peft.") for module in model.modules())
 
 
+def scales_fingerprint(model: Any) -> str:
+    """Of what an adapter's weights are multiplied by, which its config sets."""
+    return digest(
+        [list(one.scaling.values()) for one in model.modules() if isinstance(getattr(one, "scaling", 0), dict)]
+    )
+
+
 def merged(model: Any) -> Any:
-    """The model that `from_pretrained` gave, with its adapter folded into its weights, to be trained and exported."""
+    """The model that `from_pretrained` gave, with its adapter folded into its weights, to be trained and exported.
+
+    An adapter on one of two tied embeddings leaves the other as it was, so they are untied.
+    """
     if not has_adapter(model):
         return model
+    output = model.get_output_embeddings()
+    output = getattr(output, "base_layer", output)
+    if is_tied := output.weight is model.get_input_embeddings().weight:
+        output.weight = torch.nn.Parameter(output.weight.detach().clone(), output.weight.requires_grad)
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if hasattr(child, "unload_and_optionally_merge_module"):
@@ -39,6 +58,17 @@ def merged(model: Any) -> Any:
             elif hasattr(child, "get_base_layer"):
                 child.merge()
                 setattr(parent, name, child.get_base_layer())
+    table, output = model.get_input_embeddings().weight, model.get_output_embeddings()
+    if not output.weight.equal(table):
+        untie(model)
+    elif is_tied:
+        output.weight = table
     del model.peft_config
     model._hf_peft_config_loaded = False
     return model
+
+
+def untie(model: Any) -> None:
+    """Tell its config that the output layer has weights of its own."""
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False

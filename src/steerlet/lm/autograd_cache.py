@@ -98,7 +98,10 @@ class AutogradCache:
         return torch.cat([states, other_states]), torch.cat([logits, other_logits]), trace
 
     def gradient(self, of_logits: Tensor, trace: _Trace, slots: slice, factors: Tensor | None) -> _Gradient:
-        parts = list(torch.autograd.grad(trace.logits, trace.leaves, of_logits, materialize_grads=True))
+        if trace.logits.requires_grad:
+            parts = list(torch.autograd.grad(trace.logits, trace.leaves, of_logits, materialize_grads=True))
+        else:  # The model read its whole text again.
+            parts = list(map(torch.zeros_like, trace.leaves))
         if factors is not None:
             start, stop, _ = slots.indices(self.end)
             everywhere = F.pad(factors, (start, self.end - stop))[:, None, :, None]

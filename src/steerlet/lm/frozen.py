@@ -4,24 +4,24 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.lm.adapters import has_adapter
+from steerlet.lm.adapters import has_adapter, scales_fingerprint
 from steerlet.lm.architectures import Architecture, MakeLinear
 from steerlet.lm.back_ends import Prefill
-from steerlet.lm.chat import end_of_turn
+from steerlet.lm.chat import ends_of_turn
 from steerlet.lm.devices import dtype_of, usual_precision
 from steerlet.lm.families import describe, is_spread
 from steerlet.lm.fused import FusedPrefill
 from steerlet.lm.int8 import QuickInt8Linear, widened
 from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.output_layer import OutputLayer
-from steerlet.lm.packed import EXACT, ROUNDED, narrowest, packed
+from steerlet.lm.packed import narrowest, packed
 from steerlet.lm.pretrained import weights_fingerprint, weights_of
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
@@ -34,10 +34,18 @@ _OFFLOADED = ("weights_map", "tied_params_map")
 
 
 def context_limit(config: Any) -> int | None:
-    """The most tokens that a model can read, where it has a limit."""
+    """The most tokens that a model can read, where it has a limit. Scaled rotary positions may reach further."""
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return limit if limit and limit > 0 else None
+    if not (limit and limit > 0):
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic"):
+        return max(int(limit * rope["factor"]), limit)
+    yarns = [x for x in (rope, *rope.values()) if isinstance(x, dict) and x.get("rope_type") == "yarn"]
+    return max(
+        [limit, *(int((x.get("factor") or 1) * x.get("original_max_position_embeddings", limit)) for x in yarns)]
+    )
 
 
 class FrozenLM:
@@ -48,17 +56,17 @@ class FrozenLM:
 
     def __init__(self, model: Any, tokens: Tokens, name: str, fused: bool = True) -> None:
         self.model = model.eval().requires_grad_(False)
-        self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight))
-        self.name = name
-        self.limit = context_limit(model.config)
+        self.name, self.limit = name, context_limit(model.config)
+        self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight), self.limit)
         self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
         self._description = describe(model) if fused else None
-        self.is_int8 = self.is_halved = self.is_compiled = False
+        self.is_int8 = self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
         self.variants: dict[tuple[str, bool], FrozenLM] = {}
         self.reload: Callable[[], Any] | None = None
-        listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self.generation_config: dict[str, Any] = model.generation_config.to_diff_dict() if model.can_generate() else {}
+        listed = self.generation_config.get("eos_token_id")
         self.stops: Ids = sorted({*tokens.ending, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
 
     @property
@@ -72,8 +80,8 @@ class FrozenLM:
 
     @property
     def key(self) -> dict[str, Any]:
-        """Names its results in caches. Some hold, under an adapter's fingerprint alone, what its base model gave."""
-        return {**self.fingerprint, **({"adapter": True} if has_adapter(self.model) else {})}
+        """Names its results in caches."""
+        return {**self.fingerprint, **({"adapter": scales_fingerprint(self.model)} if has_adapter(self.model) else {})}
 
     @cached_property
     def unspellable(self) -> Tensor:
@@ -84,7 +92,7 @@ class FrozenLM:
     @cached_property
     def for_chat(self) -> "FrozenLM":
         """It also stops at its template's end of a turn."""
-        if set(stops := end_of_turn(self.tokens)) <= set(self.stops):
+        if set(stops := ends_of_turn(self.tokens)) <= set(self.stops):
             return self
         twin = copy.copy(self)
         twin.stops, twin._network = sorted({*self.stops, *stops}), self._network
@@ -141,7 +149,7 @@ class FrozenLM:
     def _linear(self) -> MakeLinear:
         if self.is_compiled:  # The compiler cannot see into packed weights.
             return FrozenLinear
-        return QuickInt8Linear if self.is_int8 else partial(narrowest, error=ROUNDED if self.is_halved else EXACT)
+        return QuickInt8Linear if self.is_int8 else narrowest
 
     @cached_property
     def _network(self) -> Architecture | None:
@@ -176,7 +184,7 @@ class FrozenLM:
             return OutputLayer.of(self.model, self.name, self.device)
 
     def prefill(self, contexts: list[Ids], added: Tensor | None = None) -> Prefill:
-        """Read each context once. They come from `tokens.context`, and may differ in length.
+        """Read each context once. They may differ in length.
 
         `added` [contexts, longest, width] is added to their embeddings.
         """
@@ -210,8 +218,8 @@ class FrozenLM:
 
     def features(self, texts: list[Ids], max_tokens: int) -> Tensor:
         """`pool` for texts with no BOS, each cut to its first `max_tokens` or to what the LM holds."""
-        most = min(max_tokens, self.limit - len(self.tokens.start)) if self.limit else max_tokens
-        return self.pool([self.tokens.context(ids[:most]) for ids in texts])
+        most = min(max_tokens, self.limit - (self.tokens.bos is not None)) if self.limit else max_tokens
+        return self.pool([self.tokens.after_bos(ids[:most]) for ids in texts])
 
     def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
         """Follow continuations [contexts, copies, T] token by token."""

@@ -1,6 +1,7 @@
 """What a model is called: a folder, a Hub id, or `ID@REVISION` for one commit, branch or tag of it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -43,7 +44,7 @@ def adapter_config(name: str) -> Path | None:
 
 def commit_of(name: str) -> str | None:
     """The Hub commit that was last downloaded under this name. A folder has none."""
-    config = None if Path(name).expanduser().exists() else local_file(name, _CONFIG)
+    config = None if Path(name).expanduser().exists() else adapter_config(name) or local_file(name, _CONFIG)
     return config.parent.name if config else None
 
 
@@ -52,8 +53,8 @@ def pinned(name: str, commits: dict[str, str]) -> str:
     repository, _ = split_revision(name)
     if repository not in commits or Path(name).exists():
         return name
-    try:
-        huggingface_hub.hf_hub_download(repository, _CONFIG, revision=commits[repository])
-    except Exception:  # The Hub client has many kinds, and they differ between versions.
-        return name
-    return f"{repository}@{commits[repository]}"
+    for file in (_CONFIG, _ADAPTER_CONFIG):
+        with suppress(Exception):  # The Hub client has many kinds, and they differ between versions.
+            huggingface_hub.hf_hub_download(repository, file, revision=commits[repository])
+            return f"{repository}@{commits[repository]}"
+    return name

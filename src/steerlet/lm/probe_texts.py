@@ -17,4 +17,4 @@ JUDGING_TEXT = (
 
 
 def probe(text: str, tokens: Tokens, limit: int | None) -> Ids:
-    return tokens.context(tokens.encode([text])[0])[:limit]
+    return tokens.after_bos(tokens.encode([text])[0])[:limit]

@@ -60,7 +60,10 @@ class CachedRows:
         self.keyword = next((name for name in _CACHE_KEYWORDS if name in accepted), None)
         self.trims_logits = "logits_to_keep" in accepted
         self.cache: Any = None
-        self.inputs: Tensor | None = None  # Kept only where the model gives no cache
+        self.inputs: Tensor | None = None  # Kept where the model gives no cache, or one that will go stale
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        # Past this length LongRoPE turns every position by other factors, those in the cache too.
+        self.short_rope = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
     def _layers(self) -> list[Any]:
         return getattr(getattr(self.cache, "self_attention_cache", self.cache), "layers", [])
@@ -85,15 +88,18 @@ class CachedRows:
         embed = self.model.get_input_embeddings()
         given: Any = added if tokens is None else tokens if added is None else shifted(embed(tokens), added)
         count = given.shape[1]
+        whole = given
         if self.inputs is not None:
             parts = [self.inputs, given]
-            given = torch.cat([embed(x) if x.ndim < max(y.ndim for y in parts) else x for x in parts], dim=1)
+            whole = torch.cat([embed(x) if x.ndim < max(y.ndim for y in parts) else x for x in parts], dim=1)
+            if self.cache is None or whole.shape[1] > self.short_rope:
+                given, self.cache = whole, None
         arguments = {"input_ids" if given.ndim == 2 else "inputs_embeds": given, "use_cache": self.keyword is not None}
         arguments.update({"logits_to_keep": 1} if self.trims_logits else {})
         arguments.update({self.keyword: self.cache} if self.keyword and self.cache is not None else {})
         output, states = with_top_layer(self.model, **arguments)
         self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
-        self.inputs = given if self.cache is None else None
+        self.inputs = whole if self.cache is None or whole.shape[1] <= self.short_rope else None
         return output, states[:, -count:]
 
     def predict(self, tokens: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -112,7 +118,7 @@ class CachedRows:
     def select(self, rows: Tensor) -> None:
         if self.inputs is not None:
             self.inputs = self.inputs[rows]
-        elif self.cache is not None:
+        if self.cache is not None:
             self.cache.reorder_cache(rows)
 
     def fork(self, rows: Tensor | None = None) -> "CachedRows":

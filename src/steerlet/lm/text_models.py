@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from steerlet.errors import UserError
-from steerlet.lm.chat import templated
+from steerlet.lm.chat import Template, Turns
 from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import context_limit
 from steerlet.lm.names import portable_name
@@ -65,14 +65,14 @@ class Classifier(_TextModel):
     def logits(self, texts: list[str]) -> Tensor:
         return self._each(self._encoded(texts), lambda output, _: output.logits)
 
-    def reply_logits(self, turns: list[dict[str, str]], replies: list[str]) -> Tensor:
+    def reply_logits(self, turns: Turns, replies: list[str]) -> Tensor:
         """A classifier reads the reply alone. A reward model reads the conversation, in its own template if any."""
         chats, tokens = [[*turns, {"role": "assistant", "content": reply}] for reply in replies], Tokens(self.tokenizer)
         if len(self.labels) > 1:
             return self.logits(replies)
         if not self.tokenizer.chat_template:
             return self.logits(["\n".join(turn["content"] for turn in chat) for chat in chats])
-        rows = [tokens.context(templated(tokens, chat, awaits_reply=False))[-self.limit :] for chat in chats]
+        rows = [tokens.last(Template(tokens).ids(chat, awaits_reply=False), self.limit - 1) for chat in chats]
         return self._each(rows, lambda output, _: output.logits)
 
 

@@ -13,14 +13,12 @@ from steerlet.lm.devices import dtype_of
 from steerlet.lm.families import is_spread
 from steerlet.lm.frozen import FrozenLM, around_weights
 from steerlet.lm.int8 import has_int8
-from steerlet.lm.packed import EXACT, has_half, rounding_to_half
 from steerlet.lm.probe_texts import JUDGING_TEXT, probe
 from steerlet.lm.settings import Precision
 from steerlet.lm.stock import StockPrefill
 from steerlet.lm.widening import Widening
 
 _STEPS_OF_A_LONG_JOB, _MOST_LAUNCH_BOUND_PARAMETERS = 20_000, 2 * 10**9
-_LEAST_HALVED_PARAMETERS = 10**7  # Fewer stay in the processor's cache.
 
 
 def _model_in(lm: FrozenLM, dtype: torch.dtype) -> Any:
@@ -79,19 +77,6 @@ def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False)
                 tell_kl(twin, running_as(lm, "fp32"))
         lm.variants[wanted, compile] = twin
     return lm.variants[wanted, compile]
-
-
-def halved(lm: FrozenLM) -> FrozenLM:
-    """On a CPU, with its matrices rounded to fp16. Its arithmetic stays fp32, so no sample depends on its batch."""
-    if lm.origin or not (lm.is_fused and lm.device.type == "cpu" and lm.precision == "fp32" and has_half()):
-        return lm
-    if lm.model.num_parameters() < _LEAST_HALVED_PARAMETERS:
-        return lm
-    if ("halved", False) not in lm.variants:
-        is_already = all(rounding_to_half(weight) <= EXACT for weight in lm.model.parameters())
-        twin = lm.variants["halved", False] = lm if is_already else _twin(lm)
-        twin.is_halved = not is_already
-    return lm.variants["halved", False]
 
 
 def repays_compiling(lm: FrozenLM, steps: float) -> bool:

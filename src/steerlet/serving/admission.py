@@ -1,5 +1,6 @@
 """From a request to prompts that can be written, or to a refusal. Nothing in a request names what is loaded."""
 
+import re
 import secrets
 from dataclasses import replace
 from functools import lru_cache
@@ -7,6 +8,7 @@ from threading import Lock
 from typing import Any
 
 from steerlet.api.reweighing import Reweighable
+from steerlet.data.messages import Chat, checked_conversation
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt, Terms
@@ -15,6 +17,7 @@ from steerlet.serving.requests import ChatRequest, TextRequest
 from steerlet.serving.settings import Serving
 
 _GENERATORS_KEPT = 16
+_PATH = re.compile(r"(?<![^\s('])/[^,'\n]*/")
 _TOKENS_OF_A_COMPLETION = 16  # The spec's default
 
 
@@ -42,6 +45,11 @@ class Admission:
         if body.guides.keys() - self.guides.weights.keys():
             raise Refusal(400, f"The guides here are: {', '.join(self.guides.weights) or 'none'}.", "guides")
 
+    def _for_clients(self, message: str) -> str:
+        """Clients know the LM by the name that it is served as, and learn no path of this machine."""
+        lm = self.generator({}, {"samples": 1}).lm
+        return _PATH.sub("", message.replace(lm.name, self.settings.name))
+
     def admit(self, body: TextRequest | ChatRequest) -> tuple[Generator, list[Prompt], Reply]:
         if isinstance(body, ChatRequest):
             given: list[Any] = [body.messages]
@@ -52,13 +60,15 @@ class Admission:
         self._check(body, len(given), tokens)
         try:
             generator = self.generator(body.guides, body.sampling)
+            if isinstance(body, ChatRequest):
+                given = [Chat(checked_conversation(body.messages, "the request"), body.chat_template_kwargs)]
             prompts = generator.prompts(given, new_tokens=tokens or 1)
         except UserError as error:
-            raise Refusal(400, str(error)) from error
-        room = generator.room_after(max(len(prompt.ids) for prompt in prompts))
+            raise Refusal(400, self._for_clients(str(error))) from error
+        room = generator.room_after(prompts)
         tokens = tokens or int(min(generator.options.max_new_tokens or usual, self.settings.max_request_tokens, room))
         seed = secrets.randbits(31) if body.seed is None else body.seed
         stop = (*generator.options.stops, *([body.stop] if isinstance(body.stop, str) else body.stop))
         prompts = [replace(prompt, terms=Terms(seed, row, tokens, stop)) for row, prompt in enumerate(prompts)]
-        read = sum(len(generator.lm.tokens.context(prompt.ids)) for prompt in prompts)
+        read = sum(len(prompt.context(generator.lm.tokens)) for prompt in prompts)
         return generator, prompts, Reply(body.model, isinstance(body, ChatRequest), seed, read, len(prompts) * body.n)

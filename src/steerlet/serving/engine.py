@@ -28,11 +28,11 @@ class Order:
 def _fit_together(orders: list[Order]) -> bool:
     """Every row of a batch has room for the longest continuation in it."""
     generator, prompts = orders[0].generator, [prompt for order in orders for prompt in order.prompts]
-    resampler, longest = generator.resampler, max(len(prompt.ids) for prompt in prompts)
+    resampler = generator.resampler
     new_tokens = max(prompt.terms.new_tokens for prompt in prompts if prompt.terms)
     rows = len(prompts) * resampler.samples * resampler.candidates
     is_alike = all(order.generator is generator for order in orders) and len({x.is_chat for x in prompts}) == 1
-    return is_alike and rows <= resampler.batch_size and new_tokens <= generator.room_after(longest)
+    return is_alike and rows <= resampler.batch_size and new_tokens <= generator.room_after(prompts)
 
 
 class Engine:

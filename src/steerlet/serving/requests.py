@@ -71,3 +71,4 @@ class TextRequest(Completing):
 class ChatRequest(Completing):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    chat_template_kwargs: dict[str, Any] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 
 from steerlet.api.reweighing import Reweighable
-from steerlet.console import notice, quiet_repeats
+from steerlet.console import notice, printable, quiet_repeats
 from steerlet.errors import Stopped, UserError, first_line
 from steerlet.serving.admission import Admission
 from steerlet.serving.app import build_app
@@ -32,7 +32,10 @@ def _listening(settings: Serving) -> socket.socket:
 def serve(arguments: dict[str, Any], settings: Serving) -> None:
     """`arguments` are those of `generate`. A signal lets the requests that are under way finish, for a while."""
     with _listening(settings) as listener, closing(Engine()) as engine, quiet_repeats(), suppress(Stopped):
-        admission, api_key = Admission(Reweighable(**arguments), settings), os.environ.get(API_KEY)
+        admission, api_key = (
+            Admission(Reweighable(**{**arguments, "chat": bool(arguments.get("chat"))}), settings),
+            os.environ.get(API_KEY),
+        )
         lm = admission.generator({}, {"samples": 1}).lm
         lm.warm_up()
         address, port = listener.getsockname()[:2]
@@ -40,7 +43,8 @@ def serve(arguments: dict[str, Any], settings: Serving) -> None:
             notice(f"Anyone who can reach {address} can use this server. Set {API_KEY}.")
         guides = ", ".join(admission.guides.weights) or "none"
         host = f"[{address}]" if ":" in address else address
-        print(f"Serving {lm.name} as {settings.name!r} at http://{host}:{port}/v1. Guides: {guides}.", flush=True)
+        told = f"Serving {lm.name} as {settings.name!r} at http://{host}:{port}/v1. Guides: {guides}."
+        print(printable(told), flush=True)
         app = build_app(admission, engine, api_key)
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH)).run(
             [listener]

@@ -10,13 +10,13 @@ from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lm.names import split_revision
-from steerlet.migrations import migrate_data_fingerprint
+from steerlet.migrations import migrate_data_fingerprint, migrate_reward_fingerprint
 from steerlet.training import changes
 from steerlet.training.settings import Settings
 
 _MODELS = ("model.lm", "model.encoder")
 # The setting behind each fingerprint.
-_NAMED_BY = {"data": "data.source", "LM": "model.lm", "tokenizer": "model.lm"}
+_NAMED_BY = {"data": "data.source", "LM": "model.lm", "tokenizer": "model.lm", "adapter": "model.lm"}
 _NAMED_BY.update(dict.fromkeys(("frozen weights", "encoder"), "model.encoder"))
 
 
@@ -80,9 +80,11 @@ class Resumption:
         self.check_fingerprints({"data": data.fingerprint})
         data.check()
 
-    def check_shapes(self, module: GuideModule) -> None:
+    def check_module(self, module: GuideModule, fingerprints: dict[str, str]) -> None:
         if not self.saved:
             return
+        migrate_reward_fingerprint(self.saved.header, module)
+        self.check_fingerprints(fingerprints)
         checkpoint = load_checkpoint(self.saved.path)
         module.on_load_checkpoint(checkpoint)
         states = (checkpoint["state_dict"], module.state_dict())

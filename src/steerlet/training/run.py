@@ -62,8 +62,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
 
     module, callbacks = build_module(settings, data, run.trainer.strategy.root_device, resumption.commits)
     fingerprints = {**module.fingerprint(), "data": data.fingerprint}
-    resumption.check_fingerprints(fingerprints)
-    resumption.check_shapes(module)
+    resumption.check_module(module, fingerprints)
     data.prepare(module.tokens)
     run.add(module, list(callbacks.values()))
     run.clock.plan(run.trainer, module, data)

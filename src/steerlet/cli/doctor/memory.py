@@ -164,7 +164,7 @@ class Estimate:
             length = min(context, v["data.prefix_tokens"]) + v["data.continuation_tokens"] + 2
             tokens, logits = v["data.batch_size"] * (1 + v["negatives.count"]) * length, 0
         else:
-            tokens = v["data.batch_size"] * v["data.max_tokens"]
+            tokens = v["data.batch_size"] * (v["data.max_tokens"] or 128)
             logits = 3 * 4 * tokens * network["vocab_size"]
         return {
             "trained network": (6 if is_mixed else 4) * network.parameters,

@@ -17,15 +17,15 @@ from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.report import Passage, Plot, Table, Texts
 from steerlet.generation.contract import Weighted
 from steerlet.generation.diversity import dist
-from steerlet.generation.options import DEFAULT_SAMPLING
-from steerlet.generation.prompts import Prompt
+from steerlet.generation.options import PAPERS_SAMPLING
+from steerlet.generation.prompts import of_prefix
 from steerlet.generation.resampling import Resampler
 from steerlet.guides.energy.formatting import marks, unformatted
 from steerlet.guides.energy.pools import Pools, Window, cached, token_log_probs
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids
 
-_TOP_K = DEFAULT_SAMPLING
+_TOP_K = PAPERS_SAMPLING
 _PHRASES = 12
 _SHOWN = 4
 _OUTPUTS = 4
@@ -144,7 +144,7 @@ def likelihoods(pools: Pools, windows: list[Window], count: int) -> list[Plot | 
         texts, scores = pools.pool(window, count)
 
         def means(window: Window = window, texts: list[Ids] = texts) -> list[float]:
-            return [float(row.mean()) for row in token_log_probs(pools.lm, window.prefix, [window.real, *texts])]
+            return [float(row.mean()) for row in token_log_probs(pools.lm, window, [window.real, *texts])]
 
         first, *rest = cached([pools.lm_key, "likelihoods", window.prefix, window.real, texts], means)
         real, sampled, weights = [*real, first], sampled + rest, weights + scores[1:].softmax(0).tolist()
@@ -166,7 +166,7 @@ def likelihoods(pools: Pools, windows: list[Window], count: int) -> list[Plot | 
 
 
 def positions(pools: Pools, windows: list[Window], count: int) -> list[Table | Plot]:
-    base = [token_log_probs(pools.lm, window.prefix, [window.real])[0] for window in windows]
+    base = [token_log_probs(pools.lm, window, [window.real])[0] for window in windows]
     joint = [row + pools.token_gains(window, count) for row, window in zip(base, windows, strict=True)]
 
     def curve(rows: list[torch.Tensor]) -> tuple[list[float], list[float]]:
@@ -201,7 +201,7 @@ def diversity(pools: Pools, windows: list[Window], count: int, block: int) -> Ta
         for window in windows:
 
             def write(sampler: Resampler = sampler, window: Window = window) -> list[Ids]:
-                return [winner.ids for winner in next(sampler.run([Prompt("", window.prefix)]))]
+                return [winner.ids for winner in next(sampler.run([of_prefix(window.prefix, window.is_templated)]))]
 
             texts = cached([pools.lm_key, pools.energy_key, name, count, block, asdict(_TOP_K), window.prefix], write)
             grams = [gram for ids in texts for gram in _grams(ids, 2)]

@@ -50,7 +50,7 @@ class Follower:
         if self.done % self.size == 0:
             befores = [(self.prompt + ids[: self.done])[-self.energy.spec.prefix_tokens :] for ids in padded]
             given = [
-                network.tokens.context(network.seen(before)) + ids for before, ids in zip(befores, given, strict=True)
+                network.tokens.after_bos(network.seen(before)) + ids for before, ids in zip(befores, given, strict=True)
             ]
             self.cache = CachedRows(network.backbone)
         assert self.cache

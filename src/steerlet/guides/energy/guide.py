@@ -27,7 +27,7 @@ from steerlet.guides.energy.formatting import unformatted
 from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import prompt_and_response
-from steerlet.lm.chat import templated
+from steerlet.lm.chat import Template
 from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.pretrained import BUILDING, pretrained
@@ -94,8 +94,8 @@ class Energy(Guide):
 
     def _prefix(self, tokens: Tokens, prompt: Ids) -> Ids:
         """In its own tokens. Where it learned from chats, that is the conversation in its own LM's template."""
-        if self.spec.chat and isinstance(prompt, Asked):
-            return templated(self.tokens, prompt.turns)
+        if self.spec.chat and isinstance(prompt, Asked) and prompt.chat.turns:
+            return Template(self.tokens, prompt.chat.variables).before_answer(prompt.chat.turns)
         is_own = tokens.fingerprint == self.tokens.fingerprint
         return list(prompt) if is_own else self.tokens.encode([tokens.decode(prompt)])[0]
 
@@ -161,7 +161,7 @@ class Energy(Guide):
         return (scores * torch.tensor(shares))[[places[pair] for pair in pairs]]
 
     def _retokenize(self, tokens: Tokens, ids: Ids, prompt: Ids) -> Ids:
-        own = self.tokens.encode([tokens.decode(ids, prompt)])[0]
+        own = self.tokens.continuations([tokens.decode(ids, prompt)])[0]
         has_ended = ids[-1] == tokens.eos or not own
         return [*own, self.tokens.eos] if has_ended and self.tokens.eos is not None else own or [0]
 

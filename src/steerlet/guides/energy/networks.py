@@ -1,6 +1,6 @@
 """The energy networks that read a transformer's states.
 
-Each maps prefixes and their continuations, in the LM's token ids and without BOS, to scores s = −E of shape
+Each maps prefixes and their continuations, in the LM's token ids, to scores s = −E of shape
 [prefixes, continuations]. None is told which continuation is real, so real and sampled text get the same treatment. A
 continuation counts up to its first EOS: past that point real text has nothing to compare with.
 
@@ -113,7 +113,7 @@ class CausalEnergy(TransformerEnergy):
         super().__init__(fuse_activations(backbone), tokens, context_tokens, sums)
 
     def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
-        return [(self.tokens.context(prefix), ids) for ids in continuations]
+        return [(self.tokens.after_bos(prefix), ids) for ids in continuations]
 
     def _top_layer(self, ids: Tensor, present: Tensor, group_size: int) -> Tensor:
         """In scoring, what a prefix's candidates all start with is read once. Padding comes last, and is never seen."""
@@ -179,7 +179,7 @@ class LightEnergy(nn.Module):
         lengths = torch.tensor([[len(ids) for ids in group] for group in cut], device=device)
         longest = reading.states.shape[2] if reading else max(len(ids) for group in cut for ids in group)
         padded = [[ids + [0] * (longest - len(ids)) for ids in group] for group in cut]
-        contexts = [self.tokens.context(prefix) for prefix in prefixes]
+        contexts = [self.tokens.after_bos(prefix) for prefix in prefixes]
         reading = reading or self.lm.read(contexts, torch.tensor(padded, device=device))
         repeats = [
             [self._repeats(prefix, ids) for ids in group] for prefix, group in zip(prefixes, padded, strict=True)

@@ -46,14 +46,15 @@ class Entry:
 def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None) -> Tensor:
     def own(window: Window) -> float:
         if residual is None:
-            return -float(token_log_probs(lm, window.prefix, [window.real])[0].sum())
-        real, context = torch.tensor([[window.real]], device=lm.device), [lm.tokens.context(window.prefix)]
+            return -float(token_log_probs(lm, window, [window.real])[0].sum())
+        real, context = torch.tensor([[window.real]], device=lm.device), window.context(lm.tokens)
         with lm.running():
-            first, second = (one.prefill(context).follow(real).row(0)[1] for one in (lm, residual))
+            first = lm.prefill([context]).follow(real).row(0)[1]
+            second = residual.prefill([residual.tokens.after_bos(context)]).follow(real).row(0)[1]
         return float(torch.nn.functional.cross_entropy(first + second, real[0, 0], reduction="sum"))
 
     key = [lm.key, lm.precision, residual and residual.fingerprint]
-    values = [cached([key, w.prefix, w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
+    values = [cached([key, w.context(lm.tokens), w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
     return torch.tensor(values, dtype=torch.float64)
 
 

@@ -19,6 +19,7 @@ from steerlet.data.documents import Tally
 from steerlet.evaluation.source import Source
 from steerlet.generation.contract import Batch
 from steerlet.generation.loop import decode
+from steerlet.generation.prompts import of_prefix
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.partition import bound_gain, log_mean_exp
 from steerlet.guides.energy.settings import EnergyProtocol
@@ -26,15 +27,18 @@ from steerlet.guides.energy.windows import Windows
 from steerlet.keys import Key, digest, integer
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids
+from steerlet.lm.tokens import Ids, Tokens
 from steerlet.storage import build_once
 
 _PLAIN = Sampling()
+_CACHE_VERSION = 2  # Raise it when the same key would give another value.
 _MOST_DOCUMENTS = 20_000  # That windows are chosen from
 
 
 def cached(key: object, compute: Callable[[], Any]) -> Any:
-    folder = build_once(f"pools/{digest(key)}", lambda new: (new / "value.json").write_text(json.dumps(compute())))
+    folder = build_once(
+        f"pools/{digest([_CACHE_VERSION, key])}", lambda new: (new / "value.json").write_text(json.dumps(compute()))
+    )
     return json.loads((folder / "value.json").read_text())
 
 
@@ -46,6 +50,11 @@ class Window:
     document: int
     prefix: Ids
     real: Ids
+    is_templated: bool = False
+
+    def context(self, tokens: Tokens) -> Ids:
+        """What an LM is given for its prefix."""
+        return of_prefix(self.prefix, self.is_templated).context(tokens)
 
 
 def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> list[Window]:
@@ -58,14 +67,14 @@ def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> 
         for start, prefix, real in cutter.of([document], Tally())[0]
     )
     if chosen := heapq.nsmallest(protocol.prefixes, found):
-        return [Window(place, *window[1:]) for place, window in enumerate(chosen)]
+        return [Window(place, *window[1:], energy.spec.chat) for place, window in enumerate(chosen)]
     raise source.lacks(protocol.split, f"document of over {energy.spec.prefix_tokens} tokens")
 
 
-def token_log_probs(lm: FrozenLM, prefix: Ids, texts: list[Ids]) -> list[Tensor]:
+def token_log_probs(lm: FrozenLM, window: Window, texts: list[Ids]) -> list[Tensor]:
     longest = max(map(len, texts))
     padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in texts]], device=lm.device)
-    rows = lm.read([lm.tokens.context(prefix)], padded).log_probs[0].double().cpu()
+    rows = lm.read([window.context(lm.tokens)], padded).log_probs[0].double().cpu()
     return [row[: len(ids)] for row, ids in zip(rows, texts, strict=True)]
 
 
@@ -87,14 +96,17 @@ class Pools:
         """Each is cut after its first EOS, as the energy reads it."""
 
         def draw() -> list[Ids]:
-            batch, rows = Batch(self.lm, [self.lm.tokens.context(context)], [], length), []
+            batch, rows = (
+                Batch(self.lm, [of_prefix(context, self.energy.spec.chat).context(self.lm.tokens)], [], length),
+                [],
+            )
             keys: list[Key] = [(self.seed, "evaluate", digest(context), number) for number in range(count)]
             size = 64 if self.lm.device.type == "cpu" else 512
             for start in range(0, count, size):
                 rows += decode(batch.with_keys([keys[start : start + size]]), sampling)[0].tolist()
             return [self.lm.tokens.through_eos(ids) for ids in rows]
 
-        return cached([self.lm_key, context, count, length, asdict(sampling)], draw)
+        return cached([self.lm_key, self.energy.spec.chat, context, count, length, asdict(sampling)], draw)
 
     def scores(self, prefix: Ids, texts: list[Ids]) -> Tensor:
         def weigh() -> list[float]:

@@ -53,7 +53,8 @@ class ResidualLM(Guide):
             )
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
-        return _Summed(start(batch), batch.prefill(self.second).branch(batch.copies, batch.new_tokens))
+        second = self.second.prefill(list(map(self.second.tokens.after_bos, batch.contexts)))
+        return _Summed(start(batch), second.branch(batch.copies, batch.new_tokens))
 
     def evaluate(self, request: Any) -> None:
         raise UserError(

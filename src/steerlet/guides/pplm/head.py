@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from steerlet.data.documents import Document
 from steerlet.data.labels import label_key, named
+from steerlet.data.messages import Chat
 from steerlet.errors import UserError
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
-from steerlet.generation.cards import SCORE_COMMAND, card, generating
+from steerlet.generation.cards import SCORE_COMMAND, card, generating, quoted
 from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.generation.score import EMPTY, Score
-from steerlet.guides.pplm.pooling import pooled, replies_given
+from steerlet.guides.pplm.pooling import answer_given, pooled
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids
 
@@ -47,7 +48,7 @@ class Attribute(Guide):
 
     kind, title, flag, spec_type = "attribute", "an attribute", "--attribute", AttributeSpec
 
-    def __init__(self, head: nn.Linear, spec: AttributeSpec, lm: FrozenLM | None = None, **loading: Any) -> None:
+    def __init__(self, head: nn.Linear, spec: AttributeSpec, lm: Any = None, **loading: Any) -> None:
         super().__init__(head.requires_grad_(False), spec)
         self.head, self.labels = head, spec.labels
         self._lm, self._loading = lm, loading
@@ -89,8 +90,10 @@ class Attribute(Guide):
                 lm.features(lm.tokens.openings([one.text for one in documents], spec.max_tokens), spec.max_tokens)
             )
         alone = ([{"role": "user", "content": ""}, {"role": "assistant", "content": one.text}] for one in documents)
-        chats = [one.turns or turns for one, turns in zip(documents, alone, strict=True)]
-        return self.head(pooled(lm, replies_given(lm, chats, spec.context == "template", spec.max_tokens)))
+        chats = [Chat(one.turns or turns, one.variables) for one, turns in zip(documents, alone, strict=True)]
+        return self.head(
+            pooled(lm, [answer_given(lm, x, spec.context == "template", spec.max_tokens)[0] for x in chats])
+        )
 
     def classify(self, texts: list[str]) -> list[str]:
         """The likeliest label of each text. With `labels`, it lets a head be a judge."""
@@ -110,7 +113,7 @@ class Attribute(Guide):
 
     def card(self, manifest: dict[str, Any]) -> str:
         about = "A linear classifier on an LM's pooled hidden states. It steers that LM, and can rank any other's text."
-        facts = {"Labels": ", ".join(f"`{label}`" for label in manifest["attribute"]["labels"])}
+        facts = {"Labels": ", ".join(map(quoted, manifest["attribute"]["labels"]))}
         return card(
             manifest, "An attribute head", about, facts, [generating("--attribute THIS_FOLDER:LABEL"), SCORE_COMMAND]
         )

@@ -11,7 +11,7 @@ from torch import nn
 from steerlet.errors import UserError, first_line
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.lm.loading import load_lm
-from steerlet.storage import local_path
+from steerlet.storage import exclusively, local_path
 
 _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
@@ -52,10 +52,17 @@ def import_pplm(
 ) -> Attribute:
     """Turn the authors' two files into an export in the new folder `out`. `lm` overrides the LM that they name."""
     folder = local_path(out, "--out")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{out} already exists. Give a new or empty folder.")
-    name, labels = _read_meta(Path(meta).expanduser())
-    linear = _read_head(Path(head).expanduser())
+    with exclusively(folder.resolve()):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{out} already exists. Give a new or empty folder.")
+        attribute = _imported(Path(head), Path(meta), lm)
+        attribute.save(folder, {"data": f"imported from {Path(head).name}"})
+    return attribute
+
+
+def _imported(head: Path, meta: Path, lm: str | None) -> Attribute:
+    name, labels = _read_meta(meta.expanduser())
+    linear = _read_head(head.expanduser())
     if linear.out_features != len(labels):
         raise UserError(
             f"{head} has {linear.out_features} classes, and {meta} has {len(labels)}. Give a matching pair."
@@ -65,6 +72,4 @@ def import_pplm(
         raise UserError(
             f"{head} reads {linear.in_features} numbers, and {model.name} gives {model.width}. Give its LM with --lm."
         )
-    attribute = Attribute(linear, AttributeSpec(model.name, model.fingerprint, labels, model.width, _MAX_TOKENS), model)
-    attribute.save(folder, {"data": f"imported from {Path(head).name}"})
-    return attribute
+    return Attribute(linear, AttributeSpec(model.name, model.fingerprint, labels, model.width, _MAX_TOKENS), model)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from steerlet.lm.back_ends import SteerableCache
 from steerlet.lm.sampling import top
+from steerlet.lm.tokens import Tokens
 
 _TOKENS_TRIED = 10
 
@@ -14,7 +15,9 @@ _TOKENS_TRIED = 10
 class PlainRows:
     """The plain cache, and the sum of the plain states, which is what a head pools: all, or the reply's alone."""
 
-    def __init__(self, cache: SteerableCache, reply_alone: bool = False) -> None:
+    def __init__(self, cache: SteerableCache, reply_alone: bool = False, thinker: Tokens | None = None) -> None:
+        """`thinker` is the tokenizer of a model whose thoughts are to leave the sum once they end."""
+        self.thinker = thinker
         self.cache, self.unpooled = cache, cache.lengths * reply_alone
         self.state_sum = cache.earlier_states * (not reply_alone)
         self.written = cache.lengths.new_empty(len(cache.lengths), 0)
@@ -22,6 +25,11 @@ class PlainRows:
     def step(self, tokens: Tensor, added: Tensor | None) -> None:
         self.written = torch.cat([self.written, tokens[:, None]], dim=1)
         self.cache.feed(tokens, added)
+        if self.thinker and (marks := self.thinker.thought_marks):
+            tails = map(self.thinker.decode, self.written[:, -2 * len(marks.closing) :].tolist())
+            ended = tokens.new_tensor([tail.rstrip().endswith(marks.closing) for tail in tails]).bool()
+            self.state_sum = self.state_sum * ~ended[:, None]
+            self.unpooled = self.cache.lengths.where(ended, self.unpooled)
 
     def select(self, rows: Tensor) -> None:
         self.cache.select(rows)

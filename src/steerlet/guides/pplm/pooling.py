@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerlet.data.messages import Conversation
-from steerlet.generation.prompts import Asked, turns_of
+from steerlet.data.messages import Chat
+from steerlet.generation.prompts import Asked, chat_of
 from steerlet.generation.rollouts import Rollouts
-from steerlet.lm.chat import before_reply
+from steerlet.lm.chat import template_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 
@@ -23,7 +23,7 @@ Given = tuple[Ids, int]
 def _in_context(lm: FrozenLM, before: Ids, reply: Ids) -> Given:
     """Where both do not fit, the context loses its start."""
     reply = reply[: lm.limit // 2] if lm.limit and len(before) + len(reply) >= lm.limit else reply
-    context = lm.tokens.context(before[len(reply) + 1 - lm.limit :] if lm.limit else before)
+    context = lm.tokens.after_bos(lm.tokens.last(before, lm.limit - len(reply) - 1) if lm.limit else before)
     return context + reply, len(context) - 1
 
 
@@ -31,11 +31,11 @@ def pooled(lm: FrozenLM, given: list[Given]) -> Tensor:
     return lm.pool([ids for ids, _ in given], [start for _, start in given])
 
 
-def replies_given(lm: FrozenLM, chats: list[Conversation], uses_template: bool, max_tokens: int) -> list[Given]:
-    """Each conversation's last message, in its context."""
-    replies = lm.tokens.openings([turns[-1]["content"] for turns in chats], max_tokens)
-    befores = (before_reply(lm.tokens, turns[:-1], uses_template) for turns in chats)
-    return [_in_context(lm, before, reply) for before, reply in zip(befores, replies, strict=True)]
+def answer_given(lm: FrozenLM, chat: Chat, uses_template: bool, max_tokens: int) -> tuple[Given, bool]:
+    """A conversation's last message in its context, and whether it was cut."""
+    template = template_of(lm.tokens, uses_template, chat.variables)
+    answer = template.answer(chat.turns)
+    return _in_context(lm, template.before_answer(chat.turns[:-1]), answer[:max_tokens]), len(answer) > max_tokens
 
 
 def _given(head: Any, tokens: Tokens, prompt: Ids, continuations: list[Ids]) -> list[Given]:
@@ -47,9 +47,10 @@ def _given(head: Any, tokens: Tokens, prompt: Ids, continuations: list[Ids]) -> 
         return lm.tokens.encode([tokens.decode(after + ids)])[0]
 
     if not context:
-        return [(lm.tokens.context(own(ids, [] if is_chat else prompt))[: lm.limit], 0) for ids in continuations]
-    is_plain = context == "text" and not is_chat
-    before = own([], prompt) if is_plain else before_reply(lm.tokens, turns_of(tokens, prompt), context == "template")
+        return [(lm.tokens.after_bos(own(ids, [] if is_chat else prompt))[: lm.limit], 0) for ids in continuations]
+    chat, is_plain = chat_of(tokens, prompt), context == "text" and not is_chat
+    template = template_of(lm.tokens, context == "template", chat.variables)
+    before = own([], prompt) if is_plain else template.before_answer(chat.turns)
     return [_in_context(lm, before, own(ids, [])) for ids in continuations]
 
 
@@ -86,6 +87,7 @@ def pooled_prefixes(rollouts: Rollouts, head: Any) -> Tensor:
     lm, context, batch = head.lm, head.spec.context, rollouts.batch
     if (key := ("pooled", lm.fingerprint["weights"], context)) not in rollouts.known:
         is_alike = all(prompt.is_chat == (context == "template") for prompt in batch.prompts)
+        is_alike &= all(ids == lm.tokens.after_bos(ids) for ids in batch.contexts)
         with lm.running():
             is_read = is_alike and lm.fingerprint == batch.lm.fingerprint
             rollouts.known[key] = _from_own_states(rollouts, bool(context)) if is_read else _from_text(rollouts, head)

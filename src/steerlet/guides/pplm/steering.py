@@ -44,11 +44,6 @@ class Steering:
         return self.method == "pplm" or bool(self.targets.members)
 
     @property
-    def takes_rounded_weights(self) -> bool:
-        """PPLM reads them seven times for each token, and a budget of KL dwarfs what fp16 moves."""
-        return self.method == "pplm" and self.settings.stepsize is None
-
-    @property
     def preferences(self) -> Preferences:
         lookahead = self.settings.horizon_length - 1 if self.targets.members else 0
         return Preferences(lookahead=lookahead, row_tokens=_TOKENS_PER_ROW) if self.copies_cache else Preferences()
@@ -62,8 +57,10 @@ class Steering:
             x.attribute.spec.context for x in self.targets.members
         )
 
+        thinker = batch.lm.tokens if self.targets.members and any(x.is_chat for x in batch.prompts) else None
+
         def on_cache(cache: SteerableCache) -> DecodeState:
-            plain, (damping, budget) = PlainRows(cache, reply_alone), self._per_row(len(cache.lengths))
+            plain, (damping, budget) = PlainRows(cache, reply_alone, thinker), self._per_row(len(cache.lengths))
             if self.method == "weighted":
                 return WeightedHeads(plain, damping, self.targets, budget)
             embeds = self.targets.members and not self.settings.tries_tokens

@@ -144,7 +144,7 @@ class FrozenPlanner:
         prompt, tokens, terms = draft.prompt, self.lm.tokens, draft.prompt.terms
         assert terms
         kept, text = (prompt.ids, draft.text) if prompt.is_chat else ([], draft.opening + draft.text)
-        (ids,) = tokens.encode([text])
+        (ids,) = tokens.continuations([text]) if prompt.is_chat else tokens.encode([text], reads_special=True)
         if self.lm.limit:
             ids = ids[max(len(tokens.start) + len(kept) + len(ids) + terms.new_tokens + 1 - self.lm.limit, 0) :]
         own = replace(terms, row=integer(terms.row, len(draft.before)), stop=())

@@ -13,7 +13,7 @@ from steerlet.data.outline import Splitter, Unit
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
 from steerlet.generation import export
-from steerlet.generation.cards import card
+from steerlet.generation.cards import card, quoted
 from steerlet.generation.export import write_lm_export
 from steerlet.generation.saved import Guide, Spec, load_as
 from steerlet.generation.score import Score
@@ -49,7 +49,7 @@ def _card(manifest: dict[str, Any]) -> str:
     about = (
         "An LM fine-tuned to write whole documents. Where it is given latents, its loss compares with no other LM's."
     )
-    facts = {"Conditioning": spec["conditioning"], "Sections": ", ".join(f"`{name}`" for name in spec["sections"])}
+    facts = {"Conditioning": spec["conditioning"], "Sections": ", ".join(map(quoted, spec["sections"]))}
     return card(manifest, "A Time Control decoder", about, facts, ["generate --plan THIS_FOLDER"])
 
 

@@ -21,7 +21,6 @@ from steerlet.guides.standardised import Standardised
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.sentence_features import SentenceReader
 from steerlet.keys import digest
-from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.pretrained import weights_fingerprint
 
 MIN_SENTENCES = 3
@@ -66,7 +65,7 @@ class Encoder(Guide):
     kind, title, flag, spec_type = "bridge_encoder", "a bridge encoder", "--coherence", EncoderSpec
 
     def __init__(
-        self, network: EncoderNetwork, dynamics: Dynamics, spec: EncoderSpec, lm: FrozenLM | None = None, **loading: Any
+        self, network: EncoderNetwork, dynamics: Dynamics, spec: EncoderSpec, lm: Any = None, **loading: Any
     ) -> None:
         self.network, self.dynamics, self.spec = network.eval().requires_grad_(False), dynamics, spec
         self.splitter = Splitter(spec.unit, spec.language)

@@ -7,10 +7,12 @@ import numpy as np
 from torchmetrics.functional.text import rouge_score
 from torchmetrics.text import SacreBLEUScore
 
+from steerlet import spacing
 from steerlet.data.outline import Outline
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.report import Passage, Table, Texts
 from steerlet.guides.time_control.decoder import Decoder
+from steerlet.guides.time_control.overlap import bare_words
 from steerlet.guides.time_control.planner import planning
 from steerlet.keys import integer
 
@@ -21,8 +23,8 @@ _SHOWN = 4
 
 def _counts(written: str, real: str) -> list[float]:
     bleu = SacreBLEUScore(lowercase=True)
-    bleu.update([written], [[real]])
-    rouge = rouge_score(written, real, rouge_keys=_ROUGES)
+    bleu.update([" ".join(spacing.words(written))], [[" ".join(spacing.words(real))]])
+    rouge = rouge_score(written, real, normalizer=str, tokenizer=bare_words, rouge_keys=_ROUGES)
     lengths = [1, float(bleu.preds_len), float(bleu.target_len)]
     return [
         *lengths,

@@ -120,8 +120,10 @@ def _splits(encoder: Encoder, source: Source, protocol: EncoderProtocol) -> Spli
 
 
 def evaluate_encoders(first: Encoder, request: Request) -> Report:
-    protocol, source, device = request.protocol(EncoderProtocol, "compare"), request.corpus(first), request.device
-    encoders = {name: load_as(one, Encoder, device=device) for name, one in request.compared(first).items()}
+    protocol, source, device = request.protocol(EncoderProtocol, "compare", "lm"), request.corpus(first), request.device
+    encoders = {
+        name: load_as(one, Encoder, device=device, lm=request.lm) for name, one in request.compared(first).items()
+    }
     for name, other in encoders.items():
         if any(
             getattr(other.spec, x) != getattr(first.spec, x) for x in ("fingerprint", "unit", "language", "max_tokens")

@@ -231,5 +231,8 @@ class Planner:
 def planning(decoder: Decoder, **options: Any) -> tuple[Planner, Generator]:
     """A generator with a plan as its one guide. The keywords are those of `PlanOptions` and `Options`."""
     own = {one.name: options.pop(one.name) for one in fields(PlanOptions) if one.name in options}
-    planner = Planner(decoder, PlanOptions(**own))
+    planner, options = (
+        Planner(decoder, PlanOptions(**own)),
+        {"temperature": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, **options},
+    )
     return planner, Generator(decoder.lm, [Weighted(planner)], Options(**options))

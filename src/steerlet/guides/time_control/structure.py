@@ -141,8 +141,11 @@ def _forced(decoders: dict[str, Decoder], structure: Structure, real: list[Secti
 
 
 def evaluate_decoders(first: Decoder, request: Request) -> Report:
-    protocol, source = request.protocol(DecoderProtocol, "compare"), request.corpus(first)
-    given = {name: load_as(one, Decoder, device=request.device) for name, one in request.compared(first).items()}
+    protocol, source = request.protocol(DecoderProtocol, "compare", "lm"), request.corpus(first)
+    given = {
+        name: load_as(one, Decoder, device=request.device, lm=request.lm)
+        for name, one in request.compared(first).items()
+    }
     for name, other in given.items():
         if (other.splitter, other.spec.keep_share) != (first.splitter, first.spec.keep_share):
             raise UserError(f"{name} learned documents that were split or shortened otherwise. Evaluate it by itself.")

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from steerlet.errors import UserError
-from steerlet.generation.cards import card, generating
+from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch, Start, Wrapper
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide, Spec
 from steerlet.lm.back_ends import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.output_layer import OutputLayer
+from steerlet.locations import without_path
 
 _WEAK_FIT = 0.2
 
@@ -116,7 +117,9 @@ class Value(Guide):
             "A low-rank change to an LM's output layer, which steers toward a reward at the cost of plain sampling. "
             "A negative weight steers away. It has the reward's biases, and promises nothing of any one text."
         )
-        facts = {"Reward": f"`{spec['reward']}`" + (f" less `{spec['against']}`" if spec["against"] else "")}
+        facts = {
+            "Reward": " less ".join(quoted(without_path(spec[name])) for name in ("reward", "against") if spec[name])
+        }
         facts["Weight 1"] = f"a KL of {spec['kl']} nats a token" if spec["kl"] else "the reward's own scale"
         about = f"{about} {weakness(manifest.get('training', {}))}".rstrip()
         uses = [generating("--guide THIS_FOLDER"), "merge --guide THIS_FOLDER --out steered"]

@@ -37,7 +37,7 @@ class Reward:
 
     @property
     def fingerprint(self) -> list[Any]:
-        return [getattr(one.guide, "fingerprint", None) for one in self.scorers]
+        return [one.fingerprint for one in self.scorers]
 
     def _scores(self, one: Weighted, rollouts: Rollouts, of_prefixes: bool) -> Tensor:
         try:
