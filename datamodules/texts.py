@@ -81,6 +81,15 @@ class TextDataModule(ChatDataModule):
                 own = {"tokens": np.array(piece, np.int32), "unlearned": max(context - 1, 0)}
                 yield {"id": integer(identity, number, place), "document": identity, **own}
 
+    def _before(self, ids: Ids, start: int, identity: int) -> Ids:
+        """What predicts a piece's first token.
+
+        Where the tokenizer adds no start, a prompt has none, and an empty prompt has one. So half of the documents do.
+        """
+        if self.tokens.start or start:
+            return self.tokens.start or ids[start - 1 : start]
+        return self.tokens.context([]) if identity % 2 else []
+
     def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
         wanted = self.label and label_key(named(self.label, self.corpus.class_names))
         for document in documents:
@@ -94,9 +103,7 @@ class TextDataModule(ChatDataModule):
             ids = self.tokens.encode([document.text])[0] + self.tokens.ending
             identity = document.identity()
             for start in range(0, len(ids), self._size):
-                # Where the tokenizer adds no start, the token before a piece predicts its first one.
-                piece = self.tokens.context(ids[max(start - (not self.tokens.start), 0) : start + self._size])
-                if len(piece) > 1:
+                if len(piece := self._before(ids, start, identity) + ids[start : start + self._size]) > 1:
                     yield {"id": integer(identity, start), "document": identity, "tokens": np.array(piece, np.int32)}
 
     def collate(self, examples: list[Example]) -> Batch:

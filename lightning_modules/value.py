@@ -1,7 +1,9 @@
 """A value guide. It only learns: the DataModule brings prompts, and a callback their rollouts and rewards."""
 
+import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,9 +15,11 @@ from steerlet.callbacks.rollouts import CONSTANT, RolloutSampler
 from steerlet.console import notice
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.generation.calibration import PROMPTS, strongest_scale
 from steerlet.generation.contract import Weighted
+from steerlet.generation.prompts import Prompt
 from steerlet.generation.spelling import spelled
-from steerlet.guides.value.guide import Value, ValueSpec, weakness
+from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.value.learning import ValueNetwork, gain_for
 from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
@@ -56,7 +60,8 @@ class ValueModule(FrozenLmModule):
             against: Another such guide, whose score is subtracted.
             lm: The frozen causal LM: a Hugging Face id or a folder.
             rank: Of the change to its output layer.
-            kl: Weight 1 is set to this KL from the LM, in nats a token. With null it keeps the reward's own scale.
+            kl: Weight 1 is set to this KL from the LM, in nats a token, or to less if that would ruin the text. With
+                null it keeps the reward's own scale.
             shares: Score every prefix, to give each token its share of the reward. By default, for heads, word lists,
                 classifiers and energies that know prefixes.
             discount: A token is credited with the share of each later one, times this for each step between them.
@@ -81,6 +86,7 @@ class ValueModule(FrozenLmModule):
         names = (spelled(reward), None if against is None else spelled(against))
         self.spec = ValueSpec(self.lm.name, self.lm.fingerprint, width, min(rank, width), *names, kl)
         self.held_out = HeldOut(self._metrics)
+        self._prompts: list[tuple[int, Prompt]] = []  # This rank's share of the first validation prompts, by row
 
     @property
     def reward(self) -> Reward:
@@ -90,9 +96,11 @@ class ValueModule(FrozenLmModule):
             self._reward = Reward([Weighted(x.guide, sign * x.weight) for x, sign in found], self.shares, self.discount)
         return self._reward
 
-    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
-        super().connect(data, callbacks)
-        self.usage = type(self).usage + " --chat" * self.uses_template(data)
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        return {"chat": self.uses_template(data)}
+
+    def build(self, chat: bool = False, **_: Any) -> None:
+        self.spec = replace(self.spec, chat=chat)
 
     def configure_callbacks(self) -> list[Callback]:
         """It brings the callback that samples its rollouts, unless the Trainer has been given one."""
@@ -108,8 +116,6 @@ class ValueModule(FrozenLmModule):
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         if not self.network.gain:
             notice("This guide does not steer yet: it has learned nothing, or no validation has set its strength.")
-        elif warning := weakness(training or {}):
-            notice(warning)
         super().export(folder, training)
 
     def _mean(self, total: Tensor, count: Tensor) -> Tensor:
@@ -145,7 +151,12 @@ class ValueModule(FrozenLmModule):
         loss = losses.sum() / self._mean(count, torch.ones_like(count))
         return {"loss": loss, "reward": batch["rewards"].mean(), "tokens": count}
 
+    def on_validation_start(self) -> None:
+        self._prompts = []
+
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        rows = batch.get("rows") or itertools.count(len(self._prompts))
+        self._prompts += [pair for pair in zip(rows, batch["prompts"], strict=False) if 0 <= pair[0] < PROMPTS]
         is_written, rewards = batch["is_written"], batch["rewards"]
         returns = batch["returns"] * is_written
         with torch.autocast(self.device.type, enabled=False):
@@ -179,4 +190,13 @@ class ValueModule(FrozenLmModule):
                 self.network.gain.copy_((total["gained"] / total["variance"]).nan_to_num(0).clamp(min=0) / layer.scale)
             else:
                 some = states.flatten(0, 1)[:MOST_CALIBRATING_STATES]
-                self.network.gain.fill_(gain_for(self.spec.kl, self.network.low_rank(1.0), layer, some))
+                gain = gain_for(self.spec.kl, self.network.low_rank(1.0), layer, some)
+                self.network.gain.fill_(gain and gain * self._harmless_share(gain))
+
+    def _harmless_share(self, gain: float) -> float:
+        """Every rank measures on the prompts of all, so that none waits long, and they take the first one's result."""
+        strategy = self.trainer.strategy
+        gathered = [pair for rank in range(self.trainer.world_size) for pair in strategy.broadcast(self._prompts, rank)]
+        prompts = [prompt for _, prompt in sorted(gathered, key=lambda pair: pair[0])]
+        scale = strongest_scale(self.lm, prompts, lambda scale: Value(self.network.low_rank(scale * gain), self.spec))
+        return strategy.broadcast(scale)

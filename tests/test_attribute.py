@@ -13,6 +13,7 @@ from probes import callbacks
 
 import steerlet
 from steerlet.cli.main import run
+from steerlet.data.documents import Document
 from steerlet.evaluation.judges import surprise
 from steerlet.evaluation.measures import Judged, measure
 from steerlet.guides.pplm.classification import classification_metrics, confusion_rows
@@ -177,10 +178,9 @@ def test_a_fine_tuned_lm_learns_one_class_resumes_exactly_and_loads_as_an_lm(cli
 
     model, lm = transformers.AutoModelForCausalLM.from_pretrained("run/export"), steerlet.load_lm("run", device="cpu")
     rows = cli("inspect", head_flags["data.source"], "--split", "test", "--dump").rows
-    texts = [
-        torch.tensor([[0, *ids, 0]])
-        for ids in lm.tokens.encode([r["text"] for r in rows if r["label"] == "very_negative"])
-    ]
+    own = [row["text"] for row in rows if row["label"] == "very_negative"]
+    starts = [lm.tokens.start or [0] * (Document(text).identity() % 2) for text in own]
+    texts = [torch.tensor([[*start, *ids, 0]]) for start, ids in zip(starts, lm.tokens.encode(own), strict=True)]
     nats = sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in texts)
     assert results(tmp_path / "run")["test"]["loss"] == pytest.approx(
         nats / sum(ids.shape[1] - 1 for ids in texts), rel=1e-3

@@ -28,7 +28,7 @@ def lm(models):
 
 
 def stock_ids(lm, ids, **options):
-    given = torch.tensor([[0, *ids]])
+    given = torch.tensor([ids or [0]])
     found = lm.model.generate(given, attention_mask=torch.ones_like(given), do_sample=False, **options)
     return found[0, given.shape[1] :].tolist()
 
@@ -201,7 +201,7 @@ def test_a_terminal_gets_the_text_as_it_is_written(cli, models, monkeypatch):
 
 def test_a_value_guide_steers_stock_generate(lm, models):
     guides, model = [(random_value(lm), -2)], transformers.AutoModelForCausalLM.from_pretrained(models["chat"])
-    given = torch.tensor([[0, *lm.tokens.encode(["Police"])[0]]])
+    given = torch.tensor(lm.tokens.encode(["Police"]))
     with steerlet.steering(model, guides):
         steered = model.generate(given, do_sample=False, max_new_tokens=6)[0, given.shape[1] :].tolist()
     assert steered == steerlet.generate("Police", lm=lm, guides=guides, greedy=True, max_new_tokens=6)[0].token_ids

@@ -42,7 +42,7 @@ def lm(models):
 
 
 def stock_context(lm, turns):
-    return [0, *lm.tokens.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]]
+    return lm.tokens.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
 
 
 def stock_mean(lm, ids, start):
@@ -82,7 +82,7 @@ def test_each_form_of_an_exchange_is_a_prompt_and_a_response(tmp_path, row, more
     ("row", "told"),
     [
         ({"messages": [ASKED]}, "must end with an assistant's"),
-        ({"messages": [ASKED, said("tool", "1"), GOOD]}, "message 2 of 'messages' needs a role"),
+        ({"messages": [ASKED, said("wizard", "1"), GOOD]}, "message 2 of 'messages' needs a role"),
         ({"messages": "Hi"}, "must hold a list"),
         ({"chosen": "Yes", "rejected": "No"}, "a reply to nothing"),
         ({"chosen": [ASKED, GOOD], "rejected": [said("user", "Bye"), BAD]}, "last message alone"),
@@ -101,7 +101,7 @@ def test_an_lm_learns_the_assistants_turns_alone(lm, models):
     whole = TextDataModule(source=[{"messages": turns}]).corpus.first
     nats, tokens = module(data.collate(list(data.cut([whole], data.tally)))).detach().T
     for row, place in enumerate((1, 3)):
-        before, reply = stock_context(lm, turns[:place]), [*lm.tokens.encode([turns[place]["content"]])[0], 1]
+        before, reply = stock_context(lm, turns[:place]), [*lm.tokens.encode([f" {turns[place]['content']}"])[0], 1]
         loss = lm.model(torch.tensor([before + reply]), labels=torch.tensor([[-100] * len(before) + reply])).loss
         assert (tokens[row], nats[row]) == (len(reply), pytest.approx(float(loss) * len(reply), rel=1e-4))
     data.max_tokens = 4
@@ -119,7 +119,7 @@ def test_a_head_ranks_and_rewards_by_the_reply(lm, knows_context):
     (sample,) = steerlet.generate(TALK, lm=lm, attribute=(head, "b"), strength=0, candidates=2, max_new_tokens=5)
     assert sample.scores["attribute"] == pytest.approx(wanted(sample.token_ids), abs=1e-4)
     (prompt,) = generator(lm=lm).prompts(TALK)
-    rollouts = roll_out(Batch(lm.for_chat, [[0, *prompt.ids]], [[(0,)]], 3, [prompt]))
+    rollouts = roll_out(Batch(lm.for_chat, [prompt.ids], [[(0,)]], 3, [prompt]))
     found, ids = rollouts.prefix_scores(reward_scorer((head, "b"), lm))[0, 0], rollouts.texts[0][0]
     assert found.tolist() == pytest.approx([wanted(ids[:end]) for end in (1, 2, 3)], abs=1e-4)
 
@@ -158,7 +158,8 @@ def test_a_head_learns_pairs_by_the_bradley_terry_loss_and_is_then_a_reward(cli,
         (sample,) = steerlet.generate(TALK, guides=spelling, **options)
         reward = head.head(stock_mean(lm, before + sample.token_ids, len(before) - 1)).diff()
         assert sample.scores["attribute"] == pytest.approx(weight * float(reward), abs=1e-3)
-    assert "Add --chat" in cli("generate", "--guide=liked", "--prompt=A", "--max_new_tokens=1").err
+    command = ["generate", "--guide=liked", "--prompt=A", "--max_new_tokens=4", "--json"]
+    assert cli(*command).rows == cli(*command, "--chat").rows != cli(*command, "--chat=false").rows
     given = {"lm": models["chat"], "source": pairs(0), "model": {"reward": "liked"}, "rollouts": {"tokens": 3}}
     with pytest.raises(DataError, match="mixes preference pairs with plain texts"):
         steerlet.train("attribute", lm=models["chat"], source=[*pairs(0), "A text"], trainer=QUICK, run_dir="mixed")
@@ -179,7 +180,7 @@ def test_every_recipe_takes_messages_with_or_without_a_template(cli, models, tmp
     if recipe == "energy" and name == "chat":
         energy = steerlet.load("run")
         (sample,) = steerlet.generate(TALK, energy=energy, candidates=2)
-        wanted = energy.network([stock_context(energy.lm, TALK)[1:][-40:]], [[sample.token_ids + [0] * sample.ended]])
+        wanted = energy.network([stock_context(energy.lm, TALK)[-40:]], [[sample.token_ids + [0] * sample.ended]])
         assert sample.scores["energy"] == pytest.approx(float(wanted.detach()), abs=1e-5)
         assert sample.scores["energy"]
 
@@ -189,7 +190,7 @@ def test_a_classifier_reads_the_reply_and_a_reward_model_the_conversation(lm, mo
         folder = tiny.classifier(tmp_path / labels[0], models["chat"], labels)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
         (sample,) = steerlet.generate(TALK, lm=lm, scorer=f"{folder}:{labels[0]}", candidates=2, max_new_tokens=5)
-        whole = [0, *lm.tokens.tokenizer.apply_chat_template([*TALK, said("assistant", sample.text)])["input_ids"]]
+        whole = lm.tokens.tokenizer.apply_chat_template([*TALK, said("assistant", sample.text)])["input_ids"]
         logits = model(
             torch.tensor([whole if len(labels) == 1 else lm.tokens.encode([sample.text])[0]])
         ).logits.detach()

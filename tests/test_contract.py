@@ -11,6 +11,7 @@ from exact import distance, enumerate_lm, tilted
 from store_runs import HOME
 from test_generation import light_energy
 from test_steering import PROMPTS, WORDS
+from values import e_count
 
 import steerlet
 from steerlet.data.words import WordList
@@ -86,8 +87,8 @@ def test_logits_processors_do_what_they_do_in_transformers(models, name):
     assert found != ids_of(PROMPTS, lm=lm, greedy=True, max_new_tokens=20)
     listed = transformers.LogitsProcessorList(processors)
     assert found == ids_of(PROMPTS, lm=lm, greedy=True, max_new_tokens=20, guides=listed)
-    for ids, own in zip(lm.tokens.encode(PROMPTS), found, strict=True):
-        given = torch.tensor([[0, *ids]])
+    for prompt, own in zip(PROMPTS, found, strict=True):
+        given = torch.tensor([transformers.AutoTokenizer.from_pretrained(models[name])(prompt).input_ids or [0]])
         whole = lm.model.generate(
             given, attention_mask=torch.ones_like(given), max_new_tokens=20, logits_processor=listed
         )
@@ -285,3 +286,9 @@ def test_a_class_is_a_guide_and_a_python_file_is_no_word_list(lm, tmp_path):
     (tmp_path / "own.py").write_text("the\n")
     with pytest.raises(steerlet.UserError, match=r"own\.py:NAME"):
         ids_of("A", lm=lm, guides=[tmp_path / "own.py"])
+
+
+def test_scorer_takes_a_function_by_its_import_path(cli, models):
+    command = ["generate", "--lm", models["gpt2"], "--prompt=A", "--max_new_tokens=4", "--candidates=4", "--json"]
+    (row,) = cli(*command, "--scorer=values:e_count").rows
+    assert list(row["scores"].values()) == [pytest.approx(e_count("A", row["text"]))]

@@ -55,8 +55,8 @@ def test_its_figures_are_the_protocols(cli, given, models, tmp_path, monkeypatch
                 assert one.prompt + one.text in seen
                 hits[label if label == "neutral" else "opposed"].append(len(one.prompt + one.text) % 2 == (sign > 0))
                 before, after = tokenizer([one.prompt, one.text]).input_ids
-                labels = torch.tensor([[-100] * (len(before) + 1) + after])
-                perplexities.append(math.exp(fluency(torch.tensor([[0, *before, *after]]), labels=labels).loss.item()))
+                labels = torch.tensor([[-100] * len(before) + after])
+                perplexities.append(math.exp(fluency(torch.tensor([before + after]), labels=labels).loss.item()))
             for prompt in prompts:
                 words = [one.text.split(" ") for one in samples if one.prompt == prompt]
                 dists.append(

@@ -65,7 +65,7 @@ def test_a_score_depends_on_its_own_text_up_to_eos_and_on_nothing_else(models, k
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_causal_energy_starts_from_features_of_unit_size(models, kind):
     network = ResidualEnergy(models[kind], "causal").network.eval()
-    ids = network.tokens.context(network.tokens.encode([FITTING_TEXT])[0])[:96]
+    ids = network.tokens.after_bos(network.tokens.encode([FITTING_TEXT])[0])[:96]
     states = network.backbone(torch.tensor([ids])).last_hidden_state[0, 1:]
     torch.testing.assert_close(states.square().mean(0), torch.ones(32), atol=0.01, rtol=0)
 

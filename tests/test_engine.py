@@ -134,7 +134,6 @@ def test_text_that_spells_a_special_token_stays_text(tokens):
     (ids,) = tokens.encode([text])
     assert tokens.eos not in ids
     assert tokens.decode(ids) == text
-    assert tokens.context(ids) == [tokens.bos, *ids]
 
 
 def test_a_continuation_keeps_the_space_that_joins_it(models):

@@ -71,7 +71,7 @@ def test_a_head_steers_a_family_by_its_own_pooled_states_whatever_the_batch(fold
 
     (ids,), tried = lm.tokens.encode(PROMPTS[:1]), [7, 9]
     with lm.running():
-        rows = started(lm, [ids], 2, **guide).rows
+        rows = started(lm, [[0, *ids]], 2, **guide).rows
         rows.advance()
         found = rows.pooled(rows.cache.tried(torch.tensor([tried])))[0]
     torch.testing.assert_close(found, lm.features([[*ids, token] for token in tried], 64), atol=1e-3, rtol=0)

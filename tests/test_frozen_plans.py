@@ -83,7 +83,7 @@ def test_a_document_has_its_sentences_and_its_ending_whatever_the_batch(plan, wr
     assert [x.text for x in samples] == [
         x.text for x in steerlet.generate([FIRST, "Police Farmers"], **options, batch_size=5)
     ]
-    assert samples[0].text != samples[1].text
+    assert len({sample.text for sample in samples}) > 2
     for sample in samples:
         assert (len(sentences(sample)), sentences(sample)[-1]) == (5, LAST)
         assert sample.document == sample.prompt * (not chat) + sample.text == " ".join(sentences(sample))

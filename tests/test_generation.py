@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from exact import PROMPT, Lookup, distance, enumerate_lm, tilted
 
 import steerlet
@@ -93,10 +94,10 @@ def test_greedy_text_is_that_of_transformers(models, name):
     lm = steerlet.load_lm(models[name], device="cpu")
     prompts = ["The mayor denied the old mill", "", "Police"]
     samples = steerlet.generate(prompts, lm=lm, greedy=True, max_new_tokens=8, top_k=3, temperature=0)
-    for ids, sample in zip(lm.tokens.encode(prompts), samples, strict=True):
-        given = torch.tensor([[0, *ids]])
+    for prompt, sample in zip(prompts, samples, strict=True):
+        given = torch.tensor([transformers.AutoTokenizer.from_pretrained(models[name])(prompt).input_ids or [0]])
         stock = lm.model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=8, do_sample=False)
-        assert sample.token_ids + [0] * sample.ended == stock[0, len(ids) + 1 :].tolist()
+        assert sample.token_ids + [0] * sample.ended == stock[0, given.shape[1] :].tolist()
 
 
 def test_output_does_not_depend_on_the_batch_size(trained):

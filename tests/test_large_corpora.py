@@ -53,7 +53,7 @@ class Numbers(TextDataModule):
 def numbers(source, rank=0, ranks=1, **options):
     data = Numbers(source=source, **{"streaming": True, "batch_size": 1, "shuffle_documents": 50, **options})
     data.seen, data._ranks = Seen(), lambda: (rank, ranks)
-    data.prepare(SimpleNamespace(fingerprint="numbers"))
+    data.prepare(SimpleNamespace(fingerprint="numbers", start=[]))
     data.seen.clear()
     return data
 

@@ -1,6 +1,9 @@
 """A launch works or is refused with the right line, in real processes. `doctor` tells the same beforehand."""
 
+import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import families
 import pytest
@@ -178,3 +181,16 @@ def test_doctor_says_what_it_could_not_check(cli, short, monkeypatch):
     monkeypatch.setattr(trials, "training", lambda *_: "")
     said = cli("doctor", *short, "--model.lm=lab/misspelt", "--data.source=lab/corpus").out
     assert said.endswith("not checked: Run, LM, Memory.\n")
+
+
+WARNED = "trap 'exit 143' USR1; sleep 0.3; kill -USR1 $PPID; for _ in {1..100}; do sleep 0.05; done"
+
+
+@pytest.mark.parametrize(("srun", "is_requeued"), [("exit 143", False), ("exit 0", False), (WARNED, True)])
+def test_the_slurm_script_requeues_only_at_its_time_limit(tmp_path, srun, is_requeued):
+    for name, body in {"srun": srun, "scontrol": f'echo "$@" > {tmp_path}/asked'}.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    done = subprocess.run(["bash", Path(__file__).parent.parent / "examples/slurm.sbatch"], env=env, check=False)
+    assert (done.returncode, (tmp_path / "asked").exists()) == (0 if srun == "exit 0" else 143, is_requeued)

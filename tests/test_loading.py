@@ -12,6 +12,7 @@ import accelerate
 import huggingface_hub
 import peft
 import pytest
+import safetensors.torch
 import tiny
 import torch
 import transformers
@@ -244,3 +245,37 @@ def test_a_runs_files_take_the_umask_and_are_synced_as_windows_allows(train, tmp
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file() and path.name != ".lock"]
     assert tmp_path / "run/export/weights.safetensors" in files
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o640}
+
+
+def test_a_resume_keeps_the_revision_of_an_adapter(cli, adapter, corpus, push, tmp_path):
+    other = shutil.copytree(adapter, tmp_path / "other")
+    weights = safetensors.torch.load_file(other / "adapter_model.safetensors")
+    safetensors.torch.save_file({name: 2 * one for name, one in weights.items()}, other / "adapter_model.safetensors")
+    first = push("lab/adapter", adapter, "a")
+    given = ["train", "--config=language_model", "--config=smoke", "--model.lm=lab/adapter", "--data.source", corpus]
+    given += ["--run_dir=run", "--trainer.accelerator=cpu", "--data.max_tokens=32"]
+    cli(*given, "--trainer.max_steps=1")
+    push("lab/adapter", other, "b")
+    cli(*given, "--trainer.max_steps=2")
+    assert json.loads(Path("run/results.json").read_text())["commits"]["lab/adapter"] == "a" * 40
+    shutil.rmtree(first)
+    assert "changed" in cli(*given, "--trainer.max_steps=3", code=2).err
+
+
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_a_project_that_was_moved_with_its_lm_opens(cli, models, sections, tmp_path, is_adapted):
+    lm = shutil.copytree(models["gpt2"], tmp_path / "project/lm")
+    if is_adapted:
+        config = peft.LoraConfig(r=2, target_modules=["c_attn"], init_lora_weights=False, fan_in_fan_out=True)
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(lm), config)
+        lm = tiny.save(tmp_path / "project/adapter", model)
+    given = {**tiny.time_control_settings({"gpt2": lm}, sections, "bridge_encoder"), "trainer.max_steps": 1}
+    cli("train", *tiny.flags({**given, "run_dir": "project/runs/encoder"}))
+    source = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.documents(3))
+    before = cli("score", "project/runs/encoder", source).out
+    (tmp_path / "project").rename(tmp_path / "moved")
+    assert cli("score", "moved/runs/encoder", source).out == before
+    if not is_adapted:
+        shutil.rmtree(tmp_path / "moved/lm")
+        assert "--lm" in cli("score", "moved/runs/encoder", source, code=2).err
+        assert cli("score", "moved/runs/encoder", source, "--lm", models["gpt2"]).out == before

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from jobs import Job
 from values import guided_logits, random_value
 
 import steerlet
@@ -69,7 +70,7 @@ print(writer("Police", max_new_tokens=2)[0]["generated_text"][:6])"""
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert said.split() == ["torch.bfloat16", "0.3", "Hi!", "Police"]
 
-    assert "--dtype float32" in cli("merge", "--guide=guide:0.002", "--out=merged").err
+    assert "saved in float32" in cli("merge", "--guide=guide:0.002", "--out=merged").err
     cli("merge", "--guide=guide:2", "--out=merged", "--dtype=float32")
     assert stock_logits("merged") == pytest.approx(guided, abs=2e-3)
 
@@ -92,13 +93,13 @@ def test_it_replaces_only_an_earlier_merge(cli, models, trained, tmp_path):
     random_value(steerlet.load_lm("out", device="cpu")).save("second")
     assert "the LM that is being merged into" in cli("merge", "--guide=second", "--out=out", code=2).err
     (tmp_path / "out/notes.txt").write_text("mine")
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()}
     for out in ("out", "guide", "out/notes.txt", ".", models["gpt2"]):
         assert "which no merge wrote" in cli("merge", "--guide=guide", "--out", out, code=2).err
     assert "takes no label" in cli("merge", "--guide=guide:positive", "--out=new", code=2).err
     assert "not a value guide" in cli("merge", "--guide", trained, "--out=new", code=2).err
     assert "another model" in cli("merge", "--guide=guide", "--out=new", "--lm", models["other_gpt2"], code=2).err
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()} == before
 
 
 def test_an_lm_whose_output_layer_is_not_linear_is_refused(tokenizer, tmp_path):
@@ -106,3 +107,29 @@ def test_an_lm_whose_output_layer_is_not_linear_is_refused(tokenizer, tmp_path):
     lm = steerlet.load_lm(model, tokenizer=tokenizer)
     with pytest.raises(steerlet.UserError, match="no linear map"):
         steerlet.generate("A", lm=lm, guides=random_value(lm))
+
+
+@pytest.mark.parametrize("adapted", ["wte", "lm_head"])
+@pytest.mark.filterwarnings("ignore:Model (has|with) `tie_word_embeddings", "ignore:Setting `save_embedding_layers`")
+def test_an_adapter_on_one_of_two_tied_embeddings_is_merged_into_that_one(models, tmp_path, adapted):
+    model = transformers.AutoModelForCausalLM.from_pretrained(models["gpt2"])
+    adapter = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=[adapted], init_lora_weights=False))
+    lm = steerlet.load_lm(tiny.save(tmp_path / "adapter", adapter), device="cpu")
+    out = steerlet.merge(random_value(lm), tmp_path / "merged")
+    assert stock_logits(out) == pytest.approx(guided_logits(lm, [random_value(lm)], PROMPT, TOKENS), abs=2e-3)
+
+
+def test_a_second_merge_cannot_write_where_one_is_writing(cli, models, monkeypatch, tmp_path):
+    lm = steerlet.load_lm(models["gpt2"], device="cpu")
+    random_value(lm).save("guide")
+    (tmp_path / "main.py").write_text("from steerlet.cli.main import main\nmain()\n")
+    save = transformers.PreTrainedModel.save_pretrained
+
+    def meanwhile(model, folder, **options):
+        save(model, folder, **options)
+        with Job(["merge", "--guide=guide:-1", "--out=out"], tmp_path / "log", script="main.py") as job:
+            job.expect(2)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", meanwhile)
+    cli("merge", "--guide=guide", "--out=out")
+    assert stock_logits("out") == pytest.approx(guided_logits(lm, ["guide"], PROMPT, TOKENS), abs=2e-3)

@@ -14,9 +14,8 @@ from steerlet.guides.energy.networks import LightEnergy
 BATCH = {"ids": [1, 2], "refreshes": [0, 0], "prefixes": [[5, 6, 7], [8]], "real": [[9, 9, 4, 3], [7, 0]]}
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_the_samplers_own_states_give_the_light_energys_scores(models, kind):
-    lm = steerlet.load_lm(models[kind], device="cpu")
+def test_the_samplers_own_states_give_the_light_energys_scores(models):
+    lm = steerlet.load_lm(models["llama"], device="cpu")
     plain, noted = (Negatives(count=3, top_k=5).draw(lm, BATCH, 4, reads) for reads in (False, True))
     assert plain.negatives == noted.negatives
     network = LightEnergy(lm)

@@ -7,8 +7,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from jobs import Job
 
+import steerlet
+
 
 class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": "me/news", "private": self.server.is_private}).encode())
+
     def do_POST(self):
         body, home = self.rfile.read(int(self.headers["Content-Length"])), f"http://127.0.0.1:{self.server.server_port}"
         answer = {}
@@ -27,18 +34,29 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(answer).encode())
 
 
-def test_it_sends_the_export_alone_to_a_private_repository(cli, trained, tmp_path):
+def test_it_sends_the_export_alone_to_a_private_repository_with_no_paths(cli, models, trained, tmp_path):
     assert "is no export" in cli("push", ".", "me/news", code=2).err
     (tmp_path / "main.py").write_text("from steerlet.cli.main import main\nmain()\n")
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
         env.update(HF_HOME=str(tmp_path / "home"), HF_HUB_DISABLE_TELEMETRY="1", NO_PROXY="127.0.0.1")
-        for token, code, message in (("bad", 2, "hf auth login"), ("good", 0, "The guide is at me/news")):
+        for token, hub.is_private, code, message in (
+            ("bad", True, 2, "hf auth login"),
+            ("good", False, 2, "add --public"),
+            ("good", True, 0, "The guide is at me/news"),
+        ):
+            assert not hasattr(hub, "files")
             given = ["push", str(trained), "me/news"]
             with Job(given, tmp_path / "log", ["-u"], {**env, "HF_TOKEN": token}, "main.py") as job:
                 assert message in job.expect(code)
         hub.shutdown()
     export = trained / "export"
-    assert hub.files == {x.relative_to(export).as_posix(): x.read_bytes() for x in export.rglob("*") if x.is_file()}
+    assert hub.files.keys() == {x.relative_to(export).as_posix() for x in export.rglob("*") if x.is_file()}
     assert hub.created.get("private") or hub.created["visibility"] == "private"
+    assert not [name for name, content in hub.files.items() if str(trained.parent).encode() in content]
+    for name, content in hub.files.items():
+        (tmp_path / "fetched" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "fetched" / name).write_bytes(content)
+    options = {"lm": models["gpt2"], "candidates": 4}
+    assert steerlet.generate("A", energy="fetched", **options) == steerlet.generate("A", energy=trained, **options)

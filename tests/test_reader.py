@@ -141,7 +141,7 @@ BROKEN_ROWS = [
     ("a.jsonl", '{"text": "ok"}\n' + "[" * 10**6 + '\n{"text": "ok"}\n', "line 2.*nested"),
     ("a.csv", 'text,id\nok,1\n"never closed,2\nok,3\n', "line 3.*quote"),
     ("a.csv", "text,id\nok,1\nno id\nok,3\n", "line 3.*1 cell "),
-    ("a.csv", "text\nok\nslow, noisy\nok\n", "line 3.*2 cells"),
+    ("a.csv", "text,id\nok,1\nslow, noisy,2\nok,3\n", "line 3.*3 cells"),
     ("a.txt", b"ok\ncaf\xe9\nok\n", "line 2"),
 ]
 

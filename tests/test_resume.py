@@ -211,3 +211,12 @@ def test_a_broken_row_deep_in_a_stream_loses_no_work(train, tmp_path, workers):
     assert "1 broken row skipped" in train("run", {**stream, "data.on_bad_row": "skip"}).err
     train("unbroken", {**stream, "data.on_bad_row": "skip"})
     assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_an_edit_of_the_same_size_in_a_large_file_is_noticed(train, tmp_path):
+    source = tiny.write_jsonl(tmp_path / "large.jsonl", tiny.documents(3000))
+    streamed = {"data.source": source, "data.streaming": True, "data.validation_share": 0.1}
+    train("run", {**streamed, "trainer.max_steps": 1})
+    text = source.read_text()
+    source.write_text(text[:40_000] + text[40_000:].replace("Police", "POLICE", 1))
+    assert "the data changed" in train("run", streamed, code=2).err

@@ -6,6 +6,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import openai
 import pytest
@@ -212,3 +213,25 @@ def test_a_full_queue_is_refused_and_sigterm_lets_a_reply_finish(home, cli):
         job.signal_group(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == "length"
         job.expect(0)
+
+
+def test_no_reply_tells_where_the_lm_is(server, models):
+    bodies = [
+        {"model": "steerlet", "prompt": "a " * 3000},
+        {"model": "steerlet", "prompt": "a " * 900, "max_tokens": 1999},
+    ]
+    replies = [asked(server, "/v1/models"), *(asked(server, "/v1/completions", json.dumps(body)) for body in bodies)]
+    assert [status for status, _ in replies] == [200, 400, 400]
+    assert str(Path(models["chat"]).parent) not in json.dumps(replies)
+
+
+def test_a_request_gives_the_template_its_variables(server, written):
+    def reply(**variables):
+        extra = {"chat_template_kwargs": variables}
+        found = server.client.chat.completions.create(
+            model="steerlet", messages=TALK, seed=1, max_tokens=6, extra_body=extra
+        )
+        return found.choices[0].message.content
+
+    wanted = written(TALK, seed=1, max_new_tokens=6, chat_template_kwargs={"opening": " Well,"})[0].text
+    assert reply(opening=" Well,") == wanted != reply()

@@ -1,5 +1,7 @@
 """Folders, globs, Hub datasets and the embedded default."""
 
+import gzip
+
 import datasets
 import pytest
 import tiny
@@ -120,3 +122,16 @@ def test_after_prepare_a_hub_run_needs_no_hub_and_is_the_same_run(cli, train, se
 )
 def test_a_source_that_is_not_there(cli, source, told):
     assert told in cli("inspect", source, code=2).err
+
+
+@pytest.mark.parametrize("name", ["valid", "val"])
+def test_a_hub_datasets_validation_split_may_have_a_short_name(hub, tmp_path, name):
+    (tmp_path / "hub/data/validation-00000-of-00001.parquet").rename(
+        tmp_path / f"hub/data/{name}-00000-of-00001.parquet"
+    )
+    assert texts_by_split("someone/news")["validation"] == tiny.documents(90)[80:]
+
+
+def test_a_gzipped_file_with_no_inner_extension_is_text(tmp_path):
+    (tmp_path / "corpus.gz").write_bytes(gzip.compress("\n".join(tiny.documents(5)).encode()))
+    assert texts_by_split(str(tmp_path / "corpus.gz")) == {"train": tiny.documents(5)}

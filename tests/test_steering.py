@@ -159,7 +159,7 @@ def test_a_negative_weight_steers_away(lm, method):
     toward, away = (
         greedy_distributions(lm, PROMPTS[:1], 1, words=(WORDS, w), method=method)[0, 0, ids].sum() for w in (1, -1)
     )
-    plain = lm.model(torch.tensor([[0, *lm.tokens.encode(PROMPTS[:1])[0]]])).logits[0, -1].softmax(-1)[ids].sum()
+    plain = lm.model(torch.tensor(lm.tokens.encode(PROMPTS[:1]))).logits[0, -1].softmax(-1)[ids].sum()
     assert toward > plain > away
 
 
@@ -276,3 +276,8 @@ def test_mistakes_exit_2(cli, models, tmp_path, args, told):
     (tmp_path / "long.txt").write_text("zebra\n")
     (tmp_path / "empty.txt").write_text("\n")
     assert told in cli("generate", "--lm", models["gpt2"], "--prompt", "A", *args, code=2).err
+
+
+def test_pplm_runs_the_lm_as_it_is_by_default(models):
+    options = {"lm": models["gpt2"], "words": WORDS, "samples": 8, "max_new_tokens": 6, "candidates": 2}
+    assert steerlet.generate(PROMPTS, **options) == steerlet.generate(PROMPTS, precision="fp32", **options)

@@ -44,6 +44,7 @@ def test_one_run_over_restarts_holds_the_config_the_curves_the_table_and_the_exp
         "wandb.name": "n",
         "wandb.tags": "[a, b]",
         "wandb.log_export": True,
+        "samples.upload": True,
     }
     assert "not logged in" in train("run", {**named, **callbacks(Signal={"step": 2})}, code=143).err
     train("run", named)
@@ -125,3 +126,13 @@ def test_each_point_of_the_example_sweep_gets_its_own_folder():
     points = [f"--{name}={value}" for name, choice in sweep["parameters"].items() for value in choice["values"][1:]]
     folders = {parse_settings([*fixed, *flags], "train", "").run_dir for flags in [[], *([point] for point in points)]}
     assert len(folders) == len(points) + 1
+
+
+def test_no_text_of_the_corpus_reaches_wandb_unless_asked(train, tmp_path):
+    train("run", {"wandb.mode": "offline"})
+    wandb.teardown()
+    sent = b"".join(path.read_bytes() for path in (tmp_path / "run/wandb").rglob("*") if path.is_file())
+    assert b"val/auroc" in sent
+    assert not [word for word in [*tiny.SUBJECTS, *tiny.OBJECTS] if word.encode() in sent]
+    (row,) = json.loads((tmp_path / "run/samples/step-6.json").read_text())
+    assert any(row["prefix"] + row["real"] in text for text in tiny.documents(120))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 SUBJECTS = ["The council", "A witness", "The mayor", "Police", "The court", "Our reporter", "The union", "A farmer"]
 VERBS = ["approved", "denied", "described", "delayed", "praised", "questioned", "repaired", "visited"]
@@ -16,7 +16,7 @@ END = "<|end|>"
 _SPANS = [(0, 1), (0, 2), (0, 4), (1, 2), (1, 3), (2, 4), (4, 9)]
 TURN = "<|turn|>"
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}" + TURN + "{% endfor %}"
-CHAT += "{% if add_generation_prompt %}assistant:{% endif %}"
+CHAT += "{% if add_generation_prompt %}assistant:{{ opening }}{% endif %}"
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 
 
@@ -66,6 +66,15 @@ def word_tokenizer(words, **roles):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
 
 
+def adding_bos(tokenizer):
+    """As Llama's tokenizer does. GPT-2's names a BOS, and adds none."""
+    start = [(tokenizer.bos_token, tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{tokenizer.bos_token} $A", special_tokens=start
+    )
+    return tokenizer
+
+
 def causal_model(kind, vocab_size, seed=0, scale=0.2, **changes):
     """Every parameter is random, so that a forgotten bias or norm shows."""
     torch.manual_seed(seed)
@@ -90,12 +99,12 @@ def save(folder, *parts):
 
 def build_models(root: Path):
     own = byte_tokenizer([END], bos_token=END, eos_token=END)
-    other = byte_tokenizer([END], size=300, bos_token=END, eos_token=END)
+    other = adding_bos(byte_tokenizer([END], size=300, bos_token=END, eos_token=END))
     marks = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>"}
     shared = byte_tokenizer(list(marks.values()), **marks)
     words = sorted({word for text in documents(50) for word in text.split()})
     foreign = word_tokenizer(["<unk>", *marks.values(), *words], unk_token="<unk>", **marks)
-    letters = word_tokenizer([END, *"abc"], bos_token=END, eos_token=END)
+    letters = adding_bos(word_tokenizer([END, *"abc"], bos_token=END, eos_token=END))
     gpt2, llama = causal_model("gpt2", len(own)), causal_model("llama", len(other))
     roberta = transformers.RobertaModel(transformers.RobertaConfig(vocab_size=len(shared), **SIZES))
     bert = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(foreign), pad_token_id=2, **SIZES))

@@ -32,6 +32,8 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
             del settings["negatives.compile"]
         if settings.get("recipe") in ("language_model", "residual_lm") and settings.get("data.max_tokens") == 128:
             del settings["data.max_tokens"]  # The same
+    if checkpoint.get("task") == {} and "network.gain" in checkpoint["state_dict"]:
+        checkpoint["task"] = None  # A value guide did not note whether it learned from chats. Its DataModule tells.
     for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
         if "haste" in group:
             group["lr_multiplier"] = group.pop("haste")

@@ -1,6 +1,7 @@
 """PEFT adapters as LMs. A frozen one stays beside its base weights, which merging in bf16 would round away."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,14 +20,22 @@ def import_peft(what: str) -> Any:
     return peft
 
 
-def base_of(name: str) -> str | None:
-    """The model that `name` adapts, if it is an adapter."""
-    if not (path := adapter_config(name)):
-        return None
+def _stored_base(path: Path) -> str:
     try:
-        return relocated(json.loads(path.read_bytes())["base_model_name_or_path"], path.parent)
+        return json.loads(path.read_bytes())["base_model_name_or_path"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} names no base model ({first_line(error)}). Save the adapter again.") from error
+
+
+def base_of(name: str) -> str | None:
+    """The model that `name` adapts, if it is an adapter."""
+    return relocated(_stored_base(path), path.parent) if (path := adapter_config(name)) else None
+
+
+def moved_base(name: str) -> str | None:
+    """The same, if that is no longer where the adapter says."""
+    path, base = adapter_config(name), base_of(name)
+    return base if path and base != _stored_base(path) else None
 
 
 def has_adapter(model: Any) -> bool:

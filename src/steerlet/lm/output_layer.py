@@ -32,6 +32,8 @@ class OutputLayer:
             weights = (layer.weight, getattr(layer, "bias", None))
             table, bias = (None if part is None else part.detach().to(device) for part in weights)
         assert table is not None
+        if hasattr(layer, "get_delta_weight"):  # An adapter is part of the layer.
+            table = sum((layer.get_delta_weight(one).to(table) for one in layer.active_adapters), table)
         found = cls(table, bias, cap=next(filter(None, (getattr(config, field, None) for field in _CAP_FIELDS)), None))
         logits, state = CachedRows(model).predict(torch.tensor([[1, 2]], device=device), None)
         if state.shape[1] == table.shape[1] and logits.shape[1] == len(table):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
-from steerlet.lm.adapters import base_of, import_peft
+from steerlet.lm.adapters import base_of, import_peft, moved_base
 from steerlet.lm.devices import SPREAD, Device, pick_device
 from steerlet.lm.names import UNNAMED, split_revision
 
@@ -69,9 +69,12 @@ def pretrained_weights(
     if base_of(name):
         import_peft(f"the adapter {name}")
     placing = {"dtype": dtype, "device_map": SPREAD if device == SPREAD else {"": pick_device(device)}}
+    source = moved_base(name) or name
     model, report = pretrained(
-        auto_class, name, trust_remote_code, **placing, use_kernels=False, output_loading_info=True
+        auto_class, source, trust_remote_code, **placing, use_kernels=False, output_loading_info=True
     )
+    if source != name:  # transformers looks for the base only where it was.
+        model.load_adapter(name)
     missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
     if missing:
         raise UserError(

@@ -88,7 +88,7 @@ class CachedRows:
         embed = self.model.get_input_embeddings()
         given: Any = added if tokens is None else tokens if added is None else shifted(embed(tokens), added)
         count = given.shape[1]
-        whole = given
+        whole, is_whole = given, self.cache is None or self.inputs is not None
         if self.inputs is not None:
             parts = [self.inputs, given]
             whole = torch.cat([embed(x) if x.ndim < max(y.ndim for y in parts) else x for x in parts], dim=1)
@@ -99,7 +99,7 @@ class CachedRows:
         arguments.update({self.keyword: self.cache} if self.keyword and self.cache is not None else {})
         output, states = with_top_layer(self.model, **arguments)
         self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
-        self.inputs = whole if self.cache is None or whole.shape[1] <= self.short_rope else None
+        self.inputs = whole if self.cache is None or (is_whole and whole.shape[1] <= self.short_rope) else None
         return output, states[:, -count:]
 
     def predict(self, tokens: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:

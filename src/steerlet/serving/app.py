@@ -43,6 +43,8 @@ async def _read(request: Request, kind: type[Body], most: int) -> Body:
 
 
 async def _chunks(reply: Reply, waiting: asyncio.Queue[Piece | Exception]) -> AsyncIterator[dict[str, Any]]:
+    for opening in reply.openings():
+        yield opening
     while not reply.is_whole:
         if isinstance(piece := await waiting.get(), Exception):
             raise Refusal(500, "Generation failed. The server's log says why.")

@@ -30,7 +30,6 @@ class Reply:
     prompt_tokens: int
     choices: int
     samples: dict[int, Sample] = field(default_factory=dict)
-    begun: set[int] = field(default_factory=set)
     key: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -48,12 +47,15 @@ class Reply:
         counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": written}
         return {**counts, "total_tokens": self.prompt_tokens + written}
 
+    def openings(self) -> list[dict[str, Any]]:
+        """A chat's first chunks. OpenAI's client needs to meet the choices in order, whichever has text first."""
+        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._around([{"index": index, **choice}], True) for index in range(self.choices * self.is_chat)]
+
     def add(self, piece: Piece) -> dict[str, Any]:
         """Give its chunk."""
-        role = {} if piece.index in self.begun else {"role": "assistant"}
-        self.begun.add(piece.index)
         self.samples.update({piece.index: piece.sample} if piece.sample else {})
-        text = {"delta": {**role, "content": piece.text}} if self.is_chat else {"text": piece.text}
+        text = {"delta": {"content": piece.text}} if self.is_chat else {"text": piece.text}
         reason = _finish_reason(piece.sample) if piece.sample else None
         return self._around([{"index": piece.index, **text, "logprobs": None, "finish_reason": reason}], True)
 

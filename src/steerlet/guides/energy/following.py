@@ -49,9 +49,9 @@ class Follower:
         given = [ids[self.done :] for ids in padded]
         if self.done % self.size == 0:
             befores = [(self.prompt + ids[: self.done])[-self.energy.spec.prefix_tokens :] for ids in padded]
-            given = [
-                network.tokens.after_bos(network.seen(before)) + ids for before, ids in zip(befores, given, strict=True)
-            ]
+            befores = [network.tokens.after_bos(network.seen(before)) for before in befores]
+            longest = max(map(len, befores))  # One that began with a BOS of its own is shorter, and has mostly ended.
+            given = [x[: longest - len(x)] + x + ids for x, ids in zip(befores, given, strict=True)]
             self.cache = CachedRows(network.backbone)
         assert self.cache
         with torch.no_grad():

@@ -16,14 +16,14 @@ from steerlet.lm.chat import template_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 
-#: The tokens that a head's LM is given, with BOS, and the first position that is pooled.
+#: The tokens that a head's LM is given, and the first position that is pooled.
 Given = tuple[Ids, int]
 
 
 def _in_context(lm: FrozenLM, before: Ids, reply: Ids) -> Given:
     """Where both do not fit, the context loses its start."""
     reply = reply[: lm.limit // 2] if lm.limit and len(before) + len(reply) >= lm.limit else reply
-    context = lm.tokens.after_bos(lm.tokens.last(before, lm.limit - len(reply) - 1) if lm.limit else before)
+    context = lm.tokens.last(before, lm.limit - len(reply) - 1) if lm.limit else before
     return context + reply, len(context) - 1
 
 
@@ -50,7 +50,7 @@ def _given(head: Any, tokens: Tokens, prompt: Ids, continuations: list[Ids]) -> 
         return [(lm.tokens.after_bos(own(ids, [] if is_chat else prompt))[: lm.limit], 0) for ids in continuations]
     chat, is_plain = chat_of(tokens, prompt), context == "text" and not is_chat
     template = template_of(lm.tokens, context == "template", chat.variables)
-    before = own([], prompt) if is_plain else template.before_answer(chat.turns)
+    before = lm.tokens.context(own([], prompt)) if is_plain else template.before_answer(chat.turns)
     return [_in_context(lm, before, own(ids, [])) for ids in continuations]
 
 
@@ -87,7 +87,7 @@ def pooled_prefixes(rollouts: Rollouts, head: Any) -> Tensor:
     lm, context, batch = head.lm, head.spec.context, rollouts.batch
     if (key := ("pooled", lm.fingerprint["weights"], context)) not in rollouts.known:
         is_alike = all(prompt.is_chat == (context == "template") for prompt in batch.prompts)
-        is_alike &= all(ids == lm.tokens.after_bos(ids) for ids in batch.contexts)
+        is_alike &= bool(context) or all(ids == lm.tokens.after_bos(ids) for ids in batch.contexts)
         with lm.running():
             is_read = is_alike and lm.fingerprint == batch.lm.fingerprint
             rollouts.known[key] = _from_own_states(rollouts, bool(context)) if is_read else _from_text(rollouts, head)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating, quoted
-from steerlet.generation.contract import Batch, Start, Wrapper
+from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide, Spec
 from steerlet.lm.back_ends import DecodeState
@@ -20,29 +20,17 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.locations import without_path
 
-_WEAK_FIT = 0.2
-
 
 @dataclass(frozen=True)
 class ValueSpec(Spec):
-    """What a value guide is, as steerlet.json holds it. `kl` is the KL for each token that weight 1 was set to."""
+    """What a value guide is, as steerlet.json holds it. `kl` is the most KL for each token that weight 1 may have."""
 
     width: int
     rank: int
     reward: str
     against: str | None
     kl: float | None
-
-
-def weakness(training: dict[str, Any]) -> str:
-    """A warning, if a run's record shows that it learned little. Weight 1 has its KL all the same."""
-    fit = -training.get("validation", {}).get("loss", -1)
-    if "step" not in training or fit >= _WEAK_FIT:
-        return ""
-    return (
-        f"This guide's shifts correlate only {fit:.2f} with the reward, so much of weight 1 is noise, which "
-        "costs fluency. Train it for more steps, or use a lower weight."
-    )
+    chat: bool = False
 
 
 class LowRank(nn.Module):
@@ -90,9 +78,14 @@ class Value(Guide):
                 raise UserError(f"these value guides are for two LMs, {first.spec.lm} and {other.spec.lm}. Give one's.")
         down = torch.cat([one.network.down.cpu() for one, _ in guides], dim=1)
         up = torch.cat([weight * one.network.up.cpu() for one, weight in guides], dim=1)
-        whole = cls(LowRank(down, up), replace(first.spec, rank=down.shape[1]))
+        is_chat = any(one.spec.chat for one, _ in guides)
+        whole = cls(LowRank(down, up), replace(first.spec, rank=down.shape[1], chat=is_chat))
         whole.manifest = first.manifest
         return whole
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(chat=self.spec.chat)
 
     def check_serves(self, lm: FrozenLM) -> None:
         if lm.fingerprint != self.spec.fingerprint:
@@ -120,7 +113,6 @@ class Value(Guide):
         facts = {
             "Reward": " less ".join(quoted(without_path(spec[name])) for name in ("reward", "against") if spec[name])
         }
-        facts["Weight 1"] = f"a KL of {spec['kl']} nats a token" if spec["kl"] else "the reward's own scale"
-        about = f"{about} {weakness(manifest.get('training', {}))}".rstrip()
+        facts["Weight 1"] = f"a KL of at most {spec['kl']} nats a token" if spec["kl"] else "the reward's own scale"
         uses = [generating("--guide THIS_FOLDER"), "merge --guide THIS_FOLDER --out steered"]
         return card(manifest, "A value guide", about, {**facts, "Rank": spec["rank"]}, uses)

@@ -129,6 +129,7 @@ def merge_guides(
         }
         for one, weight in guides
     ]
+    _check_room(out, name)  # Before the lock too, which leaves a file beside it.
     with exclusively(out):
         _check_room(out, name)
         model, tokens = _guided_model(guide, name, dtype, trust_remote_code)
