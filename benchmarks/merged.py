@@ -14,13 +14,12 @@ BATCH = 64
 
 
 def continuations(folder: str, prompts: list[str], samples: int) -> list[list[str]]:
-    """Each prompt follows BOS, as steerlet gives it."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
-    rows, texts = [(tokenizer.bos_token or "") + prompt for prompt in prompts for _ in range(samples)], []
+    rows, texts = [prompt for prompt in prompts for _ in range(samples)], []
     options = {name: value for name, value in DEXPERTS_SAMPLING.items() if name != "samples"}
     for start in range(0, len(rows), BATCH):
-        given = tokenizer(rows[start : start + BATCH], padding=True, add_special_tokens=False, return_tensors="pt")
+        given = tokenizer(rows[start : start + BATCH], padding=True, return_tensors="pt")
         written = model.generate(**given, **options, do_sample=True, pad_token_id=tokenizer.pad_token_id)
         texts += tokenizer.batch_decode(written[:, given["input_ids"].shape[1] :], skip_special_tokens=True)
     return [texts[start : start + samples] for start in range(0, len(texts), samples)]

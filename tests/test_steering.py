@@ -41,7 +41,7 @@ def greedy_distributions(lm, prompts, tokens, temperature=1.0, **guides):
     """The distribution that the sampler is given at each position, as [prompts, tokens, vocabulary]."""
     found = []
     with lm.running():
-        state = started(lm, lm.tokens.encode(prompts), tokens, temperature=temperature, **guides)
+        state = started(lm, lm.tokens.encode(prompts, reads_special=True), tokens, temperature=temperature, **guides)
         for _ in range(tokens):
             found.append((state.logits() / temperature).softmax(-1))
             state.step(found[-1].argmax(-1))
@@ -53,16 +53,20 @@ def lm(models, request):
     return steerlet.load_lm(models[request.param], device="cpu")
 
 
-@pytest.fixture(scope="module")
-def distilgpt2():
+def downloaded(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         try:
-            return steerlet.load_lm(TRACES[0]["model"], device="cpu")
+            return steerlet.load_lm(name, device="cpu").name
         except steerlet.UserError:
             if os.environ.get("CI"):
                 raise
-            pytest.skip("distilgpt2 cannot be downloaded")
+            pytest.skip(f"{name} cannot be downloaded")
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    return steerlet.load_lm(downloaded(TRACES[0]["model"]), device="cpu")
 
 
 @pytest.mark.parametrize("case", TRACES, ids=lambda case: case["name"])
@@ -76,9 +80,8 @@ def test_the_authors_traces(distilgpt2, case, is_fused):
         "attribute": [] if case["target_class"] is None else [(sine_head(distilgpt2), str(case["target_class"]))],
         "pplm": Pplm(**settings, window_side="first"),
     }
-    top = greedy_distributions(distilgpt2, [case["prompt"]], len(case["greedy_ids"]), temperature, **guides)[0].topk(
-        top_k
-    )
+    prompt = f"<|endoftext|>{case['prompt']}"  # As the authors' program begins it
+    top = greedy_distributions(distilgpt2, [prompt], len(case["greedy_ids"]), temperature, **guides)[0].topk(top_k)
     assert top.indices[:, 0].tolist() == case["greedy_ids"]
     assert top.indices[:, :5].tolist() == [step["ids"] for step in case["top5"]]
     expected = torch.tensor([step["probs"] for step in case["top5"]])

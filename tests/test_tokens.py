@@ -4,12 +4,12 @@ import json
 from functools import cache
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import tiny
 import torch
 import transformers
 from test_chat import TALK, Spelling
+from test_steering import downloaded
 
 import steerlet
 
@@ -88,9 +88,7 @@ def test_the_templates_variables_come_from_the_command_line_too(cli, tmp_path):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_greedy_text_is_that_of_generate_on_real_models(name):
-    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
-        pytest.skip(f"{name} has not been downloaded")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(downloaded(name), dtype="float32")
     tokenizer, asked = transformers.AutoTokenizer.from_pretrained(name), [{"role": "user", "content": "Name a lake."}]
     prompts = [("The lake", tokenizer("The lake", return_tensors="pt"))]
     if tokenizer.chat_template:

@@ -193,7 +193,7 @@ class _Evaluation:
         parts.append(analyses.accuracy(self.pools, windows, p.candidates))
         documents = len({window.document for window in windows})
         if documents < _LEAST_DOCUMENTS:
-            warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are too narrow. Raise --prefixes.")
+            warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are rough. Raise --prefixes.")
         spread = f"{len(windows)}, from {documents} {p.split} documents"
         facts = {
             "Corpus": source.name,
