@@ -1,7 +1,8 @@
 """What weight 1 means: the strongest setting of a guide that stays within a budget of damage.
 
-Damage is measured on text that the guide writes for validation prompts, with the LM's default sampler, beside plain
-text from the same random numbers. Both signs must pass, since a user may give either.
+Damage is measured on text that the guide writes for validation prompts, beside plain text from the same random
+numbers. It must pass with both signs, and under two samplers: the LM's default, where loops show, and a wide one,
+where unlikely tokens do.
 """
 
 import math
@@ -39,12 +40,11 @@ class Fluency:
         return is_fluent and self.repetition - plain.repetition <= MOST_ADDED_REPETITION
 
 
-def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any]) -> Fluency:
+def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], options: Options) -> Fluency:
     """Of what the LM writes under `guides`."""
     contexts = [prompt.context(lm.tokens) for prompt in prompts]
     new_tokens = min(_NEW_TOKENS, lm.limit - max(map(len, contexts))) if lm.limit else _NEW_TOKENS
     keys = [[("calibration", row, copy) for copy in range(PROMPTS // len(prompts))] for row in range(len(prompts))]
-    options = with_sampling(lm, [], Options())
     for guide in guides:
         guide.attach(lm, options)
     start = chained([Weighted(guide) for guide in guides])
@@ -59,9 +59,11 @@ def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any]) -> F
 def strongest_scale(lm: FrozenLM, prompts: Sequence[Prompt], guide_at: Callable[[float], Any]) -> float:
     """The first of 1, 0.71, 0.5 and so on at which `guide_at(±scale)` stays within the budget, or else 0."""
     lm, prompts = lm.for_chat if any(prompt.is_chat for prompt in prompts) else lm, prompts[:PROMPTS]
-    plain = fluency(lm, prompts, [])
+    samplers = (with_sampling(lm, [], Options()), Options(top_k=0, top_p=0.9))
+    plain = [(options, fluency(lm, prompts, [], options)) for options in samplers]
 
     def passes(scale: float) -> bool:
-        return all(fluency(lm, prompts, [guide_at(sign * scale)]).is_within_budget_of(plain) for sign in (1, -1))
+        trials = ((guide_at(sign * scale), *one) for one in plain for sign in (1, -1))
+        return all(fluency(lm, prompts, [guide], options).is_within_budget_of(own) for guide, options, own in trials)
 
     return next(filter(passes, _SCALES), 0.0)
