@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _PLAIN = ("mm", "bmm", "addmm", "baddbmm", "_mkl_linear", "_linear_pointwise")
-_BYTES_OF_A_WEIGHT = {"linear_dynamic_fp16": 2, "qlinear_pointwise": 1}
+_BYTES_OF_A_WEIGHT = {"linear_dynamic_fp16": 2, "_weight_int8pack_mm": 1}
 
 
 def seconds_of(work: Callable[[], Any], device: str) -> tuple[float, Any]:
@@ -28,10 +28,6 @@ def _peak(dtype: torch.dtype, device: str) -> float:
     size = 2048 if device == "cpu" else 8192
     a = torch.randint(8, (size, size), device=device).to(dtype)
     product = partial(torch.mm, a, a)
-    if dtype == torch.int8:  # torch._int_mm is a plain loop on a processor without VNNI.
-        weight = (torch.ops.onednn.qlinear_prepack(a, None), torch.ones(size), torch.zeros(size).long(), None)
-        output = (1.0, 0, torch.float32, "none", [], "")
-        product = partial(torch.ops.onednn.qlinear_pointwise, a.byte(), 1.0, 0, *weight, *output)
     return 2 * size**3 / min(seconds_of(product, device)[0] for _ in range(6))
 
 
@@ -54,10 +50,7 @@ class Flops(TorchDispatchMode):
         if name in _PLAIN or name in _BYTES_OF_A_WEIGHT:
             x = args[name in ("addmm", "baddbmm")]
             read = x.shape[-1] * result.shape[-1] * _BYTES_OF_A_WEIGHT.get(name, x.element_size()) * ("bmm" not in name)
-            self.products[x.dtype if x.is_floating_point() else torch.int8, 2 * result.numel() * x.shape[-1], read] += 1
-        if name == "embedding_bag_byte_rowwise_offsets":  # One row's product
-            weights = len(args[0]) * result.shape[-1]
-            self.products[torch.float32, 2 * weights, weights] += 1
+            self.products[x.dtype, 2 * result.numel() * x.shape[-1], read] += 1
         return result
 
     @property

@@ -15,10 +15,11 @@ from steerlet.generation.prompts import of_prefix
 from steerlet.keys import Key
 from steerlet.lm.devices import selected
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.graphs import has_static_steps, without_capture
 from steerlet.lm.reading import Reading, Recorder, read
 from steerlet.lm.settings import Precision, Sampling
 from steerlet.lm.tokens import Ids
-from steerlet.lm.variants import repays_compiling, running_as
+from steerlet.lm.variants import running_as
 
 Window = tuple[int, int]
 Cache = dict[Window, list[Ids]]
@@ -66,9 +67,9 @@ class Negatives(Callback):
             top_p: Sample among the fewest likeliest tokens that hold this much probability.
             seed: Keys the draws.
             precision: Of the LM while it samples. By default fp32 on a CPU, and bf16 on a GPU.
-            compile: Compile the LM's decoding step. By default, for a long run on a GPU.
-            overlap: Sample the next batch's negatives while this one trains. By default on a GPU, unless that step
-                is compiled: only the main thread has CUDA graphs.
+            compile: Compile the LM's decoding step.
+            overlap: Sample the next batch's negatives while this one trains, with no CUDA graphs. By default on a GPU,
+                for an LM whose step cannot be such a graph.
         """
         require_at_least(1, "negatives", count=count)
         self.count, self.seed = count, seed
@@ -90,7 +91,7 @@ class Negatives(Callback):
             of_prefix(prefix, batch.get("is_templated", False)).context(lm.tokens) for prefix in batch["prefixes"]
         ]
         rows = Batch(sampler, contexts, keys, new_tokens)
-        if not (reads and sampler is lm and lm.is_fused):
+        if not (reads and sampler is lm):
             return Drawn(decode(rows, self.sampling).tolist())
         with lm.running():
             recorder: Any = Recorder(unguided(rows))
@@ -101,7 +102,7 @@ class Negatives(Callback):
         return Drawn(written.tolist(), reading)
 
     def _draw_aside(self, lm: FrozenLM, *arguments: Any) -> Drawn:
-        with selected(lm.device), torch.cuda.stream(self.stream) if self.stream else nullcontext():
+        with selected(lm.device), without_capture(), torch.cuda.stream(self.stream) if self.stream else nullcontext():
             drawn = self.draw(lm, *arguments)
         if self.stream:
             self.stream.synchronize()
@@ -141,12 +142,8 @@ class Negatives(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         device = trainer.strategy.root_device
-        # A plain Trainer sets this up before the module has its LM in place and its task.
-        is_open = self.compile is None and pl_module.task and not torch.are_deterministic_algorithms_enabled()
-        if stage == "fit" and is_open:
-            steps = pl_module.total_steps or trainer.max_steps
-            self.compile = repays_compiling(pl_module.lm, steps * pl_module.spec.continuation_tokens)
-        if stage == "fit" and (device.type == "cuda" and not self.compile if self.overlap is None else self.overlap):
+        is_launch_bound = device.type == "cuda" and not has_static_steps(pl_module.lm.forward, device)
+        if stage == "fit" and (is_launch_bound if self.overlap is None else self.overlap):
             if trainer.datamodule:
                 trainer.datamodule.looks_ahead = True
             self.worker = ThreadPoolExecutor(1, "negatives")

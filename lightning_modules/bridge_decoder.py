@@ -20,8 +20,8 @@ from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.back_ends import shifted
 from steerlet.lm.backbones import set_dropout, with_lora
+from steerlet.lm.forward import shifted
 from steerlet.lm.loading import Model, trainable_lm
 from steerlet.lm.settings import DEFAULT_LM
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.base import GuideModule
-from steerlet.lm.backbones import fuse_activations, save_activations
+from steerlet.lm.backbones import save_activations
 from steerlet.lm.frozen import FrozenLM, context_limit
+from steerlet.lm.linear import fuse_activations
 
 _STAND_IN_TOKENS = 1024  # What a batch's nats are divided by until the step's tokens are known
 
@@ -48,6 +49,10 @@ class CausalModule(GuideModule):
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         self.check_room(getattr(data, "max_tokens", None) or 0)
         return {}
+
+    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
+        super().connect(data, callbacks)
+        self.usage = type(self).usage + " --chat" * self.uses_template(data)
 
     def check_room(self, max_tokens: int) -> None:
         if self.limit and (self.tokens.bos is not None) + max_tokens > self.limit:

@@ -17,15 +17,14 @@ _MAMBA2 = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_st
 @dataclass(frozen=True)
 class Family:
     changes: dict = field(default_factory=dict)
-    is_fused: bool = False
     has_keys: bool = True
 
 
 FAMILIES = {
-    "gpt2": Family(is_fused=True),
-    "llama": Family(is_fused=True),
-    "qwen2": Family(is_fused=True),
-    "qwen3": Family(_GROUPED, is_fused=True),
+    "gpt2": Family(),
+    "llama": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(_GROUPED),
     "mistral": Family(_WINDOWED),
     "mixtral": Family({**_GROUPED, "num_local_experts": 4}),
     "gemma2": Family({**_ALTERNATING, "final_logit_softcapping": 5.0}),
@@ -36,7 +35,8 @@ FAMILIES = {
     "olmo2": Family(),
     "granite": Family({"logits_scaling": 2.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
     "opt": Family({"ffn_dim": 48, "word_embed_proj_dim": 16}),
-    "bloom": Family(),
+    "gpt_oss": Family({**_ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2}),  # Attention sinks
+    "bloom": Family(),  # Attention code of its own
     # Hybrids. In each, the gradient passes through a recurrent layer.
     "lfm2": Family({"num_key_value_heads": 2, "layer_types": ["full_attention", "conv"]}),
     "qwen3_5_text": Family({**_GROUPED, **_DELTA, "layer_types": ["full_attention", "linear_attention"]}),

@@ -11,6 +11,7 @@
 import threading
 from contextlib import contextmanager, nullcontext
 
+import replayed
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
@@ -143,6 +144,8 @@ def _register_kernels():
 
 class _Runtime(backend_registration._DummyBackendModule):
     """What `torch.cuda` is to CUDA."""
+
+    CUDAGraph, Stream, current_stream, stream = replayed.Graph, replayed.Stream, replayed.Stream, nullcontext
 
     def set_device(self, device):
         _thread.has_device = True

@@ -8,6 +8,7 @@ import transformers
 from test_tokens import INPUTS, THINKING, THOUGHT, WITH_TOOLS, chat_lm
 
 import steerlet
+from steerlet.data.words import read_words
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.lm.tokens import Tokens
 
@@ -114,3 +115,17 @@ def test_a_file_of_prompts_with_one_column_keeps_its_separators(cli, models, tmp
     (tmp_path / "prompts.csv").write_text(text)
     rows = cli("generate", "--lm", models["gpt2"], "--prompts=prompts.csv", "--max_new_tokens=1", "--json").rows
     assert [row["prompt"] for row in rows] == text.splitlines()[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "a. delve\nb) rich tapestry\n(iii) #blessed"),
+        ("a.txt", "1. delve - overused, and dull\n2. **rich tapestry**: a cliché\n# Tags\n#blessed"),
+        ("a.yaml", "banned:\n  - delve\n  - rich tapestry# and its kin\n  - '#blessed'"),
+        ("a.csv", 'word,reason\ndelve,overused\n"rich tapestry","dull, too"\n"#blessed",tag'),
+    ],
+)
+def test_what_a_list_says_about_its_phrases_is_no_part_of_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_words(str(tmp_path / name)).words == ("delve", "rich tapestry", "#blessed")

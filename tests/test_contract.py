@@ -129,8 +129,7 @@ def test_a_row_with_no_token_left_ends_ruled_out_and_nan_is_refused(lm):
 
 
 @pytest.mark.parametrize("others", [{}, {"words": WORDS, "pplm": steerlet.Pplm(stepsize=0)}, {"candidates": 3}])
-@pytest.mark.parametrize("is_fused", [True, False])
-def test_adjust_is_given_each_rows_tokens_and_last_hidden_state(lm, is_fused, others):
+def test_adjust_is_given_each_rows_tokens_and_last_hidden_state(lm, others):
     gaps = []
 
     class Watch:
@@ -138,10 +137,9 @@ def test_adjust_is_given_each_rows_tokens_and_last_hidden_state(lm, is_fused, ot
             gaps.append(float((lm.model.transformer(tokens).last_hidden_state[:, -1] - hidden).abs().max()))
             return logits
 
-    own = type(lm)(lm.model, lm.tokens, lm.name, fused=is_fused)
     if "candidates" in others:
         others = {**others, "scorer": lambda _, text: len(text), "resample": "blocks", "block_tokens": 2}
-    assert ids_of(PROMPTS, lm=own, guides=[Watch()], **others) == ids_of(PROMPTS, lm=own, **others)
+    assert ids_of(PROMPTS, lm=lm, guides=[Watch()], **others) == ids_of(PROMPTS, lm=lm, **others)
     assert len(gaps) > 6
     assert max(gaps) < 1e-3
 
@@ -292,3 +290,26 @@ def test_scorer_takes_a_function_by_its_import_path(cli, models):
     command = ["generate", "--lm", models["gpt2"], "--prompt=A", "--max_new_tokens=4", "--candidates=4", "--json"]
     (row,) = cli(*command, "--scorer=values:e_count").rows
     assert list(row["scores"].values()) == [pytest.approx(e_count("A", row["text"]))]
+
+
+def test_a_guides_hook_reaches_its_own_call_and_no_other(models):
+    class Hooking:
+        def steer(self, batch, start):
+            batch.lm.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: -output)
+            return start(batch)
+
+    class Leaking:
+        def attach(self, lm, options):
+            lm.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: -output)
+
+        def adjust(self, logits, tokens, hidden):
+            return logits
+
+    lm, hooked = (steerlet.load_lm(models["gpt2"], device="cpu") for _ in range(2))
+    hooked.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: -output)
+    plain = ids_of(PROMPTS, lm=lm)
+    assert ids_of(PROMPTS, lm=lm, guides=Hooking(), batch_size=1) == ids_of(PROMPTS, lm=hooked) != plain
+    steerlet.check_guide(Hooking(), lm=lm)
+    with pytest.raises(steerlet.UserError, match="Do so in steer"):
+        steerlet.check_guide(Leaking(), lm=lm)
+    assert ids_of(PROMPTS, lm=lm) == plain

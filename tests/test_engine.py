@@ -1,32 +1,34 @@
 """Every path through the LM gives the logits of a plain, uncached pass of stock transformers."""
 
+import copy
+
+import families
+import peft
 import pytest
 import tiny
 import torch
 
 import steerlet
 from steerlet.generation.loop import decode
-from steerlet.lm import packed
+from steerlet.lm import linear
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.linear import FrozenLinear
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Tokens
 
 CONTEXTS = [[0, 5, 9, 2, 7, 7, 3], [0], [0, 8, 4], [0, 1, 6]]
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "original_max_position_embeddings": 48}
-# kind, changes to its config, whether the fused back end applies
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+_EXPERTS = {"moe_intermediate_size": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_LATENT = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
+# Beside those of test_families.py
 MODELS = [
-    ("gpt2", {}, True),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}, True),
-    ("llama", {}, True),
-    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_parameters": YARN}, True),
-    ("qwen2", {}, True),
-    ("mistral", {"sliding_window": None}, True),
-    ("mistral", {"sliding_window": 4}, False),
-    ("gpt_neox", {}, False),
-    ("bloom", {}, False),
-    ("mamba", {"state_size": 4}, False),
-    ("openai-gpt", {}, False),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_parameters": YARN}),
+    ("llama", {"rope_parameters": DYNAMIC}),
+    ("gemma2", {"num_key_value_heads": 2, "head_dim": 8, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1}),
+    ("deepseek_v3", {**_EXPERTS, **_LATENT, "num_key_value_heads": 4}),
+    ("roberta", {"is_decoder": True, "pad_token_id": 55, "max_position_embeddings": 96}),
+    ("rwkv", {}),
 ]
 
 
@@ -35,7 +37,7 @@ def tokens(models):
     return Tokens.load(models["gpt2"])
 
 
-def assert_matches_stock(lm, stock, atol=2e-4):
+def assert_matches_stock(lm, stock, atol=1e-4):
     continuations = torch.randint(50, (len(CONTEXTS), 3, 5), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         passes = [
@@ -50,7 +52,7 @@ def assert_matches_stock(lm, stock, atol=2e-4):
         for _ in range(2):  # A second branching must find the prefill as it was.
             branches = prefill.branch(3, 5)
             for position in range(5):
-                torch.testing.assert_close(branches.logits().cpu(), logits[:, position], atol=atol, rtol=1e-4)
+                torch.testing.assert_close(branches.logits().cpu(), logits[:, position], atol=atol, rtol=0)
                 branches.step(rows[:, position].to(lm.device))
 
         # Rows repeat, then leave, and a whole context leaves.
@@ -73,46 +75,51 @@ def assert_matches_stock(lm, stock, atol=2e-4):
     torch.testing.assert_close(found, expected, atol=atol, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "changes", "is_fused"), MODELS)
-def test_logits_equal_stock_for_contexts_of_unequal_length(tokens, kind, changes, is_fused):
-    model = tiny.causal_model(kind, 50, **changes)
-    lm = FrozenLM(model, tokens, kind)
-    assert lm.is_fused == is_fused
-    assert_matches_stock(lm, model)
+def assert_runs_as_it_is(model, tokens):
+    model.set_attn_implementation("eager")
+    assert_matches_stock(FrozenLM(copy.deepcopy(model), tokens, "tiny"), model)
 
 
+@pytest.mark.parametrize(("kind", "changes"), MODELS)
+def test_logits_equal_stock_for_contexts_of_unequal_length(tokens, kind, changes):
+    assert_runs_as_it_is(tiny.causal_model(kind, 60, **changes), tokens)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
+def test_an_adapter_and_a_hook_take_the_same_path(tokens, name):
+    model = families.build(name, 50)
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: -output)
+    assert_runs_as_it_is(model.eval(), tokens)
+
+
+@pytest.mark.parametrize("name", [name for name in families.FAMILIES if name != "openai-gpt"])
+def test_unequal_prompts_take_as_many_passes_as_one_and_each_is_read_once(tokens, name):
+    model, shapes = families.build(name, 50), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
+    contexts = [list(range(1, length + 1)) for length in range(1, 17)]
+    decode(steerlet.Batch(FrozenLM(model, tokens, name), contexts, [[(0,), (1,)]] * 16, 3), Sampling())
+    assert shapes == [(16, 16), (32, 1), (32, 1)]
+
+
+@pytest.mark.parametrize("pack", [None, "fbgemm", "mkl", "onednn"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_the_transformers_back_end_equals_stock(tokens, kind):
-    model = tiny.causal_model(kind, 50)
-    assert_matches_stock(FrozenLM(model, tokens, kind, fused=False), model)
-
-
-def test_the_transformers_back_end_uses_its_cache(tokens):
-    model, lengths = tiny.causal_model("gpt_neox", 50), []
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape))
-    lm = FrozenLM(model, tokens, "neox")
-    decode(steerlet.Batch(lm, [[0, 1, 2]], [[(0,), (1,)]], 3), Sampling())
-    assert lengths == [(1, 3), (2, 1), (2, 1)]
-
-
-@pytest.mark.parametrize("product", [FrozenLinear, packed.OneDnnLinear, packed.MklLinear])
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_every_kind_of_product_gives_the_stock_logits(tokens, monkeypatch, kind, product):
-    if not getattr(torch.backends, "mkl" if product is packed.MklLinear else "mkldnn").is_available():
+def test_every_kind_of_product_gives_the_stock_logits(tokens, monkeypatch, kind, pack):
+    product = pack and getattr(linear, pack)
+    if pack and not linear.works(product):
         pytest.skip("not in this build of torch")
-    assert packed.works(product)
-    monkeypatch.setattr(packed, "quickest_kind", lambda: product)
-    model = tiny.causal_model(kind, 50)
-    assert_matches_stock(FrozenLM(model, tokens, kind), model)
+    monkeypatch.setattr(linear, "_quickest", product or (lambda w, b: lambda x: torch.nn.functional.linear(x, w, b)))
+    assert_runs_as_it_is(tiny.causal_model(kind, 50).bfloat16().float(), tokens)
 
 
-@pytest.mark.parametrize(
-    "fault", [lambda self, x: self.missing, lambda self, x: x @ self.plain.T], ids=["fails", "errs"]
-)
-def test_plain_products_serve_where_packing_does_not_work(monkeypatch, fault):
-    for product in (packed.OneDnnLinear, packed.MklLinear):
-        monkeypatch.setattr(product, "product", fault)
-    assert packed.quickest_kind.__wrapped__() is FrozenLinear
+@pytest.mark.parametrize("value", [1e5, 1 + 2**-12])
+def test_a_weight_that_fp16_cannot_hold_stays_whole(value):
+    assert linear.FrozenLinear(torch.full((16, 16), value))(torch.ones(1, 16))[0, 0] == 16 * value
+
+
+def test_a_product_that_fails_or_errs_is_not_trusted():
+    assert not linear.works(lambda weight, bias: weight.missing)
+    assert not linear.works(lambda weight, bias: lambda x: x @ weight.T)
 
 
 def test_a_trainers_autocast_does_not_reach_the_lm(models):

@@ -1,4 +1,4 @@
-"""Every family of LM generates, steers and trains, and the two back ends agree where both serve."""
+"""Every family of LM generates, steers and trains."""
 
 import families
 import pytest
@@ -12,7 +12,7 @@ from test_steering import PROMPTS, WORDS, greedy_distributions, sine_head, start
 import steerlet
 from steerlet import Pplm
 from steerlet.guides.energy.networks import CausalEnergy
-from steerlet.lm.autograd_cache import AutogradCache
+from steerlet.guides.pplm.cache import SteerableCache
 from steerlet.lm.backbones import has_unused_weights
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Tokens
@@ -37,8 +37,8 @@ def written(lm, **arguments):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_generates_and_steers(folder_of, name):
     family, lm = FAMILIES[name], steerlet.load_lm(folder_of(name), device="cpu")
-    stock = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name))
-    assert (lm.is_fused, lm.has_keys_and_values) == (family.is_fused, family.has_keys)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name), attn_implementation="eager")
+    assert lm.has_keys_and_values == family.has_keys
 
     contexts = [lm.tokens.context(ids) for ids in lm.tokens.encode(PROMPTS)]
     for context, found in zip(contexts, written(lm, greedy=True), strict=True):
@@ -46,7 +46,7 @@ def test_a_family_generates_and_steers(folder_of, name):
         whole = stock.generate(given, attention_mask=torch.ones_like(given), do_sample=False, max_new_tokens=6)
         assert found == [token for token in whole[0, len(context) :].tolist() if token not in lm.stops]
 
-    assert_matches_stock(lm, stock, atol=1e-3)  # Cached equals uncached.
+    assert_matches_stock(lm, stock)  # Cached equals uncached.
 
     guide = {"words": WORDS, "method": "pplm" if family.has_keys else "weighted"}
     assert written(lm, **guide, strength=0) == written(lm)
@@ -77,45 +77,22 @@ def test_a_head_steers_a_family_by_its_own_pooled_states_whatever_the_batch(fold
     torch.testing.assert_close(found, lm.features([[*ids, token] for token in tried], 64), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "lfm2", "qwen3_5_text", "falcon_h1"])
-def test_the_gradient_by_the_cache_equals_finite_differences(name):
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "bloom", "lfm2", "qwen3_5_text", "falcon_h1"])
+def test_the_gradient_by_the_cache_equals_finite_differences(models, name):
     """Through sliding windows, capped logits and recurrent layers."""
-    model = families.build(name, 50).requires_grad_(False)
+    lm = FrozenLM(families.build(name, 50), Tokens.load(models["gpt2"]), name)
     with torch.no_grad():
-        cache = AutogradCache(model, torch.tensor([[0, 5, 9, 2, 7, 7, 3]]), None, 1)
-        _, logits, trace = cache.read(traces=True)
+        cache = SteerableCache(lm.prefill([[0, 5, 9, 2, 7, 7, 3]]), [0], 1)
+        _, logits, graph = cache.read(with_graph=True)
         direction = torch.arange(50.0).sin()[None]
-        gradient = cache.gradient(direction, trace, slice(6), None)
+        gradient = cache.gradient(direction, graph, slice(6), None)
         sizes, moved = 0.003 / gradient.norms(), []
         for sign in (1, -1):
             twin = cache.clone()
             twin.descend(gradient, sign * sizes)
             moved.append((twin.read()[1] * direction).sum())
-        assert cache.read()[1].equal(logits)
+        torch.testing.assert_close(cache.read()[1], logits)
     assert float(moved[1] - moved[0]) / 2 == pytest.approx(0.003 * float(gradient.norms().sum()), rel=0.02)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"words": WORDS},
-        {"words": WORDS, "pplm": Pplm(stepsize=0.1, window_length=3, decay=True)},
-        {"head": "1"},
-        {"head": "1", "method": "weighted"},
-        {
-            "head": "2",
-            "words": WORDS,
-            "pplm": Pplm(stepsize=0.1, horizon_length=2, window_length=2, window_side="first"),
-        },
-    ],
-)
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3"])
-def test_autograd_and_the_fused_back_end_steer_alike(folder_of, name, settings):
-    fused, given = steerlet.load_lm(folder_of(name), device="cpu"), dict(settings)
-    given.update({"attribute": (sine_head(fused, 0.5), given.pop("head"))} if "head" in given else {})
-    general = FrozenLM(fused.model, fused.tokens, fused.name, fused=False)
-    found, expected = (greedy_distributions(lm, PROMPTS, 5, **given) for lm in (general, fused))
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "mamba", "falcon_h1", "qwen3_5_text", "openai-gpt"])

@@ -117,7 +117,7 @@ def marks(said):
 def test_doctor_passes_on_one_rank_and_leaves_nothing(cli, short, tmp_path):
     said = cli("doctor", *short).out
     assert list(marks(said).values()) == ["ok"] * 12
-    assert all(told in said for told in ("the fused back end", "to the same weights", "It is off", "All is well"))
+    assert all(told in said for told in ("cached log-probabilities", "to the same weights", "It is off", "All is well"))
     assert not list(tmp_path.iterdir())
 
 

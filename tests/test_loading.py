@@ -27,7 +27,7 @@ from steerlet import storage
 from steerlet.lm import loading
 from steerlet.lm.pretrained import pretrained
 from steerlet.lm.tokens import Tokens
-from steerlet.lm.variants import kl_between
+from steerlet.lm.variants import kl_from_fp32
 
 AutoLM = transformers.AutoModelForCausalLM
 
@@ -151,7 +151,7 @@ def test_bf16_tells_its_kl_and_loads_fp32_only_where_that_is_stored(models, name
     assert written(models[name], precision="bf16", words=WORDS)
     assert seen == loads
     low = steerlet.load_lm(models[name], device="cpu", precision="bf16")
-    assert f"{kl_between(exact, low):.2g} nats" in caplog.messages[0]
+    assert f"{kl_from_fp32(exact.model, low):.2g} nats" in caplog.messages[0]
 
 
 def test_guides_that_name_one_lm_share_it(models, train, monkeypatch):

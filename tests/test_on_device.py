@@ -7,13 +7,15 @@ import pytest
 import tiny
 import torch
 from jobs import checkpoint, free_port
+from launches import per_step
 from probes import callbacks
-from test_steering import PROMPTS, WORDS
+from test_steering import PROMPTS, WORDS, sine_head
+from values import e_count
 
 import steerlet
 from steerlet import Pplm
 from steerlet.cli.main import run
-from steerlet.lm import devices, loading
+from steerlet.lm import devices, graphs, loading
 
 pytestmark = pytest.mark.cuda
 
@@ -183,3 +185,58 @@ def test_a_run_loads_each_model_in_the_dtype_and_on_the_device_of_its_use(runs, 
     assert runs.train(name, tmp_path) == 0
     frozen, trained = (torch.bfloat16, device, False), (torch.float32, device, False)
     assert loaded == {"energy": [frozen], "residual": [frozen, trained], "decoder": [trained, frozen]}[name]
+
+
+def on_both(device, name, prompts=PROMPTS, **options):
+    """In fp32, the samples on the CPU and on the device."""
+    tokenizer = tiny.byte_tokenizer([tiny.END], bos_token=tiny.END, eos_token=tiny.END)
+    lms = [steerlet.load_lm(families.build(name, len(tokenizer)).to(x), tokenizer=tokenizer) for x in ("cpu", device)]
+    return [[x.token_ids for x in steerlet.generate(prompts, lm=lm, max_new_tokens=7, **options)] for lm in lms]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3", "gemma2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prompts": "A"},
+        {"samples": 3, "stop": "e"},
+        {"scorer": e_count, "candidates": 3, "resample": "blocks", "block_tokens": 4},
+    ],
+    ids=["one row", "rows leave", "rows are resampled"],
+)
+def test_replayed_steps_write_what_the_cpu_does(device, name, options, monkeypatch, caplog):
+    captures, captured = [], graphs._captured
+    monkeypatch.setattr(graphs, "_captured", lambda *given: captures.append(1) or captured(*given))
+    here, there = on_both(device, name, **options)
+    assert here == there
+    assert captures
+    assert "could not be captured" not in caplog.text
+
+
+def test_a_hook_is_called_at_every_step(device):
+    class Counted:
+        calls = 0
+
+        def steer(self, batch, start):
+            batch.lm.model.transformer.h[0].register_forward_hook(lambda *_: setattr(self, "calls", self.calls + 1))
+            return start(batch)
+
+    on_both(device, "gpt2", "A", guides=(guide := Counted()))
+    assert guide.calls == 2 * 7
+
+
+@pytest.mark.parametrize("case", ["plain", "words", "head", "weighted", "plan"])
+def test_the_token_loop_has_no_traffic_with_the_host(device, models, case, request):
+    lm = steerlet.load_lm(models["gpt2"], device=device)
+    given = {
+        "plain": {},
+        "words": {"words": [WORDS, (WORDS, -0.5)], "pplm": Pplm(window_length=2, num_iterations=1)},
+        "head": {"attribute": (sine_head(lm), "1", -1), "pplm": Pplm(num_iterations=1)},
+        "weighted": {"words": WORDS, "attribute": (sine_head(lm), "1"), "method": "weighted"},
+        "plan": {"lm": None, "force_length": True},
+    }[case]
+    given.update({"plan": steerlet.load(request.getfixturevalue("decoder"), device=device)} if case == "plan" else {})
+    options = {"lm": lm, "samples": 2, **given}
+    found = per_step(lambda tokens: steerlet.generate(["A", "The mayor"], max_new_tokens=tokens, **options), 3, 5)
+    assert found["read-backs"] == found["uploads"] == 0 < found["launches"]
+    assert case != "plain" or found["launches"] < 50

@@ -19,7 +19,6 @@ from steerlet.guides.time_control.decoding import NEVER, PlannedState
 from steerlet.guides.time_control.infilling import overlap
 from steerlet.guides.time_control.pace import Pace
 from steerlet.guides.time_control.structure import Structure
-from steerlet.lm.frozen import FrozenLM
 from steerlet.training.building import build_data, build_module
 from steerlet.training.settings import parse_settings
 
@@ -73,18 +72,17 @@ def test_generation_gives_each_position_what_training_does(cli, flags, models, t
     batch = data.collate([min(data.held_out["test"], key=lambda x: (x["unlearned"], x["sentence"] - len(x["rows"])))])
     inputs, loaded = batch["tokens"][:, :-1], steerlet.load("run", device="cpu")
     expected = module.eval().logits(inputs, torch.ones_like(inputs), batch)[0].detach()
-    for loaded.lm in (loaded.lm, FrozenLM(loaded.lm.model, loaded.lm.tokens, "general", fused=False)):  # noqa: B020
-        plans, opening = Plans(batch["latents"], batch["counts"]), inputs[0, 1:4].tolist()
-        with loaded.lm.running():
-            row = steerlet.Batch(loaded.lm, [opening], [[()]], 90, [None])
-            branches, found = PlannedState(loaded, unguided, row, plans, [NEVER], None), []
-            for token in inputs[0, 4:]:
-                found.append(branches.logits()[0])
-                branches.step(token[None])
+    plans, opening = Plans(batch["latents"], batch["counts"]), inputs[0, 1:4].tolist()
+    with loaded.lm.running():
+        row = steerlet.Batch(loaded.lm, [opening], [[()]], 90, [None])
+        branches, found = PlannedState(loaded, unguided, row, plans, [NEVER], None), []
+        for token in inputs[0, 4:]:
             found.append(branches.logits()[0])
-        allowed = torch.stack(found).isfinite()
-        assert allowed.gather(1, batch["tokens"][0, 4:, None]).all()
-        torch.testing.assert_close(torch.stack(found)[allowed], expected[3:][allowed], atol=2e-3, rtol=0)
+            branches.step(token[None])
+        found.append(branches.logits()[0])
+    allowed = torch.stack(found).isfinite()
+    assert allowed.gather(1, batch["tokens"][0, 4:, None]).all()
+    torch.testing.assert_close(torch.stack(found)[allowed], expected[3:][allowed], atol=2e-3, rtol=0)
 
 
 def test_a_position_carries_the_latent_of_its_targets_sentence_in_every_piece(flags):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import tiny
 import torch
 from plain_pplm import plain_pplm
 
@@ -17,7 +18,6 @@ from steerlet.data.words import WordList, read_words, topics
 from steerlet.generation.diversity import is_varied
 from steerlet.guides.pplm.budget import NATS_PER_STRENGTH
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
-from steerlet.lm.frozen import FrozenLM
 
 TRACES = json.loads((Path(__file__).parent / "pplm_traces.json").read_text())
 WORDS, OTHER_WORDS = WordList("words", ("the", "a")), WordList("other", ("in", "on", "at", "The"))
@@ -33,8 +33,8 @@ def sine_head(lm, scale=0.05):
 
 def started(lm, texts, tokens, **guides):
     """The state of a row for each text's ids."""
-    contexts = [lm.tokens.context(ids) for ids in texts]
-    return generator(lm=lm, **guides).resampler.start(steerlet.Batch(lm, contexts, [[()]] * len(texts), tokens))
+    contexts = [ids if ids[:1] == [lm.tokens.bos] else lm.tokens.context(ids) for ids in texts]
+    return generator(lm=lm, **guides).resampler.start(steerlet.Batch(lm, contexts, [[()]] * len(contexts), tokens))
 
 
 def greedy_distributions(lm, prompts, tokens, temperature=1.0, **guides):
@@ -70,9 +70,7 @@ def distilgpt2():
 
 
 @pytest.mark.parametrize("case", TRACES, ids=lambda case: case["name"])
-@pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "autograd"])
-def test_the_authors_traces(distilgpt2, case, is_fused):
-    distilgpt2 = FrozenLM(distilgpt2.model, distilgpt2.tokens, distilgpt2.name, fused=is_fused)
+def test_the_authors_traces(distilgpt2, case):
     settings = dict(case["settings"])
     top_k, temperature = settings.pop("top_k"), settings.pop("temperature")
     guides = {
@@ -100,17 +98,18 @@ def test_the_authors_traces(distilgpt2, case, is_fused):
 def test_a_batch_of_unequal_prompts_equals_the_plain_version(lm, bags, heads, changes):
     head, prompts, settings = sine_head(lm, 0.5), ["The mayor denied the old mill", "A"], Pplm(stepsize=0.1, **changes)
     guides = {"words": bags, "long_words": "rank", "attribute": [(head, str(label), weight) for label, weight in heads]}
+    prompts = [tiny.END + prompt for prompt in prompts]  # The plain version needs two tokens.
     found = greedy_distributions(lm, prompts, 5, 0.8, pplm=settings, **guides)
     assert (found - greedy_distributions(lm, prompts, 5, 0.8, pplm=Pplm(stepsize=0), **guides)).abs().max() > 0.01
     ids = [(bag.ids[:, 0].tolist(), bag.weight) for bag in generator(lm=lm, **guides).guides[0].guide.bags.members]
-    for prompt, row in zip(lm.tokens.encode(prompts), found, strict=True):
+    for prompt, row in zip(lm.tokens.encode(prompts, reads_special=True), found, strict=True):
         seen = []
 
         def choose(p, seen=seen):
             seen.append(p)
             return int(p.argmax())
 
-        plain_pplm(lm.model, lm.tokens.context(prompt), 5, settings, choose, ids, [(head.head, *h) for h in heads], 0.8)
+        plain_pplm(lm.model, prompt, 5, settings, choose, ids, [(head.head, *h) for h in heads], 0.8)
         torch.testing.assert_close(row, torch.stack(seen), atol=3e-4, rtol=0)
 
 
@@ -171,12 +170,13 @@ def test_the_pooled_feature_is_the_same_in_training_and_in_generation(lm):
     stock = torch.cat(
         [lm.model(torch.tensor([[0, *ids]]), output_hidden_states=True).hidden_states[-1].mean(1) for ids in texts]
     )
-    for path in (lm, FrozenLM(lm.model, lm.tokens, lm.name, fused=False)):
-        torch.testing.assert_close(path.features(texts, 64), stock, atol=1e-4, rtol=0)
+    torch.testing.assert_close(lm.features(texts, 64), stock, atol=1e-4, rtol=0)
 
     # With all of the next token's probability on one token, PPLM's look-ahead is the feature of the longer text.
     with lm.running():
-        state = started(lm, texts, 3, attribute=(sine_head(lm), "0"), pplm=Pplm(lookahead="embedding"))
+        state = started(
+            lm, map(lm.tokens.after_bos, texts), 3, attribute=(sine_head(lm), "0"), pplm=Pplm(lookahead="embedding")
+        )
         state.rows.advance()
         certain = torch.nn.functional.one_hot(torch.tensor([7] * 4), lm.model.config.vocab_size).float().log()
         ahead = state._pooled(state.rows.last_state, certain)
@@ -186,7 +186,7 @@ def test_the_pooled_feature_is_the_same_in_training_and_in_generation(lm):
 def test_a_tried_tokens_gain_is_what_the_head_makes_of_the_longer_text(lm):
     head, texts = sine_head(lm, 0.5), lm.tokens.encode(PROMPTS[:1])
     with lm.running():
-        state = started(lm, texts, 3, attribute=(head, "1"))
+        state = started(lm, map(lm.tokens.after_bos, texts), 3, attribute=(head, "1"))
         plain = state.rows.advance()
         gains = state.rows.gains(plain, state.targets.loss)[0]
     likeliest, tried = plain[0].topk(10)

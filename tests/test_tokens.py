@@ -83,6 +83,7 @@ def test_the_templates_variables_come_from_the_command_line_too(cli, tmp_path):
     off = steerlet.generate("Police", lm=folder, max_new_tokens=6, chat_template_kwargs={"enable_thinking": False})
     assert cli(*command, '--chat_template_kwargs={"enable_thinking": false}').rows == [vars(off[0])]
     assert cli(*command, "--chat").rows != [vars(off[0])]
+    assert "no use of thinks" in cli(*command, '--chat_template_kwargs={"thinks": false}').err
     assert "'tokenize' is none" in cli(*command, '--chat_template_kwargs={"tokenize": true}', code=2).err
 
 

@@ -23,7 +23,6 @@ from steerlet.generation.contract import Batch
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.rollouts import roll_out
 from steerlet.guides.value.rewards import Reward, discounted_shares
-from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.sampling import spread_draws
 
 REWARDS = """import os
@@ -230,19 +229,17 @@ def test_prompts_are_whole_and_texts_are_cut_with_nothing_left_out(given, lm, tm
     assert sorted(found) == sorted(whole) if column == "prompt" else max(map(len, found)) == 8
 
 
-@pytest.mark.parametrize("fused", [True, False])
-def test_weight_0_is_the_plain_lm_and_guides_add(lm, fused):
-    own = FrozenLM(lm.model, lm.tokens, lm.name, fused=fused)
-    one, other, ids = random_value(own), random_value(own, seed=1), ([5, 9], [7, 8])
-    assert ids_of(PROMPTS, lm=own, guides=(one, 0)) == ids_of(PROMPTS, lm=own) != ids_of(PROMPTS, lm=own, guides=one)
-    assert ids_of(PROMPTS, lm=own, guides=(one, -2)) == ids_of(PROMPTS, lm=own, guides=(one, -1), strength=2)
-    plain, first, second = (guided_logits(own, guides, *ids) for guides in ([], [one], [other]))
-    both = guided_logits(own, [(one, 2), (other, -1)], *ids)
+def test_weight_0_is_the_plain_lm_and_guides_add(lm):
+    one, other, ids = random_value(lm), random_value(lm, seed=1), ([5, 9], [7, 8])
+    assert ids_of(PROMPTS, lm=lm, guides=(one, 0)) == ids_of(PROMPTS, lm=lm) != ids_of(PROMPTS, lm=lm, guides=one)
+    assert ids_of(PROMPTS, lm=lm, guides=(one, -2)) == ids_of(PROMPTS, lm=lm, guides=(one, -1), strength=2)
+    plain, first, second = (guided_logits(lm, guides, *ids) for guides in ([], [one], [other]))
+    both = guided_logits(lm, [(one, 2), (other, -1)], *ids)
     assert both - plain == pytest.approx(2 * (first - plain) - (second - plain), abs=1e-3)
     states = lm.model.transformer(torch.tensor([[0, *ids[0], *ids[1]]])).last_hidden_state[0, 2:]
     by_hand = lm.model.lm_head(states + states @ one.network.down @ one.network.up.T)
     assert first.log_softmax(-1) == pytest.approx(by_hand.log_softmax(-1), abs=1e-3)
-    steerlet.check_guide(one, lm=own)
+    steerlet.check_guide(one, lm=lm)
 
 
 def test_it_combines_with_plans_energies_ranking_and_pplm(lm, trained, decoder, tmp_path):

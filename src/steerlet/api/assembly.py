@@ -28,7 +28,7 @@ from steerlet.guides.time_control.planner import Planner
 from steerlet.guides.value.guide import Value
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
-from steerlet.lm.settings import DEFAULT_LM, held_in
+from steerlet.lm.settings import DEFAULT_LM
 from steerlet.lm.variants import running_as
 
 
@@ -63,8 +63,8 @@ def _plan(choice: Any, a: Arguments, **loading: Any) -> Weighted:
 def assembled(a: Arguments) -> Generator:
     """`a` is sorted. What is quick to check comes first, and the LM last."""
     loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
-    a = replace(a, lm=load_lm(a.lm, precision=held_in(a.precision))) if isinstance(a.lm, torch.nn.Module) else a
-    lent, precision = a.lm, held_in(a.precision)
+    a = replace(a, lm=load_lm(a.lm, precision=a.precision)) if isinstance(a.lm, torch.nn.Module) else a
+    lent, precision = a.lm, a.precision
 
     def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
         return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]

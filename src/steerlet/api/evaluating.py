@@ -17,7 +17,6 @@ from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.pplm.experiments import evaluate_steering
 from steerlet.lm.loading import sharing_lms
-from steerlet.lm.settings import held_in
 from steerlet.storage import local_path
 
 
@@ -38,7 +37,7 @@ def evaluation(
     if guide is None:
         return evaluate_steering(None, words, request)
     if not isinstance(guide, Guide):
-        precision = held_in(arguments.get("precision", EnergyProtocol.precision)) if is_energy else None
+        precision = arguments.get("precision", EnergyProtocol.precision) if is_energy else None
         guide = load_guide(
             guide, device=request.device, precision=precision, trust_remote_code=trust_remote_code, lm=request.lm
         )

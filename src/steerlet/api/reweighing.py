@@ -16,7 +16,6 @@ from steerlet.generation.spelling import spelled, with_weight
 from steerlet.guides.foreign import text_scorer
 from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.lm.loading import sharing_lms
-from steerlet.lm.settings import held_in
 
 
 class Reweighable:
@@ -30,7 +29,7 @@ class Reweighable:
     def __init__(self, **arguments: Any) -> None:
         a = Arguments(**{**arguments, "progress": False})
         loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
-        held = {**loading, "precision": held_in(a.precision)}
+        held = {**loading, "precision": a.precision}
         self.weights: dict[str, float] = {}
         self._loaded: dict[str, tuple[str, tuple[Any, ...]]] = {}
         given = [(keyword, choice) for keyword in GUIDES for choice in a.listed(keyword)]

@@ -21,9 +21,13 @@ MAX_WORDS, MAX_PHRASE_CHARACTERS, MAX_LIST_CHARACTERS = 100_000, 200, 2_000_000
 _PHRASES_SHOWN = 5
 _JOINERS = "\u200c\u200d"
 _IDLE_JOINER = re.compile(rf"(?<![^\x00-\u024f])[{_JOINERS}]|[{_JOINERS}](?![^\x00-\u024f])")
-_COMMENT = re.compile(r"(?:^|[ ;])(?:#|//).*")
+# A line of one word after # is a hashtag, and one that ends with a colon is a heading.
+_COMMENT = re.compile(r"(?:^(?!#\w+$)|[ ;])(?:#|//).*|(?<=\w\w)# .*|^[^,;]*[:：]$")
+_GLOSS = re.compile(r"(?<=\S)(?: [-–—]|:) (?![-\d]).*")
+_HEADERS = ("word", "words", "phrase", "phrases", "term", "terms")
 _BULLET = re.compile(
-    r"^(?:[-*+–—>] |[•◦▪‣·●・] ?|-(?=[^\W\d])|\(?\d{1,6}(?:[.)](?: |(?=[^\W\d]))|[、．]| - )|\[[ xX]\] )+"
+    r"^(?:[-*+–—>] |[•◦▪‣·●・] ?|-(?=[^\W\d])|\(?\d{1,6}(?:[.)](?: |(?=[^\W\d]))|[、．]| - )"
+    r"|\[[ xX]\] |\(?(?:[a-z]|[ivx]+)[.)] |\(?[A-Z]\) )+"
 )
 # A quoted phrase may hold a separator, and a number its commas.
 _CELL = re.compile(r"""[ \[]*(?:"[^"]*"|“[^”]*”|'[^']*')[ \]]*(?=[,;，；、､]|$)|(?:[^,;，；、､]|(?<=\d),(?=\d{3}))+""")
@@ -67,7 +71,9 @@ def _bare(cell: str) -> str:
 
 
 def _from_lines(path: Path, lines: list[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
+    header = [cell.casefold() for cell in re.split(r"\W+", lines[0].strip('"')) if cell] if lines else []
+    is_table = path.suffix.casefold() in (".csv", ".tsv") and bool(header) and header[0] in _HEADERS
+    for number, line in enumerate(lines[is_table:], 1 + is_table):
         line = ";".join(_BULLET.sub("", f"{_visible(cell)} ").strip() for cell in line.split("\t"))
         line = _COMMENT.sub("", line)
         if line.startswith("```") or (not any(map(str.isalnum, line)) and set(line) <= set("-=*_[],; ")):
@@ -75,7 +81,7 @@ def _from_lines(path: Path, lines: list[str]) -> Iterator[str]:
         cells = list(filter(None, map(_bare, _CELL.findall(line))))
         if _TABLE.search(line) or (len(cells) > 1 and any(map(_NUMBER.fullmatch, cells))):
             raise DataError(f"{path}, line {number}: this is a table, or has weights. Give the words alone.")
-        yield from cells
+        yield from cells[:1] if is_table else filter(None, map(_bare, _CELL.findall(_GLOSS.sub("", line))))
 
 
 def _from_literal(path: Path, text: str) -> list[str] | None:

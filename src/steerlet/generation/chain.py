@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Start, Weighted, Wrapper, has, unguided
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 
 
 class _Adjusted(Wrapper):

@@ -38,7 +38,7 @@ from steerlet.errors import SteerletError, UserError
 from steerlet.fingerprints import code_fingerprint
 from steerlet.generation.prompts import Asked, Prompt
 from steerlet.keys import Key
-from steerlet.lm.back_ends import DecodeState, Prefill
+from steerlet.lm.decoding import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids, Tokens

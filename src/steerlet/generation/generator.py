@@ -20,7 +20,7 @@ from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.watching import before_stop
 from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.variants import repays_compiling, running_as
+from steerlet.lm.hooks import removing_new_hooks
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
@@ -88,7 +88,14 @@ class Generator:
         if o.resample != "whole" and candidates == 1:
             raise UserError(f"resample {o.resample} chooses among candidates. Give an energy, or more candidates.")
         for guide in self._having("attach"):
-            guide.attach(lm, options)
+            with removing_new_hooks(lm.model) as hooks:
+                guide.attach(lm, options)
+            if hooks:
+                raise UserError(
+                    f"{name_of(guide)} hooks the LM in attach, which would reach other calls. Do so in steer."
+                )
+        if unused := [x for x in o.chat_template_kwargs or () if x not in str(lm.tokens.tokenizer.chat_template)]:
+            console.notice(f"The chat template of {lm.name} makes no use of {', '.join(unused)}.")
         if o.greedy and candidates > 1 and not any(wish.is_random for wish in wishes):
             console.notice("Greedy candidates are all the same, so there is nothing to choose from.")
             candidates = 1
@@ -199,18 +206,12 @@ class Generator:
                 advance(1)
                 yield self._with_seed(sample)
 
-    def _writer(self, steps: int) -> FrozenLM:
-        """Guides that steer or feed the LM change a step's shapes from batch to batch."""
-        is_open = self.options.compile is None and not self._having("steer", "feed", "compose")
-        return running_as(self.lm, None, True) if is_open and repays_compiling(self.lm, steps) else self.lm
-
     def _written(
         self, prompts: Sequence[Prompt], samples: int = 1, first_row: int = 0, progress: bool = False
     ) -> Iterator[Sample]:
         new_tokens = max((x.terms.new_tokens for x in prompts if x.terms), default=self.resampler.new_tokens)
         total = len(prompts) * samples * self.resampler.candidates
-        lm = self._writer(math.ceil(total / self.resampler.batch_size) * new_tokens)
-        lm = lm.for_chat if any(prompt.is_chat for prompt in prompts) else lm
+        lm = self.lm.for_chat if any(prompt.is_chat for prompt in prompts) else self.lm
         resampler = replace(self.resampler, lm=lm, samples=samples, first_row=first_row, new_tokens=new_tokens)
         longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
         length = min([longest, *(wish.context_tokens for wish in self.preferences)])

@@ -10,14 +10,15 @@ from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Start, unguided
 from steerlet.keys import uniforms
 from steerlet.lm.devices import is_at_hand
+from steerlet.lm.graphs import has_static_steps
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.lm.settings import Sampling
 
 # In place of a token, where guides left none to draw or gave NaN. Either ends its text.
 _RULED_OUT, _BROKEN = -1, -2
-# Finished rows leave the batch once they are this share of it, since leaving moves the cache. Compiled steps keep
-# their shapes, and so their rows.
-_SHARE_THAT_LEAVES = 1 / 8
+# Finished rows leave the batch once they are this share of it, since leaving moves the cache. A step of fixed shapes
+# must also be captured again, so there a batch has only a few sizes.
+_SHARE_THAT_LEAVES, _SHARE_THAT_LEAVES_FIXED_SHAPES = 1 / 8, 1 / 2
 
 # Given the tokens so far [rows, T], the row that each row is to go on from, or None to leave them as they are.
 Ancestors = Callable[[Tensor], Tensor | None]
@@ -55,7 +56,8 @@ def decode(
     stops = torch.tensor([*lm.stops, _RULED_OUT, _BROKEN], device=lm.device)
     live = torch.arange(len(draws), device=lm.device)
     written = torch.zeros(len(draws), new_tokens, dtype=torch.long, device=lm.device)
-    may_leave, is_guided = ancestors is None and not lm.is_compiled, for_users and start is not unguided
+    is_static, is_guided = has_static_steps(lm.forward, lm.device, lm.is_compiled), for_users and start is not unguided
+    staying = 1 - (_SHARE_THAT_LEAVES_FIXED_SHAPES if is_static else _SHARE_THAT_LEAVES)
     with lm.running():
         state = start(batch)
         for length in range(1, new_tokens + 1):
@@ -71,7 +73,7 @@ def decode(
                 going = (~(has_ended | is_done(written[:, :length])[live] if is_done else has_ended)).nonzero()[:, 0]
                 if not len(going):
                     break
-                if may_leave and len(going) <= (1 - _SHARE_THAT_LEAVES) * len(live):
+                if not ancestors and len(going) <= staying * len(live):
                     live = live[going]
                     state.select(going)
             if ancestors and (chosen := ancestors(written[:, :length])) is not None:

@@ -45,7 +45,7 @@ class Options:
         chat_template_kwargs: Variables of the template, such as {"enable_thinking": false} or tools. They imply chat.
         precision: Of the LM that writes. By default fp32 on a CPU, and bf16 on a GPU. A lower one tells its KL from
             fp32.
-        compile: Compile the LM's steps with fixed shapes. By default, for a long job on a GPU.
+        compile: Compile the LM's steps with torch.compile.
     """
 
     samples: int = 1

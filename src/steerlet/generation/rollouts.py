@@ -11,7 +11,7 @@ from steerlet.generation.contract import Batch, Start, Weighted, Wrapper, has, u
 from steerlet.generation.loop import decode
 from steerlet.generation.pool import Text
 from steerlet.keys import uniforms
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.sampling import spread_draws
 from steerlet.lm.settings import Sampling
 from steerlet.lm.tokens import Ids

@@ -65,15 +65,6 @@ def _built(auto_class: Any, config: Any, name: str, trust_remote_code: bool) -> 
         raise UserError(f"no model can be built from the config of {name!r}: {first_line(error)}") from error
 
 
-def fuse_activations(model: Any) -> Any:
-    """GPT-2's GELU is torch's tanh form, written in eight passes over memory."""
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child).__name__ == "NewGELUActivation":
-                setattr(parent, name, torch.nn.GELU(approximate="tanh"))
-    return model
-
-
 def standardise_states(backbone: Any, tokens: Tokens) -> None:
     """Change the last norm so that each feature of the top layer has unit spread, over a short English text.
 

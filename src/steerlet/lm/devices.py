@@ -37,9 +37,13 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def cpu_capabilities() -> Any:
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+
 def multiplies_in_bf16(device: torch.device) -> bool:
     """Whether it is a CPU with instructions for that."""
-    about = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    about = cpu_capabilities()
     return device.type == "cpu" and bool(about.get("amx_bf16") or about.get("avx512_bf16"))
 
 
@@ -55,3 +59,8 @@ def dtype_of(precision: Precision) -> torch.dtype:
 def selected(device: torch.device) -> AbstractContextManager[Any]:
     """Makes `device` this thread's current one. A new thread starts on card 0, whichever its rank has."""
     return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+
+
+def is_spread(model: Any) -> bool:
+    """Whether `device_map` moves tensors between its layers."""
+    return hasattr(model, "_hf_hook")

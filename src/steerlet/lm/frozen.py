@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,21 +11,15 @@ from torch import Tensor
 
 from steerlet.errors import UserError
 from steerlet.lm.adapters import has_adapter, scales_fingerprint
-from steerlet.lm.architectures import Architecture, MakeLinear
-from steerlet.lm.back_ends import Prefill
 from steerlet.lm.chat import ends_of_turn
-from steerlet.lm.devices import dtype_of, usual_precision
-from steerlet.lm.families import describe, is_spread
-from steerlet.lm.fused import FusedPrefill
-from steerlet.lm.int8 import QuickInt8Linear, widened
-from steerlet.lm.linear import FrozenLinear
+from steerlet.lm.decoding import Prefill
+from steerlet.lm.devices import dtype_of, is_spread, usual_precision
+from steerlet.lm.forward import Forward
+from steerlet.lm.hooks import removing_new_hooks
+from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
 from steerlet.lm.output_layer import OutputLayer
-from steerlet.lm.packed import narrowest, packed
 from steerlet.lm.pretrained import weights_fingerprint, weights_of
-from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.lm.reading import Reading, read
-from steerlet.lm.stock import StockPrefill
-from steerlet.lm.stock_cache import has_keys_and_values
 from steerlet.lm.tokens import Ids, Tokens
 
 _POOLED_TOKENS_AT_ONCE = 1024
@@ -54,12 +47,11 @@ class FrozenLM:
     It is no nn.Module on purpose: a module that holds it cannot save it, average it over ranks or wake its dropout.
     """
 
-    def __init__(self, model: Any, tokens: Tokens, name: str, fused: bool = True) -> None:
+    def __init__(self, model: Any, tokens: Tokens, name: str) -> None:
         self.model = model.eval().requires_grad_(False)
         self.name, self.limit = name, context_limit(model.config)
         self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight), self.limit)
         self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
-        self._description = describe(model) if fused else None
         self.is_int8 = self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
@@ -69,14 +61,18 @@ class FrozenLM:
         listed = self.generation_config.get("eos_token_id")
         self.stops: Ids = sorted({*tokens.ending, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
 
-    @property
-    def is_fused(self) -> bool:
-        return self._description is not None
-
     @cached_property
+    def forward(self) -> Forward:
+        """The model is made ready when it is first run, so one that is only to be trained or merged stays as it was."""
+        with torch.inference_mode(False):
+            pack(fuse_activations(self.model))
+        (forward := Forward(self.model)).use_shared_attention()
+        return forward
+
+    @property
     def has_keys_and_values(self) -> bool:
         """Whether it has a cache that PPLM can take gradient steps on."""
-        return self.is_fused or has_keys_and_values(self.model)
+        return Forward(self.model).has_keys_and_values
 
     @property
     def key(self) -> dict[str, Any]:
@@ -95,7 +91,7 @@ class FrozenLM:
         if set(stops := ends_of_turn(self.tokens)) <= set(self.stops):
             return self
         twin = copy.copy(self)
-        twin.stops, twin._network = sorted({*self.stops, *stops}), self._network
+        twin.stops = sorted({*self.stops, *stops})
         return twin
 
     @property
@@ -112,13 +108,13 @@ class FrozenLM:
             dtype = dtype_of(usual_precision(device))
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
                 parameter.data = parameter.data.to(device, dtype)
-            self.model.to(device)
+            unpack(self.model.to(device))
             self.forget()
 
     def forget(self) -> None:
         """Drop all that was built from the weights."""
         self.variants = {}
-        for built in ("_network", "expected_embedding", "output_layer", "unspellable", "for_chat"):
+        for built in ("forward", "expected_embedding", "output_layer", "unspellable", "for_chat"):
             self.__dict__.pop(built, None)
 
     @property
@@ -141,45 +137,21 @@ class FrozenLM:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """No gradients, and no autocast from a trainer: it would change the distribution that is sampled."""
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        """No gradients, and no autocast from a trainer: it would change the distribution that is sampled.
+
+        A hook that is put on the LM meanwhile is taken off at the end.
+        """
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), removing_new_hooks(self.model):
             yield
-
-    @property
-    def _linear(self) -> MakeLinear:
-        if self.is_compiled:  # The compiler cannot see into packed weights.
-            return FrozenLinear
-        return QuickInt8Linear if self.is_int8 else narrowest
-
-    @cached_property
-    def _network(self) -> Architecture | None:
-        with torch.inference_mode(False):  # The weights outlive the validation loop in which they may be packed.
-            if self._description is None:
-                return None
-            # An LM is loaded in bf16 on a CPU to save memory.
-            is_lean = self.device.type == "cpu" and self.precision == "bf16" and self.origin is None
-            network = replace(self._description, joins=not is_lean).build(self.model, self._linear, self.is_compiled)
-            network.has_one_row_path = not self.is_compiled
-            if self.is_int8:
-                network.for_contexts = network.through(widened)
-                first, *rest = probe(FITTING_TEXT, self.tokens, self.limit)
-                with self.running():
-                    FusedPrefill(network, [[first]], self.device, None).follow(torch.tensor([[rest]])).row(0)
-            return network
 
     @cached_property
     def expected_embedding(self) -> FrozenLinear:
-        """p ↦ pᵀE. Where the output layer is tied to the embeddings, its packed weights serve."""
+        """p ↦ pᵀE. E is taken through the module, since some scale their rows."""
         embedding = self.model.get_input_embeddings()
-        if self._network is None:  # Through the module, since some scale their rows.
-            return packed(embedding(torch.arange(len(embedding.weight), device=self.device)).to(self.device).T)
-        is_tied = self._network.head.plain is embedding.weight
-        return self._network.head.transposed if is_tied else packed(embedding.weight.T)
+        return FrozenLinear(embedding(torch.arange(len(embedding.weight), device=self.device)).to(self.device).T)
 
     @cached_property
     def output_layer(self) -> OutputLayer:
-        if self.is_fused:
-            return OutputLayer(self.model.get_output_embeddings().weight)
         with torch.inference_mode(False), self.running():
             return OutputLayer.of(self.model, self.name, self.device)
 
@@ -188,21 +160,12 @@ class FrozenLM:
 
         `added` [contexts, longest, width] is added to their embeddings.
         """
-        with self.running():
-            if self._network is None:
-                return StockPrefill(self.model, contexts, self.device, added)
-            return FusedPrefill(self._network, contexts, self.device, added)
+        return Prefill(self.forward, contexts, self.device, added, self.is_compiled)
 
     def warm_up(self) -> None:
         """Pack the weights now, and not for the first text."""
         with self.running():
             self.prefill([self.tokens.context([])]).branch(1, 1).logits()
-
-    def _mean_states(self, contexts: list[Ids], starts: list[int] | None) -> Tensor:
-        if not (starts and any(starts)):
-            return self.prefill(contexts).mean_states()
-        each = zip(self.prefill(contexts).states(), starts, contexts, strict=True)
-        return torch.stack([states[start : len(ids)].float().mean(0) for states, start, ids in each])
 
     def pool(self, contexts: list[Ids], starts: list[int] | None = None) -> Tensor:
         """The mean of each context's last hidden states, from BOS or from its one of `starts`: what a head sees."""
@@ -212,7 +175,8 @@ class FrozenLM:
             for index, following in zip(order, [*order[1:], None], strict=True):
                 batch.append(index)
                 if following is None or (len(batch) + 1) * len(contexts[following]) > _POOLED_TOKENS_AT_ONCE:
-                    means.append(self._mean_states([contexts[i] for i in batch], starts and [starts[i] for i in batch]))
+                    prefill = self.prefill([contexts[i] for i in batch])
+                    means.append(prefill.mean_states(starts and [starts[i] for i in batch]))
                     batch = []
         return torch.cat(means)[torch.tensor(order).argsort()]
 
@@ -222,9 +186,14 @@ class FrozenLM:
         return self.pool([self.tokens.after_bos(ids[:most]) for ids in texts])
 
     def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
-        """Follow continuations [contexts, copies, T] token by token."""
+        """Teacher-force continuations [contexts, copies, T]."""
         with self.running():
             return read(self.prefill(contexts), continuations)
+
+    def logits_before(self, context: Ids, continuation: Ids) -> Tensor:
+        """[T, vocabulary]: those that predict each of the continuation's tokens."""
+        with self.running():
+            return next(self.prefill([context]).teacher_force(torch.tensor([[continuation]], device=self.device)))[2]
 
 
 def around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -236,4 +205,4 @@ def around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
         hook = getattr(module, "_hf_hook", None)
         for one in getattr(hook, "hooks", [hook]):
             known.update({id(part): part for part in (getattr(one, name, None) for name in _OFFLOADED)})
-    return copy.deepcopy(model, known)
+    return unpack(copy.deepcopy(model, known))

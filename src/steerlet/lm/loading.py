@@ -97,7 +97,10 @@ def _named(name: str, device: Device, precision: Precision, trust_remote_code: b
     lm.reload = partial(_causal_model, name, trust_remote_code, torch.float32, device)
     if precision == "bf16" != usual_precision(pick_device(device)):
         is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
-        tell_kl(lm, None if is_stored_so else FrozenLM(lm.reload(), lm.tokens, lm.name, fused=False))
+        tell_kl(None if is_stored_so else lm.reload().eval(), lm)
+    if precision == "int8":
+        lm = running_as(lm, precision)
+        lm.origin = None  # So its fp32 weights are freed.
     return lm
 
 
@@ -128,11 +131,11 @@ def load_lm(
     precision, shared = precision or usual_precision(target), {} if shared is None else shared
 
     def key() -> tuple[Any, ...]:
-        return (commit_of(name) or name, target, dtype_of(precision))
+        return (commit_of(name) or name, target, precision)
 
     lm = shared.get(key()) or _named(name, device, precision, trust_remote_code)
     shared[key()] = lm  # Only now may its commit be known.
-    return running_as(lm, precision)
+    return lm
 
 
 def _live(model: Any) -> FrozenLM:

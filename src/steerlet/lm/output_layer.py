@@ -8,7 +8,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.lm.stock_cache import CachedRows
+from steerlet.lm.forward import Forward
 
 _CAP_FIELDS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _ROWS_AT_ONCE = 8192
@@ -35,11 +35,13 @@ class OutputLayer:
         if hasattr(layer, "get_delta_weight"):  # An adapter is part of the layer.
             table = sum((layer.get_delta_weight(one).to(table) for one in layer.active_adapters), table)
         found = cls(table, bias, cap=next(filter(None, (getattr(config, field, None) for field in _CAP_FIELDS)), None))
-        logits, state = CachedRows(model).predict(torch.tensor([[1, 2]], device=device), None)
+        _, logits, states = Forward(model).prefill([[1, 2]], device)
+        logits, state = logits.float(), states[:, -1]
         if state.shape[1] == table.shape[1] and logits.shape[1] == len(table):
             raw, usable = found.uncapped(state), logits.abs() < 0.9 * (found.cap or torch.inf)
             wanted = (found.cap * (logits / found.cap).atanh() if found.cap else logits)[usable]
-            found = replace(found, scale=float(wanted @ raw[usable] / raw[usable].square().sum()))
+            scale = float(wanted @ raw[usable] / raw[usable].square().sum())
+            found = found if abs(scale - 1) < _TOLERANCE else replace(found, scale=scale)
             if (found.capped(found.uncapped(state)) - logits)[usable].norm() <= _TOLERANCE * logits[usable].norm():
                 return found
         raise UserError(f"the logits of {name} are no linear map of its last hidden state, as a value guide needs.")

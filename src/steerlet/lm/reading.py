@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steerlet.lm.back_ends import DecodeState, Prefill
+from steerlet.lm.decoding import DecodeState, Prefill
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ def _statistics(log_p: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def read(prefill: Prefill, continuations: Tensor) -> Reading:
-    followed, rows = prefill.follow(continuations), []
-    for index, tokens in enumerate(continuations.flatten(0, 1)):
-        states, logits = followed.row(index)
-        rows.append((states.float(), *_statistics(logits.log_softmax(-1), tokens)))
-    return Reading(*(torch.stack(part).unflatten(0, continuations.shape[:2]) for part in zip(*rows, strict=True)))
+    tokens, rows = continuations.flatten(0, 1), {}
+    for row, states, logits in prefill.teacher_force(continuations):
+        rows[row] = (states.float(), *_statistics(logits.log_softmax(-1), tokens[row]))
+    parts = zip(*(rows[row] for row in range(len(tokens))), strict=True)
+    return Reading(*(torch.stack(part).unflatten(0, continuations.shape[:2]) for part in parts))
 
 
 class Recorder:

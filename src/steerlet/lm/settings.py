@@ -38,8 +38,3 @@ class MinP(Sampling):
     """Last of all, it keeps the tokens that are at least `min_p` times as likely as the likeliest."""
 
     min_p: float = 0.0
-
-
-def held_in(precision: Precision | None) -> Precision | None:
-    """The precision of the weights behind `precision`."""
-    return "fp32" if precision == "int8" else precision

@@ -11,10 +11,9 @@ from steerlet.errors import UserError
 from steerlet.lightning_modules.value import MOST_CALIBRATING_STATES
 from steerlet.lm.adapters import base_of
 from steerlet.lm.devices import usual_precision
-from steerlet.lm.families import describe
+from steerlet.lm.forward import Forward
 from steerlet.lm.names import local_file, portable_name
 from steerlet.lm.pretrained import BUILDING, pretrained
-from steerlet.lm.stock_cache import has_keys_and_values
 from steerlet.storage import is_export
 
 _TRAIN_AN_LM = ("language_model", "residual_lm", "bridge_decoder")
@@ -114,10 +113,6 @@ class Estimate:
         return _UNKNOWN.format(self.values.get("model.encoder" if self.lm else "model.lm", "The LM"))
 
     @property
-    def is_fused(self) -> bool:
-        return bool(self.lm and describe(self.lm.model) and not base_of(portable_name(self.values["model.lm"])))
-
-    @property
     def trained(self) -> int:
         """How many parameters learn. Heads and small MLPs are too few to count."""
         v, network = self.values, self.network
@@ -129,25 +124,20 @@ class Estimate:
     def methods(self) -> str:
         if not self.lm:
             return Unknown(self.unknown)
-        model, way = self.lm.model, "its own gradient" if self.is_fused else "autograd"
-        pplm = (
-            f"PPLM steers it by {way}." if has_keys_and_values(model) else "PPLM does not: it has no keys and values."
-        )
-        back_end = "the fused back end, with int8 and --compile" if self.is_fused else "the transformers back end"
-        about = f"{self.values['model.lm']}: {type(model).__name__}, {self.lm.parameters:,} parameters, on {back_end}."
+        model = self.lm.model
+        pplm = "So does PPLM." if Forward(model).has_keys_and_values else "PPLM does not: it has no keys and values."
+        about = f"{self.values['model.lm']}: {type(model).__name__}, {self.lm.parameters:,} parameters."
         return f"{about}\nEnergies, plans, ranking and weighted decoding apply. {pplm}"
 
     def _frozen_parts(self, lm: Shapes) -> dict[str, float]:
         v = self.values
         is_bf16 = (v.get("negatives.precision") or usual_precision(self.device)) == "bf16"
         size, rows = 2 if is_bf16 else 4, v["data.batch_size"]
-        # The fused back end packs all of a CPU's fp32 weights, and else copies the output layer and Q, K and V.
-        inputs = lm["hidden_size"] * (lm.cached_per_token + lm["num_hidden_layers"] * lm["hidden_size"])
-        copied = lm.parameters if self.device.type == "cpu" and not is_bf16 else lm.embeddings + inputs
-        parts = {"frozen LM": size * (lm.parameters + copied * self.is_fused * (v["recipe"] != "residual_lm"))}
+        is_packed = self.device.type == "cpu" and not is_bf16 and v["recipe"] != "residual_lm"
+        parts = {"frozen LM": size * lm.parameters * (1 + is_packed)}
         if v["recipe"] == "energy":
             samples, prefix = rows * v["negatives.count"], v["data.prefix_tokens"]
-            tokens = (rows if self.is_fused else samples) * prefix + samples * v["data.continuation_tokens"]
+            tokens = rows * prefix + samples * v["data.continuation_tokens"]
             reading = lm.activations(rows * prefix, size, False) // lm["num_hidden_layers"]
             parts["sampling"] = size * tokens * lm.cached_per_token + reading + 3 * 4 * samples * lm["vocab_size"]
         if v["recipe"] == "value":

@@ -54,11 +54,11 @@ def _largest_gap(name: str, device: torch.device, precision: Any) -> float:
     lm, gaps = load_lm(name, device=device, precision=precision), []
     texts = torch.arange(1, 25, device=device).view(2, 12)
     with lm.running():
-        stock = lm.model(input_ids=texts).logits.float().log_softmax(-1)
-        branches = lm.prefill(texts[:, :6].tolist()).branch(1, 6)
+        stock = lm.model(input_ids=texts).logits.float().log_softmax(-1).repeat_interleave(2, 0)
+        branches = lm.prefill(texts[:, :6].tolist()).branch(2, 6)
         for place in range(6, 12):
             gaps.append((branches.logits().log_softmax(-1) - stock[:, place - 1]).abs().max())
-            branches.step(texts[:, place])
+            branches.step(texts[:, place].repeat_interleave(2))
     return float(torch.stack(gaps).max())
 
 
@@ -68,11 +68,11 @@ def back_ends(folder: Path, device: torch.device) -> str:
         gap = float(torch.tensor([_largest_gap(name, device, precision) for name in names]).max())
         if not gap <= _TOLERANCE[precision]:
             raise SteerletError(
-                f"in {precision}, the fused back end's log-probabilities are {gap:.2g} from those of transformers. "
+                f"in {precision}, cached log-probabilities are {gap:.2g} from those of transformers. "
                 "Do not train on this device. Try another build of torch, and report it with this output."
             )
         told.append(f"{gap:.0e} in {precision}")
-    return f"On {device}, fused log-probabilities are those of transformers, within {' and '.join(told)}."
+    return f"On {device}, cached log-probabilities are those of transformers, within {' and '.join(told)}."
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from steerlet.generation.options import Options
 from steerlet.generation.prompts import Prompt
 from steerlet.guides.bans.phrases import Phrases, Place
 from steerlet.guides.bans.vocabulary import State, Vocabulary
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from steerlet.guides.energy.networks import CausalEnergy
-from steerlet.lm.stock_cache import CachedRows
+from steerlet.lm.cache import KVCache
+from steerlet.lm.forward import Forward
 from steerlet.lm.tokens import Ids
 
 
@@ -18,12 +19,12 @@ class Follower:
         self.is_incremental = isinstance(energy.network, CausalEnergy) and energy.spec.every_prefix
         self.settled = torch.zeros(rows, dtype=torch.float64)
         self.done = 0  # The tokens that `settled` covers
-        self.cache: CachedRows | None = None
+        self.cache: KVCache | None = None
 
     def select(self, rows: Tensor) -> None:
         self.settled = self.settled[rows]
-        if self.cache:
-            self.cache.select(rows.to(self.cache.model.device))
+        if self.cache is not None:
+            self.cache.select(rows.to(self.cache.positions.device))
 
     def read(self, texts: list[Ids]) -> Tensor:
         """Each text goes on from the one given last time. Those that have not ended are equally long."""
@@ -45,6 +46,7 @@ class Follower:
 
     def _tokens(self, texts: list[Ids], end: int) -> Tensor:
         network, count = self.energy.network, end - self.done
+        forward, device = Forward(network.backbone), network.backbone.device
         padded = [ids[:end] + [0] * (end - len(ids)) for ids in texts]
         given = [ids[self.done :] for ids in padded]
         if self.done % self.size == 0:
@@ -52,9 +54,9 @@ class Follower:
             befores = [network.tokens.after_bos(network.seen(before)) for before in befores]
             longest = max(map(len, befores))  # One that began with a BOS of its own is shorter, and has mostly ended.
             given = [x[: longest - len(x)] + x + ids for x, ids in zip(befores, given, strict=True)]
-            self.cache = CachedRows(network.backbone)
-        assert self.cache
+            self.cache = forward.new_cache(len(given), device)
+        assert self.cache is not None
         with torch.no_grad():
-            states = self.cache.states(torch.tensor(given, device=network.backbone.device))
+            states = forward(self.cache, torch.tensor(given, device=device))[1]
             per_token = network.per_token(states[:, -count:]).double().cpu()
         return (per_token * (torch.arange(self.done, end) < torch.tensor(list(map(len, texts)))[:, None])).sum(1)

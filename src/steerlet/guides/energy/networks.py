@@ -15,10 +15,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.guides.energy.encoder_input import EncoderInput
 from steerlet.guides.energy.lexical import LexicalEnergy
-from steerlet.lm.backbones import fuse_activations
+from steerlet.lm.forward import Forward
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.linear import fuse_activations
 from steerlet.lm.reading import Reading
-from steerlet.lm.stock_cache import CachedRows
 from steerlet.lm.tokens import Ids, Tokens
 
 
@@ -119,15 +119,11 @@ class CausalEnergy(TransformerEnergy):
         """In scoring, what a prefix's candidates all start with is read once. Padding comes last, and is never seen."""
         if torch.is_grad_enabled() or group_size < self._LEAST_SHARING:
             return super()._top_layer(ids, present, group_size)
-        groups = []
+        groups, forward = [], Forward(self.backbone)
         for rows in ids.split(group_size):
-            shared, reader = int((rows == rows[0]).all(0)[:-1].cumprod(0).sum()), CachedRows(self.backbone)
-            parts = []
-            if shared:
-                parts.append(reader.states(rows[:1, :shared]).expand(len(rows), -1, -1))
-                reader.select(rows.new_zeros(len(rows)))
-            parts.append(reader.states(rows[:, shared:]))
-            groups.append(torch.cat(parts, dim=1))
+            shared, cache = int((rows == rows[0]).all(0)[:-1].cumprod(0).sum()), forward.new_cache(1, ids.device)
+            parts = [forward(cache, rows[:1, :shared])[1].expand(len(rows), -1, -1)] if shared else []
+            groups.append(torch.cat([*parts, forward(cache.branch(len(rows)), rows[:, shared:])[1]], dim=1))
         return torch.cat(groups)
 
     def running(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:

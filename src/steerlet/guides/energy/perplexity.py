@@ -27,7 +27,7 @@ from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.settings import Sampling, held_in
+from steerlet.lm.settings import Sampling
 from steerlet.lm.variants import running_as
 from steerlet.storage import is_export
 
@@ -47,11 +47,9 @@ def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None)
     def own(window: Window) -> float:
         if residual is None:
             return -float(token_log_probs(lm, window, [window.real])[0].sum())
-        real, context = torch.tensor([[window.real]], device=lm.device), window.context(lm.tokens)
-        with lm.running():
-            first = lm.prefill([context]).follow(real).row(0)[1]
-            second = residual.prefill([residual.tokens.after_bos(context)]).follow(real).row(0)[1]
-        return float(torch.nn.functional.cross_entropy(first + second, real[0, 0], reduction="sum"))
+        context, real = window.context(lm.tokens), window.real
+        logits = lm.logits_before(context, real) + residual.logits_before(residual.tokens.after_bos(context), real)
+        return float(torch.nn.functional.cross_entropy(logits, torch.tensor(real, device=lm.device), reduction="sum"))
 
     key = [lm.key, lm.precision, residual and residual.fingerprint]
     values = [cached([key, w.context(lm.tokens), w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
@@ -215,7 +213,7 @@ def _entry(name: str, given: Any, **loading: Any) -> Entry:
 def evaluate_energy(energy: Energy, request: Request) -> Report | None:
     """Under torchrun each rank fills the cache for its share of the windows, and the first then reads them all."""
     protocol, source, lm = request.protocol(EnergyProtocol, "compare", "lm"), request.corpus(energy), request.lm
-    loading: dict[str, Any] = {"device": request.device, "precision": held_in(protocol.precision)}
+    loading: dict[str, Any] = {"device": request.device, "precision": protocol.precision}
     entries = [_entry(name, one, **loading) for name, one in request.compared(energy).items()]
     lm = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, **loading)
     evaluation = _Evaluation(entries, protocol, lm, request.device)

@@ -12,7 +12,7 @@ from steerlet.generation.contract import Batch, Start, Wrapper
 from steerlet.generation.export import write_lm_export
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide, Spec
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
 from steerlet.lm.tokens import Tokens

@@ -1,16 +1,14 @@
 """PPLM (Dathathri et al., ICLR 2020, arXiv 1912.02164): gradient steps on the LM's cache, before each token.
 
 Rows never mix: every loss, norm and step size is a row's own, so a sample does not depend on its neighbours. Δ is added
-to the steered cache in place, and each iteration's trace replaces the last, so memory does not grow with them. Autograd
-takes the loss only as far as log p; the way back through the LM is the cache's own.
+to the steered cache in place, and each iteration's graph replaces the last, so memory does not grow with them.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerlet.guides.pplm.budget import Budget
+from steerlet.guides.pplm.cache import Graph
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
@@ -108,9 +106,9 @@ class PplmState:
         # The kernel that autograd would use. Where p is near 1, a more exact sum leaves the authors' traces.
         return torch.ops.aten._log_softmax_backward_data(of_log_p, log_p, 1, log_p.dtype), need
 
-    def _descend(self, states: Tensor, trace: Any, log_p: Tensor, plain: Tensor) -> None:
+    def _descend(self, states: Tensor, graph: Graph, log_p: Tensor, plain: Tensor) -> None:
         of_logits, need = self._of_logits(states, log_p, plain)
-        gradient = self.steered.gradient(of_logits, trace, *self._window())
+        gradient = self.steered.gradient(of_logits, graph, *self._window())
         self.steered.descend(gradient, self.steps.sizes(gradient.norms(), log_p, need))
 
     def _rests(self) -> bool:
@@ -126,13 +124,12 @@ class PplmState:
     def logits(self) -> Tensor:
         is_steered = self.written < self.settings.grad_length and self.steered.end > 0 and not self._rests()
         iterations = self.settings.num_iterations * is_steered
-        both, logits, trace = self.steered.read(beside=self.rows.cache, traces=iterations > 0)
-        (states, plain_states), (log_p, plain) = both.chunk(2), logits.log_softmax(-1).chunk(2)
-        self.rows.commit(plain_states)
-        self.tried = None
+        plain, self.tried = self.rows.advance(), None
+        states, logits, graph = self.steered.read(with_graph=iterations > 0)
+        log_p = logits.log_softmax(-1)
         for left in reversed(range(iterations)):
-            self._descend(states, trace, log_p, plain)
-            states, logits, trace = self.steered.read(traces=left > 0)
+            self._descend(states, graph, log_p, plain)
+            states, logits, graph = self.steered.read(with_graph=left > 0)
             log_p = logits.log_softmax(-1)
         self.steered.commit()
         self.states = states

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from steerlet.lm.back_ends import SteerableCache
+from steerlet.guides.pplm.cache import SteerableCache
 from steerlet.lm.sampling import top
 from steerlet.lm.tokens import Tokens
 
@@ -57,13 +57,9 @@ class PlainRows:
         is_repeat = (tried[..., None] == self.written[:, None]).any(-1)
         return torch.zeros_like(log_p).scatter_(1, tried, gains.masked_fill(is_repeat & (gains > 0), 0))
 
-    def commit(self, states: Tensor) -> None:
-        """The plain cache has read each row's last token, and found these states."""
-        self.cache.commit()
-        self.last_state, self.state_sum = states, self.state_sum + states[:, 0]
-
     def advance(self) -> Tensor:
         """Read each row's last token, and give log p₀."""
         states, logits, _ = self.cache.read()
-        self.commit(states)
+        self.cache.commit()
+        self.last_state, self.state_sum = states, self.state_sum + states[:, 0]
         return logits.log_softmax(-1)

@@ -8,13 +8,14 @@ from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Preferences, Start, Weighted
 from steerlet.guides.pplm.budget import Budget
+from steerlet.guides.pplm.cache import SteerableCache, steered
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.descent import PplmState
 from steerlet.guides.pplm.goals import Bag, Bags, Target, Targets
 from steerlet.guides.pplm.plain import PlainRows
 from steerlet.guides.pplm.settings import Pplm, SteeringOptions
 from steerlet.guides.pplm.weighted import WeightedHeads, WeightedWords
-from steerlet.lm.back_ends import DecodeState, SteerableCache
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 
 # Each row has caches of its own, so long texts get smaller batches.
@@ -68,7 +69,7 @@ class Steering:
             return PplmState(plain, embeddings, damping, self.targets, budget, self.settings, self.temperature)
 
         if self.copies_cache:
-            return batch.prefill().steered(batch.copies, batch.new_tokens, on_cache)
+            return steered(batch.prefill(), batch.copies, on_cache)
         return WeightedWords(start(batch), *self._per_row(batch.rows))
 
 

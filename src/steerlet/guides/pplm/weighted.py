@@ -11,7 +11,7 @@ from steerlet.guides.pplm.budget import Budget
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 
 # The most nats by which a listed word is raised, and the most that a head's gains are multiplied by.
 _MOST_TILT = 12.0

@@ -26,7 +26,7 @@ from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.overlap import consensus, phrases
 from steerlet.guides.time_control.settings import PlanOptions
 from steerlet.keys import integer
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.tokens import Ids, Tokens
 

@@ -12,7 +12,8 @@ from steerlet.generation.contract import Batch, Start, Wrapper
 from steerlet.guides.time_control.conditioning import Cursor, Plans
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.pace import Pace
-from steerlet.lm.back_ends import DecodeState, Grouped, shifted
+from steerlet.lm.decoding import DecodeState, Grouped
+from steerlet.lm.forward import shifted
 
 NEVER = 2**30
 

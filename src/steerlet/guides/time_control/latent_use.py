@@ -13,7 +13,7 @@ from steerlet.evaluation.report import Table
 from steerlet.guides.time_control.conditioning import Cursor, Plans
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.keys import permutation
-from steerlet.lm.back_ends import shifted
+from steerlet.lm.forward import shifted
 
 
 @torch.no_grad()

@@ -23,7 +23,7 @@ from steerlet.guides.time_control.documents import BLANK, PlannedSample, Section
 from steerlet.guides.time_control.pace import LATENTS_PER_SENTENCE, Pace
 from steerlet.guides.time_control.settings import PlanOptions, PlanShape
 from steerlet.keys import Key, normals, permutation, uniforms
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.tokens import Ids
 
 _TOKENS_PER_ROW = 512

@@ -15,7 +15,7 @@ from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide, Spec
-from steerlet.lm.back_ends import DecodeState
+from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.locations import without_path

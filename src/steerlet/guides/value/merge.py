@@ -98,11 +98,11 @@ def _guided_model(guide: Value, name: str, dtype: Dtype | None, trust_remote_cod
     """By default in the LM's stored dtype, unless rounding to that would lose much of what is merged."""
     model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, torch.float32)
     tokens = Tokens.load(name, trust_remote_code)
-    guide.check_serves(lm := FrozenLM(model, tokens, split_revision(name)[0], fused=False))
+    guide.check_serves(lm := FrozenLM(model, tokens, split_revision(name)[0]))
     ids = torch.tensor([probe(JUDGING_TEXT, tokens, lm.limit)])
     plain = _logits(model, ids)
     with lm.running():
-        _fold(guide, FrozenLM(merged(model), tokens, lm.name, fused=False))
+        _fold(guide, FrozenLM(merged(model), tokens, lm.name))
     stored = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype or torch.float32
     wanted, exact = getattr(torch, dtype) if dtype else stored, _logits(model, ids)
     lost, own = _kl(exact, _logits(model, ids, wanted)), _kl(exact, plain)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 _COLUMNS_AT_ONCE = 256
 
 
-def _wide(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.float() if value.dtype == torch.bfloat16 else value
     return torch.float32 if value is torch.bfloat16 else value
@@ -23,11 +23,11 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-class Widening(TorchDispatchMode):
+class Upcast(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.is_view or operator._schema.is_mutable or operator is torch.ops.aten.embedding.default:
             result = operator(*args, **(kwargs or {}))
-            return _wide(result) if operator is torch.ops.aten.embedding.default else result
+            return _upcast(result) if operator is torch.ops.aten.embedding.default else result
         if operator is torch.ops.aten.mm.default:
-            return _product(_wide(args[0]), args[1])
-        return operator(*tree_map(_wide, args), **tree_map(_wide, kwargs or {}))
+            return _product(_upcast(args[0]), args[1])
+        return operator(*tree_map(_upcast, args), **tree_map(_upcast, kwargs or {}))

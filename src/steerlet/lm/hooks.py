@@ -1,0 +1,34 @@
+"""Hooks that users and guides put on an LM's modules."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+from steerlet.lm.forward import note_states
+
+
+def _hooks(model: Any) -> Iterator[tuple[dict[int, Any], int]]:
+    """Each one's table and id. Those that `transformers` and `Forward` put there do not count."""
+    for table in (x for module in model.modules() for x in (module._forward_pre_hooks, module._forward_hooks)):
+        for key, hook in list(table.items()):
+            if hook is not note_states and not str(getattr(hook, "__module__", "")).startswith("transformers."):
+                yield table, key
+
+
+def has_hooks(model: Any) -> bool:
+    return any(_hooks(model))
+
+
+@contextmanager
+def removing_new_hooks(model: Any) -> Iterator[list[int]]:
+    """What a guide puts on the LM for one batch must not reach the next. It yields a list, to hold the ids removed."""
+    first, removed = RemovableHandle.next_id, list[int]()
+    try:
+        yield removed
+    finally:
+        for table, key in _hooks(model) if RemovableHandle.next_id > first else ():
+            if key >= first:
+                removed.append(key)
+                del table[key]
