@@ -8,10 +8,10 @@ where unlikely tokens do.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from steerlet.generation.chain import chained
 from steerlet.generation.contract import Batch, Weighted
@@ -23,21 +23,30 @@ from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
 
-PROMPTS, _NEW_TOKENS = 32, 48
+PROMPTS, _NEW_TOKENS = 64, 48
 MOST_PERPLEXITY_RATIO, MOST_ADDED_REPETITION = 1.5, 0.1
 _SCALES = [2 ** (-step / 2) for step in range(17)]
 
 
 @dataclass(frozen=True)
 class Fluency:
-    """`loss` is the plain LM's, in nats a token. `repetition` is the share of a text's bigrams that it repeats."""
+    """For each text: the plain LM's `loss` in nats, its `tokens`, and as `repetition` the share of bigrams repeated."""
 
-    loss: float
-    repetition: float
+    loss: Tensor
+    tokens: Tensor
+    repetition: Tensor
+
+    @property
+    def _loss_per_token(self) -> Tensor:
+        """Its mean is that over all tokens, and its spread gives the error of that ratio."""
+        mean = self.loss.sum() / self.tokens.sum()
+        return mean + (self.loss - mean * self.tokens) / self.tokens.mean()
 
     def is_within_budget_of(self, plain: "Fluency") -> bool:
-        is_fluent = self.loss - plain.loss <= math.log(MOST_PERPLEXITY_RATIO)
-        return is_fluent and self.repetition - plain.repetition <= MOST_ADDED_REPETITION
+        """Up to a standard error, or chance alone would weaken a guide for an LM whose texts vary much."""
+        added = torch.stack([self._loss_per_token - plain._loss_per_token, self.repetition - plain.repetition])
+        least = added.mean(1) - added.std(1) / added.shape[1] ** 0.5
+        return bool(least[0] <= math.log(MOST_PERPLEXITY_RATIO) and least[1] <= MOST_ADDED_REPETITION)
 
 
 def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], options: Options) -> Fluency:
@@ -52,8 +61,8 @@ def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], opti
     texts = [Text.of(ids, lm) for ids in tokens.flatten(0, 1).tolist()]
     lengths = torch.tensor([len(text.ids) + text.ended for text in texts])
     log_p = lm.read(contexts, tokens.clamp(min=0)).log_probs.flatten(0, 1).cpu()
-    loss = -log_p[torch.arange(log_p.shape[1]) < lengths[:, None]].mean()
-    return Fluency(float(loss), 1 - fmean(dist(text.ids, 2) for text in texts))
+    loss = -log_p.where(torch.arange(log_p.shape[1]) < lengths[:, None], 0).sum(1)
+    return Fluency(loss, lengths.float(), torch.tensor([1 - dist(text.ids, 2) for text in texts]))
 
 
 def strongest_scale(lm: FrozenLM, prompts: Sequence[Prompt], guide_at: Callable[[float], Any]) -> float:
