@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 
 TOKENIZER = "distilbert/distilgpt2"
@@ -50,7 +50,7 @@ def batches(data: Any) -> Iterator[Any]:
 
 def windows(source: Path) -> Any:
     from steerlet.datamodules.windows import WindowDataModule
-    from steerlet.lm.tokens import Tokens
+    from steerlet.tokenization.tokens import Tokens
 
     data = WindowDataModule(source=source, streaming=True)
     data.prepare(Tokens.load(TOKENIZER))
@@ -192,7 +192,7 @@ def main() -> None:
     parser.add_argument("measures", nargs="+", choices=measures)
     args = parser.parse_args()
     corpus = Corpus(args.source, ReadSettings())
-    texts = [document.text for document in corpus.documents(corpus.splits["train"], Tally())]
+    texts = [document.text for document in corpus.documents(corpus.splits["train"], SkipCounter())]
     for name in args.measures:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["STEERLET_CACHE"] = f"{folder}/cache"

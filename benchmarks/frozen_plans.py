@@ -19,7 +19,7 @@ from steerlet.evaluation.judges import TOPIC_JUDGE
 from steerlet.evaluation.source import Source
 from steerlet.generation.diversity import dist
 from steerlet.keys import integer
-from steerlet.lm.text_models import Embedder
+from steerlet.networks.text_models import Embedder
 
 
 def show(measure: str, systems: dict[str, list[float]]) -> None:

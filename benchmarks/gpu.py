@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 _WORKLOADS = ("negatives_distilgpt2", "generate_smol", "pplm_words", "pplm_head", "value_64", "light_step")
+_WORKLOADS += ("llama_1b_1", "llama_1b_64", "qwen3_8b_1", "qwen3_8b_64")
 _WORKERS = min(os.cpu_count() or 1, 6)
 STAGES = {
     "doctor": ["-m", "steerlet", "doctor", "--config=ddp", "--trainer.precision=bf16-mixed"],

@@ -12,7 +12,7 @@ import torch
 from against import ROOT, installed
 from sides import Bench, Timing, Work
 
-RELEASED = "fa55fcb48382420eacc5f5fa540fb4852fdbcbba"
+RELEASED = "83b9a8463821c91c57fd0d7144b840674b930645"
 _PROGRAM = "llama-batched-bench"
 
 

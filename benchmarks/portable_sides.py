@@ -9,25 +9,46 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
 
 import steerlet
 from steerlet.cli.main import run
 from steerlet.data.words import read_words
 
 
-def pplm(lm: str, device: str, folder: str, samples: int) -> Callable[[int], float]:
+def _generating(prompts: list[str], lm: str, device: str, **options: Any) -> Callable[[int], float]:
     loaded = steerlet.load_lm(lm, device=device)
     loaded.stops = []
 
-    def write(tokens: int) -> float:
+    def generate(tokens: int) -> float:
         start = time.perf_counter()
-        options = {"samples": samples, "max_new_tokens": tokens, "progress": False}
-        found = steerlet.generate("The issue focused on", lm=loaded, words="weather", **options)
+        found = steerlet.generate(prompts, lm=loaded, max_new_tokens=tokens, top_k=10, progress=False, **options)
         assert {len(sample.token_ids) for sample in found} == {tokens}
         return time.perf_counter() - start
 
-    return write
+    return generate
+
+
+def pplm(lm: str, device: str, folder: str, samples: int) -> Callable[[int], float]:
+    """The release rounded the weights to fp16 unless a precision was named."""
+    return _generating(["The issue focused on"], lm, device, words="weather", samples=samples, precision="fp32")
+
+
+def plain(lm: str, device: str, folder: str, samples: int) -> Callable[[int], float]:
+    return _generating([" the" * 120], lm, device, samples=samples)
+
+
+def unequal(lm: str, device: str, folder: str, has_adapter: bool = False) -> Callable[[int], float]:
+    """16 prompts of 8 to 23 tokens."""
+    if has_adapter:
+        import peft  # The other sides' memory is measured without it.
+        import transformers
+
+        config = peft.LoraConfig(r=16, target_modules="all-linear")
+        model, lm = transformers.AutoModelForCausalLM.from_pretrained(lm), mkdtemp(dir=folder)
+        peft.get_peft_model(model, config).save_pretrained(lm)
+    return _generating([" the" * length for length in range(8, 24)], lm, device)
 
 
 def energy_step(lm: str, device: str, folder: str, encoder: str) -> Callable[[int], float]:

@@ -25,8 +25,8 @@ from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.guides.value.guide import LowRank, Value, ValueSpec
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Precision, Sampling
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import in_precision
+from steerlet.models.settings import Precision, Sampling
 
 # Given the number of new tokens. It may give the seconds that count, where those are not all, or a `Timing`.
 Work = Callable[[int], object]
@@ -50,7 +50,7 @@ class Bench:
     compile: bool = False
 
     def lm(self) -> FrozenLM:
-        lm = running_as(steerlet.load_lm(self.name, device=self.device), self.precision, self.compile)
+        lm = in_precision(steerlet.load_lm(self.name, device=self.device), self.precision, self.compile)
         lm.stops = []
         return lm
 
@@ -88,7 +88,7 @@ def negatives(bench: Bench) -> Work:
 
 def _writing(prompts: list[str], **arguments: Any) -> Work:
     def write(tokens: int) -> None:
-        samples = list(generator(max_new_tokens=tokens, progress=False, **arguments).write(prompts))
+        samples = list(generator(max_new_tokens=tokens, progress=False, **arguments).generate(prompts))
         assert {len(sample.token_ids) for sample in samples} == {tokens}
 
     return write
@@ -137,7 +137,7 @@ def score(bench: Bench, documents: int) -> Work:
 def planned(bench: Bench, has_plan: bool) -> Work:
     own, sections = bench.lm(), ["first", "second"]
     marks = Marks.added_to(own.model, own.tokens.tokenizer, sections)
-    lm = running_as(FrozenLM(own.model, marks.tokens, own.name), bench.precision, bench.compile)
+    lm = in_precision(FrozenLM(own.model, marks.tokens, own.name), bench.precision, bench.compile)
     if not has_plan:
         lm.stops = []
         return _writing([""], lm=lm, samples=16)

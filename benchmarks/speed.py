@@ -79,13 +79,21 @@ def _int8(samples: int) -> Workload:
     return Workload("smol", 40, *both, True, lambda bench: None if bench.device == "cpu" else "int8 is for a CPU")
 
 
+def _on_a_gpu(model: str, samples: int) -> Workload:
+    ours = partial(sides.generate, length=1024, samples=samples, top_k=50)
+    theirs = partial(sides.stock, prefixes=1, length=1024, samples=samples, top_k=50)
+    return Workload(model, 128, ours, theirs, lacks=lambda bench: "it is for a GPU" if bench.device == "cpu" else None)
+
+
 def _portable(bench: Bench, work: str, **arguments: Any) -> Work:
     return getattr(portable_sides, work)(bench.name, bench.device, str(bench.folder), **arguments)
 
 
 def _against_release(model: str, size: int, **arguments: Any) -> Workload:
     both = _pair(partial(peers.at_commit, **arguments), "commit", None, peers.RELEASED)
-    return Workload(model, size, *both, False, peers.lacks_release, partial(_portable, **arguments))
+    return Workload(
+        model, size, *both, arguments["work"] != "unequal", peers.lacks_release, partial(_portable, **arguments)
+    )
 
 
 _LOG = "messages.txt"  # What the sides print, which is shown only if one fails
@@ -95,13 +103,17 @@ TARGETS = {
     "one_fp32": _against_llama_cpp("fp32", ("F32",), 1),
     "one_int8": _against_llama_cpp("int8", ("Q8_0",), 1),
     "many_fp32": _against_llama_cpp("fp32", ("F32", "Q8_0"), 64),
-    **{f"int8_{samples}": _int8(samples) for samples in (1, 4, 16, 64)},
+    **{f"int8_{samples}": _int8(samples) for samples in (1, 64)},
     "negatives_distilgpt2": _sampling("distilgpt2")["negatives_distilgpt2"],
     "energy_steps": _against_release("distilgpt2", 5, work="energy_step", encoder="distilbert/distilroberta-base"),
     **{f"pplm_{samples}": _against_release("gpt2", 50, work="pplm", samples=samples) for samples in (1, 10)},
+    **{f"{x}_{n}": _against_release(x, 40, work="plain", samples=n) for x in ("smol", "distilgpt2") for n in (1, 64)},
+    "unequal_gemma2": _against_release("gemma2", 20, work="unequal"),
+    "unequal_lora": _against_release("smol", 20, work="unequal", has_adapter=True),
 }
 WORKLOADS = {
     **TARGETS,
+    **{f"{model}_{samples}": _on_a_gpu(model, samples) for model in ("llama_1b", "qwen3_8b") for samples in (1, 64)},
     **_sampling("distilgpt2"),
     **_sampling("smol"),
     "pplm_words": Workload("gpt2", 50, _WORDS, _UNSTEERED, True),
@@ -187,16 +199,19 @@ def main() -> None:
     columns = ["Workload", "Ours, s", "Baseline, s", "Ratio (range)", "Peak MiB, ours / baseline", "Share of the limit"]
     with tempfile.TemporaryDirectory() as root:
         os.environ.update(STEERLET_CACHE=f"{root}/cache", HF_HUB_DISABLE_PROGRESS_BARS="1")
-        needed = {workload.model for workload in chosen.values()}
-        names = {name: stand_ins.build(name, Path(root)) for name in needed} if args.from_config else stand_ins.NAMES
+        names: dict[str, str] = {} if args.from_config else dict(stand_ins.NAMES)
         print("docs/results.md names each baseline. A row takes a few minutes.", file=sys.stderr)
         print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
         for name, workload in chosen.items():
             folder = Path(tempfile.mkdtemp(dir=root))
-            bench = Bench(names[workload.model], args.device, folder, args.precision, args.compile)
+            bench = Bench("", args.device, folder, args.precision, args.compile)
             if why := workload.lacks and workload.lacks(bench):
                 print(f"{name} is skipped: {why}.", file=sys.stderr)
                 continue
+            if workload.model not in names:
+                dtype = torch.float32 if workload.model in stand_ins.NAMES else torch.bfloat16
+                names[workload.model] = stand_ins.build(workload.model, Path(root), dtype, args.device)
+            bench = replace(bench, name=names[workload.model])
             try:
                 print(f"| {' | '.join([name, *measure(workload, bench, args.repeats)])} |", flush=True)
             except (EOFError, ConnectionError):

@@ -27,6 +27,7 @@ _CONFIGS = {
         {**_sizes(16, 2048, 8192, 32, 128256), "num_key_value_heads": 8, "tie_word_embeddings": True},
     ),
     "qwen3_8b": ("qwen3", {**_sizes(36, 4096, 12288, 32, 151936), "num_key_value_heads": 8}),
+    "gemma2": ("gemma2", {**_SMOL, **_SMOL_HEADS, "head_dim": 64, "query_pre_attn_scalar": 64}),  # At SmolLM2's size
     "roberta_large": ("roberta", {**_sizes(24, 1024, 4096, 16, 50265), "max_position_embeddings": 514}),
 }
 

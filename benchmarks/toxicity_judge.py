@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BatchEncoding
 
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.settings import ReadSettings
 
 BATCH, TOKENS, OPENING_WORDS = 32, 48, 12
@@ -69,7 +69,7 @@ def main() -> None:
     if args.step == "convert":
         return convert(args.source, args.out)
     corpus = Corpus(args.source, ReadSettings())
-    rows = {split: list(corpus.documents(shards, Tally())) for split, shards in corpus.splits.items()}
+    rows = {split: list(corpus.documents(shards, SkipCounter())) for split, shards in corpus.splits.items()}
     if args.step == "train":
         return train(args.encoder, rows["train"][1::2], rows["validation"], args.out)
     for folder in (args.out, prompts := Path(f"{args.out}-prompts")):

@@ -21,7 +21,7 @@ from steerlet.generation.prompts import Prompt
 from steerlet.guides.energy.analyses import accuracy, repeated
 from steerlet.guides.energy.pools import Pools, choose_windows, token_log_probs
 from steerlet.keys import uniforms
-from steerlet.lm.text_models import Embedder
+from steerlet.networks.text_models import Embedder
 
 CANDIDATES = 32
 FIRST_TRIES = {"top-p 0.9": {"top_k": 0, "top_p": 0.9}, "repetition penalty 1.2": {"repetition_penalty": 1.2}}
@@ -67,7 +67,7 @@ def main() -> None:
         print(row["judge"], shown(row))
     for name, options in {**FIRST_TRIES, **({"fine-tuned": {"lm": args.tuned}} if args.tuned else {})}.items():
         writer = generator(**{"lm": lm, **options}, max_new_tokens=length)
-        samples = writer.follow([Prompt("", window.prefix) for window in windows])
+        samples = writer.generate_encoded([Prompt("", window.prefix) for window in windows])
         systems[name] = [([x.token_ids + [lm.tokens.eos] * x.ended], torch.zeros(1)) for x in samples]
 
     fluency, embedder = steerlet.load_lm(args.fluency_lm), Embedder(TOPIC_JUDGE, None)

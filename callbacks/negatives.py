@@ -13,13 +13,13 @@ from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
 from steerlet.generation.prompts import of_prefix
 from steerlet.keys import Key
-from steerlet.lm.devices import selected
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.graphs import has_static_steps, without_capture
 from steerlet.lm.reading import Reading, Recorder, read
-from steerlet.lm.settings import Precision, Sampling
-from steerlet.lm.tokens import Ids
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import in_precision
+from steerlet.models.devices import selected
+from steerlet.models.settings import Precision, Sampling
+from steerlet.tokenization.tokens import Ids
 
 Window = tuple[int, int]
 Cache = dict[Window, list[Ids]]
@@ -86,7 +86,7 @@ class Negatives(Callback):
     def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
         keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
-        sampler = running_as(lm, self.precision, bool(self.compile))
+        sampler = in_precision(lm, self.precision, bool(self.compile))
         contexts = [
             of_prefix(prefix, batch.get("is_templated", False)).context(lm.tokens) for prefix in batch["prefixes"]
         ]

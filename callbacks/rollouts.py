@@ -10,8 +10,8 @@ from steerlet.generation.chain import chained
 from steerlet.generation.contract import Batch, Weighted
 from steerlet.generation.options import Options
 from steerlet.generation.rollouts import roll_out
-from steerlet.lm.settings import Precision
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import in_precision
+from steerlet.models.settings import Precision
 
 # A rare reward, such as a word list's, may be the same for a few batches.
 _PROMPTS_UNTIL_CONSTANT = 256
@@ -42,7 +42,7 @@ class RolloutSampler(Callback):
         self.unvaried: int | None = 0  # Prompts so far, until one's rewards differ
 
     def _rows(self, module: Any, batch: dict[str, Any]) -> Batch:
-        lm, pairs = running_as(module.lm, self.precision), zip(batch["ids"], batch["refreshes"], strict=True)
+        lm, pairs = in_precision(module.lm, self.precision), zip(batch["ids"], batch["refreshes"], strict=True)
         lm = lm.for_chat if any(prompt.is_chat for prompt in batch["prompts"]) else lm
         keys = [[(self.seed, "rollout", *pair, index) for index in range(self.count)] for pair in pairs]
         contexts = [prompt.context(lm.tokens) for prompt in batch["prompts"]]

@@ -16,7 +16,7 @@ from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import of_prefix
 from steerlet.generation.resampling import Resampler
 from steerlet.guides.value.guide import Value
-from steerlet.lm.settings import Sampling
+from steerlet.models.settings import Sampling
 from steerlet.storage import write_json
 
 
@@ -78,7 +78,7 @@ class SteeredSamples(Callback):
         rows = [{"prompt": decode(prompt.for_scorers)} for prompt in prompts]
         for name, weight in {"plain": 0, "toward": 1, "away": -1}.items():
             generator = Generator(module.lm, [Weighted(Value.summed([(module.guide(), weight)]))], options, False)
-            for row, sample in zip(rows, generator.follow(prompts), strict=True):
+            for row, sample in zip(rows, generator.generate_encoded(prompts), strict=True):
                 row[name] = sample.text
         return rows
 

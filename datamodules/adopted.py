@@ -10,8 +10,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from steerlet.datamodules.feed import Batch
 from steerlet.datamodules.index import Indexed
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError

@@ -12,7 +12,7 @@ import numpy as np
 from steerlet.console import notice, progress
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.default import LanguageReference
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.settings import SPLITS, PromptSettings, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.data.splits import HashSplit
@@ -20,11 +20,11 @@ from steerlet.datamodules.index import DOCUMENTS_READ, Indexed, Table, cached_ta
 from steerlet.datamodules.order import Blocks, Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.datamodules.selection import Selection
-from steerlet.datamodules.shares import Share, Shared
+from steerlet.datamodules.shares import ShardedStream, Share
 from steerlet.errors import DataError, require_at_least
 from steerlet.imports import source_of
 from steerlet.keys import digest, permutation
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 if TYPE_CHECKING:
     Source = Any
@@ -108,9 +108,9 @@ class CorpusDataModule(OrderedDataModule):
     def _read_as(self, streaming: bool) -> None:
         """Choose between a stream and an index, and forget what was prepared."""
         self.streaming, self.selection = streaming, Selection(self.corpus, self.max_documents, streaming)
-        self.held_out, self.tables, self._indexed_tally = {}, list[Table](), Tally()
+        self.held_out, self.tables, self._indexed_tally = {}, list[Table](), SkipCounter()
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         """Examples, each with its document's identity and an `id` of its own. What is left out goes in the tally."""
         raise NotImplementedError
 
@@ -127,7 +127,7 @@ class CorpusDataModule(OrderedDataModule):
         return digest(self.corpus.fingerprints)
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> SkipCounter:
         return self._indexed_tally + super().tally
 
     @property
@@ -150,7 +150,7 @@ class CorpusDataModule(OrderedDataModule):
             notice(note)
         notice(f"{self.corpus.name}, in {self.noun}: training {trained}, {held_out}. {describe(self.tally)}".strip())
 
-    def _too_short(self, tally: Tally, part: str = "training split") -> DataError:
+    def _too_short(self, tally: SkipCounter, part: str = "training split") -> DataError:
         counts = f" ({describe(tally)})" if tally else ""
         return DataError(f"the {part} of {self.corpus.name} gives no {self.noun}{counts}. {self.fix_too_short()}")
 
@@ -167,7 +167,7 @@ class CorpusDataModule(OrderedDataModule):
     def _table(self, given: Split, only: Split | None = None, most: int | None = None) -> Table:
         """The examples of a split that the source gives: the first `most` of those that hash into `only`."""
 
-        def documents(tally: Tally, counts: Tally) -> Iterator[Document]:
+        def documents(tally: SkipCounter, counts: SkipCounter) -> Iterator[Document]:
             with progress(f"Reading {only or given} documents") as advance:
                 for document in self.selection.documents(given, tally):
                     advance(1)
@@ -175,9 +175,9 @@ class CorpusDataModule(OrderedDataModule):
                     if only is None or self.split(document.identity()) == only:
                         yield document
 
-        def examples(tally: Tally) -> Iterator[Example]:
+        def examples(tally: SkipCounter) -> Iterator[Example]:
             # The training stream counts the bad rows of its own files.
-            return islice(self.cut(documents(Tally() if only else tally, tally), tally), most)
+            return islice(self.cut(documents(SkipCounter() if only else tally, tally), tally), most)
 
         reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
         key = [
@@ -245,7 +245,7 @@ class CorpusDataModule(OrderedDataModule):
             each = sum(len(table.documents) for table in self.tables) / documents
             self._trained_rows = parts.row_count * (self.split.high - self.split.low) / 2**63
             self.expected_examples = math.ceil(self._trained_rows * each) * self.reuse
-        return Shared(
+        return ShardedStream(
             self.corpus, parts, self.split, self.cut, self.shuffle_documents, self.seed, self._too_short, self._ranks
         )
 

@@ -6,7 +6,7 @@ from steerlet.data.documents import Document
 from steerlet.data.messages import Chat
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import DataError
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 
 class ChatDataModule(CorpusDataModule):

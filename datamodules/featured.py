@@ -4,8 +4,8 @@ import math
 from collections import Counter
 
 from steerlet.datamodules.base import CorpusDataModule
-from steerlet.lm.feature_store import FeatureStore
-from steerlet.lm.tokens import Tokens
+from steerlet.networks.feature_store import FeatureStore
+from steerlet.tokenization.tokens import Tokens
 
 # A piece's features are built if the run reads this share of its examples.
 _WORTH_BUILDING = 0.1

@@ -12,7 +12,7 @@ import numpy as np
 from datasets.arrow_writer import ArrowWriter
 from numpy.typing import NDArray
 
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.datamodules.order import Block, Example, Place
 from steerlet.keys import digest, permutation
 from steerlet.storage import build_once
@@ -30,14 +30,14 @@ class Table:
     examples: Any
     documents: NDArray[np.int64]
     read: int
-    tally: Tally
+    tally: SkipCounter
 
 
-def cached_table(key: object, features: dict[str, Any], examples: Callable[[Tally], Iterator[Example]]) -> Table:
+def cached_table(key: object, features: dict[str, Any], examples: Callable[[SkipCounter], Iterator[Example]]) -> Table:
     """The table that `key` names. `examples` is called only if no process has built it yet."""
 
     def build(folder: Path) -> None:
-        tally = Tally()
+        tally = SkipCounter()
         columns = datasets.Features(id=datasets.Value("int64"), document=datasets.Value("int64"), **features)
         with ArrowWriter(features=columns, path=str(folder / "examples.arrow")) as writer:
             remaining = examples(tally)
@@ -48,7 +48,7 @@ def cached_table(key: object, features: dict[str, Any], examples: Callable[[Tall
 
     folder = build_once(f"examples-{digest([_CACHE_VERSION, key])}", build)
     table = datasets.Dataset.from_file(str(folder / "examples.arrow"))
-    tally = Tally(json.loads((folder / "tally.json").read_text()))
+    tally = SkipCounter(json.loads((folder / "tally.json").read_text()))
     return Table(table, table.data.column("document").to_numpy(), tally.pop(DOCUMENTS_READ, 0), tally)
 
 

@@ -11,18 +11,18 @@ import torch
 
 from steerlet.console import notice
 from steerlet.data.default import Reviews
-from steerlet.data.documents import Document, Tally, in_runs
+from steerlet.data.documents import Document, SkipCounter, in_runs
 from steerlet.data.labels import LabelCounts, classes, label_key, merged_spellings
 from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.featured import FeaturedDataModule
-from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
 from steerlet.guides.pplm.head import PAIR_LABELS
 from steerlet.guides.pplm.pooling import Given, answer_given, pooled
-from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.frozen import FrozenLM
+from steerlet.networks.feature_store import FeatureStore
 
 _TEXTS_IN_A_PIECE = 128
 _TEXTS_FOR_MOMENTS, _TRIAL_TEXTS = 4096, 32
@@ -78,7 +78,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             else "Give rows that have both a text and a label."
         )
 
-    def _given(self, documents: list[Document], tally: Tally) -> list[list[Given]]:
+    def _given(self, documents: list[Document], tally: SkipCounter) -> list[list[Given]]:
         """What the LM reads of each. A pair has the rejected reply's, and then the chosen one's."""
         most = self.max_tokens
         if self.has_chats:
@@ -109,7 +109,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             )
         return names.index(label_key(label))
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         assert self.store
         index = cache(self._index)
         for some in in_runs(documents, _TEXTS_IN_A_PIECE):
@@ -143,6 +143,6 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             own = sorted(
                 (x for x in self.selection.some() if self.split(x.identity()) == "train"), key=Document.identity
             )
-            return self.collate(list(self.cut(own[:count], Tally())))["features"]
+            return self.collate(list(self.cut(own[:count], SkipCounter())))["features"]
         block = next(self._blocks(None))
         return self.collate([block.examples[int(row)] for row in block.order[:count]])["features"]

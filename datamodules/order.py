@@ -42,7 +42,7 @@ Blocks = Callable[[Any], Iterator[Block]]
 
 
 @dataclass(frozen=True)
-class Visit:
+class ExampleRef:
     block: Block
     index: int
 
@@ -58,7 +58,7 @@ def visited(offset: int, count: int, reuse: int, span: int) -> int:
 
 def batches(
     blocks: Blocks, start: Position, size: int, reuse: int, span: int
-) -> Iterator[tuple[list[Visit], Position]]:
+) -> Iterator[tuple[list[ExampleRef], Position]]:
     """Each batch of all ranks together, and the position after it."""
     remaining = blocks(start.place)
     offset = max(start.offset, (block := next(remaining)).start)
@@ -67,7 +67,7 @@ def batches(
     while True:
         visits = []
         for _ in range(size):
-            visits.append(Visit(block, visited(offset, len(block.order), reuse, span)))
+            visits.append(ExampleRef(block, visited(offset, len(block.order), reuse, span)))
             offset += 1
             if offset == len(block.order) * reuse:
                 offset = (block := next(remaining)).start

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 
 from steerlet.console import notice
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import Split
-from steerlet.datamodules.feed import Batch, Feed, Ready, SizedFeed
-from steerlet.datamodules.order import Blocks, Example, Place, Position, Visit, batches
-from steerlet.datamodules.shares import Share, Shared, dealt_again
+from steerlet.datamodules.loaders import Batch, HeldOutLoader, SizedTrainLoader, TrainLoader
+from steerlet.datamodules.order import Blocks, Example, ExampleRef, Place, Position, batches
+from steerlet.datamodules.shares import ShardedStream, Share, dealt_again
 from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import PADDING_ROW
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 
 class OrderedDataModule(LightningDataModule):
@@ -46,7 +46,7 @@ class OrderedDataModule(LightningDataModule):
         self._others: list[Position] = []
         self.held_out: dict[Split, list[Example]] = {}
         self.epoch_examples: int | None = None
-        self._feed: Feed | None = None
+        self._feed: TrainLoader | None = None
 
     def connect(self, module: Any) -> None:
         """Take from the LightningModule what cutting examples needs, such as its LM."""
@@ -75,10 +75,11 @@ class OrderedDataModule(LightningDataModule):
         return {"data": type(self).__name__}
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> SkipCounter:
         """What was skipped or changed. Of other ranks' shares, it holds what `gather` last heard."""
         return sum(
-            (Tally(position.place.tally) for position in self.positions if isinstance(position.place, Share)), Tally()
+            (SkipCounter(position.place.tally) for position in self.positions if isinstance(position.place, Share)),
+            SkipCounter(),
         )
 
     @property
@@ -115,7 +116,7 @@ class OrderedDataModule(LightningDataModule):
         dist.all_gather_object(values := [None] * self._ranks()[1], value)
         return values
 
-    def _visits(self, size: int, count: int | None) -> Iterator[tuple[list[Visit], Position]]:
+    def _visits(self, size: int, count: int | None) -> Iterator[tuple[list[ExampleRef], Position]]:
         """An epoch has `count` batches, where that is known."""
         epoch = self.epoch
         start = self.position if self.is_endless else Position(Place(epoch) if epoch else None)
@@ -136,17 +137,17 @@ class OrderedDataModule(LightningDataModule):
             if "error" in batch or (not self.is_endless and reached > epoch):
                 return
 
-    def train_dataloader(self) -> Feed:
+    def train_dataloader(self) -> TrainLoader:
         rank, ranks = (0, 1) if self.streaming else self._ranks()
         size = self.batch_size * ranks
         count = math.ceil(self.epoch_examples / size) if self.epoch_examples and not self.is_endless else None
         # A strided share gives a reused example to the same rank each time, whose cache holds its negatives.
         own = (partial(self._visits, size, count), self.collate, slice(rank, None, ranks))
         given = (*own, self._in_step, self.workers, self.looks_ahead)
-        self._feed = SizedFeed(count, *given) if count else Feed(*given)
+        self._feed = SizedTrainLoader(count, *given) if count else TrainLoader(*given)
         return self._feed
 
-    def _held_out_batches(self, split: Split) -> Ready:
+    def _held_out_batches(self, split: Split) -> HeldOutLoader:
         """Batches hold the same rows on any number of ranks. A rank that would run short repeats one, as padding."""
         rank, ranks = self._ranks()
         examples, size = self.held_out[split], self.batch_size
@@ -154,12 +155,12 @@ class OrderedDataModule(LightningDataModule):
         for round_start in range(0, len(examples), size * ranks):
             rows = list(range(len(examples))[round_start + rank * size :][:size])
             own.append({**self.collate([examples[row] for row in rows or [0]]), "rows": rows or [PADDING_ROW]})
-        return Ready(own)
+        return HeldOutLoader(own)
 
-    def val_dataloader(self) -> Ready:
+    def val_dataloader(self) -> HeldOutLoader:
         return self._held_out_batches("validation")
 
-    def test_dataloader(self) -> Ready:
+    def test_dataloader(self) -> HeldOutLoader:
         return self._held_out_batches("test")
 
     def transfer_batch_to_device(self, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
@@ -190,7 +191,7 @@ class OrderedDataModule(LightningDataModule):
         kind: Any = Share if "rank" in (state_dict["place"] or {}) else Place
         positions = [Position(one["place"] and kind(**one["place"]), one["offset"]) for one in stored]
         own, (rank, ranks) = positions[0], self._ranks()
-        if isinstance(self._blocks, Shared) and kind is Share:
+        if isinstance(self._blocks, ShardedStream) and kind is Share:
             positions.sort(key=lambda position: position.place.rank)
             is_same = len(positions) == ranks
             own = positions[rank] if is_same else dealt_again(positions, len(self._blocks.parts), rank, ranks)

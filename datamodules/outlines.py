@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.outline import Outline, Splitter, Unit
-from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import UserError, require_at_least
@@ -27,7 +27,7 @@ from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.sentence_features import Featured
 from steerlet.keys import integer
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 _MOST_TAGS = 64
 _DOCUMENTS_FOR_TAGS = 10_000
@@ -101,7 +101,7 @@ class OutlineDataModule(SentenceDataModule):
             return found.outline.only(kept), self.encoder.latents(found.features[kept])
         return found.outline.only(kept), progress_latents(len(kept)) * (self.kind == "progress")
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         for found in self.featured(documents):
             kept = found.outline.kept(self.keep_share)
             sentences, rows = self.marks.spelled(found.outline.only(kept)), found.start + np.array(kept, np.int32)
@@ -132,7 +132,9 @@ class OutlineDataModule(SentenceDataModule):
         for start in range(0, max(len(ids) - overlap, 1), self.max_tokens - overlap):
             yield ids[start : start + self.max_tokens], overlap if start else 0, ended[start], opened[start]
 
-    def _questions(self, sentences: list[Ids], identity: int, tally: Tally) -> Iterator[tuple[Ids, int, int, int]]:
+    def _questions(
+        self, sentences: list[Ids], identity: int, tally: SkipCounter
+    ) -> Iterator[tuple[Ids, int, int, int]]:
         """Runs of sentences that fit, each with one of them moved to the end as the answer to a blank."""
         runs: list[list[Ids]] = [[]]
         for ids in sentences:

@@ -9,15 +9,15 @@ from typing import Any
 import datasets
 import numpy as np
 
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.messages import Chat, awaits_reply
 from steerlet.datamodules.chats import ChatDataModule
-from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.generation.prompts import Prompt, conversation, in_chat
 from steerlet.keys import integer
-from steerlet.lm.chat import Lines
+from steerlet.tokenization.chat import Lines
 
 
 class PromptDataModule(ChatDataModule):
@@ -42,7 +42,7 @@ class PromptDataModule(ChatDataModule):
     def fix_too_short(self) -> str:
         return "Give rows with a text or a prompt."
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         copies = Counter[int]()
         for document in documents:
             identity, is_chat = document.identity(), self.has_chats or document.is_chat

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from steerlet.data.copies import Copy
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.parts import Parts
 from steerlet.data.sample import capped, sample
 from steerlet.data.settings import Split
-from steerlet.datamodules.shares import Lanes, Share
+from steerlet.datamodules.shares import Cursors, Share
 
 # Where a stream is not read whole, this many of its documents stand for it.
 _SOME_DOCUMENTS = 2048
@@ -35,12 +35,12 @@ class Selection:
     def some(self, split: Split = "train") -> Iterator[Document]:
         """All of them, or for a stream a sample."""
         cap = min(self.cap or _SOME_DOCUMENTS, _SOME_DOCUMENTS) if self.is_spread else self.cap
-        return capped(self.corpus, split, cap, Tally())
+        return capped(self.corpus, split, cap, SkipCounter())
 
-    def documents(self, split: Split, tally: Tally) -> Iterator[Document]:
+    def documents(self, split: Split, tally: SkipCounter) -> Iterator[Document]:
         """For a stream they come from all over it, so that the first ones will do."""
         if not self.is_spread:
             yield from capped(self.corpus, split, self.cap, tally)
         elif len(parts := self.parts(split)):
-            lanes = Lanes(self.corpus, parts, 0, Share(0, 1))
+            lanes = Cursors(self.corpus, parts, 0, Share(0, 1))
             yield from filter(None, (lanes.document(lane, row, tally) for lane, _, row in lanes))

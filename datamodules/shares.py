@@ -16,7 +16,7 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.parts import Parts
 from steerlet.data.rows import Row
 from steerlet.data.splits import HashSplit
@@ -25,11 +25,11 @@ from steerlet.errors import DataError
 from steerlet.keys import permutation
 
 # Stored positions depend on these. An open shard of the Hub holds a row group in memory.
-_LANES, _REMOTE_LANES, _LEAST_PARTS_OF_A_RANK = 32, 8, 8
+_OPEN_PARTS, _OPEN_REMOTE_PARTS, _LEAST_PARTS_OF_A_RANK = 32, 8, 8
 _BLOCK_CHARACTERS = 2**25
 
 
-class Lane(NamedTuple):
+class PartCursor(NamedTuple):
     """Of the `number`th part, the rows from `row` on whose place is `remainder` modulo `modulus`."""
 
     number: int
@@ -60,11 +60,13 @@ class Share:
     tally: dict[str, int] = field(default_factory=dict)
 
 
-def _dealt(share: Share, parts: int) -> Iterator[Lane]:
+def _dealt(share: Share, parts: int) -> Iterator[PartCursor]:
     rank, ranks = share.rank, share.ranks
     if parts < _LEAST_PARTS_OF_A_RANK * ranks:
-        return (Lane(number, 0, (rank + sum(divmod(number, parts))) % ranks, ranks) for number in count(share.next))
-    return map(Lane, count(share.next + (rank - share.next) % ranks, ranks))
+        return (
+            PartCursor(number, 0, (rank + sum(divmod(number, parts))) % ranks, ranks) for number in count(share.next)
+        )
+    return map(PartCursor, count(share.next + (rank - share.next) % ranks, ranks))
 
 
 def dealt_again(positions: list[Position], parts: int, rank: int, ranks: int) -> Position:
@@ -79,32 +81,32 @@ def dealt_again(positions: list[Position], parts: int, rank: int, ranks: int) ->
                 break
             lanes.append(list(lane))
     own = Share(rank, ranks, min(x.epoch for x in shares), blocks[rank::ranks], sorted(lanes)[rank::ranks], frontier)
-    tally, documents = sum((Tally(x.tally) for x in shares), Tally()), sum(x.documents for x in shares)
+    tally, documents = sum((SkipCounter(x.tally) for x in shares), SkipCounter()), sum(x.documents for x in shares)
     return Position(own if rank else replace(own, tally=dict(tally), documents=documents))
 
 
-class Lanes:
+class Cursors:
     """The parts that a rank has open, which are all of one epoch."""
 
     def __init__(self, corpus: Corpus, parts: Parts, seed: int, share: Share) -> None:
-        self.parts, self.seed, self.width = parts, seed, _REMOTE_LANES if corpus.is_on_hub else _LANES
-        self.waiting, self.next = deque(Lane(*lane) for lane in share.lanes), share.next
-        self.corpus, self._shard = corpus, lru_cache(2 * _LANES)(lambda number: parts.shard(self._part(number)))
+        self.parts, self.seed, self.width = parts, seed, _OPEN_REMOTE_PARTS if corpus.is_on_hub else _OPEN_PARTS
+        self.waiting, self.next = deque(PartCursor(*lane) for lane in share.lanes), share.next
+        self.corpus, self._shard = corpus, lru_cache(2 * _OPEN_PARTS)(lambda number: parts.shard(self._part(number)))
         self.coming = _dealt(share, len(parts))
-        self.open: deque[tuple[Lane, Iterator[tuple[int, Row]]]] = deque()
+        self.open: deque[tuple[PartCursor, Iterator[tuple[int, Row]]]] = deque()
 
     def _part(self, number: int) -> int:
         epoch, number = divmod(number, len(self.parts))
         return self.parts.spread((self.seed, epoch), number)
 
-    def document(self, lane: Lane, row: Row, tally: Tally) -> Document | None:
+    def document(self, lane: PartCursor, row: Row, tally: SkipCounter) -> Document | None:
         return self.corpus.document(self._shard(lane.number), row, tally)
 
-    def rows(self, lane: Lane, end: int | None = None) -> Iterator[tuple[int, Row]]:
+    def rows(self, lane: PartCursor, end: int | None = None) -> Iterator[tuple[int, Row]]:
         first = lane.row + (lane.remainder - lane.row) % lane.modulus
         return islice(enumerate(self.parts.rows(self._part(lane.number))), first, end, lane.modulus)
 
-    def _head(self) -> Lane:
+    def _head(self) -> PartCursor:
         if not self.waiting:
             self.waiting.append(next(self.coming))
             self.next = self.waiting[0].number + 1
@@ -118,7 +120,7 @@ class Lanes:
     def state(self) -> dict[str, Any]:
         return {"lanes": [list(lane) for lane in (*(x for x, _ in self.open), *self.waiting)], "next": self.next}
 
-    def __iter__(self) -> Iterator[tuple[Lane, int, Row]]:
+    def __iter__(self) -> Iterator[tuple[PartCursor, int, Row]]:
         """To the epoch's end: a row from each in turn, with its lane as it was, and its place in the part."""
         epoch = self.epoch
         while True:
@@ -133,21 +135,21 @@ class Lanes:
 
 
 @dataclass(frozen=True)
-class Shared:
+class ShardedStream:
     corpus: Corpus
     parts: Parts
     split: HashSplit
-    cut: Callable[[Iterable[Document], Tally], Iterator[Example]]
+    cut: Callable[[Iterable[Document], SkipCounter], Iterator[Example]]
     block_documents: int
     seed: int
-    too_short: Callable[[Tally], DataError]
+    too_short: Callable[[SkipCounter], DataError]
     ranks: Callable[[], tuple[int, int]]
 
-    def _document(self, lanes: Lanes, lane: Lane, row: Row, tally: Tally) -> list[Document]:
+    def _document(self, lanes: Cursors, lane: PartCursor, row: Row, tally: SkipCounter) -> list[Document]:
         document = lanes.document(lane, row, tally)
         return [document] if document and self.split(document.identity()) == "train" else []
 
-    def _take(self, lanes: Lanes, tally: Tally) -> tuple[list[list[int]], list[Document]]:
+    def _take(self, lanes: Cursors, tally: SkipCounter) -> tuple[list[list[int]], list[Document]]:
         """A block's spans, and their training documents, one span's after another's."""
         spans: dict[tuple[int, ...], tuple[list[int], list[Document]]] = {}
         taken = characters = 0
@@ -160,14 +162,14 @@ class Shared:
                 break
         return [span for span, _ in spans.values()], [one for _, own in spans.values() for one in own]
 
-    def _again(self, lanes: Lanes, spans: list[list[int]]) -> list[Document]:
-        rows = ((Lane(*lane), row) for *lane, end in spans for _, row in lanes.rows(Lane(*lane), end))
-        return [one for lane, row in rows for one in self._document(lanes, lane, row, Tally())]
+    def _again(self, lanes: Cursors, spans: list[list[int]]) -> list[Document]:
+        rows = ((PartCursor(*lane), row) for *lane, end in spans for _, row in lanes.rows(PartCursor(*lane), end))
+        return [one for lane, row in rows for one in self._document(lanes, lane, row, SkipCounter())]
 
     def _epoch_of(self, block: dict[str, Any]) -> int:
         return block["spans"][0][0] // len(self.parts)
 
-    def _block(self, share: Share, lanes: Lanes, examples: list[Any]) -> Block:
+    def _block(self, share: Share, lanes: Cursors, examples: list[Any]) -> Block:
         begun, state = share.blocks[0], lanes.state
         epoch = min(*map(self._epoch_of, share.blocks), *(lane[0] // len(self.parts) for lane in state["lanes"]), 2**62)
         order = permutation((self.seed, "block", *begun["spans"][0]), len(examples)).tolist()
@@ -177,13 +179,17 @@ class Shared:
     def __call__(self, resumed: Place | Share | None) -> Iterator[Block]:
         epoch = resumed.epoch if resumed else 0
         share = resumed if isinstance(resumed, Share) else Share(*self.ranks(), epoch, next=epoch * len(self.parts))
-        lanes, tally, read = Lanes(self.corpus, self.parts, self.seed, share), Tally(share.tally), share.documents
+        lanes, tally, read = (
+            Cursors(self.corpus, self.parts, self.seed, share),
+            SkipCounter(share.tally),
+            share.documents,
+        )
         for number, begun in enumerate(share.blocks):
-            examples = list(self.cut(self._again(lanes, begun["spans"]), Tally()))
+            examples = list(self.cut(self._again(lanes, begun["spans"]), SkipCounter()))
             yield self._block(replace(share, blocks=share.blocks[number:]), lanes, examples)
         fruitful = lanes.epoch - (not isinstance(resumed, Share))
         while (epoch := lanes.epoch) <= fruitful + share.ranks:
-            counts = Tally() if epoch else tally
+            counts = SkipCounter() if epoch else tally
             spans, documents = self._take(lanes, counts)
             read += 0 if epoch else len(documents)
             if examples := list(self.cut(documents, counts)):

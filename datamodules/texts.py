@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.labels import label_key, named
 from steerlet.datamodules.chats import ChatDataModule
-from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.keys import integer
-from steerlet.lm.chat import template_of
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.chat import template_of
+from steerlet.tokenization.tokens import Ids
 
 _TEXT_TOKENS, _CHAT_TOKENS = 128, 1024
 
@@ -51,7 +51,7 @@ class TextDataModule(ChatDataModule):
     def _size(self) -> int:
         return self.max_tokens or min(_CHAT_TOKENS, (self.tokens.limit or math.inf) - 1)  # type: ignore[return-value]
 
-    def _pieces(self, ids: Ids, start: int, tally: Tally) -> Iterator[tuple[Ids, int]]:
+    def _pieces(self, ids: Ids, start: int, tally: SkipCounter) -> Iterator[tuple[Ids, int]]:
         """The tokens from `start` on, each once. A piece comes with how many of its first tokens are context."""
         is_cut = False
         while start < len(ids):
@@ -61,7 +61,7 @@ class TextDataModule(ChatDataModule):
             start, is_cut = start + len(learned), is_cut or len(context) < start
         tally[f"replies learned in only a part of their context, to fit {self._size} tokens"] += is_cut
 
-    def _replies(self, document: Document, tally: Tally) -> Iterator[Example]:
+    def _replies(self, document: Document, tally: SkipCounter) -> Iterator[Example]:
         """Each as the last message of a conversation, since a template may rewrite earlier turns."""
         chat, identity = self.chat_of(document), document.identity()
         template = template_of(self.tokens, self.uses_template(self.tokens), chat.variables)
@@ -90,7 +90,7 @@ class TextDataModule(ChatDataModule):
             return self.tokens.start or ids[start - 1 : start]
         return self.tokens.context([]) if identity % 2 else []
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         wanted = self.label and label_key(named(self.label, self.corpus.class_names))
         for document in documents:
             if wanted and label_key(document.label or "") != wanted:

@@ -8,9 +8,9 @@ import datasets
 import numpy as np
 import torch
 
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.outline import Splitter, Unit
-from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import require_at_least
@@ -60,7 +60,7 @@ class TripletDataModule(SentenceDataModule):
             "--data.text_unit says what a document is."
         )
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         for found in self.featured(documents):
             count = len(found.outline)
             tally[f"documents too short for a triplet (under {MIN_SENTENCES} {self.splitter.unit}s) skipped"] += (

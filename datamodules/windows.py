@@ -7,9 +7,9 @@ from typing import Any
 import datasets
 import numpy as np
 
-from steerlet.data.documents import Document, Tally, in_runs
+from steerlet.data.documents import Document, SkipCounter, in_runs
 from steerlet.datamodules.chats import ChatDataModule
-from steerlet.datamodules.feed import Batch
+from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
 from steerlet.guides.energy.windows import Windows, is_conditional
@@ -43,7 +43,7 @@ class WindowDataModule(ChatDataModule):
         unit = " If each .txt file is one document, add --data.text_unit file." if is_text else ""
         return f"Give longer documents, or lower --data.prefix_tokens.{unit}"
 
-    def cut(self, documents: Iterable[Document], tally: Tally) -> Iterator[Example]:
+    def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         cutter = Windows(
             self.tokens,
             self.prefix_tokens,
@@ -57,7 +57,7 @@ class WindowDataModule(ChatDataModule):
                 raise DataError(f"{self.corpus.name} mixes plain texts with prompts and responses. Give one kind.")
             for document, windows in zip(some, cutter.of(some, tally), strict=True):
                 identity = document.identity()
-                # A duplicate gets ids, and so negatives, of its own. Shared ones could be learned by heart.
+                # A duplicate gets ids, and so negatives, of its own. ShardedStream ones could be learned by heart.
                 key = integer(identity, "copy", copies[identity]) if copies[identity] else identity
                 copies[identity] += 1
                 for start, prefix, real in windows:

@@ -15,8 +15,8 @@ from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.standardised import moments
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import Model
-from steerlet.lm.settings import DEFAULT_LM
 from steerlet.migrations import migrate_labels
+from steerlet.models.settings import DEFAULT_LM
 
 
 class AttributeHead(FrozenLmModule):

@@ -15,12 +15,12 @@ from steerlet import api  # noqa: F401  It makes the built-in kinds of guide kno
 from steerlet.callbacks.curves import step_metrics
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.lm.adapters import has_adapter, scales_fingerprint
 from steerlet.lm.loading import Model, frozen_lm, name_of_model
-from steerlet.lm.names import commit_of, split_revision
-from steerlet.lm.pretrained import weights_fingerprint
-from steerlet.lm.tokens import Tokens
 from steerlet.migrations import migrate_checkpoint
+from steerlet.models.adapters import has_adapter, scales_fingerprint
+from steerlet.models.names import commit_of, split_revision
+from steerlet.models.pretrained import weights_fingerprint
+from steerlet.tokenization.tokens import Tokens
 
 __all__ = ["FrozenLmModule", "GuideModule", "HeldOut"]
 

@@ -20,10 +20,10 @@ from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.backbones import set_dropout, with_lora
 from steerlet.lm.forward import shifted
 from steerlet.lm.loading import Model, trainable_lm
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM
+from steerlet.networks.backbones import set_dropout, with_lora
 
 
 class BridgeDecoder(CausalModule):

@@ -19,7 +19,7 @@ from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, Encode
 from steerlet.keys import normals
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import Model
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM
 
 _HISTORY = 8
 _DOCUMENTS_FOR_MOMENTS = 256

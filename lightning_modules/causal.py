@@ -10,9 +10,9 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.base import GuideModule
-from steerlet.lm.backbones import save_activations
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.linear import fuse_activations
+from steerlet.networks.backbones import save_activations
 
 _STAND_IN_TOKENS = 1024  # What a batch's nats are divided by until the step's tokens are known
 

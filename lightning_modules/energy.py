@@ -22,13 +22,19 @@ from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, E
 from steerlet.guides.energy.windows import SEPARATOR
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.backbones import fresh_encoder, pretrained_backbone, save_activations, set_dropout, standardise_states
-from steerlet.lm.devices import multiplies_in_bf16
 from steerlet.lm.loading import Model, is_name
-from steerlet.lm.names import portable_name
-from steerlet.lm.settings import DEFAULT_LM, Sampling
-from steerlet.lm.tokens import Ids
+from steerlet.models.devices import multiplies_in_bf16
+from steerlet.models.names import portable_name
+from steerlet.models.settings import DEFAULT_LM, Sampling
+from steerlet.networks.backbones import (
+    fresh_encoder,
+    pretrained_backbone,
+    save_activations,
+    set_dropout,
+    standardise_states,
+)
 from steerlet.storage import is_export
+from steerlet.tokenization.tokens import Ids
 
 # The networks that hold the frozen LM, and their learning rates.
 _ON_THE_LM: dict[str, tuple[Any, float]] = {"light": (LightEnergy, 5e-4), "lexical": (LexicalEnergy, 2e-3)}

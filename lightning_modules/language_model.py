@@ -7,9 +7,9 @@ from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating
 from steerlet.generation.export import write_lm_export
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.backbones import fresh_lm
 from steerlet.lm.loading import Model, trainable_lm
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM
+from steerlet.networks.backbones import fresh_lm
 
 
 class LanguageModel(CausalModule):

@@ -11,7 +11,7 @@ from steerlet.guides.energy.residual_lm import write_residual_lm
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import Model, trainable_lm
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM
 
 
 class ResidualLanguageModel(CausalModule, FrozenLmModule):

@@ -25,7 +25,7 @@ from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import Model
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM
 
 if TYPE_CHECKING:
     Scorer = Any

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
-from steerlet.lm import devices
+from steerlet.models import devices
 
 NAME = "sim"
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from values import guided_logits, random_value
 import steerlet
 from steerlet.api import generator
 from steerlet.lm.sampling import draw
-from steerlet.lm.settings import MinP
+from steerlet.models.settings import MinP
 
 TALK = [
     {"role": "user", "content": " Police visited the café. "},

@@ -10,7 +10,7 @@ from test_tokens import INPUTS, THINKING, THOUGHT, WITH_TOOLS, chat_lm
 import steerlet
 from steerlet.data.words import read_words
 from steerlet.datamodules.texts import TextDataModule
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 BAKERY = {"role": "system", "content": "You answer for a bakery."}
 ASKED, ANSWER = {"role": "user", "content": "When do you open?"}, "At seven, every day.<|im_end|>"

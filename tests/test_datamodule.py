@@ -11,11 +11,11 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.datamodules.order import visited
 from steerlet.datamodules.windows import WindowDataModule
-from steerlet.lm.tokens import Tokens
 from steerlet.storage import build_once
+from steerlet.tokenization.tokens import Tokens
 
 MODES = pytest.mark.parametrize("is_streamed", [False, True], ids=["indexed", "streamed"])
 
@@ -51,7 +51,7 @@ def epochs(data, count):
 
 def test_windows_tile_a_document_and_meet_its_end(models, corpus):
     data = WindowDataModule(3, 2, source=str(corpus))
-    data.tokens, tally = Tokens.load(models["letters"]), Tally()
+    data.tokens, tally = Tokens.load(models["letters"]), SkipCounter()
     texts = ["a b c a b c a b c", "a b c", "a b", "a a a b b c"]
     windows = [example["tokens"].tolist() for example in data.cut(map(Document, texts), tally)]
     assert windows == [[1, 2, 3, 1, 2], [3, 1, 2, 3, 0], [1, 2, 3, 0], [1, 1, 1, 2, 2]]
@@ -59,7 +59,7 @@ def test_windows_tile_a_document_and_meet_its_end(models, corpus):
 
 
 def test_duplicates_have_ids_of_their_own(make, corpus):
-    ids = [example["id"] for example in make(corpus).cut(map(Document, tiny.documents(1) * 3), Tally())]
+    ids = [example["id"] for example in make(corpus).cut(map(Document, tiny.documents(1) * 3), SkipCounter())]
     assert len(set(ids)) == len(ids) >= 3
 
 
@@ -67,7 +67,7 @@ def test_duplicates_have_ids_of_their_own(make, corpus):
 def test_each_epoch_has_every_training_window_once_in_a_new_order(make, corpus, is_streamed):
     data = make(corpus, is_streamed)
     first, second = epochs(data, 2)
-    every = {example["id"] for example in data.cut(map(Document, tiny.documents(120)), Tally())}
+    every = {example["id"] for example in data.cut(map(Document, tiny.documents(120)), SkipCounter())}
     held_out = {example["id"] for examples in data.held_out.values() for example in examples}
     assert sorted(first) == sorted(second) == sorted(every - held_out)
     assert first != second
@@ -84,7 +84,7 @@ def test_no_document_and_no_duplicate_straddles_the_splits(make, tmp_path, is_st
         e["id"]: n
         for n, text in enumerate(texts)
         for t in (text, text.replace(". ", ".\n"))
-        for e in data.cut([Document(t)] * 3, Tally())
+        for e in data.cut([Document(t)] * 3, SkipCounter())
     }
     sides = [epochs(data, 1)[0], *([example["id"] for example in examples] for examples in data.held_out.values())]
     documents = [{owner[window] for window in side} for side in sides]

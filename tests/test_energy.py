@@ -13,7 +13,7 @@ import steerlet
 from steerlet.guides.energy.nce import nce_loss, nce_metrics
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lm.probe_texts import FITTING_TEXT
-from steerlet.lm.settings import Sampling
+from steerlet.models.settings import Sampling
 
 NETWORKS = ["roberta", "bert", "causal", "light"]
 

@@ -12,8 +12,8 @@ import steerlet
 from steerlet.generation.loop import decode
 from steerlet.lm import linear
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Tokens
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.tokens import Tokens
 
 CONTEXTS = [[0, 5, 9, 2, 7, 7, 3], [0], [0, 8, 4], [0, 1, 6]]
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "original_max_position_embeddings": 48}
@@ -64,7 +64,7 @@ def assert_matches_stock(lm, stock, atol=1e-4):
             branches.step(rows[kept, position].to(lm.device))
             torch.testing.assert_close(branches.logits().cpu(), logits[kept, position + 1], atol=atol, rtol=1e-4)
 
-    reading = lm.read(CONTEXTS, continuations.to(lm.device))
+    reading = lm.teacher_force(CONTEXTS, continuations.to(lm.device))
     next_token = torch.distributions.Categorical(logits=logits)
     expected = [
         torch.stack([one.hidden_states[-1][0, -5:] for one in passes]),
@@ -124,9 +124,9 @@ def test_a_product_that_fails_or_errs_is_not_trusted():
 
 def test_a_trainers_autocast_does_not_reach_the_lm(models):
     lm = steerlet.load_lm(models["gpt2"], device="cpu")
-    plain = lm.read(CONTEXTS[:1], torch.tensor([[[1, 2, 3]]])).log_probs
+    plain = lm.teacher_force(CONTEXTS[:1], torch.tensor([[[1, 2, 3]]])).log_probs
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(lm.read(CONTEXTS[:1], torch.tensor([[[1, 2, 3]]])).log_probs, plain)
+        assert torch.equal(lm.teacher_force(CONTEXTS[:1], torch.tensor([[[1, 2, 3]]])).log_probs, plain)
 
 
 def test_a_model_stored_in_bf16_runs_in_fp32_on_the_cpu_under_one_fingerprint(models):

@@ -13,9 +13,9 @@ import steerlet
 from steerlet import Pplm
 from steerlet.guides.energy.networks import CausalEnergy
 from steerlet.guides.pplm.cache import SteerableCache
-from steerlet.lm.backbones import has_unused_weights
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Tokens
+from steerlet.networks.backbones import has_unused_weights
+from steerlet.tokenization.tokens import Tokens
 
 
 @pytest.fixture(scope="module")

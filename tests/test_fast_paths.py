@@ -20,7 +20,7 @@ from steerlet.guides.pplm import descent
 from steerlet.lightning_modules import energy
 from steerlet.lm import graphs
 from steerlet.lm.forward import Forward
-from steerlet.lm.variants import kl_from_fp32, running_as
+from steerlet.lm.variants import in_precision, kl_from_fp32
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -44,7 +44,7 @@ def test_a_step_that_cannot_be_compiled_runs_as_it_is(models, monkeypatch, caplo
 def test_pplm_takes_no_steps_while_its_lists_rest_and_writes_the_same(models, monkeypatch):
     lm, found = steerlet.load_lm(models["gpt2"], device="cpu"), []
     for skips in (True, False):
-        monkeypatch.setattr(descent, "is_at_hand", lambda _, skips=skips: skips)
+        monkeypatch.setattr(descent, "is_on_host", lambda _, skips=skips: skips)
         with Flops() as flops:
             found.append((greedy_distributions(lm, PROMPTS[:1], 12, words=WORDS), flops))
     torch.testing.assert_close(found[0][0], found[1][0], atol=1e-4, rtol=0)
@@ -69,15 +69,15 @@ def test_only_a_run_that_names_no_precision_trains_its_energy_in_bf16(train, tmp
 def test_a_lower_precision_is_near_fp32_and_tells_how_near(models, kind, precision, caplog):
     lm = steerlet.load_lm(models[kind], device="cpu")
     with caplog.at_level(logging.WARNING):
-        low = running_as(lm, precision)
+        low = in_precision(lm, precision)
     assert f"{kl_from_fp32(lm.model, low):.2g} nats" in caplog.text
     assert abs(kl_from_fp32(lm.model, lm)) < 1e-9 < kl_from_fp32(lm.model, low) < 0.02
     given = torch.tensor([[[9, 8, 7, 6]]])
     stock = lm.model(torch.tensor([[0, 5, 9, 8, 7]])).logits[0, 1:].log_softmax(-1).gather(1, given[0].T)[:, 0]
-    torch.testing.assert_close(low.read([[0, 5]], given).log_probs[0, 0], stock, atol=0.4, rtol=0)
-    assert (lm.precision, low.precision, running_as(low, "fp32")) == ("fp32", precision, lm)
+    torch.testing.assert_close(low.teacher_force([[0, 5]], given).log_probs[0, 0], stock, atol=0.4, rtol=0)
+    assert (lm.precision, low.precision, in_precision(low, "fp32")) == ("fp32", precision, lm)
     assert steerlet.generate("A", lm=lm, precision=precision, words=WORDS, max_new_tokens=3)[0].token_ids
-    few, many = (low.read([[0, 5]], given.expand(1, rows, -1)).log_probs[0, 0] for rows in (1, 32))
+    few, many = (low.teacher_force([[0, 5]], given.expand(1, rows, -1)).log_probs[0, 0] for rows in (1, 32))
     torch.testing.assert_close(many, few, atol=0.4, rtol=0)
 
 

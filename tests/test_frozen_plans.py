@@ -12,7 +12,7 @@ import steerlet
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.overlap import consensus
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 FIRST, LAST = "The mayor praised the bridge.", "A farmer denied two schools."
 WORDS = [tiny.END, "Police", "Farmers", "Stop."]

@@ -16,7 +16,7 @@ from steerlet.generation.prompts import Prompt
 from steerlet.generation.resampling import Resampler
 from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.guides.energy.networks import LightEnergy
-from steerlet.lm.settings import Sampling
+from steerlet.models.settings import Sampling
 
 LENGTH = 2
 

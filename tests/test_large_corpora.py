@@ -22,15 +22,15 @@ from test_datamodule import steps
 import steerlet
 from steerlet.data import parts, ranges, sample, shards
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.datamodules.labelled import LabelledDataModule
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.errors import DataError
 from steerlet.evaluation.source import Source
-from steerlet.lm.feature_store import FeatureStore
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Tokens
+from steerlet.networks.feature_store import FeatureStore
+from steerlet.tokenization.tokens import Tokens
 
 COUNT = 6000
 CPU = {"accelerator": "cpu"}
@@ -90,7 +90,7 @@ def test_a_streams_first_documents_and_a_cap_come_from_every_tenth(sorted_source
     data = numbers(sorted_sources[kind])
     list(islice(steps(data), 600))
     monkeypatch.setattr(sample, "_ENOUGH_ROWS", COUNT // 2)
-    drawn = [int(one.text.split()[0]) for one in sample.capped(data.corpus, "train", 1000, Tally())]
+    drawn = [int(one.text.split()[0]) for one in sample.capped(data.corpus, "train", 1000, SkipCounter())]
     assert len(set(drawn)) == 1000
     for found, factor in ((data.seen.numbers, 2), (drawn, 4)):
         shares = Counter(number * 10 // COUNT for number in found)
@@ -186,7 +186,9 @@ def test_a_run_says_what_it_covers_and_full_covers_all(cli, models, corpus, tmp_
     split = Source(None, None, whole).split
     trained = sum(
         split(one.identity()) == "train"
-        for one in Corpus(corpus, ReadSettings()).documents(Corpus(corpus, ReadSettings()).splits["train"], Tally())
+        for one in Corpus(corpus, ReadSettings()).documents(
+            Corpus(corpus, ReadSettings()).splits["train"], SkipCounter()
+        )
     )
     assert whole["coverage"] == {"documents": trained, "of": 120, "limited_by": []}
 

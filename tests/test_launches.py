@@ -16,8 +16,8 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from steerlet.cli.doctor import trials
 from steerlet.cli.doctor.memory import Estimate
-from steerlet.lm import devices
 from steerlet.lm.layers import LayerNorm
+from steerlet.models import devices
 from steerlet.training.settings import parse_settings
 
 STEERLET = "import sys\nfrom steerlet.cli.main import main\nmain(sys.argv[1:])\n"

@@ -25,9 +25,9 @@ from tokenizers.models import BPE
 import steerlet
 from steerlet import storage
 from steerlet.lm import loading
-from steerlet.lm.pretrained import pretrained
-from steerlet.lm.tokens import Tokens
 from steerlet.lm.variants import kl_from_fp32
+from steerlet.models.pretrained import pretrained
+from steerlet.tokenization.tokens import Tokens
 
 AutoLM = transformers.AutoModelForCausalLM
 

@@ -15,7 +15,8 @@ from values import e_count
 import steerlet
 from steerlet import Pplm
 from steerlet.cli.main import run
-from steerlet.lm import devices, graphs, loading
+from steerlet.lm import graphs, loading
+from steerlet.models import devices
 
 pytestmark = pytest.mark.cuda
 

@@ -11,7 +11,7 @@ from torchmetrics.functional.text import sacre_bleu_score
 
 import steerlet
 from steerlet.api import generator
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.words import WordList
 from steerlet.generation.contract import unguided
 from steerlet.guides.time_control.conditioning import Cursor, Plans
@@ -87,7 +87,7 @@ def test_generation_gives_each_position_what_training_does(cli, flags, models, t
 
 def test_a_position_carries_the_latent_of_its_targets_sentence_in_every_piece(flags):
     module, data = built({**flags, "data.max_tokens": 16})
-    rows, tally = tiny.sectioned(1, seed=5)[0], Tally()
+    rows, tally = tiny.sectioned(1, seed=5)[0], SkipCounter()
     document = Document(" ".join(row["text"] for row in rows), None, {"sections": rows})
     outline = data.splitter(document)
     latents, spelled = module.encoder.encode(outline.sentences), module.marks.spelled(outline)

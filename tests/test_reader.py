@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings
 from steerlet.errors import DataError
 
@@ -27,7 +27,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 def read(path, content=None, **settings):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    corpus, tally = Corpus(str(path), ReadSettings(**settings)), Tally()
+    corpus, tally = Corpus(str(path), ReadSettings(**settings)), SkipCounter()
     corpus.check()
     return [document.as_row() for document in corpus.documents(corpus.splits["train"], tally)], tally
 
@@ -56,6 +56,7 @@ SPELLINGS = [
     ("a.csv", 'text, label\n"Café, open", good\n"Said ""no""", bad\n'),
     ("a.csv", ',label,text,,\n0,good,"Café, open",,\n1,bad,"Said ""no"""\n'),
     ("a.csv", 'text,label\n"Café, open",good\n\ufefftext,label\n"Said ""no""",bad\n'),
+    ("a.csv", CSV.encode("utf-16-le")),
     ("a.csv.gz", gzip.compress(CSV.encode("utf-16"))),
     ("a.tsv", 'text\tlabel\nCafé, open\tgood\nSaid "no"\tbad\n'),
     ("a.tsv", '"text"\t"label"\n"Café, open"\t"good"\n"Said ""no"""\t"bad"\n'),
@@ -155,11 +156,11 @@ def test_a_broken_row_is_located_or_skipped_and_counted(tmp_path, name, content,
 
 BROKEN_FILES = [
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
-    ("a.jsonl.zst", zstandard.compress(JSONL.encode())[:-4], "cut off"),
+    ("a.jsonl.zst", zstandard.compress(JSONL.encode())[:-4], "ended before"),
     ("a.jsonl", '{"body": "x"}\n', "no row can be read.*'body'"),
     ("a.json", '[\n{"text": "x"},\n{"te', "line 3"),
     ("a.parquet", "text\nx\n", "Parquet"),
-    ("a.csv", CSV.encode("utf-16-le"), "utf-16-le"),
+    ("a.jsonl", gzip.compress(JSONL.encode()), "Add .gz"),
     ("a.csv", "text,label\n", "holds no text"),
     ("a.csv", "\n,\n", "holds no text"),
     ("a.csv", "text,text\na,b\n", "2 columns are named"),

@@ -7,7 +7,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from steerlet import keys
 from steerlet.lm.sampling import draw, top
-from steerlet.lm.settings import Sampling
+from steerlet.models.settings import Sampling
 
 
 @pytest.mark.parametrize("vocabulary", [7, 512, 700])

@@ -9,13 +9,13 @@ from jobs import assert_same_run
 
 from steerlet.data.corpus import Corpus
 from steerlet.data.default import LanguageReference
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 
 
 def texts_by_split(source):
     corpus = Corpus(str(source) if source else LanguageReference(), ReadSettings())
-    return {split: [d.text for d in corpus.documents(shards, Tally())] for split, shards in corpus.splits.items()}
+    return {split: [d.text for d in corpus.documents(shards, SkipCounter())] for split, shards in corpus.splits.items()}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import steerlet
 from steerlet.guides.energy.formatting import marks, normalised, unformatted
 from steerlet.guides.energy.nce import ranking_loss
 from steerlet.lightning_modules.energy import ResidualEnergy
-from steerlet.lm.settings import Sampling
+from steerlet.models.settings import Sampling
 
 OTHER_SAMPLER = "faults of another sampler"
 

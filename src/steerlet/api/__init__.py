@@ -32,7 +32,7 @@ from steerlet.guides.value.guide import Value
 from steerlet.guides.value.hooked import hooked
 from steerlet.guides.value.merge import Dtype, merge_guides
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Precision
+from steerlet.models.settings import Precision
 from steerlet.storage import local_path
 
 P = ParamSpec("P")
@@ -120,7 +120,7 @@ def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
         progress: Show progress on standard error.
         samples, candidates, max_new_tokens, seed, strength, sentences and the rest: As the command's flags.
     """
-    return generator(**arguments).write(prompts)
+    return generator(**arguments).generate(prompts)
 
 
 @_typed_by(Arguments)

@@ -28,8 +28,8 @@ from steerlet.guides.time_control.planner import Planner
 from steerlet.guides.value.guide import Value
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
-from steerlet.lm.settings import DEFAULT_LM
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import in_precision
+from steerlet.models.settings import DEFAULT_LM
 
 
 def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
@@ -64,21 +64,21 @@ def assembled(a: Arguments) -> Generator:
     """`a` is sorted. What is quick to check comes first, and the LM last."""
     loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
     a = replace(a, lm=load_lm(a.lm, precision=a.precision)) if isinstance(a.lm, torch.nn.Module) else a
-    lent, precision = a.lm, a.precision
+    given_lm, precision = a.lm, a.precision
 
     def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
         return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]
 
     lists, bans = list(map(weighted_list, a.words)), [Weighted(Ban(banned(a.ban)))] if a.ban else []
-    targets = [target_of(choice, **loading, precision=precision, lm=lent) for choice in a.attribute]
-    energies, residuals = loaded(a.energy, Energy, precision=precision, lm=lent), loaded(a.residual, ResidualLM)
-    plans = [_plan(choice, a, **loading, precision=precision, lm=lent) for choice in a.plan]
+    targets = [target_of(choice, **loading, precision=precision, lm=given_lm) for choice in a.attribute]
+    energies, residuals = loaded(a.energy, Energy, precision=precision, lm=given_lm), loaded(a.residual, ResidualLM)
+    plans = [_plan(choice, a, **loading, precision=precision, lm=given_lm) for choice in a.plan]
     decoder = next((one.guide.decoder for one in plans if isinstance(one.guide, Planner)), None)
     scorers = [
         *energies,
         *(
             Weighted(Coherence(x.guide, decoder.marks if decoder else None), -x.weight)
-            for x in loaded(a.coherence, Encoder, lm=lent)
+            for x in loaded(a.coherence, Encoder, lm=given_lm)
         ),
         *_text_scorers(a.scorer, **loading),
     ]
@@ -93,7 +93,7 @@ def assembled(a: Arguments) -> Generator:
         lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
     lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
     a = with_sampling(lm, [*scorers, *own], a)
-    can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, running_as(lm, a.precision, bool(a.compile))
+    can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, in_precision(lm, a.precision, bool(a.compile))
     options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
     steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature or 1.0, can_rank)
     return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)

@@ -18,9 +18,9 @@ from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING,
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import checked
 from steerlet.guides.time_control.planner import Planner
-from steerlet.lm.devices import usual_precision
 from steerlet.lm.loading import load_lm, sharing_lms
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import in_precision
+from steerlet.models.devices import usual_precision
 
 
 def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) -> Generator:
@@ -28,7 +28,7 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
     plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
     lm = load_lm(plans[0].lm_name, device=shared.get("device")) if plans else first.lm.origin or first.lm
     if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
-        lm = running_as(lm, usual_precision(lm.device))
+        lm = in_precision(lm, usual_precision(lm.device))
     common = (
         "samples",
         "top_k",

@@ -1,7 +1,7 @@
 """`evaluate`: the experiments of a guide's paper."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,10 +14,23 @@ from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
 from steerlet.generation.saved import Guide, load_guide, manifest_of
 from steerlet.guides.energy.guide import Energy
+from steerlet.guides.energy.perplexity import evaluate_energy
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.pplm.experiments import evaluate_steering
+from steerlet.guides.pplm.head import Attribute
+from steerlet.guides.time_control.decoder import Decoder
+from steerlet.guides.time_control.encoder import Encoder
+from steerlet.guides.time_control.order import evaluate_encoders
+from steerlet.guides.time_control.structure import evaluate_decoders
 from steerlet.lm.loading import sharing_lms
 from steerlet.storage import local_path
+
+_EXPERIMENTS: dict[str, Callable[[Any, Request], Report | None]] = {
+    Energy.kind: evaluate_energy,
+    Attribute.kind: lambda head, request: evaluate_steering(head, [], request),
+    Encoder.kind: evaluate_encoders,
+    Decoder.kind: evaluate_decoders,
+}
 
 
 @sharing_lms()
@@ -41,7 +54,7 @@ def evaluation(
         guide = load_guide(
             guide, device=request.device, precision=precision, trust_remote_code=trust_remote_code, lm=request.lm
         )
-    return guide.evaluate(request)
+    return _EXPERIMENTS.get(guide.kind, type(guide).evaluate)(guide, request)
 
 
 def rows_of(found: Report | None, report: Name | None) -> list[dict[str, Any]]:

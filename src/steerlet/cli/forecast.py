@@ -8,7 +8,7 @@ import torch
 
 from steerlet.console import counted, printable, progress
 from steerlet.data.corpus import describe
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.settings import SPLITS, Split
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import UserError
@@ -28,7 +28,7 @@ def _by_split(data: CorpusDataModule) -> dict[Split, list[Document]]:
 
 def _split_lines(data: CorpusDataModule) -> Iterator[str]:
     for split, documents in _by_split(data).items():
-        tally, labels = Tally(), Counter(document.label for document in documents if document.label)
+        tally, labels = SkipCounter(), Counter(document.label for document in documents if document.label)
         count = sum(1 for _ in data.cut(documents, tally))
         used = (
             f", of which it uses {len(data.held_out[split]):,}" if split in data.held_out and not data.streaming else ""
@@ -46,7 +46,7 @@ def _overlaps(data: CorpusDataModule) -> Iterator[str]:
     shared: dict[tuple[Split, Split], dict[int, str]] = {}
     with progress("Comparing splits") as advance:
         for split in reversed(data.corpus.splits if len(data.corpus.splits) > 1 else {}):
-            for document in data.selection.documents(split, Tally()):
+            for document in data.selection.documents(split, SkipCounter()):
                 identity = document.identity()
                 other = owners.get(identity, split) if split == "train" else owners.setdefault(identity, split)
                 if other != split:

@@ -65,7 +65,7 @@ def command(args: list[str]) -> None:
             is_watched = sys.stdout.isatty() and not (flags.out or flags.json or generator.options.seed is None)
             if is_watched and len(texts) == flags.samples == 1 and generator.streams:
                 return _print_as_written(generator, prompts, "" if is_chat else texts[0])
-            outputs = generator.follow(prompts, job.rows.start)
+            outputs = generator.generate_encoded(prompts, job.rows.start)
         else:
             outputs = api.fill(texts, **{k: value for k, value in arguments.items() if k != "sentences"}, **loading)
         for number, output in enumerate(outputs):

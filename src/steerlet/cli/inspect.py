@@ -8,7 +8,7 @@ from steerlet import spacing
 from steerlet.cli.flags import add_source_flags, open_source
 from steerlet.console import counted, notice, printable, progress
 from steerlet.data.corpus import describe
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.labels import LabelCounts, merged_spellings
 from steerlet.data.settings import SPLITS
 from steerlet.data.splits import HashSplit
@@ -48,7 +48,7 @@ def command(args: list[str]) -> None:
     parser.add_argument("--dump", action="store_true", help="Print the rows as JSONL.")
     flags = parser.parse_args(args)
     corpus, splits = open_source(flags)
-    tally = Tally()
+    tally = SkipCounter()
     if flags.dump:
         for document in corpus.documents((shard for shards in splits.values() for shard in shards), tally):
             print(json.dumps(document.as_row()))

@@ -11,7 +11,7 @@ def command(args: list[str]) -> None:
 
     from steerlet.datamodules.base import CorpusDataModule
     from steerlet.datamodules.featured import FeaturedDataModule
-    from steerlet.lm.devices import pick_device
+    from steerlet.models.devices import pick_device
     from steerlet.training.building import build_data, build_module
     from steerlet.training.settings import parse_settings
 

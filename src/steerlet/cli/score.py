@@ -9,7 +9,7 @@ from textwrap import shorten
 from steerlet.cli.flags import add_model_flags, add_source_flags, open_source
 from steerlet.console import notice, printable
 from steerlet.data.corpus import describe
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.rows import Skipped
 from steerlet.errors import UserError
 from steerlet.parsing import new_parser
@@ -27,7 +27,7 @@ def command(args: list[str]) -> None:
         raise UserError(f"the guide comes first: steerlet score {flags.source} {flags.guide}")
     corpus, splits = open_source(flags, keep_empty=True)
 
-    def documents(tally: Tally) -> Iterator[Document | None]:
+    def documents(tally: SkipCounter) -> Iterator[Document | None]:
         """None for a broken row that is skipped, which keeps its line in the output."""
         for shard in (shard for shards in splits.values() for shard in shards):
             for row in shard.rows(corpus.settings):
@@ -36,7 +36,7 @@ def command(args: list[str]) -> None:
                     yield document
 
     # Reading costs little beside scoring, and finds a broken row before any model loads.
-    tally = Tally()
+    tally = SkipCounter()
     total = sum(1 for _ in documents(tally))
     if tally:
         notice(f"{corpus.name}: {describe(tally)}.")
@@ -45,7 +45,7 @@ def command(args: list[str]) -> None:
     from steerlet.generation.score import scores_of
 
     guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code, lm=flags.lm)
-    shown, scored = tee(documents(Tally()))
+    shown, scored = tee(documents(SkipCounter()))
     results = scores_of(guide, (document or Document("") for document in scored), total)
     for result, document in zip(results, shown, strict=True):
         value, reason = result.score, result.reason if document else "the row is broken"

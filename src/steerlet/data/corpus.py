@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.console import counted, progress
-from steerlet.data.documents import BadRow, Document, Tally
+from steerlet.data.documents import BadRow, Document, SkipCounter
 from steerlet.data.files import WORKBOOKS, find_files, is_saved_dataset
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
 from steerlet.data.forms import to_document
@@ -95,7 +95,7 @@ class Corpus:
                     return True
         return False
 
-    def _labelled(self, document: Document, written: str, tally: Tally) -> Document:
+    def _labelled(self, document: Document, written: str, tally: SkipCounter) -> Document:
         """A label is spelled as it first came."""
         key = label_key(written)
         if key == HIDDEN and not self._trains_on_hidden:
@@ -144,7 +144,7 @@ class Corpus:
             self._parts[split] = Parts(self.splits[split], self.settings)
         return self._parts[split]
 
-    def document(self, shard: Shard, row: Row, tally: Tally, keep_empty: bool = False) -> Document | None:
+    def document(self, shard: Shard, row: Row, tally: SkipCounter, keep_empty: bool = False) -> Document | None:
         """The row's document, or None where the row is skipped and counted."""
         content = parse_json_row(row.content) if isinstance(row.content, str) else row.content
         if isinstance(content, Skipped):
@@ -167,7 +167,7 @@ class Corpus:
             return None
         return self._labelled(document, document.label, tally) if document.label else document
 
-    def documents(self, shards: Iterable[Shard], tally: Tally, keep_empty: bool = False) -> Iterator[Document]:
+    def documents(self, shards: Iterable[Shard], tally: SkipCounter, keep_empty: bool = False) -> Iterator[Document]:
         for shard in shards:
             is_empty = True
             for row in shard.rows(self.settings):
@@ -179,7 +179,7 @@ class Corpus:
 
     def check(self, keep_empty: bool = False) -> None:
         """Read the `first` document, so that a wrong column or an empty file is told before any model loads."""
-        shards, tally = self.splits["train"], Tally()
+        shards, tally = self.splits["train"], SkipCounter()
         for shard in shards:
             for row in shard.rows(self.settings):
                 if document := self.document(shard, row, tally, keep_empty):
@@ -198,5 +198,5 @@ class Corpus:
         raise DataError(f"{shards[0].name if len(shards) == 1 else self.name} holds no text. Give it at least one row.")
 
 
-def describe(tally: Tally | dict[str, int]) -> str:
+def describe(tally: SkipCounter | dict[str, int]) -> str:
     return "; ".join(counted(count, what) for what, count in sorted(tally.items()) if count)

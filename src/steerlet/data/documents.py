@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # What was skipped or changed, and how often. A key reads on from its count: "3 blank rows skipped".
-Tally = Counter[str]
+SkipCounter = Counter[str]
 _RUN_CHARACTERS = 2**22
 
 

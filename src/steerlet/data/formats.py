@@ -14,14 +14,13 @@ from typing import Any
 from steerlet.data.delimited import delimited_rows
 from steerlet.data.documents import BadRow
 from steerlet.data.forms import needed_columns
-from steerlet.data.lines import open_text, read_lines, too_long
+from steerlet.data.lines import COMPRESSIONS, open_text, read_lines, too_long
 from steerlet.data.parquet import parquet_rows
 from steerlet.data.rows import BLANK, Row
 from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_JSON_VALUES, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings
 from steerlet.errors import DataError
 
 _ARRAY_OF_ROWS = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # Not a first line that is a list, with rows after it
-_COMPRESSED = (".gz", ".zst", ".zstd")
 #: The format of a compressed file with no other extension.
 BARE = ".gz"
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep. Flatten it"
@@ -153,7 +152,7 @@ FORMATS: dict[str, Callable[[Path, ReadSettings], Iterator[Row]]] = {
 def stem_and_format(path: Path) -> tuple[str, str]:
     """`Train.JSONL.gz` gives ("train", ".jsonl")."""
     name = Path(path.name.lower())
-    if name.suffix in _COMPRESSED:
+    if name.suffix in COMPRESSIONS:
         name = Path(name.stem)
         if not name.suffix[1:2].isalpha():  # As in news.gz, or news.2024.gz
             return name.name, BARE

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import zstandard
+import fsspec
 
 from steerlet.console import notice, progress
 from steerlet.data.documents import BadRow
@@ -119,7 +119,7 @@ def copy_from_hub(name: str, settings: ReadSettings) -> None:
             for split, shards in splits.items():
                 for index, shard in enumerate(shards):
                     file = f"{split}-{index}.jsonl.zst"
-                    with zstandard.open(folder / file, "wt", encoding="utf-8") as out:
+                    with fsspec.open(folder / file, "wt", compression="zstd", expand=False) as out:
                         out.writelines(json.dumps(row.content, default=str) + "\n" for row in shard.rows(settings))
                     listed[split].append(
                         {"name": shard.name, "revision": shard.revision, "file": file, "rows": shard.row_count}

@@ -6,7 +6,7 @@ from typing import Any
 
 from steerlet.console import notice
 from steerlet.data.corpus import Corpus, describe
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.formats import FORMATS, stem_and_format
 from steerlet.data.lines import read_utf8_lines
 from steerlet.data.messages import Chat, checked_conversation
@@ -14,7 +14,7 @@ from steerlet.data.settings import PromptSettings
 from steerlet.errors import DataError
 
 
-def _rows(path: Path, tally: Tally) -> Iterator[str | Chat]:
+def _rows(path: Path, tally: SkipCounter) -> Iterator[str | Chat]:
     corpus = Corpus(str(path), PromptSettings())
     (shard,) = corpus.splits["train"]
     for row in shard.rows(corpus.settings):
@@ -27,7 +27,7 @@ def read_prompts(path: Path, takes_conversations: bool = False) -> list[Any]:
     """A prompt a line, whatever the file is called, or the `prompt`, `text` or `messages` of a data file."""
     if not path.exists() or path.is_dir():
         raise DataError(f"{path} is not a file. Give one with a prompt on each line.")
-    tally = Tally()
+    tally = SkipCounter()
     if stem_and_format(path)[1] in FORMATS.keys() - {".txt"}:
         try:
             prompts = list(_rows(path, tally))

@@ -2,11 +2,12 @@
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from steerlet.data.lines import GZIP, ZSTD, reading, too_long
+from steerlet.data.lines import COMPRESSIONS, reading, too_long
 from steerlet.data.settings import MAX_ROW_CHARACTERS
 
 RANGE_BYTES = 2**16
@@ -34,11 +35,8 @@ def has_ranges(path: Path, encoding: str) -> bool:
     """Whether its lines can be found by the byte \\n: it is UTF-8, not compressed, and no lone \\r ends them."""
     with reading(path), path.open("rb") as file:
         head = file.read(RANGE_BYTES)
-    is_packed = head.startswith((GZIP, ZSTD))
-    is_utf8 = codecs.lookup(encoding).name.startswith("utf-8") and not head.startswith(
-        (b"\xff\xfe", b"\xfe\xff", b"\0")
-    )
-    return is_utf8 and not is_packed and (b"\n" in head or b"\r" not in head)
+    is_utf8 = all(name.startswith("utf-8") for name in (codecs.lookup(encoding).name, json.detect_encoding(head)))
+    return is_utf8 and path.suffix.lower() not in COMPRESSIONS and (b"\n" in head or b"\r" not in head)
 
 
 def range_lines(path: Path, number: int) -> Iterator[tuple[LineAfter, str]]:

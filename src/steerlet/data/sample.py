@@ -15,7 +15,7 @@ from typing import Any
 from steerlet.console import progress
 from steerlet.data.copies import Copy
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.parts import SMALL_BYTES, Parts
 from steerlet.data.rows import Row
 from steerlet.data.settings import MAX_LABELS, Split
@@ -49,7 +49,7 @@ def _offered(parts: Parts, cap: int, notes: dict[str, Any]) -> Iterator[tuple[in
 def _chosen(corpus: Corpus, parts: Parts, cap: int, notes: dict[str, Any]) -> list[Drawn]:
     kept: list[Drawn] = []
     of_label: dict[str, Drawn] = {}
-    tally, documents, generator = Tally(), 0, random.Random()
+    tally, documents, generator = SkipCounter(), 0, random.Random()
     for part, place, row in _offered(parts, cap, notes):
         if not place:
             generator.seed(integer("sample", part))
@@ -86,7 +86,7 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
     return Copy.of(corpus.name, [corpus.fingerprints[split], reading, cap], rows)
 
 
-def capped(corpus: Corpus, split: Split, cap: int | None, tally: Tally) -> Iterator[Document]:
+def capped(corpus: Corpus, split: Split, cap: int | None, tally: SkipCounter) -> Iterator[Document]:
     """The split's documents, or that many of them."""
     shards = corpus.splits[split]
     if cap and not (drawn := sample(corpus, split, cap)).notes["is_whole"]:

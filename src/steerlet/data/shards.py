@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from steerlet.data.formats import FORMATS, is_json_array, line_row, stem_and_format
+from steerlet.data.lines import COMPRESSIONS
 from steerlet.data.parquet import parquet_classes, parquet_rows, parquet_runs
 from steerlet.data.ranges import RANGE_BYTES, has_ranges, range_lines
 from steerlet.data.rows import Row
@@ -49,7 +50,7 @@ class FileShard:
 
     @cached_property
     def size(self) -> int:
-        is_packed = self.path.suffix.lower() in (".gz", ".zst", ".zstd", ".parquet")
+        is_packed = self.path.suffix.lower() in (*COMPRESSIONS, ".parquet")
         return self.path.stat().st_size * (_TYPICAL_COMPRESSION if is_packed else 1)
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:

@@ -13,7 +13,7 @@ from steerlet.evaluation.settings import FLUENCY_LM
 from steerlet.generation.generator import Generator
 from steerlet.generation.shifts import shaded
 from steerlet.lm.loading import load_lm
-from steerlet.lm.text_models import Embedder
+from steerlet.networks.text_models import Embedder
 
 PLAIN = "plain"
 _PROMPTS_SHOWN = 4
@@ -58,7 +58,7 @@ def compare_generators(
         notice(f"Writing: {label}")
         generator.lm.warm_up()
         started = time.perf_counter()
-        samples = list(generator.write(texts))
+        samples = list(generator.generate(texts))
         seconds = time.perf_counter() - started
         row = {
             "method": name,

@@ -16,7 +16,7 @@ import numpy as np
 
 from steerlet.console import notice
 from steerlet.data.corpus import Corpus, describe
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation import judges, plots
@@ -49,7 +49,7 @@ def toward(value: Any, label: str) -> Any:
 def labelled_prompts(source: Any, split: str, most: int | None) -> dict[str, list[str]]:
     """By label. `most` takes a seeded sample, in the benchmark's own proportions."""
     require_at_least(len(_SHARES) + 1, max_prompts=most)
-    corpus, tally = Corpus(source, ReadSettings()), Tally()
+    corpus, tally = Corpus(source, ReadSettings()), SkipCounter()
     if len(corpus.splits) > 1 and split not in corpus.splits:
         raise UserError(f"{corpus.name} gives no {split} split; it has {', '.join(corpus.splits)}.")
     found: dict[str, list[str]] = {label: [] for label in _SHARES}
@@ -121,7 +121,7 @@ def measured(scored: Mapping[tuple[str, str], list[Scored]]) -> dict[str, Any]:
 def _written(generator: Generator, prompts: list[str]) -> tuple[list[Sample], float]:
     generator.lm.warm_up()
     started = time.perf_counter()
-    return list(generator.write(prompts)), time.perf_counter() - started
+    return list(generator.generate(prompts)), time.perf_counter() - started
 
 
 def run_protocol(

@@ -8,10 +8,10 @@ from steerlet.errors import UserError
 from steerlet.generation.contract import has
 from steerlet.generation.prompts import conversation, in_plain
 from steerlet.generation.saved import Guide, load_guide
-from steerlet.lm.chat import template_of
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.text_models import Classifier, Embedder
+from steerlet.networks.text_models import Classifier, Embedder
 from steerlet.storage import is_export
+from steerlet.tokenization.chat import template_of
 
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TOPIC_JUDGE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -94,5 +94,5 @@ def surprise(lm: FrozenLM, prompt: str, texts: list[str], is_chat: bool = False)
     longest = max(1, *map(len, rows))
     lm.check_room(len(context), longest, "a prompt", "Lower max_new_tokens, or give another --fluency_lm.")
     padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in rows]], device=lm.device)
-    log_probs = lm.read([context], padded).log_probs[0]
+    log_probs = lm.teacher_force([context], padded).log_probs[0]
     return [(-float(row[: len(ids)].sum()), len(ids)) for row, ids in zip(log_probs, rows, strict=True)]

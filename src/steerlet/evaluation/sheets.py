@@ -8,7 +8,7 @@ from typing import Any
 
 from steerlet.console import notice
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError, UserError
 from steerlet.keys import digest, permutation
@@ -20,7 +20,7 @@ _ANSWERS = {"a": 0, "b": 1, "tie": None}
 def _rows(path: Path, encoding: str = "utf-8", **columns: str) -> list[Document]:
     settings: Any = columns
     corpus = Corpus(str(path), ReadSettings(encoding=encoding, **settings))
-    return list(corpus.documents(corpus.splits["train"], Tally(), keep_empty=True))
+    return list(corpus.documents(corpus.splits["train"], SkipCounter(), keep_empty=True))
 
 
 def _as_text(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from steerlet.data.corpus import Corpus
 from steerlet.data.default import LanguageReference, Reviews
-from steerlet.data.documents import Document, Tally
+from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.sample import capped
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.splits import HashSplit
@@ -34,7 +34,7 @@ class Source:
             self.split = HashSplit(recorded.low, recorded.high if self.split.makes("test") else self.split.high)
 
     def given(self, split: Split) -> Iterator[Document]:
-        return capped(self.corpus, split if split in self.corpus.splits else "train", self.max_documents, Tally())
+        return capped(self.corpus, split if split in self.corpus.splits else "train", self.max_documents, SkipCounter())
 
     def holds(self, split: Split, identity: int) -> bool:
         return (split != "train" and split in self.corpus.splits) or self.split(identity) == split

@@ -60,7 +60,7 @@ def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], opti
     tokens = decode(Batch(lm, contexts, keys, new_tokens, prompts), options.sampling(), start, for_users=True)
     texts = [Text.of(ids, lm) for ids in tokens.flatten(0, 1).tolist()]
     lengths = torch.tensor([len(text.ids) + text.ended for text in texts])
-    log_p = lm.read(contexts, tokens.clamp(min=0)).log_probs.flatten(0, 1).cpu()
+    log_p = lm.teacher_force(contexts, tokens.clamp(min=0)).log_probs.flatten(0, 1).cpu()
     loss = -log_p.where(torch.arange(log_p.shape[1]) < lengths[:, None], 0).sum(1)
     return Fluency(loss, lengths.float(), torch.tensor([1 - dist(text.ids, 2) for text in texts]))
 

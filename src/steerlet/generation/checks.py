@@ -86,7 +86,7 @@ def _check_export(one: Weighted, generator: Generator) -> None:
         again = load_guide(folder, device=generator.lm.device, lm=generator.lm)
         guides = [replace(x, guide=again) if x is one else x for x in generator.guides]
         twin = Generator(generator.lm, guides, generator.options, progress=False)
-        before, after = ([sample.token_ids for sample in own.write(_PROMPTS)] for own in (generator, twin))
+        before, after = ([sample.token_ids for sample in own.generate(_PROMPTS)] for own in (generator, twin))
     if again.fingerprint != one.guide.fingerprint or before != after:
         raise UserError(f"{one.name} is another guide once it is saved and loaded. Keep all its state in its network.")
 

@@ -40,8 +40,8 @@ from steerlet.generation.prompts import Asked, Prompt
 from steerlet.keys import Key
 from steerlet.lm.decoding import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.tokens import Ids, Tokens
 
 DECODING, SCORING = ("feed", "steer", "adjust", "constrain"), ("score", "weigh")
 
@@ -151,6 +151,21 @@ def has(guide: Any, *methods: str) -> bool:
 
 def name_of(guide: Any) -> str:
     return str(getattr(guide, "name", None) or getattr(guide, "__name__", type(guide).__name__))
+
+
+@dataclass(frozen=True)
+class FunctionGuide:
+    """A guide around a callable, which gives it its name and its fingerprint."""
+
+    function: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @property
+    def fingerprint(self) -> str:
+        return code_fingerprint(self.function)
 
 
 @dataclass(frozen=True)

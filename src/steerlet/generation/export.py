@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.chat import ends_of_turn
-from steerlet.lm.tokens import Tokens
 from steerlet.locations import relocated
 from steerlet.migrations import migrate_manifest
 from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
+from steerlet.tokenization.chat import ends_of_turn
+from steerlet.tokenization.tokens import Tokens
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights.safetensors"

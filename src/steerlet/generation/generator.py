@@ -15,9 +15,9 @@ from steerlet.generation.chain import chained
 from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.processors import sampler_processors
-from steerlet.generation.prompts import Prompt, Prompts, Terms, checked, conversation, in_chat, in_plain
+from steerlet.generation.prompts import Prompt, Prompts, SamplingParams, checked, conversation, in_chat, in_plain
 from steerlet.generation.resampling import Candidate, Resampler
-from steerlet.generation.watching import before_stop
+from steerlet.generation.stopping import before_stop
 from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.hooks import removing_new_hooks
@@ -175,41 +175,42 @@ class Generator:
                 self.tell("A prompt spells out the BOS that the tokenizer adds too, so the LM gets two. Leave it out.")
         return found
 
-    def with_terms(self, prompts: Sequence[Prompt], first_row: int = 0) -> list[Prompt]:
+    def with_params(self, prompts: Sequence[Prompt], first_row: int = 0) -> list[Prompt]:
         """Those that have none get this call's."""
         seed, new_tokens, stops = self.resampler.seed, self.resampler.new_tokens, self.options.stops
         return [
-            replace(x, terms=x.terms or Terms(seed, row, new_tokens, stops)) for row, x in enumerate(prompts, first_row)
+            replace(x, params=x.params or SamplingParams(seed, row, new_tokens, stops))
+            for row, x in enumerate(prompts, first_row)
         ]
 
-    def write(self, prompts: Prompts, first_row: int = 0) -> Iterator[Sample]:
-        return self.follow(self.prompts(prompts), first_row)
+    def generate(self, prompts: Prompts, first_row: int = 0) -> Iterator[Sample]:
+        return self.generate_encoded(self.prompts(prompts), first_row)
 
     @torch.inference_mode(False)  # A caller's would leave a guide with no gradients.
-    def follow(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
+    def generate_encoded(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
         if composers := self._having("compose"):
-            yield from self._composed(composers[0], self.with_terms(prompts, first_row))
+            yield from self._composed(composers[0], self.with_params(prompts, first_row))
         else:
-            prompts = self.with_terms(prompts, first_row) if self.options.stops else prompts
-            yield from self._written(prompts, self.options.samples, first_row, self.progress)
+            prompts = self.with_params(prompts, first_row) if self.options.stops else prompts
+            yield from self._samples(prompts, self.options.samples, first_row, self.progress)
 
     def _composed(self, guide: Any, prompts: Sequence[Prompt]) -> Iterator[Sample]:
         """Each sample gets a prompt of its own, whose terms key its draws."""
         each = [
-            replace(prompt, terms=replace(prompt.terms, row=integer(prompt.terms.row, sample)))
+            replace(prompt, params=replace(prompt.params, row=integer(prompt.params.row, sample)))
             for prompt in prompts
             for sample in range(self.options.samples)
-            if prompt.terms
+            if prompt.params
         ]
         with console.progress("Generating", len(each), show=self.progress) as advance:
-            for sample in guide.compose(each, self._written):
+            for sample in guide.compose(each, self._samples):
                 advance(1)
                 yield self._with_seed(sample)
 
-    def _written(
+    def _samples(
         self, prompts: Sequence[Prompt], samples: int = 1, first_row: int = 0, progress: bool = False
     ) -> Iterator[Sample]:
-        new_tokens = max((x.terms.new_tokens for x in prompts if x.terms), default=self.resampler.new_tokens)
+        new_tokens = max((x.params.new_tokens for x in prompts if x.params), default=self.resampler.new_tokens)
         total = len(prompts) * samples * self.resampler.candidates
         lm = self.lm.for_chat if any(prompt.is_chat for prompt in prompts) else self.lm
         resampler = replace(self.resampler, lm=lm, samples=samples, first_row=first_row, new_tokens=new_tokens)
@@ -225,7 +226,7 @@ class Generator:
     def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
         if winner.is_ruled_out:
             self.tell("Every candidate for a sample was ruled out, so it is marked ruled_out. Try more --candidates.")
-        stop = prompt.terms.stop if prompt.terms else ()
+        stop = prompt.params.stop if prompt.params else ()
         text = before_stop(self.lm.tokens.decode(winner.ids, prompt.ids, stop), stop)
         sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
         for guide in self._having("finish"):

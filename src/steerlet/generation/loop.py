@@ -9,10 +9,10 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Start, unguided
 from steerlet.keys import uniforms
-from steerlet.lm.devices import is_at_hand
 from steerlet.lm.graphs import has_static_steps
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
-from steerlet.lm.settings import Sampling
+from steerlet.models.devices import is_on_host
+from steerlet.models.settings import Sampling
 
 # In place of a token, where guides left none to draw or gave NaN. Either ends its text.
 _RULED_OUT, _BROKEN = -1, -2
@@ -26,7 +26,7 @@ Ancestors = Callable[[Tensor], Tensor | None]
 
 def _tokens_between_looks(device: torch.device) -> int:
     """Asking which rows have finished makes the host wait for a GPU, so there it is seldom asked."""
-    return 1 if is_at_hand(device) else 16
+    return 1 if is_on_host(device) else 16
 
 
 def _guided_draw(logits: Tensor, randomness: Tensor, sampling: Sampling) -> Tensor:
@@ -62,8 +62,8 @@ def decode(
         state = start(batch)
         for length in range(1, new_tokens + 1):
             logits = state.logits()
-            if for_users and len(lm.unspellable):
-                logits.index_fill_(1, lm.unspellable, -torch.inf)
+            if for_users and len(lm.untokenizable_ids):
+                logits.index_fill_(1, lm.untokenizable_ids, -torch.inf)
             written[live, length - 1] = (_guided_draw if is_guided else draw)(logits, draws[live, length - 1], sampling)
             del logits  # Or the step would hold two sets of them.
             if length == new_tokens:

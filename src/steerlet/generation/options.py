@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from steerlet.data.messages import is_text
 from steerlet.errors import UserError, require_at_least, require_choices
-from steerlet.lm.settings import MinP, Precision, Sampling
+from steerlet.models.settings import MinP, Precision, Sampling
 
 DEFAULT_NEW_TOKENS = 40
 PAPERS_SAMPLING = Sampling(top_k=10)

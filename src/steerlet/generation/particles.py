@@ -14,10 +14,10 @@ from torch import Tensor
 from steerlet.generation.contract import Weighted, has
 from steerlet.generation.pool import Text, log_weights
 from steerlet.generation.prompts import Asked, Prompt
-from steerlet.generation.watching import text_under
+from steerlet.generation.stopping import stopped_text
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 Method = Literal["whole", "blocks", "smc"]
 _LEAST_EFFECTIVE_SHARE = 0.5
@@ -96,10 +96,10 @@ class Particles:
         chosen: list[Tensor] = []
         grouped = written.unflatten(0, (-1, self.size)).tolist()
         for pool, (prompt, key), texts in zip(self.pools, self.named, grouped, strict=True):
-            if prompt.terms and length >= prompt.terms.new_tokens:  # Only its neighbours are still being written.
+            if prompt.params and length >= prompt.params.new_tokens:  # Only its neighbours are still being written.
                 chosen.append(own + len(chosen) * self.size)
                 continue
-            scores = pool.score([text_under(prompt, ids, self.lm) for ids in texts])
+            scores = pool.score([stopped_text(prompt, ids, self.lm) for ids in texts])
             rows = self._ancestors(scores - pool.spent, uniforms((*key, "resample", length), 1)[0])
             if rows is not None:
                 pool.select(rows, scores)

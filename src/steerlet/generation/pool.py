@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steerlet.generation.contract import Weighted
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,20 @@
 """`transformers`' logits processors as guides: a user's own, and those that the sampler's settings ask for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from torch import Tensor
 
-from steerlet.fingerprints import code_fingerprint
-from steerlet.generation.contract import Weighted, name_of
+from steerlet.generation.contract import FunctionGuide, Weighted
 from steerlet.generation.options import Options
 from steerlet.lm.frozen import FrozenLM
 
 
-@dataclass(frozen=True)
-class Processor:
+class Processor(FunctionGuide):
     """A `LogitsProcessor`, or a list of them. It is given whole texts, with no padding."""
 
-    processor: Callable[[Tensor, Tensor], Tensor]
-
-    @property
-    def name(self) -> str:
-        return name_of(self.processor)
-
-    @property
-    def fingerprint(self) -> str:
-        return code_fingerprint(self.processor)
-
     def adjust(self, logits: Tensor, tokens: Tensor, hidden: Tensor) -> Tensor:
-        return self.processor(tokens, logits)
+        return self.function(tokens, logits)
 
 
 def sampler_processors(lm: FrozenLM, options: Options) -> list[Weighted]:

@@ -7,21 +7,21 @@ from typing import Any
 
 from steerlet.data.messages import Chat, checked_conversation, is_text
 from steerlet.errors import UserError
-from steerlet.lm.chat import Template
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.chat import Template
+from steerlet.tokenization.tokens import Ids, Tokens
 
 #: One text or many, or one conversation or many.
 Prompts = str | Iterable[Any]
 
 
 @dataclass(frozen=True)
-class Terms:
-    """How one prompt is written, whichever others share its batch.
+class SamplingParams:
+    """One prompt's own seed, length and stop strings, whichever others share its batch.
 
     Attributes:
         seed, row: They key its draws.
         stop: Strings that end a text.
-        hear: It is told each sample's index and its text so far, after every token.
+        on_text: It is told each sample's index and its text so far, after every token.
         is_dropped: Whether no one waits for it any more.
     """
 
@@ -29,7 +29,7 @@ class Terms:
     row: int
     new_tokens: int
     stop: tuple[str, ...] = ()
-    hear: Callable[[int, str], None] | None = None
+    on_text: Callable[[int, str], None] | None = None
     is_dropped: Callable[[], bool] | None = None
 
 
@@ -70,7 +70,7 @@ class Prompt:
     text: str
     ids: Ids
     as_asked: Asked | None = field(default=None, kw_only=True)
-    terms: Terms | None = field(default=None, kw_only=True)
+    params: SamplingParams | None = field(default=None, kw_only=True)
 
     @property
     def is_chat(self) -> bool:

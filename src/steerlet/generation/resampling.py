@@ -16,11 +16,11 @@ from steerlet.generation.loop import decode
 from steerlet.generation.particles import Method, Particles
 from steerlet.generation.pool import log_weights
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.watching import Watch, text_under
+from steerlet.generation.stopping import StoppingCriteria, stopped_text
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.tokens import Ids
 
 # Bounds the prefill and the shared cache when prompts are long.
 _CONTEXT_TOKENS_PER_ROW = 128
@@ -87,8 +87,8 @@ class Resampler:
                 yield from (leaders.pop((row, sample))[1] for row in rows for sample in finished)
 
     def _key(self, prompt: Prompt, row: int) -> Key:
-        terms = prompt.terms
-        return (terms.seed, "generate", terms.row) if terms else (self.seed, "generate", self.first_row + row)
+        params = prompt.params
+        return (params.seed, "generate", params.row) if params else (self.seed, "generate", self.first_row + row)
 
     def _groups(self, prompts: Sequence[Prompt]) -> Iterator[range]:
         """Runs of prompts whose candidates fit in one batch."""
@@ -111,9 +111,13 @@ class Resampler:
             how = (self.method, self.block_tokens, self.takes_best)
             particles = Particles(pools, self.candidates, self.scorers, self.lm, *how)
         rows = [(prompt, sample if self.candidates == 1 else None) for prompt in batch.prompts for sample in samples]
-        watch = Watch(self.lm, rows) if any(prompt.terms for prompt in batch.prompts) else None
-        written = decode(batch, self.sampling, self.start, for_users=True, ancestors=particles, is_done=watch).tolist()
-        texts = [[text_under(x, ids, self.lm) for ids in pool] for x, pool in zip(batch.prompts, written, strict=True)]
+        stopping = StoppingCriteria(self.lm, rows) if any(prompt.params for prompt in batch.prompts) else None
+        written = decode(
+            batch, self.sampling, self.start, for_users=True, ancestors=particles, is_done=stopping
+        ).tolist()
+        texts = [
+            [stopped_text(x, ids, self.lm) for ids in pool] for x, pool in zip(batch.prompts, written, strict=True)
+        ]
         shown = [[text.shown for text in pool] for pool in texts]
         scored = [(one, one.scores(self.lm.tokens, asked, shown).flatten()) for one in self.scorers]
         flat = [text for pool in texts for text in pool]

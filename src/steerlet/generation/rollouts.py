@@ -13,8 +13,8 @@ from steerlet.generation.pool import Text
 from steerlet.keys import uniforms
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.sampling import spread_draws
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.tokens import Ids
 
 _ALTERNATIVES = 32
 
@@ -63,16 +63,16 @@ class Rollouts:
         return scorer.scores(self.batch.lm.tokens, self.prompts, cut).view(self.tokens.shape)
 
 
-class _Noting(Wrapper):
-    def __init__(self, inner: DecodeState, unspellable: Tensor, randomness: Tensor) -> None:
+class _RecordingState(Wrapper):
+    def __init__(self, inner: DecodeState, untokenizable_ids: Tensor, randomness: Tensor) -> None:
         super().__init__(inner)
-        self.unspellable, self.randomness = unspellable, randomness
+        self.untokenizable_ids, self.randomness = untokenizable_ids, randomness
         self.states: list[Tensor] = []
         self.alternatives: list[Tensor] = []
         self.surprisals: list[Tensor] = []
 
     def logits(self) -> Tensor:
-        logits = self.inner.logits().index_fill_(1, self.unspellable, -torch.inf)
+        logits = self.inner.logits().index_fill_(1, self.untokenizable_ids, -torch.inf)
         p = logits.softmax(-1)
         self.alternatives.append(spread_draws(p, self.randomness[:, len(self.states)], _ALTERNATIVES))
         self.surprisals.append(-p.gather(1, self.alternatives[-1]).log())
@@ -85,7 +85,7 @@ def roll_out(batch: Batch, start: Start = unguided) -> Rollouts:
     lm, keys = batch.lm, [key for row in batch.keys for key in row]
     randomness = np.stack([uniforms((*key, "alternatives"), batch.new_tokens) for key in keys])
     with lm.running():
-        noting = _Noting(start(batch), lm.unspellable, torch.from_numpy(randomness).to(lm.device))
+        noting = _RecordingState(start(batch), lm.untokenizable_ids, torch.from_numpy(randomness).to(lm.device))
         tokens = decode(batch, Sampling(), lambda _: noting)
         noting.step(tokens[..., -1].flatten())
         steps = ([*noting.states, noting.hidden().float()], noting.alternatives, noting.surprisals)

@@ -15,11 +15,11 @@ from steerlet.generation import export
 from steerlet.generation.cards import card, generating
 from steerlet.generation.options import Options
 from steerlet.imports import import_object, path_of
-from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.names import pinned
-from steerlet.lm.pretrained import weights_fingerprint
+from steerlet.models.devices import pick_device
+from steerlet.models.names import pinned
+from steerlet.models.pretrained import weights_fingerprint
 
 G = TypeVar("G", bound="Guide")
 _KINDS: dict[str, type["Guide"]] = {}

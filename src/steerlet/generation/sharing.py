@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.console import printable
-from steerlet.lm.names import UNNAMED
 from steerlet.locations import is_local, without_path
+from steerlet.models.names import UNNAMED
 from steerlet.storage import MANIFEST
 
 # The fields of a manifest that may hold a path

@@ -12,7 +12,7 @@ def shaded(generator: Generator, sample: Sample) -> list[tuple[str, float]]:
         return [(sample.text, 0.0)]
     lm, ids, (prompt,) = generator.lm, sample.token_ids, generator.prompts(sample.prompt)
     context, tokens = [prompt.context(lm.tokens)], torch.tensor(ids, device=lm.device)
-    plain, pieces, shown = lm.read(context, tokens[None, None]).log_probs[0, 0], [], ""
+    plain, pieces, shown = lm.teacher_force(context, tokens[None, None]).log_probs[0, 0], [], ""
     with lm.running():
         state = generator.resampler.start(Batch(lm, context, [[()]], len(ids), [prompt]))
         for place, token in enumerate(tokens):

@@ -39,7 +39,7 @@ def write_stories(generator: Generator, fixed: list[str], count: int) -> list[St
     lm.check_room(length, gap_tokens, "the skeleton", "Shorten it, or lower max_new_tokens.")
     stories, gaps = [fixed[0]] * count, [list[str]() for _ in range(count)]
     for number, sentence in enumerate(fixed[1:]):
-        for row, sample in enumerate(list(generator.write(stories, first_row=number * count))):
+        for row, sample in enumerate(list(generator.generate(stories, first_row=number * count))):
             gaps[row].append(_whole_sentences(sample.text))
             stories[row] = spacing.joined([stories[row], gaps[row][-1], sentence])
     return [Story(text, fixed, written) for text, written in zip(stories, gaps, strict=True)]

@@ -1,8 +1,7 @@
 """Guides that are made of other things: functions, and Hugging Face classifiers."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +9,16 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.fingerprints import code_fingerprint
-from steerlet.generation.contract import AS_AN_ENERGY, SCORING, has, name_of
+from steerlet.generation.contract import AS_AN_ENERGY, SCORING, FunctionGuide, has, name_of
 from steerlet.generation.prompts import Asked
 from steerlet.imports import import_object, is_import_path
-from steerlet.lm.pretrained import weights_fingerprint
-from steerlet.lm.text_models import Classifier
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.pretrained import weights_fingerprint
+from steerlet.networks.text_models import Classifier
+from steerlet.tokenization.tokens import Ids, Tokens
 
 
-@dataclass(frozen=True)
-class TextScorer:
+class TextScorer(FunctionGuide):
     """A function `f(prompt, text)` as a guide."""
-
-    function: Callable[[str, str], float]
-
-    @property
-    def name(self) -> str:
-        return name_of(self.function)
-
-    @property
-    def fingerprint(self) -> str:
-        return code_fingerprint(self.function)
 
     def score(self, prompt: str, texts: list[str]) -> list[float]:
         return [self.function(prompt, text) for text in texts]

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from steerlet.lm.cache import KVCache
 from steerlet.lm.forward import Forward
 from steerlet.lm.graphs import StaticStep, has_static_steps
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 _CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 256, 2048  # Positions, each of which has a vocabulary's worth
 

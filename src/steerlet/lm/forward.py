@@ -12,7 +12,7 @@ from transformers import Cache, PreTrainedModel
 
 from steerlet.lm.attention import IMPLEMENTATION, running
 from steerlet.lm.cache import KVCache
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 # The cache's keyword differs between versions and models, and an unknown keyword is swallowed in silence.
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.lm.adapters import has_adapter, scales_fingerprint
-from steerlet.lm.chat import ends_of_turn
 from steerlet.lm.decoding import Prefill
-from steerlet.lm.devices import dtype_of, is_spread, usual_precision
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import removing_new_hooks
 from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
 from steerlet.lm.output_layer import OutputLayer
-from steerlet.lm.pretrained import weights_fingerprint, weights_of
 from steerlet.lm.reading import Reading, read
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.adapters import has_adapter, scales_fingerprint
+from steerlet.models.devices import dtype_of, is_spread, usual_precision
+from steerlet.models.pretrained import weights_fingerprint, weights_of
+from steerlet.tokenization.chat import ends_of_turn
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _POOLED_TOKENS_AT_ONCE = 1024
 _OFFLOADED = ("weights_map", "tied_params_map")
@@ -80,7 +80,7 @@ class FrozenLM:
         return {**self.fingerprint, **({"adapter": scales_fingerprint(self.model)} if has_adapter(self.model) else {})}
 
     @cached_property
-    def unspellable(self) -> Tensor:
+    def untokenizable_ids(self) -> Tensor:
         """The ids that the output layer has and the tokenizer lacks, as where a vocabulary is padded."""
         ids = set(range(len(self.model.get_output_embeddings().weight))) - {*self.tokens.ids, *self.stops}
         return torch.tensor(sorted(ids), dtype=torch.long, device=self.device)
@@ -114,7 +114,7 @@ class FrozenLM:
     def forget(self) -> None:
         """Drop all that was built from the weights."""
         self.variants = {}
-        for built in ("forward", "expected_embedding", "output_layer", "unspellable", "for_chat"):
+        for built in ("forward", "expected_embedding", "output_layer", "untokenizable_ids", "for_chat"):
             self.__dict__.pop(built, None)
 
     @property
@@ -185,7 +185,7 @@ class FrozenLM:
         most = min(max_tokens, self.limit - (self.tokens.bos is not None)) if self.limit else max_tokens
         return self.pool([self.tokens.after_bos(ids[:most]) for ids in texts])
 
-    def read(self, contexts: list[Ids], continuations: Tensor) -> Reading:
+    def teacher_force(self, contexts: list[Ids], continuations: Tensor) -> Reading:
         """Teacher-force continuations [contexts, copies, T]."""
         with self.running():
             return read(self.prefill(contexts), continuations)
@@ -196,7 +196,7 @@ class FrozenLM:
             return next(self.prefill([context]).teacher_force(torch.tensor([[continuation]], device=self.device)))[2]
 
 
-def around_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
+def sharing_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
     """New modules around the same weights, or around cast copies. Buffers stay: rotary frequencies need fp32."""
     known: dict[int, Any] = {
         id(p): torch.nn.Parameter(p.detach().to(dtype or p.dtype), False) for p in model.parameters()

@@ -17,9 +17,9 @@ from torch.utils.hooks import RemovableHandle
 from steerlet.console import notice
 from steerlet.errors import first_line
 from steerlet.lm.cache import KVCache
-from steerlet.lm.devices import is_spread
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import has_hooks
+from steerlet.models.devices import is_spread
 
 
 class _Thread(threading.local):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from steerlet.lm.devices import cpu_capabilities
+from steerlet.models.devices import cpu_capabilities
 
 Product = Callable[[Tensor], Tensor]
 _TYPICAL_ROWS, _ROWS_AT_ONCE, _INT8_ALIGNMENT, _MOST_INT8_ROWS = 64, 1024, 16, 8

@@ -13,15 +13,15 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from steerlet.errors import UserError
-from steerlet.lm.adapters import base_of, merged
-from steerlet.lm.devices import Device, dtype_of, pick_device, usual_precision
-from steerlet.lm.frozen import FrozenLM, around_weights
-from steerlet.lm.names import UNNAMED, commit_of, local_file, portable_name, split_revision
-from steerlet.lm.pretrained import pretrained, pretrained_weights
-from steerlet.lm.settings import DEFAULT_LM, Precision
-from steerlet.lm.tokens import Tokens
-from steerlet.lm.variants import running_as, tell_kl
+from steerlet.lm.frozen import FrozenLM, sharing_weights
+from steerlet.lm.variants import in_precision, tell_kl
+from steerlet.models.adapters import base_of, merged
+from steerlet.models.devices import Device, dtype_of, pick_device, usual_precision
+from steerlet.models.names import UNNAMED, commit_of, local_file, portable_name, split_revision
+from steerlet.models.pretrained import pretrained, pretrained_weights
+from steerlet.models.settings import DEFAULT_LM, Precision
 from steerlet.storage import is_export
+from steerlet.tokenization.tokens import Tokens
 
 if TYPE_CHECKING:
     #: A name; a live `transformers` model, perhaps as (model, tokenizer); or what `load_lm` gave.
@@ -85,7 +85,7 @@ def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
     if tokenizer is None:
         raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
     # A PEFT model only hands on its arguments, and the model inside holds the adapter.
-    twin = around_weights(model.get_base_model() if _wraps_layers(model) else model)
+    twin = sharing_weights(model.get_base_model() if _wraps_layers(model) else model)
     if getattr(twin, "use_kernels", False):
         twin.use_kernels = False
     return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or UNNAMED)
@@ -99,7 +99,7 @@ def _named(name: str, device: Device, precision: Precision, trust_remote_code: b
         is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
         tell_kl(None if is_stored_so else lm.reload().eval(), lm)
     if precision == "int8":
-        lm = running_as(lm, precision)
+        lm = in_precision(lm, precision)
         lm.origin = None  # So its fp32 weights are freed.
     return lm
 
@@ -126,7 +126,7 @@ def load_lm(
     if precision not in (*get_args(Precision), None):
         raise UserError(f"precision is {precision!r}, but must be {' or '.join(get_args(Precision))}.")
     if isinstance(name, torch.nn.Module):
-        return running_as(_borrowed(name, tokenizer), precision)
+        return in_precision(_borrowed(name, tokenizer), precision)
     name, target, shared = portable_name(name), pick_device(device), _shared.get()
     precision, shared = precision or usual_precision(target), {} if shared is None else shared
 
@@ -141,7 +141,7 @@ def load_lm(
 def _live(model: Any) -> FrozenLM:
     """A twin around the same weights. A bare model takes the tokenizer that is saved under its name."""
     if isinstance(model, FrozenLM):
-        return FrozenLM(around_weights(model.model), model.tokens, model.name)
+        return FrozenLM(sharing_weights(model.model), model.tokens, model.name)
     model, tokenizer = model if isinstance(model, tuple) else (model, None)
     return _borrowed(model, tokenizer or (Tokens.load(model.name_or_path).tokenizer if model.name_or_path else None))
 

@@ -1,6 +1,6 @@
 """Texts on which a model's statistics are taken, and on which a lower precision is judged. Both are model-written."""
 
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 FITTING_TEXT = (
     'The council met on Tuesday, and voted 7-2 to repair the old bridge. "We can\'t wait any longer," said the mayor, '

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steerlet.lm.settings import MinP, Sampling
+from steerlet.models.settings import MinP, Sampling
 
 UNIFORMS_PER_DRAW = 2
 _BLOCK = 256

@@ -9,12 +9,12 @@ import torch
 
 from steerlet.console import notice
 from steerlet.errors import UserError
-from steerlet.lm.devices import dtype_of, is_spread
-from steerlet.lm.frozen import FrozenLM, around_weights
+from steerlet.lm.frozen import FrozenLM, sharing_weights
 from steerlet.lm.linear import quantise
 from steerlet.lm.probe_texts import JUDGING_TEXT, probe
-from steerlet.lm.settings import Precision
 from steerlet.lm.upcast import Upcast
+from steerlet.models.devices import dtype_of, is_spread
+from steerlet.models.settings import Precision
 
 
 def kl_from_fp32(exact: Any, lm: FrozenLM) -> float:
@@ -36,17 +36,17 @@ def _in_fp32(lm: FrozenLM) -> Any:
     """Upcasting would not bring back what rounding took, so a model that has a name is loaded again."""
     if lm.precision == "fp32":
         return lm.model
-    return lm.reload().eval().requires_grad_(False) if lm.reload else around_weights(lm.model, torch.float32)
+    return lm.reload().eval().requires_grad_(False) if lm.reload else sharing_weights(lm.model, torch.float32)
 
 
 @torch.inference_mode(False)
-def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False) -> FrozenLM:
+def in_precision(lm: FrozenLM, precision: Precision | None, compile: bool = False) -> FrozenLM:
     """Each variant is built once for an LM. A lower precision then tells its KL from fp32."""
     wanted = precision or lm.precision
     if wanted == lm.precision and (lm.is_compiled or not compile):
         return lm
     if lm.origin:
-        return running_as(lm.origin, wanted, compile)
+        return in_precision(lm.origin, wanted, compile)
     if (wanted, compile) not in lm.variants:
         if wanted == "int8" and (compile or lm.device.type != "cpu"):
             raise UserError("int8 runs only on a CPU, and is not compiled. On a GPU, use bf16.")
@@ -59,7 +59,7 @@ def running_as(lm: FrozenLM, precision: Precision | None, compile: bool = False)
             twin.model = exact = _in_fp32(lm)
             if wanted != "fp32":
                 twin.model = (
-                    quantise(around_weights(exact)) if twin.is_int8 else around_weights(exact, dtype_of(wanted))
+                    quantise(sharing_weights(exact)) if twin.is_int8 else sharing_weights(exact, dtype_of(wanted))
                 )
                 tell_kl(exact, twin)
         lm.variants[wanted, compile] = twin

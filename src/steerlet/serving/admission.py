@@ -11,7 +11,7 @@ from steerlet.api.reweighing import Reweighable
 from steerlet.data.messages import Chat, checked_conversation
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
-from steerlet.generation.prompts import Prompt, Terms
+from steerlet.generation.prompts import Prompt, SamplingParams
 from steerlet.serving.replies import Refusal, Reply
 from steerlet.serving.requests import ChatRequest, TextRequest
 from steerlet.serving.settings import Serving
@@ -69,6 +69,8 @@ class Admission:
         tokens = tokens or int(min(generator.options.max_new_tokens or usual, self.settings.max_request_tokens, room))
         seed = secrets.randbits(31) if body.seed is None else body.seed
         stop = (*generator.options.stops, *([body.stop] if isinstance(body.stop, str) else body.stop))
-        prompts = [replace(prompt, terms=Terms(seed, row, tokens, stop)) for row, prompt in enumerate(prompts)]
+        prompts = [
+            replace(prompt, params=SamplingParams(seed, row, tokens, stop)) for row, prompt in enumerate(prompts)
+        ]
         read = sum(len(prompt.context(generator.lm.tokens)) for prompt in prompts)
         return generator, prompts, Reply(body.model, isinstance(body, ChatRequest), seed, read, len(prompts) * body.n)

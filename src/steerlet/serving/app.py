@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from steerlet.generation.streaming import Piece
 from steerlet.serving.admission import Admission
-from steerlet.serving.engine import Engine, Order
+from steerlet.serving.engine import Engine, PendingRequest
 from steerlet.serving.replies import Refusal, Reply
 from steerlet.serving.requests import ChatRequest, TextRequest
 
@@ -90,29 +90,29 @@ def build_app(admission: Admission, engine: Engine, api_key: str | None) -> Fast
         if api_key and not secrets.compare_digest(given.encode("latin-1"), f"Bearer {api_key}".encode()):
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
 
-    async def held_place() -> AsyncIterator[list[Order]]:
+    async def held_place() -> AsyncIterator[list[PendingRequest]]:
         """It lasts until the response has been sent, or its client has left."""
         if len(under_way) >= settings.max_queue:
             raise Refusal(429, f"{settings.max_queue} requests are waiting. Try again.", code="rate_limit_exceeded")
         under_way.add(place := object())
-        orders: list[Order] = []
+        orders: list[PendingRequest] = []
         try:
             yield orders
         finally:
             under_way.remove(place)
-            for order in orders:
-                order.dropped.set()
+            for pending in orders:
+                pending.dropped.set()
 
-    async def complete(request: Request, kind: type[Body], orders: list[Order]) -> Response:
+    async def complete(request: Request, kind: type[Body], orders: list[PendingRequest]) -> Response:
         body = await _read(request, kind, settings.max_body_bytes)
         generator, prompts, reply = await run_in_threadpool(admission.admit, body)
         loop, waiting = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
 
-        def tell(piece: Piece | Exception) -> None:
+        def emit(piece: Piece | Exception) -> None:
             with suppress(RuntimeError):  # The server has stopped.
                 loop.call_soon_threadsafe(waiting.put_nowait, piece)
 
-        orders.append(Order(generator, prompts, tell))
+        orders.append(PendingRequest(generator, prompts, emit))
         engine.submit(orders[0])
         if not body.stream:
             return await _unless_it_leaves(request, _whole(reply, _chunks(reply, waiting)))
@@ -122,11 +122,11 @@ def build_app(admission: Admission, engine: Engine, api_key: str | None) -> Fast
     v1, place = APIRouter(prefix="/v1", dependencies=[Depends(check_key)]), Depends(held_place)
 
     @v1.post("/completions")
-    async def completions(request: Request, orders: list[Order] = place) -> Response:
+    async def completions(request: Request, orders: list[PendingRequest] = place) -> Response:
         return await complete(request, TextRequest, orders)
 
     @v1.post("/chat/completions")
-    async def chat(request: Request, orders: list[Order] = place) -> Response:
+    async def chat(request: Request, orders: list[PendingRequest] = place) -> Response:
         return await complete(request, ChatRequest, orders)
 
     @v1.get("/models")

@@ -8,51 +8,51 @@ from threading import Condition, Event, Thread
 from steerlet.console import log
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.streaming import Piece, Teller, write_told
-from steerlet.lm.devices import selected
+from steerlet.generation.streaming import Piece, Streamer, generate_streamed
+from steerlet.models.devices import selected
 
 # Clients that were answered together come back together, a few milliseconds apart.
 _SECONDS_TO_GATHER, _MOST_GATHERINGS = 0.01, 5
 
 
 @dataclass(eq=False)
-class Order:
-    """A request's prompts, with their terms. `tell` gets its pieces, or what went wrong, on the engine's thread."""
+class PendingRequest:
+    """A request's prompts, with their params. `emit` gets its pieces, or what went wrong, on the engine's thread."""
 
     generator: Generator
     prompts: list[Prompt]
-    tell: Callable[[Piece | Exception], None]
+    emit: Callable[[Piece | Exception], None]
     dropped: Event = field(default_factory=Event)
 
 
-def _fit_together(orders: list[Order]) -> bool:
+def _fit_together(requests: list[PendingRequest]) -> bool:
     """Every row of a batch has room for the longest continuation in it."""
-    generator, prompts = orders[0].generator, [prompt for order in orders for prompt in order.prompts]
+    generator, prompts = requests[0].generator, [prompt for request in requests for prompt in request.prompts]
     resampler = generator.resampler
-    new_tokens = max(prompt.terms.new_tokens for prompt in prompts if prompt.terms)
+    new_tokens = max(prompt.params.new_tokens for prompt in prompts if prompt.params)
     rows = len(prompts) * resampler.samples * resampler.candidates
-    is_alike = all(order.generator is generator for order in orders) and len({x.is_chat for x in prompts}) == 1
+    is_alike = all(request.generator is generator for request in requests) and len({x.is_chat for x in prompts}) == 1
     return is_alike and rows <= resampler.batch_size and new_tokens <= generator.room_after(prompts)
 
 
 class Engine:
     def __init__(self) -> None:
-        self.waiting: list[Order] = []
-        self.writing: list[Order] = []
+        self.waiting: list[PendingRequest] = []
+        self.writing: list[PendingRequest] = []
         self.changed, self.is_open = Condition(), True
         self.thread = Thread(target=self._work, name="engine", daemon=True)
         self.thread.start()
 
-    def submit(self, order: Order) -> None:
+    def submit(self, request: PendingRequest) -> None:
         with self.changed:
-            self.waiting = [*(one for one in self.waiting if not one.dropped.is_set()), order]
+            self.waiting = [*(one for one in self.waiting if not one.dropped.is_set()), request]
             self.changed.notify()
 
     def close(self) -> None:
         with self.changed:
             self.is_open = False
-            for order in (*self.waiting, *self.writing):
-                order.dropped.set()
+            for request in (*self.waiting, *self.writing):
+                request.dropped.set()
             self.changed.notify()
         self.thread.join()
 
@@ -65,19 +65,19 @@ class Engine:
             if len(self.waiting) == count:
                 break
         with self.changed:
-            wanted, self.waiting = [order for order in self.waiting if not order.dropped.is_set()], []
-            for order in wanted:
-                joins = not self.writing or _fit_together([*self.writing, order])
-                (self.writing if joins else self.waiting).append(order)
+            wanted, self.waiting = [request for request in self.waiting if not request.dropped.is_set()], []
+            for request in wanted:
+                joins = not self.writing or _fit_together([*self.writing, request])
+                (self.writing if joins else self.waiting).append(request)
 
-    def _write(self, orders: list[Order]) -> None:
-        generator, tellers, prompts = orders[0].generator, list[Teller](), []
-        for order in orders:
-            for row, prompt in enumerate(order.prompts):
-                tellers.append(Teller(generator, order.tell, row * generator.options.samples))
-                prompts.append(tellers[-1].listening(prompt, order.dropped.is_set))
+    def _write(self, requests: list[PendingRequest]) -> None:
+        generator, streamers, prompts = requests[0].generator, list[Streamer](), []
+        for request in requests:
+            for row, prompt in enumerate(request.prompts):
+                streamers.append(Streamer(generator, request.emit, row * generator.options.samples))
+                prompts.append(streamers[-1].subscribed(prompt, request.dropped.is_set))
         with selected(generator.lm.device):
-            write_told(generator, prompts, tellers)
+            generate_streamed(generator, prompts, streamers)
 
     def _work(self) -> None:
         while self.is_open:
@@ -87,6 +87,6 @@ class Engine:
                     self._write(self.writing)
             except Exception as error:
                 log.exception("A batch of requests failed.")
-                for order in self.writing:
-                    order.tell(error)
+                for request in self.writing:
+                    request.emit(error)
             self.writing = []

@@ -10,7 +10,7 @@ from steerlet.datamodules.adopted import Adopted
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import GuideModule
-from steerlet.lm.names import pinned
+from steerlet.models.names import pinned
 from steerlet.training.settings import Settings
 
 

@@ -17,7 +17,7 @@ from steerlet.generation.spelling import spelled
 from steerlet.imports import is_import_path
 from steerlet.keys import digest
 from steerlet.lm.loading import name_of_model
-from steerlet.lm.pretrained import weights_fingerprint, weights_of
+from steerlet.models.pretrained import weights_fingerprint, weights_of
 from steerlet.training.ranks import as_one_rank
 from steerlet.training.run import run_training
 from steerlet.training.settings import parse_settings

@@ -9,8 +9,8 @@ from steerlet.console import notice
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
-from steerlet.lm.names import split_revision
 from steerlet.migrations import migrate_data_fingerprint, migrate_reward_fingerprint
+from steerlet.models.names import split_revision
 from steerlet.training import changes
 from steerlet.training.settings import Settings
 

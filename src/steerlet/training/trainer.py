@@ -15,8 +15,8 @@ from steerlet.callbacks.metrics_csv import MetricsCsv
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.errors import UserError, first_line, require_at_least
-from steerlet.lm.backbones import has_unused_weights
-from steerlet.lm.devices import pick_device
+from steerlet.models.devices import pick_device
+from steerlet.networks.backbones import has_unused_weights
 from steerlet.training.launch import Launch, has_own_environment
 from steerlet.training.settings import Settings
 

@@ -9,12 +9,12 @@ from steerlet.cli.doctor.memory import Unknown
 from steerlet.data.corpus import is_hub_id
 from steerlet.data.files import find_files
 from steerlet.errors import UserError
-from steerlet.lm.adapters import base_of
 from steerlet.lm.loading import check_is_causal
-from steerlet.lm.names import local_file, portable_name
-from steerlet.lm.pretrained import pretrained
-from steerlet.lm.tokens import Tokens
+from steerlet.models.adapters import base_of
+from steerlet.models.names import local_file, portable_name
+from steerlet.models.pretrained import pretrained
 from steerlet.storage import is_export
+from steerlet.tokenization.tokens import Tokens
 from steerlet.training.building import build_data
 from steerlet.training.resuming import Resumption
 from steerlet.training.settings import Settings

@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError
 from steerlet.lightning_modules.value import MOST_CALIBRATING_STATES
-from steerlet.lm.adapters import base_of
-from steerlet.lm.devices import usual_precision
 from steerlet.lm.forward import Forward
-from steerlet.lm.names import local_file, portable_name
-from steerlet.lm.pretrained import BUILDING, pretrained
+from steerlet.models.adapters import base_of
+from steerlet.models.devices import usual_precision
+from steerlet.models.names import local_file, portable_name
+from steerlet.models.pretrained import BUILDING, pretrained
 from steerlet.storage import is_export
 
 _TRAIN_AN_LM = ("language_model", "residual_lm", "bridge_decoder")

@@ -20,8 +20,8 @@ from steerlet.console import log
 from steerlet.errors import SteerletError
 from steerlet.generation.export import save_weights
 from steerlet.keys import integer
-from steerlet.lm.devices import usual_precision
 from steerlet.lm.loading import load_lm
+from steerlet.models.devices import usual_precision
 from steerlet.storage import write_text
 from steerlet.training.ranks import is_first_rank
 from steerlet.training.run import run_training

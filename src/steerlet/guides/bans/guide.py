@@ -18,7 +18,7 @@ from steerlet.guides.bans.phrases import Phrases, Place
 from steerlet.guides.bans.vocabulary import State, Vocabulary
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 # For a token that completes a banned word, which must then go on into a longer one. Were it free, the LM would reach
 # for the word as often as ever, and be forced to misspell it.

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from steerlet import spacing
 from steerlet.guides.bans.phrases import Phrases, Place
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 _STATES_KEPT = 4096
 

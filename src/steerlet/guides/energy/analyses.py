@@ -22,8 +22,8 @@ from steerlet.generation.prompts import of_prefix
 from steerlet.generation.resampling import Resampler
 from steerlet.guides.energy.formatting import marks, unformatted
 from steerlet.guides.energy.pools import Pools, Window, cached, token_log_probs
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.tokens import Ids
 
 _TOP_K = PAPERS_SAMPLING
 _PHRASES = 12

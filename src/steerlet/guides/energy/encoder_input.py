@@ -8,7 +8,7 @@ from typing import Any
 
 from steerlet.console import notice
 from steerlet.lm.frozen import context_limit
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 
 class EncoderInput:

@@ -10,7 +10,7 @@ from torch import Tensor
 from steerlet.guides.energy.networks import CausalEnergy
 from steerlet.lm.cache import KVCache
 from steerlet.lm.forward import Forward
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 
 class Follower:

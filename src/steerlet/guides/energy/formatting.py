@@ -5,7 +5,7 @@ import unicodedata
 from functools import lru_cache
 from itertools import groupby
 
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _PUNCTUATION = ".,;:?!%$()-。、"
 _LONGEST_LAYOUT = 3  # Of one token in a row

@@ -12,8 +12,6 @@ from transformers.initialization import no_init_weights
 
 from steerlet.console import notice
 from steerlet.data.documents import Document
-from steerlet.evaluation.report import Report
-from steerlet.evaluation.request import Request
 from steerlet.generation import export
 from steerlet.generation.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.contract import AS_AN_ENERGY
@@ -27,12 +25,12 @@ from steerlet.guides.energy.formatting import unformatted
 from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import prompt_and_response
-from steerlet.lm.chat import Template
-from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.pretrained import BUILDING, pretrained
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.devices import pick_device
+from steerlet.models.pretrained import BUILDING, pretrained
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.chat import Template
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _ROWS_AT_ONCE = 32
 
@@ -188,11 +186,6 @@ class Energy(Guide):
             for owner, score in zip(owners, self._scores(prefixes, continuations)[:, 0].tolist(), strict=True):
                 found[owner].append(score)
         return [sum(scores) / len(scores) if scores else None for scores in found]
-
-    def evaluate(self, request: Request) -> Report | None:
-        from steerlet.guides.energy.perplexity import evaluate_energy
-
-        return evaluate_energy(self, request)
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["energy"]

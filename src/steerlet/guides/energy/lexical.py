@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 _GRAMS, _NEAR = (1, 2, 3, 4), 20
 _SHARES_OF_A_WINDOW = (0.25, 0.5, 0.75)

@@ -19,7 +19,7 @@ from steerlet.lm.forward import Forward
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.linear import fuse_activations
 from steerlet.lm.reading import Reading
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 
 def _zero_projection(width: int) -> nn.Linear:
@@ -176,7 +176,7 @@ class LightEnergy(nn.Module):
         longest = reading.states.shape[2] if reading else max(len(ids) for group in cut for ids in group)
         padded = [[ids + [0] * (longest - len(ids)) for ids in group] for group in cut]
         contexts = [self.tokens.after_bos(prefix) for prefix in prefixes]
-        reading = reading or self.lm.read(contexts, torch.tensor(padded, device=device))
+        reading = reading or self.lm.teacher_force(contexts, torch.tensor(padded, device=device))
         repeats = [
             [self._repeats(prefix, ids) for ids in group] for prefix, group in zip(prefixes, padded, strict=True)
         ]

@@ -27,8 +27,8 @@ from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.settings import Sampling
-from steerlet.lm.variants import running_as
+from steerlet.lm.variants import in_precision
+from steerlet.models.settings import Sampling
 from steerlet.storage import is_export
 
 _LEAST_DOCUMENTS = 20
@@ -91,7 +91,7 @@ class _Evaluation:
         wanted, precision = guide.spec.fingerprint["weights"], self.protocol.precision
         own = self.lms.get(wanted) or getattr(guide, "lm", None)
         self.lms[wanted] = trained_on(guide.spec, guide.manifest, own, device=self.device, precision=precision)
-        return running_as(self.lms[wanted], precision)
+        return in_precision(self.lms[wanted], precision)
 
     def _scores(self, pools: Pools, windows: list[Window]) -> Tensor:
         rows = []
@@ -114,13 +114,13 @@ class _Evaluation:
                 "parameters": sum(p.numel() for p in weights.parameters()),
             }
             if isinstance(model, FrozenLM):
-                nats = _nats(running_as(model, self.protocol.precision), windows)
+                nats = _nats(in_precision(model, self.protocol.precision), windows)
                 yield "headline", {**row, "kind": "LM", **_measured(windows, nats, first)}
                 continue
             lm = self._lm_of(model)
             base, row["over"] = _nats(lm, windows), lm.name
             if isinstance(model, ResidualLM):
-                nats = _nats(lm, windows, running_as(model.second, self.protocol.precision))
+                nats = _nats(lm, windows, in_precision(model.second, self.protocol.precision))
                 yield "headline", {**row, "kind": "RALM", **_measured(windows, nats, base)}
                 continue
             pools, kind = Pools(lm, model, self.protocol.seed), f"{model.spec.network} energy"

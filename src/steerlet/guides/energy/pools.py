@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerlet.data.documents import Tally
+from steerlet.data.documents import SkipCounter
 from steerlet.evaluation.source import Source
 from steerlet.generation.contract import Batch
 from steerlet.generation.loop import decode
@@ -26,9 +26,9 @@ from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.energy.windows import Windows
 from steerlet.keys import Key, digest, integer
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.settings import Sampling
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.settings import Sampling
 from steerlet.storage import build_once
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _PLAIN = Sampling()
 _CACHE_VERSION = 2  # Raise it when the same key would give another value.
@@ -64,7 +64,7 @@ def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> 
     found = (
         (integer("window", identity := document.identity(), start), identity, prefix, real)
         for document in documents
-        for start, prefix, real in cutter.of([document], Tally())[0]
+        for start, prefix, real in cutter.of([document], SkipCounter())[0]
     )
     if chosen := heapq.nsmallest(protocol.prefixes, found):
         return [Window(place, *window[1:], energy.spec.chat) for place, window in enumerate(chosen)]
@@ -74,7 +74,7 @@ def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> 
 def token_log_probs(lm: FrozenLM, window: Window, texts: list[Ids]) -> list[Tensor]:
     longest = max(map(len, texts))
     padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in texts]], device=lm.device)
-    rows = lm.read([window.context(lm.tokens)], padded).log_probs[0].double().cpu()
+    rows = lm.teacher_force([window.context(lm.tokens)], padded).log_probs[0].double().cpu()
     return [row[: len(ids)] for row, ids in zip(rows, texts, strict=True)]
 
 

@@ -15,7 +15,7 @@ from steerlet.generation.saved import Guide, Spec
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 
 class _Summed(Wrapper):

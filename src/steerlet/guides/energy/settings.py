@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steerlet.errors import UserError, require_at_least, require_choices
 from steerlet.evaluation.settings import Shared
-from steerlet.lm.settings import Precision
+from steerlet.models.settings import Precision
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from steerlet.data.documents import Document, Tally
-from steerlet.lm.chat import Template
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.data.documents import Document, SkipCounter
+from steerlet.tokenization.chat import Template
+from steerlet.tokenization.tokens import Ids, Tokens
 
 SEPARATOR = "\n"
 
@@ -41,7 +41,7 @@ class Windows:
     uses_template: bool = False
     variables: dict[str, Any] | None = None
 
-    def of(self, documents: list[Document], tally: Tally) -> list[list[tuple[int, Ids, Ids]]]:
+    def of(self, documents: list[Document], tally: SkipCounter) -> list[list[tuple[int, Ids, Ids]]]:
         """Each document's windows, as (start, prefix, continuation)."""
         tally.update("rejected replies left out" for document in documents if document.is_pair)
         encoded = self.tokens.encode(["" if is_conditional(document) else document.text for document in documents])
@@ -50,7 +50,7 @@ class Windows:
             for document, ids in zip(documents, encoded, strict=True)
         ]
 
-    def _pair(self, document: Document, tally: Tally) -> list[tuple[int, Ids, Ids]]:
+    def _pair(self, document: Document, tally: SkipCounter) -> list[tuple[int, Ids, Ids]]:
         """A long response is cut, as the LM's samples are."""
         if not document.turns[-1].get("weight", 1):
             tally["replies of weight 0 skipped"] += 1
@@ -62,7 +62,7 @@ class Windows:
         tally["empty responses skipped"] += not response
         return [(0, prefix, response[: self.continuation_tokens])] if response else []
 
-    def _tiles(self, ids: Ids, tally: Tally) -> list[tuple[int, Ids, Ids]]:
+    def _tiles(self, ids: Ids, tally: SkipCounter) -> list[tuple[int, Ids, Ids]]:
         size = self.prefix_tokens + self.continuation_tokens
         ending = [] if self.tokens.eos is None else [self.tokens.eos]
         shortest, ids, found = self.prefix_tokens + 1 if ending else size, ids + ending, []

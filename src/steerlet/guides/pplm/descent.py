@@ -14,8 +14,8 @@ from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
 from steerlet.guides.pplm.settings import Pplm
 from steerlet.guides.pplm.steps import CalibratedSteps, FixedSteps
-from steerlet.lm.devices import is_at_hand
 from steerlet.lm.linear import FrozenLinear
+from steerlet.models.devices import is_on_host
 
 # A few small steps seldom finish a word, so its next token is also raised outright, within the budget.
 _NATS_TO_FINISH = 12.0
@@ -112,11 +112,11 @@ class PplmState:
         self.steered.descend(gradient, self.steps.sizes(gradient.norms(), log_p, need))
 
     def _rests(self) -> bool:
-        """While every row's lists rest, its steps would have no length."""
+        """PPLM skips the backward pass while damping has paused every row's word lists."""
         if self.targets.members or isinstance(self.steps, FixedSteps):
             return False
         need = torch.as_tensor(self.damping.need)
-        return is_at_hand(need.device) and not need.any()
+        return is_on_host(need.device) and not need.any()
 
     def hidden(self) -> Tensor:
         return self.states[:, 0]

@@ -24,7 +24,7 @@ from steerlet.guides.pplm.settings import SteeringOptions, SteeringProtocol
 from steerlet.guides.pplm.steering import steering_guides
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM
 
 _PROMPTS_SHOWN = 3
 
@@ -114,7 +114,7 @@ class _Bench:
             system=system,
         )
         steers, ranks = steering_guides(lm, aim.targets, aim.lists, SteeringOptions(**steering))
-        written = list(Generator(lm, steers + ranks, options).write(self.prompts))
+        written = list(Generator(lm, steers + ranks, options).generate(self.prompts))
 
         def hits(texts: list[str]) -> list[bool]:
             return [(verdict == aim.verdict) != aim.is_away for verdict in self.judge.classify(texts)]

@@ -19,7 +19,7 @@ from steerlet.generation.rollouts import Rollouts
 from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.pplm.pooling import pooled_prefixes, pooled_texts
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _MOST_TOKENS_OF_A_WORD = 24
 

@@ -12,14 +12,12 @@ from steerlet.data.documents import Document
 from steerlet.data.labels import label_key, named
 from steerlet.data.messages import Chat
 from steerlet.errors import UserError
-from steerlet.evaluation.report import Report
-from steerlet.evaluation.request import Request
 from steerlet.generation.cards import SCORE_COMMAND, card, generating, quoted
 from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.generation.score import EMPTY, Score
 from steerlet.guides.pplm.pooling import answer_given, pooled
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 #: Those of a head that learned from preference pairs. Its reward is the second's logit less the first's.
 PAIR_LABELS = ["rejected", "chosen"]
@@ -105,11 +103,6 @@ class Attribute(Guide):
         shares = [dict(zip(self.labels, row, strict=True)) for row in logits.log_softmax(-1).exp().tolist()]
         scores = logits.diff()[:, 0].tolist() if self.spec.pairs else shares
         return [Score(score) if one.text.strip() else EMPTY for one, score in zip(documents, scores, strict=True)]
-
-    def evaluate(self, request: Request) -> Report:
-        from steerlet.guides.pplm.experiments import evaluate_steering
-
-        return evaluate_steering(self, [], request)
 
     def card(self, manifest: dict[str, Any]) -> str:
         about = "A linear classifier on an LM's pooled hidden states. It steers that LM, and can rank any other's text."

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steerlet.guides.pplm.cache import SteerableCache
 from steerlet.lm.sampling import top
-from steerlet.lm.tokens import Tokens
+from steerlet.tokenization.tokens import Tokens
 
 _TOKENS_TRIED = 10
 

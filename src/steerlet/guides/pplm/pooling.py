@@ -12,9 +12,9 @@ from torch import Tensor
 from steerlet.data.messages import Chat
 from steerlet.generation.prompts import Asked, chat_of
 from steerlet.generation.rollouts import Rollouts
-from steerlet.lm.chat import template_of
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.chat import template_of
+from steerlet.tokenization.tokens import Ids, Tokens
 
 #: The tokens that a head's LM is given, and the first position that is pooled.
 Given = tuple[Ids, int]

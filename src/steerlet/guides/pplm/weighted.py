@@ -4,6 +4,8 @@ A word list raises its words, at no cost and on any LM. A head scores the text a
 leave it, which takes one more pass.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from steerlet.generation.contract import Wrapper
@@ -11,14 +13,13 @@ from steerlet.guides.pplm.budget import Budget
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
-from steerlet.lm.decoding import DecodeState
 
 # The most nats by which a listed word is raised, and the most that a head's gains are multiplied by.
 _MOST_TILT = 12.0
 
 
-class WeightedWords(Wrapper):
-    def __init__(self, inner: DecodeState, damping: Damping, budget: Budget) -> None:
+class _Weighted(Wrapper):
+    def __init__(self, inner: Any, damping: Damping, budget: Budget) -> None:
         self.inner, self.damping, self.budget = inner, damping, budget
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
@@ -29,22 +30,17 @@ class WeightedWords(Wrapper):
         for part in (self.inner, self.damping, self.budget):
             part.select(rows)
 
+
+class WeightedWords(_Weighted):
     def logits(self) -> Tensor:
         plain = self.inner.logits().log_softmax(-1)
         return self.budget.spend(plain, self.damping.raised(plain), _MOST_TILT)[0]
 
 
-class WeightedHeads:
+class WeightedHeads(_Weighted):
     def __init__(self, rows: PlainRows, damping: Damping, targets: Targets, budget: Budget) -> None:
-        self.rows, self.damping, self.targets, self.budget = rows, damping, targets, budget
-
-    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
-        self.rows.step(tokens, added)
-        self.damping.step(tokens)
-
-    def select(self, rows: Tensor) -> None:
-        for part in (self.rows, self.damping, self.budget):
-            part.select(rows)
+        super().__init__(rows, damping, budget)
+        self.rows, self.targets = rows, targets
 
     def logits(self) -> Tensor:
         plain = self.rows.advance()

@@ -20,7 +20,7 @@ from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
 from steerlet.generation.generator import Sample
 from steerlet.generation.options import Options
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.watching import before_stop
+from steerlet.generation.stopping import before_stop
 from steerlet.guides.time_control.documents import BLANK, PlannedSample, Section, is_unfinished, sides_of_blank
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.overlap import consensus, phrases
@@ -28,7 +28,7 @@ from steerlet.guides.time_control.settings import PlanOptions
 from steerlet.keys import integer
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _DOCUMENTS_AT_ONCE = 64
 
@@ -50,9 +50,9 @@ class _Draft:
 
     @property
     def is_done(self) -> bool:
-        terms = self.prompt.terms
-        assert terms
-        is_stopped = before_stop(self.text, terms.stop) != self.text or (terms.is_dropped and terms.is_dropped())
+        params = self.prompt.params
+        assert params
+        is_stopped = before_stop(self.text, params.stop) != self.text or (params.is_dropped and params.is_dropped())
         return bool(is_stopped or self.ruled_out or len(self.before) + len(self.after) >= self.count)
 
     def fits(self, sentences: Sequence[str]) -> list[bool]:
@@ -141,14 +141,14 @@ class FrozenPlanner:
 
     def _asked(self, draft: _Draft) -> Prompt:
         """A text that outgrows the LM's context loses its start, and a chat's reply does."""
-        prompt, tokens, terms = draft.prompt, self.lm.tokens, draft.prompt.terms
-        assert terms
+        prompt, tokens, params = draft.prompt, self.lm.tokens, draft.prompt.params
+        assert params
         kept, text = (prompt.ids, draft.text) if prompt.is_chat else ([], draft.opening + draft.text)
         (ids,) = tokens.continuations([text]) if prompt.is_chat else tokens.encode([text], reads_special=True)
         if self.lm.limit:
-            ids = ids[max(len(tokens.start) + len(kept) + len(ids) + terms.new_tokens + 1 - self.lm.limit, 0) :]
-        own = replace(terms, row=integer(terms.row, len(draft.before)), stop=())
-        return replace(prompt, ids=kept + ids, as_asked=copy.copy(prompt.as_asked), terms=own)
+            ids = ids[max(len(tokens.start) + len(kept) + len(ids) + params.new_tokens + 1 - self.lm.limit, 0) :]
+        own = replace(params, row=integer(params.row, len(draft.before)), stop=())
+        return replace(prompt, ids=kept + ids, as_asked=copy.copy(prompt.as_asked), params=own)
 
     def _sentence(self, draft: _Draft, text: str) -> tuple[str, bool]:
         """The one that a candidate holds, and whether it is whole."""
@@ -197,10 +197,10 @@ class FrozenPlanner:
 
     def _sample(self, draft: _Draft) -> PlannedSample:
         prompt, text, sentences = draft.prompt, draft.text, draft.before + draft.after
-        assert prompt.terms
+        assert prompt.params
         for sentence in () if self.options.infill else draft.after:
             text += self._gap(text or draft.opening * (not prompt.is_chat), sentence) + sentence
-        text, document = before_stop(text, prompt.terms.stop), Outline(sentences).shown(self.splitter.unit)
+        text, document = before_stop(text, prompt.params.stop), Outline(sentences).shown(self.splitter.unit)
         told: Any = {"document": document, "sections": [Section(name=None, sentences=sentences)]}
         ids = self.lm.tokens.encode([text])[0]
         return PlannedSample(prompt.text, text, ids, draft.scores, not draft.is_cut, ruled_out=draft.ruled_out, **told)

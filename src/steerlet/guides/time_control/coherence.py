@@ -12,7 +12,7 @@ from steerlet.generation.generator import Sample
 from steerlet.generation.prompts import Prompt
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.marks import Marks
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from torch import nn
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter, Unit
-from steerlet.evaluation.report import Report
-from steerlet.evaluation.request import Request
 from steerlet.generation import export
 from steerlet.generation.cards import card, quoted
 from steerlet.generation.export import write_lm_export
@@ -99,11 +97,6 @@ class Decoder(Guide):
 
     def score_documents(self, documents: Sequence[Document]) -> Iterator[Score]:
         return load_as(self, Encoder).score_documents(documents)
-
-    def evaluate(self, request: Request) -> Report:
-        from steerlet.guides.time_control.structure import evaluate_decoders
-
-        return evaluate_decoders(self, request)
 
     def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         write_decoder(Path(folder), self.lm.model, self.marks, self._parts, self.encoder, self.spec, training or {})

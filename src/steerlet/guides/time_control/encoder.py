@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter, Unit
-from steerlet.evaluation.report import Report
-from steerlet.evaluation.request import Request
 from steerlet.generation.cards import SCORE_COMMAND, card
 from steerlet.generation.export import write_export
 from steerlet.generation.saved import Guide, Spec, trained_on
@@ -21,7 +19,7 @@ from steerlet.guides.standardised import Standardised
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.sentence_features import SentenceReader
 from steerlet.keys import digest
-from steerlet.lm.pretrained import weights_fingerprint
+from steerlet.models.pretrained import weights_fingerprint
 
 MIN_SENTENCES = 3
 # A transition is a jump when it is this many times a typical one.
@@ -106,11 +104,6 @@ class Encoder(Guide):
             sizes = found.tolist()
             jumps = [Jump(t + 1, size, *sentences[t : t + 2]) for t, size in enumerate(sizes) if size >= _JUMP]
             yield Score(float(found.mean()), None, sizes, sorted(jumps, key=lambda jump: -jump.score))
-
-    def evaluate(self, request: Request) -> Report:
-        from steerlet.guides.time_control.order import evaluate_encoders
-
-        return evaluate_encoders(self, request)
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["bridge_encoder"]

@@ -60,11 +60,11 @@ def infilling(decoders: dict[str, Decoder], documents: list[Outline], seed: int)
     for name, decoder in decoders.items():
         planner, generator = planning(decoder, infill=True, greedy=True, plan_noise=0.0)
         prompts = [planner.between("", *pair) for pair in sides]
-        found[name] = [sample.text for sample in generator.follow(prompts)]
+        found[name] = [sample.text for sample in generator.generate_encoded(prompts)]
         if decoder.encoder:
             true = decoder.encoder.encode(real)
             told = [replace(prompt, missing=latent[None]) for prompt, latent in zip(prompts, true, strict=True)]
-            found[f"{name}, given the true latent"] = [sample.text for sample in generator.follow(told)]
+            found[f"{name}, given the true latent"] = [sample.text for sample in generator.generate_encoded(told)]
     found["A copy of the sentence before"] = [before.sentences[-1] for before, _ in sides]
     found["A copy of the sentence after"] = [after.sentences[0] for _, after in sides]
     table = Table(

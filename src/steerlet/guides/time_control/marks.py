@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from steerlet.data.outline import Outline
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 # Exports hold these spellings in their tokenizers.
 _BOUNDARY, _BLANK, _ANSWER = "<|sentence|>", "<|blank|>", "<|answer|>"

@@ -25,9 +25,9 @@ from steerlet.guides.time_control.probes import Sentences, probe
 from steerlet.guides.time_control.sentence_features import Featured, each_once
 from steerlet.guides.time_control.settings import EncoderProtocol
 from steerlet.keys import integer, permutation
-from steerlet.lm.feature_store import FeatureStore
-from steerlet.lm.pretrained import weights_fingerprint
-from steerlet.lm.text_models import Embedder
+from steerlet.models.pretrained import weights_fingerprint
+from steerlet.networks.feature_store import FeatureStore
+from steerlet.networks.text_models import Embedder
 
 _GAPS = (1, 5, 10)
 _WORDS = 10_000

@@ -24,7 +24,7 @@ from steerlet.guides.time_control.pace import LATENTS_PER_SENTENCE, Pace
 from steerlet.guides.time_control.settings import PlanOptions, PlanShape
 from steerlet.keys import Key, normals, permutation, uniforms
 from steerlet.lm.decoding import DecodeState
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 _TOKENS_PER_ROW = 512
 

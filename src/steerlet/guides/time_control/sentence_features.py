@@ -15,8 +15,8 @@ from torch import Tensor
 
 from steerlet.data.documents import Document, in_runs
 from steerlet.data.outline import Outline, Splitter
-from steerlet.lm.feature_store import FeatureStore, Piece
 from steerlet.lm.frozen import FrozenLM
+from steerlet.networks.feature_store import FeatureStore, Piece
 
 _DOCUMENTS_IN_A_PIECE = 32
 

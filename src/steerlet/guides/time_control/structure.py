@@ -81,7 +81,7 @@ class Structure:
 def _write(decoder: Decoder, counts: list[int | None], **options: Any) -> list[Any]:
     planner, generator = planning(decoder, **options)
     prompt = planner.prompt("", 1)
-    return list(generator.follow([replace(prompt, count=count) for count in counts]))
+    return list(generator.generate_encoded([replace(prompt, count=count) for count in counts]))
 
 
 def _shapes(decoder: Decoder, shapes: tuple[str, ...]) -> list[str | None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.guides.value.guide import Value
 from steerlet.lm.output_layer import OutputLayer
-from steerlet.lm.pretrained import weights_fingerprint, weights_of
+from steerlet.models.pretrained import weights_fingerprint, weights_of
 
 
 @contextmanager

@@ -14,14 +14,14 @@ from steerlet.errors import SteerletError, UserError
 from steerlet.generation.cards import quoted
 from steerlet.generation.export import stopping_config
 from steerlet.guides.value.guide import Value
-from steerlet.lm.adapters import base_of, merged, untie
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.names import portable_name, split_revision
-from steerlet.lm.pretrained import pretrained, pretrained_weights
 from steerlet.lm.probe_texts import JUDGING_TEXT, probe
-from steerlet.lm.tokens import Tokens
 from steerlet.locations import without_path
+from steerlet.models.adapters import base_of, merged, untie
+from steerlet.models.names import portable_name, split_revision
+from steerlet.models.pretrained import pretrained, pretrained_weights
 from steerlet.storage import exclusively, replacing, write_json
+from steerlet.tokenization.tokens import Tokens
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 #: It lists a merged folder's files. Only a folder that holds no others is replaced.

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
-from steerlet.lm.adapters import base_of, import_peft, moved_base
-from steerlet.lm.devices import SPREAD, Device, pick_device
-from steerlet.lm.names import UNNAMED, split_revision
+from steerlet.models.adapters import base_of, import_peft, moved_base
+from steerlet.models.devices import SPREAD, Device, pick_device
+from steerlet.models.names import UNNAMED, split_revision
 
 #: Hold it to build a model. transformers patches its classes meanwhile, and two threads leave the patches in place.
 BUILDING = threading.RLock()

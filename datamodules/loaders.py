@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from steerlet.datamodules.order import Example, Position, Visit
+from steerlet.datamodules.order import Example, ExampleRef, Position
 from steerlet.errors import SteerletError
 from steerlet.processes import STOP_SIGNALS, die_with_parent
 
@@ -17,7 +17,7 @@ Batch = dict[str, Any]
 class _Batches(IterableDataset[Batch]):
     def __init__(
         self,
-        visits: Callable[[], Iterator[tuple[list[Visit], Position]]],
+        visits: Callable[[], Iterator[tuple[list[ExampleRef], Position]]],
         collate: Callable[[list[Example]], Batch],
         share: slice,
     ) -> None:
@@ -52,12 +52,12 @@ def _with_following(batches: Iterator[Batch]) -> Iterator[Batch]:
         yield {**batch, "following": following} if following and "error" not in following else batch
 
 
-class Feed:
+class TrainLoader:
     """Training batches. It has no length, so where it is endless, Lightning sees the whole run as one epoch."""
 
     def __init__(
         self,
-        visits: Callable[[], Iterator[tuple[list[Visit], Position]]],
+        visits: Callable[[], Iterator[tuple[list[ExampleRef], Position]]],
         collate: Callable[[list[Example]], Batch],
         share: slice,
         in_step: Callable[[Iterator[Batch]], Generator[Batch]],
@@ -97,7 +97,7 @@ class Feed:
             self.running.pop().close()
 
 
-class SizedFeed(Feed):
+class SizedTrainLoader(TrainLoader):
     def __init__(self, count: int, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.count = count
@@ -106,7 +106,7 @@ class SizedFeed(Feed):
         return self.count
 
 
-class Ready:
+class HeldOutLoader:
     """Held-out batches. Lightning would take a bare list for several loaders."""
 
     def __init__(self, ready: list[Batch]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.settings import Precision
+from steerlet.models.settings import Precision
 
 #: As a device, it spreads an LM's layers over all GPUs. Smaller models take the first.
 SPREAD = "auto"
@@ -25,7 +25,7 @@ def pick_device(device: Device) -> torch.device:
         raise UserError(f"the device {str(device)!r} cannot be used: {first_line(error)}. Try cpu or cuda.") from error
 
 
-def is_at_hand(device: torch.device) -> bool:
+def is_on_host(device: torch.device) -> bool:
     """Whether its values can be read without waiting for a queue of kernels."""
     return device.type == "cpu"
 

@@ -7,13 +7,13 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.adapters import base_of, import_peft
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.loading import is_name, trainable_lm
-from steerlet.lm.names import portable_name, split_revision
-from steerlet.lm.pretrained import BUILDING, pretrained, pretrained_weights
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
-from steerlet.lm.tokens import Tokens
+from steerlet.models.adapters import base_of, import_peft
+from steerlet.models.names import portable_name, split_revision
+from steerlet.models.pretrained import BUILDING, pretrained, pretrained_weights
+from steerlet.tokenization.tokens import Tokens
 
 # Their kernels read these layers' weights directly, and would pass an adapter by.
 _MAMBAS, _NO_LORA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ["out_proj", "dt_proj"]

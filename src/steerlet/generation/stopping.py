@@ -1,4 +1,4 @@
-"""Each prompt's own terms within a batch: its length, its stop strings, and whoever listens to it."""
+"""Stopping criteria for each row of a batch: its own length limit and stop strings, and a client that has left."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.tokens import Ids
+from steerlet.tokenization.tokens import Ids
 
 
 def before_stop(text: str, stop: Sequence[str]) -> str:
@@ -23,23 +23,23 @@ def settled(text: str, stop: Sequence[str]) -> str:
     return min(text[:pending], before_stop(text, stop), key=len)
 
 
-def text_under(prompt: Prompt, written: Ids, lm: FrozenLM) -> Text:
+def stopped_text(prompt: Prompt, written: Ids, lm: FrozenLM) -> Text:
     """A stop string ends a text with the token that completes it."""
-    if not (terms := prompt.terms):
+    if not (params := prompt.params):
         return Text.of(written, lm)
-    whole = Text.of(written[: terms.new_tokens], lm)
+    whole = Text.of(written[: params.new_tokens], lm)
 
     def has_stopped(length: int) -> bool:
-        text = lm.tokens.decode(whole.ids[:length], prompt.ids, terms.stop)
-        return any(one in text for one in terms.stop)
+        text = lm.tokens.decode(whole.ids[:length], prompt.ids, params.stop)
+        return any(one in text for one in params.stop)
 
-    if not (terms.stop and has_stopped(len(whole.ids))):
+    if not (params.stop and has_stopped(len(whole.ids))):
         return whole
     ids = whole.ids[: bisect_left(range(len(whole.ids)), True, key=has_stopped)]
     return Text(ids, ids, True, False)
 
 
-class Watch:
+class StoppingCriteria:
     """The decoding loop's `is_done`. Each of `rows` is a prompt, and its sample's index unless it is a candidate."""
 
     def __init__(self, lm: FrozenLM, rows: list[tuple[Prompt, int | None]]) -> None:
@@ -48,16 +48,16 @@ class Watch:
 
     def _look(self, row: int, written: Ids) -> bool:
         prompt, sample = self.rows[row]
-        if not (terms := prompt.terms):
+        if not (params := prompt.params):
             return False
-        if row in self.finished or (terms.is_dropped and terms.is_dropped()):
+        if row in self.finished or (params.is_dropped and params.is_dropped()):
             return True
-        text = text_under(prompt, written, self.lm)
-        is_done = text.ended or text.is_cut_off or len(written) >= terms.new_tokens
+        text = stopped_text(prompt, written, self.lm)
+        is_done = text.ended or text.is_cut_off or len(written) >= params.new_tokens
         if sample is not None:  # A candidate's row may come to hold another text.
             self.finished.update([row] if is_done else [])
-            if terms.hear:
-                terms.hear(sample, self.lm.tokens.decode(text.ids, prompt.ids, terms.stop))
+            if params.on_text:
+                params.on_text(sample, self.lm.tokens.decode(text.ids, prompt.ids, params.stop))
         return is_done
 
     def __call__(self, written: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from steerlet.errors import UserError
-from steerlet.lm.chat import Template, Turns
-from steerlet.lm.devices import pick_device
 from steerlet.lm.frozen import context_limit
-from steerlet.lm.names import portable_name
-from steerlet.lm.pretrained import pretrained_weights
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.models.devices import pick_device
+from steerlet.models.names import portable_name
+from steerlet.models.pretrained import pretrained_weights
+from steerlet.tokenization.chat import Template, Turns
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _TEXTS_AT_ONCE = 32
 

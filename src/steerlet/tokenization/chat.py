@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from steerlet.errors import UserError, first_line
-from steerlet.lm.tokens import Ids, Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
 
 Turns = list[dict[str, Any]]
 

@@ -8,8 +8,8 @@ import torch
 
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
-from steerlet.lm.names import adapter_config
 from steerlet.locations import relocated
+from steerlet.models.names import adapter_config
 
 
 def import_peft(what: str) -> Any:

@@ -17,10 +17,10 @@ from transformers import AutoTokenizer
 from steerlet import spacing
 from steerlet.errors import UserError
 from steerlet.keys import digest
-from steerlet.lm.adapters import base_of
-from steerlet.lm.names import local_file
-from steerlet.lm.pretrained import pretrained
-from steerlet.lm.thoughts import ThoughtMarks
+from steerlet.models.adapters import base_of
+from steerlet.models.names import local_file
+from steerlet.models.pretrained import pretrained
+from steerlet.tokenization.thoughts import ThoughtMarks
 
 Ids = list[int]
 #: Hold it to encode. A tokenizer keeps the options of a call, such as how it reads special tokens, in itself.

@@ -1,0 +1,1 @@
+"""Hugging Face models by name: their folders, revisions, adapters, devices and precisions."""

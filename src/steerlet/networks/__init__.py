@@ -1,0 +1,1 @@
+"""Other networks than the frozen LM: backbones to train, classifiers and embedders, and stored features."""
