@@ -33,6 +33,7 @@ else:
     Scorer = str  # What the command line takes
 
 _STATES_OF_A_PROMPT, MOST_CALIBRATING_STATES = 6, 768
+_LENGTHS_OF_A_ROLLOUT = 2.4  # Loops show only in longer text than the guide learns from.
 _TOTALS = ("gained", "variance", "squares", "reward", "varies", "steered_reward")
 
 
@@ -157,7 +158,7 @@ class ValueModule(FrozenLmModule):
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         rows = batch.get("rows") or itertools.count(len(self._prompts))
         self._prompts += [pair for pair in zip(rows, batch["prompts"], strict=False) if 0 <= pair[0] < PROMPTS]
-        is_written, rewards = batch["is_written"], batch["rewards"]
+        is_written, rewards, self._rollout_tokens = batch["is_written"], batch["rewards"], batch["tokens"].shape[2]
         returns = batch["returns"] * is_written
         with torch.autocast(self.device.type, enabled=False):
             shift, variance, _ = self(batch)
@@ -198,5 +199,7 @@ class ValueModule(FrozenLmModule):
         strategy = self.trainer.strategy
         gathered = [pair for rank in range(self.trainer.world_size) for pair in strategy.broadcast(self._prompts, rank)]
         prompts = [prompt for _, prompt in sorted(gathered, key=lambda pair: pair[0])]
-        scale = strongest_scale(self.lm, prompts, lambda scale: Value(self.network.low_rank(scale * gain), self.spec))
-        return strategy.broadcast(scale)
+        tokens = round(_LENGTHS_OF_A_ROLLOUT * self._rollout_tokens)
+        return strategy.broadcast(
+            strongest_scale(self.lm, prompts, lambda x: Value(self.network.low_rank(x * gain), self.spec), tokens)
+        )

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from steerlet.cli.doctor import trials
 from steerlet.cli.doctor.memory import Estimate
-from steerlet.lm.layers import LayerNorm
+from steerlet.lm.cache import KVCache
 from steerlet.models import devices
 from steerlet.training.settings import parse_settings
 
@@ -138,7 +138,7 @@ def test_doctor_fails_on_a_wrong_launch(short, tmp_path):
 
 def test_doctor_fails_on_an_unwritable_folder_too_little_memory_and_a_wrong_back_end(cli, short, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(LayerNorm, "__call__", lambda self, x, tape: x)
+    monkeypatch.setattr(KVCache, "by_row", lambda self, x, by_row=KVCache.by_row: by_row(self, x).flip(0))
     monkeypatch.setattr(trials, "training", lambda *_: "")
     said = cli("doctor", *short, "--run_dir=file/run", "--data.batch_size=1000000000", code=2)
     assert [name for name, mark in marks(said.out).items() if mark == "FAIL"] == ["Memory", "Folder", "Back end"]

@@ -168,7 +168,7 @@ def test_shading_is_the_log_ratio_of_the_steered_and_plain_probabilities(models)
     writer = generator(
         lm=models["gpt2"], words=WordList("some", ("the",)), method="weighted", greedy=True, max_new_tokens=3
     )
-    (sample,) = writer.write("A")
+    (sample,) = writer.generate("A")
     pieces = shaded(writer, sample)
     assert "".join(text for text, _ in pieces) == sample.text
     assert pieces[0][0] == " the"

@@ -97,5 +97,5 @@ def test_every_flag_exists():
 def test_every_link_leads_to_a_heading():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md)?(?:#([\w-]+))?\)", text):
-            headings = re.findall(r"^#+ (.*)", PAGES[target or page], re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target or page) or (ROOT / target).read_text(), re.MULTILINE)
             assert anchor in {"", *(re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings)}, page

@@ -235,7 +235,7 @@ def test_evaluate_sets_baselines_beside_the_energy_and_shares_its_cache(cli, lm_
     assert max(ralm["perplexity"], balm["perplexity"]) < base["perplexity"]
     assert balm["parameters"] > steerlet.load_lm(lm_flags["model.lm"]).model.num_parameters()
     assert "too few" in said.err
-    assert "too narrow" in said.err
+    assert "are rough" in said.err
     assert (tmp_path / "r.html").read_text().count("<img") == 3
     monkeypatch.setattr(pools_module, "decode", None)
     assert cli(*args).out == said.out

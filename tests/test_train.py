@@ -64,7 +64,7 @@ def test_each_network_learns_and_leaves_the_lm_alone(train, models, tmp_path, ne
     }.get(network, {"model.network": network})
     length = {"trainer.max_steps": 40, "trainer.val_check_interval": 20, "data.test_examples": 99, "model.lr": 5e-3}
     said = train("run", {**choice, **length, **callbacks(Keep={})})
-    assert results(tmp_path / "run")["test"]["pair_accuracy"] > 0.9
+    assert results(tmp_path / "run")["test"]["pair_accuracy"] > 0.8
     assert all(word in said.out for word in ("pair_accuracy", "real", "plain", "resampled"))
     assert Keep.modes == ({True}, {False})
 

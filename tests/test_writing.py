@@ -97,7 +97,7 @@ def test_generate_samples_as_the_negatives_were_unless_told(cli, models):
     cli(*given, "--energy=writing", "--out=a.jsonl")
     with open("a.jsonl", "w") as file:  # noqa: PTH123
         file.write("{")
-    assert "has changed" in cli(*given, "--energy=writing", "--out=a.jsonl", "--top_k=10", code=2).err
+    assert "something else" in cli(*given, "--energy=writing", "--out=a.jsonl", "--top_k=10", code=2).err
 
 
 def test_the_recipe_learns_resumes_and_shows_the_control(cli, settings, tmp_path):

@@ -6,6 +6,7 @@ where unlikely tokens do.
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +19,12 @@ from steerlet.generation.contract import Batch, Weighted
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import with_sampling
 from steerlet.generation.loop import decode
-from steerlet.generation.options import Options
+from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
 
-PROMPTS, _NEW_TOKENS = 64, 48
+PROMPTS, _MOST_COPIES = 64, 4
 MOST_PERPLEXITY_RATIO, MOST_ADDED_REPETITION = 1.5, 0.1
 _SCALES = [2 ** (-step / 2) for step in range(17)]
 
@@ -52,8 +53,9 @@ class Fluency:
 def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], options: Options) -> Fluency:
     """Of what the LM writes under `guides`."""
     contexts = [prompt.context(lm.tokens) for prompt in prompts]
-    new_tokens = min(_NEW_TOKENS, lm.limit - max(map(len, contexts))) if lm.limit else _NEW_TOKENS
-    keys = [[("calibration", row, copy) for copy in range(PROMPTS // len(prompts))] for row in range(len(prompts))]
+    new_tokens = min(options.max_new_tokens or DEFAULT_NEW_TOKENS, (lm.limit or sys.maxsize) - max(map(len, contexts)))
+    copies = min(PROMPTS // len(prompts), _MOST_COPIES)
+    keys = [[("calibration", row, copy) for copy in range(copies)] for row in range(len(prompts))]
     for guide in guides:
         guide.attach(lm, options)
     start = chained([Weighted(guide) for guide in guides])
@@ -65,10 +67,13 @@ def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], opti
     return Fluency(loss, lengths.float(), torch.tensor([1 - dist(text.ids, 2) for text in texts]))
 
 
-def strongest_scale(lm: FrozenLM, prompts: Sequence[Prompt], guide_at: Callable[[float], Any]) -> float:
+def strongest_scale(lm: FrozenLM, prompts: Sequence[Prompt], guide_at: Callable[[float], Any], tokens: int) -> float:
     """The first of 1, 0.71, 0.5 and so on at which `guide_at(±scale)` stays within the budget, or else 0."""
     lm, prompts = lm.for_chat if any(prompt.is_chat for prompt in prompts) else lm, prompts[:PROMPTS]
-    samplers = (with_sampling(lm, [], Options()), Options(top_k=0, top_p=0.9))
+    samplers = (
+        with_sampling(lm, [], Options(max_new_tokens=tokens)),
+        Options(max_new_tokens=tokens, top_k=0, top_p=0.9),
+    )
     plain = [(options, fluency(lm, prompts, [], options)) for options in samplers]
 
     def passes(scale: float) -> bool:
