@@ -74,21 +74,23 @@ def attention(
     cache: Any = running.cache
     key, value, shared = (key, value, None) if cache is None else cache.append(key, value)
     cap, sinks, mask = options.get("softcap"), options.get("s_aux"), attention_mask
-    if shared is None and cap is None and sinks is None:
+    (rows, heads, count, size), is_plain = query.shape, cap is None and sinks is None
+    if is_plain and not shared and (cache is None or count > 1):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
 
-    rows, heads, count, size = query.shape
     group, scale = heads // key.shape[1], options.get("scaling") or size**-0.5
     if mask is None and count > 1:
         mask = _bias(query.new_ones(1, 1, count, count, dtype=torch.bool).tril(), query.dtype)
     query = query.reshape(rows, -1, group * count, size)  # Heads that share keys are more queries of one head.
+    if is_plain and not shared:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).reshape(rows, 1, heads, -1), None
     own_bias = _tiled(None if mask is None else mask[..., -key.shape[2] :], group)
     if shared:
         shared_bias = None if mask is None else cache.first_of_each_context(mask[..., : -key.shape[2]])
         shared_bias, by_context = _tiled(shared_bias, cache.copies * group), cache.by_context(query)
         # These kernels have no cap and no sinks, and their log-sum-exps have no gradient.
-        is_plain = cap is None and sinks is None and not torch.is_grad_enabled()
-        if is_plain and size == value.shape[3] and (query.is_cpu or (query.is_cuda and size % 8 == 0)):
+        has_kernel = size == value.shape[3] and (query.is_cpu or (query.is_cuda and size % 8 == 0))
+        if is_plain and has_kernel and not torch.is_grad_enabled():
             output, lse = _fused(query, key, value, own_bias, scale)
             of_shared, shared_lse = map(cache.by_row, _fused(by_context, shared[0], shared[1], shared_bias, scale))
             output = output.lerp(of_shared, (shared_lse - lse).sigmoid().to(output.dtype))

@@ -48,8 +48,12 @@ class Rows:
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         given = (tokens[:, None], None if added is None else added[:, None])
-        logits, states = self.static(*given) if self.static else self.forward(self.cache, *given)
-        self.next_logits, self.states = logits[:, 0], states[:, 0]
+        if self.static:
+            logits, states = self.static(*given)
+        else:
+            with torch.inference_mode():  # It spares a tenth of the time of a small LM's step on a CPU.
+                logits, states = self.forward(self.cache, *given)
+        self.next_logits, self.states = logits[:, 0], states[:, 0].clone()
 
     def select(self, rows: Tensor) -> None:
         self.cache.select(rows)

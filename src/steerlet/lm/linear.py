@@ -17,12 +17,14 @@ from transformers.pytorch_utils import Conv1D
 from steerlet.models.devices import cpu_capabilities
 
 Product = Callable[[Tensor], Tensor]
+_PLAIN_RMS_NORMS = {f"{name}RMSNorm" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3", "Granite")}
 _TYPICAL_ROWS, _ROWS_AT_ONCE, _INT8_ALIGNMENT, _MOST_INT8_ROWS = 64, 1024, 16, 8
 
 
 def fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+    product = torch.ops.quantized.linear_dynamic_fp16.default._op  # Its wrapper searches the arguments at each call.
+    return lambda x: product(x, packed)
 
 
 def mkl(weight: Tensor, bias: Tensor | None) -> Product:
@@ -142,10 +144,13 @@ def _weight_of(module: Any) -> Tensor | None:
 
 
 def fuse_activations(model: Any) -> Any:
-    """GPT-2's GELU is torch's tanh form, written in eight passes over memory."""
-    for module in model.modules():
+    """GPT-2's GELU and Llama's norm are each one function of torch's, written as eight passes over memory."""
+    for module in (x for x in model.modules() if "forward" not in vars(x)):
         if type(module).__name__ == "NewGELUActivation":
             module.forward = partial(F.gelu, approximate="tanh")
+        if type(module).__name__ in _PLAIN_RMS_NORMS and not module.weight.requires_grad:
+            shape, eps = module.weight.shape, module.variance_epsilon
+            module.forward = partial(torch.rms_norm, normalized_shape=shape, weight=module.weight, eps=eps)
     return model
 
 
@@ -161,7 +166,7 @@ def pack(model: Any) -> None:
 
 def unpack(model: Any) -> Any:
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FrozenLinear):
+        if isinstance(own := vars(module).get("forward"), FrozenLinear) or getattr(own, "func", None) is torch.rms_norm:
             del module.forward
     return model
 
