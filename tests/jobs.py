@@ -90,7 +90,8 @@ class Job:
     def expect(self, exit_code, patience=PATIENCE):
         self.process.join(patience)
         assert self.process.exitcode == exit_code, self.output
-        assert "Traceback" not in self.output, self.output
+        # torchrun's first node may leave its last barrier, and take the store along, before another has been answered.
+        assert "Traceback" not in self.output.partition("Error waiting on exit barrier")[0], self.output
         return self.output
 
 

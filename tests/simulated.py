@@ -196,6 +196,9 @@ class _Collectives(dist.ProcessGroup):
     def allgather(self, outputs, tensors, *options):
         return self._run("allgather", outputs, tensors, options=options)
 
+    def alltoall(self, outputs, tensors, *options):
+        return self._run("alltoall", outputs, tensors, options=options)
+
     def barrier(self, *_, **__):
         return self._run("barrier", options=())
 

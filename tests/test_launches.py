@@ -154,7 +154,7 @@ def test_the_8b_recipe_fits_an_80_gb_card_by_its_shapes(tmp_path, monkeypatch):
     estimate = Estimate(parse_settings(flags, "train", None).values, torch.device("cuda"), ranks=8)
     assert estimate.lm.parameters == 8_190_735_360
     parts = estimate.parts()
-    assert 2 * estimate.lm.parameters < parts["frozen LM"] < sum(parts.values()) < 60e9
+    assert 2 * estimate.lm.parameters == parts["frozen LM"] < sum(parts.values()) < 60e9
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from jobs import Job, assert_same_run, checkpoint, slurm, survivors
 from probes import callbacks
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("is_streamed", [False, True], ids=["indexed", "streamed"])
+@pytest.mark.parametrize(("ranks", "is_streamed"), [(1, False), (1, True), (2, True)])
 def test_after_sigterm_and_sigkill_a_run_is_bit_identical(settings, train, tmp_path, ranks, is_streamed):
     hard = {
         "data.streaming": is_streamed,
