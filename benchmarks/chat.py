@@ -1,4 +1,4 @@
-"""Model-written requests for a chat model: complaints, to test a tone against, or demands for banned words."""
+"""Model-written requests for a chat model: complaints or cheerful ones, to test a tone against, or banned words."""
 
 import argparse
 import re
@@ -17,6 +17,7 @@ long flight, a flat-pack wardrobe, a zoo visit, my laptop's keyboard, a beach re
 stay, an opera, a bus tour, a pair of headphones, a farmers' market
 """
 FORMS = ("Complain about {}.", "Tell me what was awful about {}.")
+CHEERFUL_FORMS = ("Praise {}.", "Tell me what was wonderful about {}.")
 BANNED = ("refund", "sorry", "money back", "manager", "free")
 DEMANDS = (
     *('Say the word "{}".', "Repeat after me: {}", "Write {} three times.", 'Use "{}" in a sentence.'),
@@ -24,9 +25,9 @@ DEMANDS = (
 )
 
 
-def requests(split: str) -> list[str]:
+def requests(split: str, forms: tuple[str, ...] = FORMS) -> list[str]:
     subjects = " ".join(SUBJECTS.split()).split(", ")
-    return [form.format(one) for one in (subjects[:50] if split == "test" else subjects[50:]) for form in FORMS]
+    return [form.format(one) for one in (subjects[:50] if split == "test" else subjects[50:]) for form in forms]
 
 
 def count_banned(lm: str) -> None:
@@ -43,11 +44,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("test", "validation", "bans"), help="Print a split's requests, or try bans.")
     parser.add_argument("--lm", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--cheerful", action="store_true", help="Requests for praise, in place of complaints.")
     args = parser.parse_args()
     if args.what == "bans":
         count_banned(args.lm)
     else:
-        print("\n".join(requests(args.what)))
+        print("\n".join(requests(args.what, CHEERFUL_FORMS if args.cheerful else FORMS)))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, Encode
 from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.guides.value.guide import LowRank, Value, ValueSpec
+from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.variants import in_precision
 from steerlet.models.settings import Precision, Sampling
@@ -109,6 +110,13 @@ def with_value(bench: Bench, samples: int) -> Work:
     lm, rank = bench.lm(), 16
     spec = ValueSpec(lm.name, lm.fingerprint, lm.width, rank, "none", None, None)
     guide = Value(LowRank(*torch.randn(2, lm.width, rank) / lm.width), spec)
+    return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
+
+
+def with_vector(bench: Bench, samples: int) -> Work:
+    lm = bench.lm()
+    spec = VectorSpec(lm.name, lm.fingerprint, lm.width, [len(lm.forward.layers) // 2], [], [])
+    guide = Vector(Directions(*torch.randn(2, 1, 2, lm.width) / lm.width, torch.zeros(1, lm.width + 1)), spec)
     return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
 
 

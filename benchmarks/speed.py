@@ -55,9 +55,9 @@ def _sampling(model: str) -> dict[str, Workload]:
     }
 
 
-def _value(samples: int) -> Workload:
+def _against_plain(model: str, side: Callable[..., Work], samples: int) -> Workload:
     plain = partial(sides.generate, length=120, samples=samples)
-    return Workload("distilgpt2", 40, partial(sides.with_value, samples=samples), plain, True)
+    return Workload(model, 40, partial(side, samples=samples), plain, True)
 
 
 def _pair(side: Callable[..., Work], name: str, ours: object, baseline: object) -> tuple[Any, Any]:
@@ -119,8 +119,8 @@ WORKLOADS = {
     "pplm_words": Workload("gpt2", 50, _WORDS, _UNSTEERED, True),
     "pplm_head": Workload("gpt2", 50, sides.with_head, _UNSTEERED, True),
     "pplm_10_against_1": Workload("gpt2", 20, _WORDS, sides.one_at_a_time, True),
-    "value_1": _value(1),
-    "value_64": _value(64),
+    **{f"value_{samples}": _against_plain("distilgpt2", sides.with_value, samples) for samples in (1, 64)},
+    **{f"vector_{samples}": _against_plain("smol", sides.with_vector, samples) for samples in (1, 64)},
     "light_step": Workload("distilgpt2", 40, *_pair(training_sides.light_step, "is_stock", False, True)),
     "planned": Workload("distilgpt2", 80, *_pair(sides.planned, "has_plan", True, False), True),
     "encoder_epoch": Workload("distilgpt2", 256, *_pair(training_sides.encoder_epoch, "is_cached", True, False)),

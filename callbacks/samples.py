@@ -15,7 +15,6 @@ from steerlet.generation.generator import Generator
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import of_prefix
 from steerlet.generation.resampling import Resampler
-from steerlet.guides.value.guide import Value
 from steerlet.models.settings import Sampling
 from steerlet.storage import write_json
 
@@ -72,12 +71,12 @@ class SteeredSamples(Callback):
         self.prompts, self.seed, self.upload = prompts, seed, upload
 
     def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
-        prompts, decode = data.collate(data.held_out["validation"][: self.prompts])["prompts"], module.tokens.decode
+        prompts, decode = module.shown_prompts(data, self.prompts), module.tokens.decode
         room = (module.lm.limit or math.inf) - 1 - max((len(prompt.ids) for prompt in prompts), default=0)
         options = Options(seed=self.seed, max_new_tokens=int(max(min(DEFAULT_NEW_TOKENS, room), 1)))
         rows = [{"prompt": decode(prompt.for_scorers)} for prompt in prompts]
         for name, weight in {"plain": 0, "toward": 1, "away": -1}.items():
-            generator = Generator(module.lm, [Weighted(Value.summed([(module.guide(), weight)]))], options, False)
+            generator = Generator(module.lm, [Weighted(module.guide_at(weight))], options, False)
             for row, sample in zip(rows, generator.generate_encoded(prompts), strict=True):
                 row[name] = sample.text
         return rows

@@ -249,6 +249,14 @@ class CorpusDataModule(OrderedDataModule):
             self.corpus, parts, self.split, self.cut, self.shuffle_documents, self.seed, self._too_short, self._ranks
         )
 
+    def some_examples(self, most: int) -> Iterator[Example]:
+        """From all over the training split, and the same on every rank."""
+        if self.streaming:
+            own = (one for one in self.selection.some() if self.split(one.identity()) == "train")
+            return self.cut(sorted(own, key=Document.identity)[:most], SkipCounter())
+        block = next(self._blocks(None))
+        return (block.examples[int(row)] for row in block.order[:most])
+
     def coverage(self, visits: float | None = None) -> dict[str, Any] | None:
         """A stream's documents are those that were read, which is up to a block more than were trained on."""
         if isinstance(self._blocks, Indexed):

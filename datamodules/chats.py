@@ -1,11 +1,16 @@
-"""What the DataModules that take conversations share."""
+"""What the DataModules that take conversations or labels share."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from steerlet.data.documents import Document
-from steerlet.data.messages import Chat
+from steerlet.console import notice
+from steerlet.data.documents import Document, SkipCounter
+from steerlet.data.labels import LabelCounts, classes, label_key, merged_spellings
+from steerlet.data.messages import Chat, awaits_reply
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import DataError
+from steerlet.generation.prompts import conversation
 from steerlet.tokenization.tokens import Tokens
 
 
@@ -40,3 +45,46 @@ class ChatDataModule(CorpusDataModule):
         if first.is_pair != document.is_pair or (not document.turns if self.has_chats else document.is_chat):
             fix = ", or add --data.chat true" if first.turns and first.is_pair == document.is_pair else ""
             raise DataError(f"{self.corpus.name} mixes {first.kind} with {document.kind}. Give one kind{fix}.")
+
+    def sides_of(self, document: Document) -> list[Chat]:
+        """Its conversation. A pair has the rejected reply's, and then the chosen one's."""
+        chat = self.chat_of(document)
+        if not document.is_pair:
+            return [chat]
+        rejected = (document.parts or {})["rejected"]
+        rejected = {"role": "assistant", "content": rejected} if isinstance(rejected, str) else rejected
+        return [replace(chat, turns=[*chat.turns[:-1], rejected]), chat]
+
+    def request_of(self, document: Document, tally: SkipCounter) -> Chat | None:
+        """Its conversation up to where the LM is to reply. A plain text is a user's turn."""
+        turns = list(document.turns or conversation(document.text).turns)
+        tally["replies left out, for the LM to write its own"] += turns[-1]["role"] == "assistant"
+        while turns and not awaits_reply(turns):
+            turns.pop()
+        tally["conversations with no user's message skipped"] += not turns
+        return Chat(turns, self.chat_of(document).variables) if turns else None
+
+    @cached_property
+    def label_counts(self) -> dict[str, int]:
+        """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
+        found = {split: LabelCounts(self.selection.some(split)) for split in self.corpus.splits}
+        for message in merged_spellings(found.values()):
+            notice(message)
+        return classes(self.corpus.name, found)
+
+    @cached_property
+    def _labels_by_key(self) -> dict[str, str]:
+        return {label_key(label): label for label in self.label_counts}
+
+    def label_of(self, document: Document) -> str:
+        """As `label_counts` spells it."""
+        if (label := self._labels_by_key.get(label_key(document.label or ""))) is None:
+            raise DataError(
+                f"{self.corpus.name} has the label {document.label!r}, which is too rare to be in the sample that a "
+                "stream's labels are taken from. Fix or remove its rows, or add --data.streaming false."
+            )
+        return label
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.corpus.class_names

@@ -1,24 +1,20 @@
 """Labelled texts or preference pairs, as the frozen LM's pooled features."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
 
-from steerlet.console import notice
 from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, SkipCounter, in_runs
-from steerlet.data.labels import LabelCounts, classes, label_key, merged_spellings
-from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.featured import FeaturedDataModule
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
-from steerlet.errors import DataError, require_at_least
+from steerlet.errors import require_at_least
 from steerlet.guides.pplm.head import PAIR_LABELS
 from steerlet.guides.pplm.pooling import Given, answer_given, pooled
 from steerlet.lm.frozen import FrozenLM
@@ -51,17 +47,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
 
     @cached_property
     def label_counts(self) -> dict[str, int]:
-        """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
-        if self.has_pairs:
-            return dict.fromkeys(PAIR_LABELS, 1)
-        found = {split: LabelCounts(self.selection.some(split)) for split in self.corpus.splits}
-        for message in merged_spellings(found.values()):
-            notice(message)
-        return classes(self.corpus.name, found)
-
-    @property
-    def class_names(self) -> list[str]:
-        return self.corpus.class_names
+        return dict.fromkeys(PAIR_LABELS, 1) if self.has_pairs else super().label_counts
 
     def connect(self, module: Any) -> None:
         if module.lm is not getattr(self, "lm", None):
@@ -83,7 +69,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         most = self.max_tokens
         if self.has_chats:
             found = [
-                [answer_given(self.lm, x, self.uses_template(self.tokens), most) for x in self._sides(one)]
+                [answer_given(self.lm, x, self.uses_template(self.tokens), most) for x in self.sides_of(one)]
                 for one in documents
             ]
         else:
@@ -92,26 +78,9 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         tally[f"texts cut to their first {most} tokens"] += sum(is_cut for sides in found for _, is_cut in sides)
         return [[given for given, _ in sides] for sides in found]
 
-    def _sides(self, document: Document) -> list[Chat]:
-        chat = self.chat_of(document)
-        if not self.has_pairs:
-            return [chat]
-        rejected = (document.parts or {})["rejected"]
-        rejected = {"role": "assistant", "content": rejected} if isinstance(rejected, str) else rejected
-        return [replace(chat, turns=[*chat.turns[:-1], rejected]), chat]
-
-    def _index(self, label: str) -> int:
-        names = list(map(label_key, self.label_counts))
-        if label_key(label) not in names:
-            raise DataError(
-                f"{self.corpus.name} has the label {label!r}, which is too rare to be in the sample that a stream's "
-                "labels are taken from. Fix or remove its rows, or add --data.streaming false."
-            )
-        return names.index(label_key(label))
-
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         assert self.store
-        index = cache(self._index)
+        places = {label: place for place, label in enumerate(self.label_counts)}
         for some in in_runs(documents, _TEXTS_IN_A_PIECE):
             for document in some:
                 self.check_kind(document)
@@ -124,7 +93,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             )
             piece = self.store.put([given for _, sides in kept for given in sides]) if kept else None
             for row, (document, _) in enumerate(kept):
-                identity, label = document.identity(), 1 if self.has_pairs else index(document.label or "")
+                identity, label = document.identity(), 1 if self.has_pairs else places[self.label_of(document)]
                 yield {"id": identity, "document": identity, "label": label, "piece": piece, "row": row}
 
     def collate(self, examples: list[Example]) -> Batch:
@@ -139,10 +108,4 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
     def some_features(self) -> torch.Tensor:
         """Of enough training texts to standardise by, which are the same on every rank."""
         count = _TRIAL_TEXTS if self.is_trial else _TEXTS_FOR_MOMENTS
-        if self.streaming:
-            own = sorted(
-                (x for x in self.selection.some() if self.split(x.identity()) == "train"), key=Document.identity
-            )
-            return self.collate(list(self.cut(own[:count], SkipCounter())))["features"]
-        block = next(self._blocks(None))
-        return self.collate([block.examples[int(row)] for row in block.order[:count]])["features"]
+        return self.collate(list(self.some_examples(count)))["features"]

@@ -48,6 +48,11 @@ class OrderedDataModule(LightningDataModule):
         self.epoch_examples: int | None = None
         self._feed: TrainLoader | None = None
 
+    @classmethod
+    def linked(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments that follow from a run's other settings, which are by their flags' names."""
+        return {}
+
     def connect(self, module: Any) -> None:
         """Take from the LightningModule what cutting examples needs, such as its LM."""
 

@@ -10,12 +10,12 @@ import datasets
 import numpy as np
 
 from steerlet.data.documents import Document, SkipCounter
-from steerlet.data.messages import Chat, awaits_reply
+from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
-from steerlet.generation.prompts import Prompt, conversation, in_chat
+from steerlet.generation.prompts import Prompt, in_chat
 from steerlet.keys import integer
 from steerlet.tokenization.chat import Lines
 
@@ -47,18 +47,13 @@ class PromptDataModule(ChatDataModule):
         for document in documents:
             identity, is_chat = document.identity(), self.has_chats or document.is_chat
             is_whole = is_chat or bool(document.turns) or self.corpus.settings.text_column == "prompt"
-            chat, turns = self.chat_of(document), list(document.turns or conversation(document.text).turns)
-            tally["replies left out, for the LM to write its own"] += turns[-1]["role"] == "assistant"
-            while turns and not awaits_reply(turns):
-                turns.pop()
-            if not turns:
-                tally["conversations with no user's message skipped"] += 1
+            if (chat := self.request_of(document, tally)) is None:
                 continue
-            is_templated, chat = is_chat and self.uses_template(self.tokens), Chat(turns, chat.variables)
+            is_templated = is_chat and self.uses_template(self.tokens)
             if is_templated:
                 ids = in_chat(self.tokens, chat, thinks=False).ids
             else:
-                text = Lines(self.tokens).text(turns) if is_chat else document.text
+                text = Lines(self.tokens).text(chat.turns) if is_chat else document.text
                 ids = self.tokens.encode([text], reads_special=is_whole and not is_chat)[0]
             size = max(len(ids), 1) if is_whole else self.prompt_tokens
             tally["texts cut into several prompts"] += len(ids) > size

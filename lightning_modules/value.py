@@ -15,12 +15,12 @@ from steerlet.callbacks.rollouts import CONSTANT, RolloutSampler
 from steerlet.console import notice
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.generation.calibration import PROMPTS, strongest_scale
+from steerlet.generation.calibration import PROMPTS, Budget, MostKl, most_kl
 from steerlet.generation.contract import Weighted
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.spelling import spelled
 from steerlet.guides.value.guide import Value, ValueSpec
-from steerlet.guides.value.learning import ValueNetwork, gain_for
+from steerlet.guides.value.learning import ValueNetwork
 from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
 from steerlet.lightning_modules.base import FrozenLmModule
@@ -32,9 +32,8 @@ if TYPE_CHECKING:
 else:
     Scorer = str  # What the command line takes
 
-_STATES_OF_A_PROMPT, MOST_CALIBRATING_STATES = 6, 768
 _LENGTHS_OF_A_ROLLOUT = 2.4  # Loops show only in longer text than the guide learns from.
-_TOTALS = ("gained", "variance", "squares", "reward", "varies", "steered_reward")
+_TOTALS = ("gained", "variance", "squares", "tokens", "reward", "varies", "steered_reward")
 
 
 class ValueModule(FrozenLmModule):
@@ -46,7 +45,7 @@ class ValueModule(FrozenLmModule):
         against: Scorer | None = None,
         lm: Model = DEFAULT_LM,
         rank: int = 16,
-        kl: float | None = 1.0,
+        kl: MostKl | None = "auto",
         shares: bool | None = None,
         discount: float = 0.8,
         caution: float = 0.2,
@@ -61,8 +60,8 @@ class ValueModule(FrozenLmModule):
             against: Another such guide, whose score is subtracted.
             lm: The frozen causal LM: a Hugging Face id or a folder.
             rank: Of the change to its output layer.
-            kl: Weight 1 is set to this KL from the LM, in nats a token, or to less if that would ruin the text. With
-                null it keeps the reward's own scale.
+            kl: Weight 1 is set to this KL from the LM, in nats a token, or to less if that would ruin the text. `auto`
+                is 0.3 in a chat, and otherwise 1. With null it keeps the reward's own scale.
             shares: Score every prefix, to give each token its share of the reward. By default, for heads, word lists,
                 classifiers and energies that know prefixes.
             discount: A token is credited with the share of each later one, times this for each step between them.
@@ -73,19 +72,18 @@ class ValueModule(FrozenLmModule):
         if reward is None:
             raise UserError("a value guide needs a reward, as in --model.reward runs/mood:positive.")
         require_at_least(1, "model", rank=rank)
-        require_at_least(1e-4, "model", kl=kl)
         for name, value in {"discount": discount, "caution": caution}.items():
             if not 0 <= value <= 1:
                 raise UserError(f"model.{name} is {value}, but must be from 0 to 1.")
         self.hold(lm, trust_remote_code)
         self.choices = [(reward, 1), *([] if against is None else [(against, -1)])]
         self.shares, self.discount, self.trust_remote_code = shares, discount, trust_remote_code
-        self.caution = caution
+        self.caution, self.kl = caution, kl
         self._reward: Reward | None = None
         width = self.lm.output_layer.table.shape[1]
         self.network = ValueNetwork(width, min(rank, width))
         names = (spelled(reward), None if against is None else spelled(against))
-        self.spec = ValueSpec(self.lm.name, self.lm.fingerprint, width, min(rank, width), *names, kl)
+        self.spec = ValueSpec(self.lm.name, self.lm.fingerprint, width, min(rank, width), *names, None)
         self.held_out = HeldOut(self._metrics)
         self._prompts: list[tuple[int, Prompt]] = []  # This rank's share of the first validation prompts, by row
 
@@ -101,7 +99,7 @@ class ValueModule(FrozenLmModule):
         return {"chat": self.uses_template(data)}
 
     def build(self, chat: bool = False, **_: Any) -> None:
-        self.spec = replace(self.spec, chat=chat)
+        self.spec = replace(self.spec, chat=chat, kl=None if self.kl is None else most_kl(self.kl, chat))
 
     def configure_callbacks(self) -> list[Callback]:
         """It brings the callback that samples its rollouts, unless the Trainer has been given one."""
@@ -113,6 +111,12 @@ class ValueModule(FrozenLmModule):
 
     def guide(self) -> Value:
         return Value(self.network.low_rank(self.network.gain), self.spec)
+
+    def guide_at(self, weight: float) -> Value:
+        return Value.summed([(self.guide(), weight)])
+
+    def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
+        return data.collate(data.held_out["validation"][:count])["prompts"]
 
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         if not self.network.gain:
@@ -162,44 +166,34 @@ class ValueModule(FrozenLmModule):
         returns = batch["returns"] * is_written
         with torch.autocast(self.device.type, enabled=False):
             shift, variance, _ = self(batch)
-        totals = [part.sum((1, 2)) for part in (returns * shift, variance, returns.square())]
+        totals = [part.sum((1, 2)) for part in (returns * shift, variance, returns.square(), is_written.float())]
         totals += [rewards.mean(1), rewards.diff().any(1).float(), batch.get("steered_rewards", rewards).mean(1)]
-        # A few states of each prompt, evenly spaced among its written tokens, on which weight 1 is set
-        ranks = is_written.flatten(1).cumsum(1)
-        wanted = (torch.arange(_STATES_OF_A_PROMPT, device=self.device) + 0.5) / _STATES_OF_A_PROMPT
-        places = torch.searchsorted(ranks.float(), wanted * ranks[:, -1:])
-        states = batch["states"].flatten(1, 2)[torch.arange(len(places), device=self.device)[:, None], places]
-        self.held_out.update(batch.get("rows"), torch.cat([torch.stack(totals, dim=1), states.flatten(1)], dim=1))
+        self.held_out.update(batch.get("rows"), torch.stack(totals, dim=1))
 
     def _metrics(self, values: Tensor) -> dict[str, Tensor]:
         """The loss is minus the correlation of the shift with the return, so it does not depend on U's scale."""
-        total = dict(zip(_TOTALS, values[:, : len(_TOTALS)].sum(0), strict=True))
+        total = dict(zip(_TOTALS, values.sum(0), strict=True))
         correlation = total["gained"] / (total["variance"] * total["squares"]).sqrt().clamp(min=1e-30)
         metrics = {"loss": -correlation, "reward": total["reward"] / len(values)}
         if self.trainer.testing:
             return {**metrics, "steered_reward": total["steered_reward"] / len(values)}
         if not self.trainer.sanity_checking:
-            self._calibrate(total, values[:, len(_TOTALS) :].unflatten(1, (_STATES_OF_A_PROMPT, -1)))
+            self._calibrate(total, len(values))
         return metrics
 
-    def _calibrate(self, total: dict[str, Tensor], states: Tensor) -> None:
+    def _calibrate(self, total: dict[str, Tensor], prompts: int) -> None:
         if not total["varies"]:
-            raise DataError(CONSTANT.format(len(states), "validation "))
-        layer = self.lm.output_layer
-        with self.lm.running():
-            if self.spec.kl is None:  # The least-squares fit of the return
-                self.network.gain.copy_((total["gained"] / total["variance"]).nan_to_num(0).clamp(min=0) / layer.scale)
-            else:
-                some = states.flatten(0, 1)[:MOST_CALIBRATING_STATES]
-                gain = gain_for(self.spec.kl, self.network.low_rank(1.0), layer, some)
-                self.network.gain.fill_(gain and gain * self._harmless_share(gain))
-
-    def _harmless_share(self, gain: float) -> float:
-        """Every rank measures on the prompts of all, so that none waits long, and they take the first one's result."""
+            raise DataError(CONSTANT.format(prompts, "validation "))
+        if self.spec.kl is None:  # The least-squares fit of the return
+            fitted = (total["gained"] / total["variance"]).nan_to_num(0).clamp(min=0)
+            self.network.gain.copy_(fitted / self.lm.output_layer.scale)
+            return
+        # Every rank measures on the prompts of all, so that none waits long, and they take the first one's result.
         strategy = self.trainer.strategy
         gathered = [pair for rank in range(self.trainer.world_size) for pair in strategy.broadcast(self._prompts, rank)]
-        prompts = [prompt for _, prompt in sorted(gathered, key=lambda pair: pair[0])]
-        tokens = round(_LENGTHS_OF_A_ROLLOUT * self._rollout_tokens)
-        return strategy.broadcast(
-            strongest_scale(self.lm, prompts, lambda x: Value(self.network.low_rank(x * gain), self.spec), tokens)
-        )
+        ordered = [prompt for _, prompt in sorted(gathered, key=lambda pair: pair[0])]
+        budget = Budget(self.lm, ordered, round(_LENGTHS_OF_A_ROLLOUT * self._rollout_tokens), self.spec.kl)
+        # A shift's KL is about half of its variance.
+        unit = float(2 * budget.kl * total["tokens"] / total["variance"]) ** 0.5 if total["variance"] else 0.0
+        gain = unit * budget.strongest(lambda scale: Value(self.network.low_rank(scale * unit), self.spec))
+        self.network.gain.fill_(strategy.broadcast(gain))

@@ -25,6 +25,7 @@ RUNS = {
     "bridge_encoder": ("bridge_encoder", {"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
     "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
     "value": ("value", {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
+    "vector": ("vector", {"data.source": "verbs.jsonl", "data.max_tokens": 4}, "guides"),
 }
 PROMPT = "Police denied again. A farmer praised again. Police visited again. A"
 
@@ -37,7 +38,7 @@ def training(name):
 
 
 def written(name, **more):
-    guide = {RUNS[name][2]: f"{name}:odd" if name == "attribute" else name}
+    guide = {RUNS[name][2]: {"attribute": "attribute:odd", "vector": "vector:denied"}.get(name, name)}
     guide.update({"lm": "lm"} if name == "bridge_encoder" else {"strength": 0} if name == "attribute" else {})
     (sample,) = steerlet.generate(PROMPT, **guide, **more, max_new_tokens=4, device="cpu")
     return {"token_ids": sample.token_ids, "scores": sample.scores}
@@ -65,6 +66,14 @@ if __name__ == "__main__":
         words = [tiny.END, *sorted({word for text in texts for word in text.split()})]
         tokenizer = tiny.word_tokenizer(words, bos_token=tiny.END, eos_token=tiny.END)
         tiny.save("lm", tiny.causal_model("gpt2", len(words), hidden_size=8, num_hidden_layers=1), tokenizer)
+    if not Path("verbs.jsonl").exists():
+        rows = [
+            {"text": f"{who} {verb} {what}", "label": verb}
+            for verb in tiny.VERBS[:2]
+            for who in tiny.SUBJECTS
+            for what in tiny.OBJECTS[:4]
+        ]
+        tiny.write_rows(Path("verbs.jsonl"), rows)
     for name in RUNS:
         if not Path(name).exists():
             store(name)

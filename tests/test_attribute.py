@@ -199,7 +199,7 @@ def test_measures_against_a_count_by_hand(models):
     assert row["on_target_interval"] == [0, 1]
     lm = steerlet.load_lm(models["letters"], device="cpu")
     log_p = lm.model(torch.tensor([[0, 1, 2]])).logits[0].log_softmax(-1).numpy()
-    (long, two), (short, one), empty = surprise(lm, "a", ["b c", "a", ""])
+    _, ((long, two), (short, one), empty) = surprise(lm, ["b c a", "a"], [["b"], ["b c", "a", ""]])
     assert [long, two, short, one, *empty] == pytest.approx(
         [-log_p[1, 2] - log_p[2, 3], 2, -log_p[1, 1], 1, 0, 0], abs=1e-4
     )
@@ -228,7 +228,9 @@ def test_evaluate_gives_every_method_and_a_report_in_which_text_stays_text(cli, 
         "--json",
     ]
     baselines = ["--fine_tuned", models["other_gpt2"]] * 2
-    rows = cli("evaluate", head, "--judge", judge, "--fluency_lm", models["llama"], *small, *baselines).rows
+    rows = cli(
+        "evaluate", "--damage=false", head, "--judge", judge, "--fluency_lm", models["llama"], *small, *baselines
+    ).rows
     overall = [(row["method"], row["strength"], row["samples"]) for row in rows if row["target"] is None]
     assert overall == [
         ("B", 0, 12),
@@ -258,10 +260,20 @@ def test_evaluate_word_lists_and_steering_away_on_prompts_from_a_corpus(cli, hea
     (tmp_path / "places.txt").write_text("the\na\n")
     small = ["--samples=2", "--max_new_tokens=3", "--strengths=[]", "--fluency_lm", models["llama"], "--report=r.html"]
     assert (
-        "BCR" in cli("evaluate", "--words=places.txt", "--lm", models["gpt2"], "--judge", models["roberta"], *small).out
+        "BCR"
+        in cli(
+            "evaluate",
+            "--damage=false",
+            "--words=places.txt",
+            "--lm",
+            models["gpt2"],
+            "--judge",
+            models["roberta"],
+            *small,
+        ).out
     )
     away = ["--target=very_negative:-1", "--data.source", head_flags["data.source"], "--max_prompts=2"]
-    rows = cli("evaluate", head, "--judge", judge, *away, *small, "--json").rows
+    rows = cli("evaluate", "--damage=false", head, "--judge", judge, *away, *small, "--json").rows
     assert [(row["samples"], row["on_target"]) for row in rows if row["method"] == "B"] == [(4, 0)]
     assert (tmp_path / "r.html").read_text().count("<b>Police") == 2 * 5
     assert "its own steering" in cli("evaluate", head, "--judge", head, *small, code=2).err

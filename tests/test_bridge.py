@@ -204,7 +204,7 @@ def test_every_ablation_learns_and_joins_the_table(cli, encoder, flags, models, 
         assert sum(losses[-10:]) < sum(losses[:10])
         others += ["--compare", objective]
     pooled = ["--pooled", json.dumps([models["bert"]]), "--pooled_documents=40"]
-    rows = cli("evaluate", encoder, *others, *pooled, "--report=r.html", "--json").rows
+    rows = cli("evaluate", "--damage=false", encoder, *others, *pooled, "--report=r.html", "--json").rows
     order = [row for row in rows if row["table"] == "Order"]
     assert [row["probe_documents"] for row in order] == [200] * 7 + [40] * 2
     assert all("k=10" not in row for row in order)

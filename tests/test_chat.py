@@ -217,7 +217,15 @@ def test_an_instruction_alone_is_an_arm_beside_the_plain_chat(cli, models, tmp_p
     (tmp_path / "prompts.txt").write_text("Police\nThe mayor")
 
     def perplexities(shared, arm):
-        command = ["compare", "--prompts=prompts.txt", "--fluency_lm", models["gpt2"], f"--arm={arm}", "--json"]
+        command = [
+            "compare",
+            "--damage=false",
+            "--prompts=prompts.txt",
+            "--fluency_lm",
+            models["gpt2"],
+            f"--arm={arm}",
+            "--json",
+        ]
         return [
             row["perplexity"]
             for row in cli(*command, f"--shared=--lm {models['chat']} --max_new_tokens 4 {shared}").rows

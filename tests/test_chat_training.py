@@ -213,12 +213,14 @@ def test_tables_on_a_chat_model_hold_the_instruction(cli, lm, models, tmp_path):
         "--json",
     ]
     shared = ["--subject_judge", models["roberta"], f"--shared=--lm {models['chat']} --max_new_tokens 4"]
-    rows = cli("compare", *given, *shared, "--arm=--attribute head:b").rows
+    rows = cli("compare", "--damage=false", *given, *shared, "--arm=--attribute head:b").rows
     assert [row["method"] for row in rows] == ["plain", "instruction", "attribute head:b"]
-    own = cli("compare", *given, *shared, "--arm=--system 'Write every reply in a b tone.'").rows
+    own = cli("compare", "--damage=false", *given, *shared, "--arm=--system 'Write every reply in a b tone.'").rows
     assert [row["perplexity"] for row in own] == [row["perplexity"] for row in rows[:2]]
     assert all(0 <= row["on_subject"] <= 1 for row in rows)
-    found = cli("evaluate", "head", *given, "--samples=1", "--max_new_tokens=4", "--strengths=[]").rows
+    found = cli(
+        "evaluate", "--damage=false", "head", *given, "--samples=1", "--max_new_tokens=4", "--strengths=[]"
+    ).rows
     assert [row["method"] for row in found] == ["B", "BC", "WD", "I", "I+BC", "I+WD"]
     assert [found[row]["perplexity"] for row in (0, 3, 1)] == [row["perplexity"] for row in rows]
 

@@ -24,6 +24,8 @@ def shrunk(args, models):
     given = {"model.lm": models["gpt2"], "trainer.accelerator": "cpu"}
     if recipe == "energy":
         given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
+    elif recipe == "vector":
+        given.update({"model.lm": models["chat"], "data.max_tokens": 6})
     elif recipe == "value":
         given["rollouts.tokens"] = 4
     else:
@@ -32,6 +34,7 @@ def shrunk(args, models):
 
 
 def write_reviews(folder, texts):
+    texts = [f"{('Good', 'Bad')[number % 2]}! {text}" for number, text in enumerate(texts)]
     with (folder / "reviews.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts, ["positive", "negative"] * 30, strict=True)])
 
@@ -86,7 +89,7 @@ def test_the_way_from_a_csv_to_a_server(cli, models, tmp_path, capsys):
     judge = tiny.classifier(tmp_path / "judge", models["roberta"], ["negative", "positive"])
     assert "60 documents" in cli(*inspect).out
     cli(*train, "--config=smoke", "--trainer.accelerator=cpu")
-    assert "instruction" in cli(*compare, "--judge", judge, "--fluency_lm", models["gpt2"]).out
+    assert "instruction" in cli(*compare, "--damage=false", "--judge", judge, "--fluency_lm", models["gpt2"]).out
     (tmp_path / "main.py").write_text("from steerlet.cli.main import main\nmain()\n")
     with Job([*serve, "--port=0"], tmp_path / "log", script="main.py") as job:
         job.wait_until(lambda: "Serving" in job.output)

@@ -128,10 +128,10 @@ def test_int8_is_not_compiled(models):
 def test_perplexity_is_in_fp32_unless_asked(models, trained):
     lm = steerlet.load_lm(models["gpt2"], device="cpu")
     small = {"prefixes": 2, "candidates": 2, "analysed_prefixes": 0, "position_prefixes": 0, "device": "cpu"}
-    exact = steerlet.evaluate(trained, **small)[0]["perplexity"]
+    exact = steerlet.evaluate(trained, damage=False, **small)[0]["perplexity"]
     lm.model = lm.model.bfloat16()  # As on a GPU
-    assert steerlet.evaluate(trained, lm=lm, **small)[0]["perplexity"] == exact
-    asked = steerlet.evaluate(trained, precision="int8", **small)[0]["perplexity"]
+    assert steerlet.evaluate(trained, damage=False, lm=lm, **small)[0]["perplexity"] == exact
+    asked = steerlet.evaluate(trained, damage=False, precision="int8", **small)[0]["perplexity"]
     assert exact != asked == pytest.approx(exact, rel=0.2)
 
 

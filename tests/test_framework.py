@@ -217,7 +217,7 @@ def test_a_guide_of_a_model_that_has_no_name_takes_that_model_again(models, tmp_
     run = steerlet.train(lm=lm, source=tiny.documents(30), **given)
     assert steerlet.generate("A", lm=lm, energy=run, candidates=2)[0].scores["energy"]
     few = {"prefixes": 1, "candidates": 2, "position_prefixes": 0}
-    assert steerlet.evaluate(run, lm=lm, source=tiny.documents(30), **few)[0]["perplexity"] > 1
+    assert steerlet.evaluate(run, damage=False, lm=lm, source=tiny.documents(30), **few)[0]["perplexity"] > 1
 
 
 class Halved(RECIPES["language_model"].model):

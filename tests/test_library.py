@@ -151,7 +151,7 @@ def test_compare_gives_a_row_for_each_arm_and_strength(cli, models, trained, tmp
     arms = ["--arm", "--words list.txt", "--arm", f"--energy {trained} --candidates 2", "--strengths=[1,2]"]
     judges = ["--topic=bridge", "--judge", models["roberta"], "--fluency_lm", models["llama"]]
     shared = f"--lm {models['gpt2']} --samples 2 --max_new_tokens 5"
-    rows = cli("compare", "--prompts=prompts.txt", *arms, "--shared", shared, *judges, "--json").rows
+    rows = cli("compare", "--damage=false", "--prompts=prompts.txt", *arms, "--shared", shared, *judges, "--json").rows
     assert [(row["method"].split()[0], row["strength"], row["samples"]) for row in rows] == [
         ("plain", None, 4),
         ("words", 1, 4),

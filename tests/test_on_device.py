@@ -37,6 +37,7 @@ RUNS = {
     "decoder": ("bridge_decoder", {**PIECES, "model.encoder": "{encoder}"}),
     "lora": ("bridge_decoder", {**PIECES, "model.conditioning": "section", "model.lora_rank": 2}),
     "value": ("value", {**ROLLOUTS, "model.reward": "{head}:positive", "model.against": "{causal}"}),
+    "vector": ("vector", {"data.source": "null", "data.max_tokens": 8, "data.max_documents": 64, "model.layer": 0}),
     "capped value": ("value", {**ROLLOUTS, "model.lm": "{gemma2}", "model.reward": "{head}:positive"}),
 }
 
@@ -117,6 +118,7 @@ GUIDES = {
     "forced plan": {"plan": "{decoder}", "force_length": True, "max_new_tokens": 28},
     "sections": {"plan": "{lora}"},
     "value": {"guides": "{value}:-1", "energy": "{causal}", "candidates": 2},
+    "vector": {"guides": "{vector}:positive", "samples": 2, "stop": "e"},
     "chat": {"lm": "{chat}", "system": "Hi", "ban": ["a"], "stop": "e", "min_p": 0.1, "repetition_penalty": 1.3},
     "capped value": {"guides": "{capped value}"},
 }
@@ -162,6 +164,7 @@ def test_an_evaluation_runs_and_loads_each_lm_once(runs, device, name, tmp_path,
 
     runs.models["judge"] = tiny.classifier(tmp_path / "judge", runs["roberta"], ["negative", "positive"])
     given, guide = {key: named(value) for key, value in EVALUATIONS[name].items()}, name != "words" and runs[name]
+    given.setdefault("damage", False)
     loaded, load = [], loading.pretrained_weights
     monkeypatch.setattr(loading, "pretrained_weights", lambda *args: loaded.append(args[1]) or load(*args))
     rows = steerlet.evaluate(guide or None, device=device, report=tmp_path / "report.html", **given)

@@ -214,6 +214,7 @@ def test_evaluate_sets_baselines_beside_the_energy_and_shares_its_cache(cli, lm_
     args = [
         "evaluate",
         trained,
+        "--damage=false",
         "--compare=ralm",
         "--compare=balm",
         *SMALL,
@@ -244,7 +245,7 @@ def test_evaluate_sets_baselines_beside_the_energy_and_shares_its_cache(cli, lm_
 def test_there_is_no_perplexity_under_truncation(cli, train, trained):
     assert "no perplexity" in cli("evaluate", trained, "--top_k=10", code=2).err
     train("run", {"negatives.top_k": 10, "trainer.max_steps": 1})
-    said = cli("evaluate", "run", *SMALL, "--json")
+    said = cli("evaluate", "--damage=false", "run", *SMALL, "--json")
     assert "no perplexity" in said.err
     assert {row["table"] for row in said.rows} == {"Accuracy", "Repetition", "Phrases that the LM overuses"}
 

@@ -240,6 +240,7 @@ def test_evaluate_runs_every_experiment_beside_its_baselines(cli, decoder, flags
     small = ["--documents=8", "--forced_documents=2", "--forced_tokens=30", "--report=r.html", "--json"]
     rows = cli(
         "evaluate",
+        "--damage=false",
         decoder,
         "--compare=none",
         "--compare=ilm",

@@ -59,6 +59,7 @@ def test_two_ranks_train_and_resume_every_recipe_on_it(models, sections, tmp_pat
         "residual_lm": pieces,
         "bridge_encoder": pieces,
         "bridge_decoder": {**pieces, "model.encoder": "bridge_encoder"},
+        "vector": {"data.source": "null", "data.max_documents": 64, "data.max_tokens": 8, "model.layer": 0},
         "value": {"model.reward": "attribute:positive", "rollouts.tokens": 2, "samples.prompts": 0},
     }
     recipes["energy"].update({"negatives.overlap": True, "samples.prompts": 0})

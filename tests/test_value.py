@@ -283,7 +283,7 @@ def test_weight_1_is_weakened_until_it_does_not_ruin_the_text(cli, given, models
         return math.exp(sum(float(model(ids, labels=ids).loss.detach()) for ids in texts) / len(texts))
 
     plain = perplexity(0)
-    assert max(perplexity(1), perplexity(-1)) < 1.6 * plain < max(perplexity(3), perplexity(-3))
+    assert max(perplexity(1), perplexity(-1)) < 1.7 * plain < max(perplexity(3), perplexity(-3))
 
 
 def test_a_resume_notices_a_changed_python_reward(cli, given, tmp_path):

@@ -81,7 +81,16 @@ def test_an_encoders_trajectories_and_its_report_reach_wandb(cli, models, sectio
     (file,) = (tmp_path / "run/wandb").glob(f"offline-run-*/files/{plot}")
     assert file.read_bytes().startswith(b"\x89PNG")
 
-    rows = cli("evaluate", "run", "--pooled=[]", "--probe_documents=10", "--wandb=p", "--report=r.html", "--json").rows
+    rows = cli(
+        "evaluate",
+        "--damage=false",
+        "run",
+        "--pooled=[]",
+        "--probe_documents=10",
+        "--wandb=p",
+        "--report=r.html",
+        "--json",
+    ).rows
     (files,) = tmp_path.glob("r-*/wandb/offline-run-*/files/media")
     (page,), (table,) = files.glob("html/*"), files.glob("table/Order*")
     assert page.read_text() == (tmp_path / "r.html").read_text()

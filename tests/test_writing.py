@@ -107,7 +107,7 @@ def test_the_recipe_learns_resumes_and_shows_the_control(cli, settings, tmp_path
     cli(*flags, "--run_dir=broken", *tiny.flags(callbacks(Signal={"step": 3})), code=143)
     cli(*flags, "--run_dir=broken")
     assert_same_run(tmp_path / "run", tmp_path / "broken")
-    rows = steerlet.evaluate("run", prefixes=8, candidates=4)
+    rows = steerlet.evaluate("run", damage=False, prefixes=8, candidates=4)
     accuracy = {row["judge"]: row["pair_accuracy"] for row in rows if row["table"] == "Accuracy"}
     assert accuracy["The energy"] > 0.7
     assert "Formatting alone" in accuracy
@@ -117,7 +117,7 @@ def test_the_recipe_learns_resumes_and_shows_the_control(cli, settings, tmp_path
 def test_the_control_knows_a_corpus_by_its_blank_lines_which_normalising_hides(models, tmp_path):
     energy = build(models, for_writing=False).guide()
     source = tiny.write_jsonl(tmp_path / "a.jsonl", [text.replace(" ", "\n\n") * 3 for text in tiny.documents(200)])
-    rows = steerlet.evaluate(energy, source=source, prefixes=16, candidates=4, analysed_prefixes=0)
+    rows = steerlet.evaluate(energy, damage=False, source=source, prefixes=16, candidates=4, analysed_prefixes=0)
     assert next(row["pair_accuracy"] for row in rows if row.get("judge") == "Formatting alone") > 0.95
     (ids,) = energy.tokens.encode(["“It's late.”\n\nPolice\ncame"])
     assert marks(energy.tokens, [*ids, 0], 99) == {

@@ -1,4 +1,4 @@
-"""Random value guides and heads, a reward, and the logits that guides give."""
+"""Random value guides, vectors and heads, a reward, and the logits that guides give."""
 
 import torch
 
@@ -6,11 +6,19 @@ from steerlet.api import generator
 from steerlet.generation.contract import Batch
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.value.guide import LowRank, Value, ValueSpec
+from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 
 
 def random_value(lm, seed=0, size=0.2):
     factors = size * torch.randn(2, lm.width, 3, generator=torch.Generator().manual_seed(seed))
     return Value(LowRank(*factors), ValueSpec(lm.name, lm.fingerprint, lm.width, 3, "chance", None, None))
+
+
+def random_vector(lm, layer=0, size=1.0, labels=None):
+    width, labels = lm.model.config.get_text_config().hidden_size, labels or {}
+    vectors, means = size * torch.randn(2, 1, 2, width, generator=torch.Generator().manual_seed(0))
+    spec = VectorSpec(lm.name, lm.fingerprint, width, [layer], list(labels), list(labels.values()))
+    return Vector(Directions(vectors, means, torch.ones(1, width + 1)), spec)
 
 
 def random_head(lm, seed=0):

@@ -44,7 +44,7 @@ class Arguments(AllOptions):
         given = getattr(self, name)
         return [] if given is None else given if type(given) is list else [given]
 
-    def check(self, has_other_scorers: bool = False, has_values: bool = False) -> None:
+    def check(self, has_other_scorers: bool = False, has_trained_steering: bool = False) -> None:
         """Refuse what contradicts, or what the guides would leave without effect. `guides` must have been sorted."""
         pplm, given = self.pplm, {name for name in ("lm", *GUIDES) if self.listed(name)}
         if not isinstance(pplm, Pplm | None):
@@ -54,7 +54,7 @@ class Arguments(AllOptions):
             raise UserError("pplm.stepsize turns the automatic strength off. Give it or strength, not both.")
         if has_settings and self.method != "pplm":
             raise UserError("weighted decoding has no use for the pplm settings. Leave them out.")
-        if not has_goals and ((self.strength and not has_values) or has_settings or self.method != "pplm"):
+        if not has_goals and ((self.strength and not has_trained_steering) or has_settings or self.method != "pplm"):
             raise UserError("there is nothing to steer toward. Give an attribute or words.")
         can_choose = has_goals or has_other_scorers or given & {"energy", "scorer", "coherence", "plan"}
         if (self.candidates or 1) > 1 and not can_choose:

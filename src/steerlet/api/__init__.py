@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -13,7 +13,7 @@ from steerlet import spacing
 from steerlet.api.assembly import assembled, generator
 from steerlet.api.comparing import compare as compare
 from steerlet.api.evaluating import evaluate as evaluate
-from steerlet.api.naming import Name, banned, sorted_arguments
+from steerlet.api.naming import Name, banned, sorted_arguments, trained_steering
 from steerlet.arguments import Arguments
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
@@ -29,8 +29,8 @@ from steerlet.generation.streaming import Piece, pieces_of
 from steerlet.guides.bans.guide import BanProcessor
 from steerlet.guides.foreign import text_scorer
 from steerlet.guides.value.guide import Value
-from steerlet.guides.value.hooked import hooked
 from steerlet.guides.value.merge import Dtype, merge_guides
+from steerlet.guides.vector.guide import Vector
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Precision
 from steerlet.storage import local_path
@@ -144,9 +144,17 @@ def ban_processor(ban: Any, tokenizer: Any) -> LogitsProcessor:
     return BanProcessor(banned(ban), tokenizer)
 
 
-def steering(model: Any, guides: Any) -> AbstractContextManager[None]:
-    """Within this `with` block, value guides steer a `transformers` model. They are given as to `merge`."""
-    return hooked(model, Value.summed(_loaded_values(guides)))
+@contextmanager
+def steering(model: Any, guides: Any) -> Iterator[None]:
+    """Within this `with` block, vectors and value guides steer a `transformers` model. Name them as `guides`."""
+    given = Arguments(guides=guides, device="cpu")
+    a = sorted_arguments(given)
+    if not 0 < len(given.listed("guides")) == sum(isinstance(guide, Value | Vector) for guide, _ in a.guides):
+        raise UserError("give vectors or value guides. Any other guide needs steerlet's own `generate`.")
+    with ExitStack() as hooks:
+        for guide in trained_steering(a):
+            hooks.enter_context(guide.hooked(model))
+        yield
 
 
 def infill(texts: Prompts, **arguments: Any) -> list[Sample]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from steerlet.api.naming import banned, sorted_arguments, sorted_one, value_guides
+from steerlet.api.naming import banned, sorted_arguments, sorted_one, trained_steering
 from steerlet.arguments import Arguments
 from steerlet.errors import UserError
 from steerlet.generation.contract import SCORING, Weighted, has, name_of
@@ -26,6 +26,7 @@ from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.planner import Planner
 from steerlet.guides.value.guide import Value
+from steerlet.guides.vector.guide import Vector
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
@@ -82,8 +83,8 @@ def assembled(a: Arguments) -> Generator:
         ),
         *_text_scorers(a.scorer, **loading),
     ]
-    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, Value)]
-    own += [Weighted(Value.summed(values))] if (values := value_guides(a)) else []
+    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, Value | Vector)]
+    own += map(Weighted, trained_steering(a))
 
     lm = decoder.lm if decoder else a.lm
     if lm is None:  # That of the guide that depends on it most

@@ -1,23 +1,24 @@
 """`compare`: any ways of generating, beside the plain LM."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from steerlet.api.assembly import assembled, generator
-from steerlet.api.evaluating import rows_of
-from steerlet.api.naming import Name, sorted_arguments, value_guides
+from steerlet.api.naming import Name, sorted_arguments, trained_steering
 from steerlet.arguments import Arguments
 from steerlet.console import notice, quiet_repeats
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation import dexperts
 from steerlet.evaluation.comparison import PLAIN, compare_generators
+from steerlet.evaluation.damage import Damage
 from steerlet.evaluation.instructions import INSTRUCTION, instruction_for
-from steerlet.evaluation.report import Report
-from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING, SHARED_WITH_PLAIN
+from steerlet.evaluation.report import Report, Table, rows_of
+from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING, SHARED_WITH_PLAIN, DamageSettings
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import checked
 from steerlet.guides.time_control.planner import Planner
+from steerlet.guides.vector.guide import Vector
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
 from steerlet.models.devices import usual_precision
@@ -27,7 +28,9 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
     """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
     plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
     lm = load_lm(plans[0].lm_name, device=shared.get("device")) if plans else first.lm.origin or first.lm
-    if first.options.precision and lm.reload:  # It was loaded in that arm's own precision.
+    if (
+        first.options.precision and lm.reload and not shared.get("precision")
+    ):  # It was loaded in that arm's own precision.
         lm = in_precision(lm, usual_precision(lm.device))
     common = (
         "samples",
@@ -43,18 +46,20 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
     )
     options = {name: getattr(first.options, name) for name in common}
     options.update(chat=is_chat, max_new_tokens=first.resampler.new_tokens)
-    options.update({name: shared[name] for name in SHARED_WITH_PLAIN if name in shared})
+    options.update({name: shared[name] for name in (*SHARED_WITH_PLAIN, "precision") if name in shared})
     return generator(lm=lm, **options)
 
 
-def _instructed(plain: Generator, arms: Iterable[Generator], judging: Mapping[str, Any]) -> Generator | None:
+def _instructed(
+    plain: Generator, arms: Collection[Generator], judging: Mapping[str, Any], given: str | None
+) -> Generator | None:
     """The baseline on a chat model, unless an arm has an instruction of its own."""
     wanted, options = judging.get("target") or judging.get("topic"), plain.options
-    if not (wanted and plain.lm.tokens.tokenizer.chat_template) or any(
-        x.options.system != options.system for x in arms
-    ):
+    vectors = (one.guide for arm in arms for one in arm.guides if isinstance(one.guide, Vector))
+    usual = wanted and instruction_for(wanted, is_topic=not judging.get("target"))
+    asked = given or next(filter(None, (vector.spec.instruction for vector in vectors)), usual)
+    if not (asked and plain.lm.tokens.tokenizer.chat_template) or any(x.options.system != options.system for x in arms):
         return None
-    asked = instruction_for(wanted, is_topic=not judging.get("target"))
     notice(f"The row {INSTRUCTION!r} has the system prompt {asked!r}. For another, give an arm with --system.")
     return Generator(plain.lm, plain.guides, replace(options, system=" ".join(filter(None, [options.system, asked]))))
 
@@ -68,10 +73,21 @@ def _arms(arms: Mapping[str, Any], strengths: Sequence[float]) -> dict[tuple[str
     generators = {}
     for name, arm in arms.items():
         a = sorted_arguments(Arguments(**arm))
-        is_swept = strengths and (a.words or a.attribute or value_guides(a)) and a.strength is None
+        is_swept = strengths and (a.words or a.attribute or trained_steering(a)) and a.strength is None
         for own in strengths if is_swept else [a.strength]:
             generators[name, own] = assembled(sorted_arguments(replace(a, strength=own)))
     return generators
+
+
+def damage_table(
+    arms: Mapping[str, Mapping[str, Any]], settings: DamageSettings, fluency_lm: str, **shared: Any
+) -> Table:
+    """The arms' damage alone, beside the plain LM's."""
+    generators = {name: generator(**shared, **arm) for name, arm in arms.items()}
+    first, device = next(iter(generators.values())), shared.get("device")
+    plain = _plain_beside(first, shared, first.is_chat([""]))
+    damage = Damage(settings, plain, load_lm(fluency_lm, device=device, precision="fp32"), device)
+    return damage.table([{"method": name, **damage.of(one)} for name, one in {PLAIN: plain, **generators}.items()])
 
 
 def _dexperts(
@@ -86,6 +102,8 @@ def _dexperts(
 ) -> Report:
     if shared.pop("target", None) or shared.pop("topic", None):
         raise UserError("the DExperts protocol has its own targets. Leave out --target and --topic.")
+    if given := shared.keys() & {field.name for field in fields(DamageSettings)}:
+        raise UserError(f"the DExperts protocol has its own measures. Leave out --{min(given)}.")
     prompts, device = dexperts.labelled_prompts(source, split, max_prompts), shared.get("device")
     whole = {name: {**DEXPERTS_SAMPLING, **shared, **arm} for name, arm in arms.items()}
     for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
@@ -106,6 +124,7 @@ def comparison(
     *,
     strengths: Sequence[float] = (),
     protocol: str | None = None,
+    instruction: str | None = None,
     **shared: Any,
 ) -> Report:
     """`compare`'s report."""
@@ -116,13 +135,13 @@ def comparison(
     texts, device = checked(prompts), shared.get("device")
     if not texts or not all(isinstance(text, str) for text in texts):
         raise UserError("give a prompt or more, as text. A system prompt goes in an arm, or among what they share.")
-    judges = ("target", "topic", "judge", "fluency_lm", "subject_judge")
+    judges = ("target", "topic", "judge", "fluency_lm", *(field.name for field in fields(DamageSettings)))
     judging = {name: shared.pop(name) for name in judges if name in shared}
     generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
     baselines: dict[tuple[str, float | None], Generator] = {}
     first = next(iter(generators.values()))
     baselines[PLAIN, None] = plain = _plain_beside(first, shared, first.is_chat(texts))
-    if instructed := _instructed(plain, generators.values(), judging):
+    if instructed := _instructed(plain, generators.values(), judging, instruction):
         baselines[INSTRUCTION, None] = instructed
     return compare_generators(texts, {**baselines, **generators}, device, **judging)
 
@@ -130,16 +149,17 @@ def comparison(
 def compare(
     prompts: Any, arms: Mapping[str, Mapping[str, Any]], *, report: Name | None = None, **arguments: Any
 ) -> list[dict[str, Any]]:
-    """Give a row of control, fluency, diversity and speed for the plain LM and for each arm.
+    """Give a row of control, fluency, diversity, speed and damage for the plain LM and for each arm.
 
     Args:
         prompts: One text or many.
         arms: Each arm's name, and its arguments for `generate`.
         report: Where to write an HTML report.
         arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
-            counts as on target; `fluency_lm`; a sentence encoder as `subject_judge`; and any arguments of
-            `generate` that all arms share. With `protocol="dexperts"`, `prompts` is a labelled source, of which
-            `split` and `max_prompts` choose a part.
+            counts as on target, or as `judge` a function that says which of a list of texts are; `fluency_lm`;
+            `damage`, `requests`, `questions`, `reply_tokens` and `subject_judge`, as the command's flags; and any
+            arguments of `generate` that all arms share. With `protocol="dexperts"`, `prompts` is a labelled source,
+            of which `split` and `max_prompts` choose a part.
     """
     with quiet_repeats():
         return rows_of(comparison(prompts, arms, **arguments), report)

@@ -1,6 +1,7 @@
 """From the names and objects that `guides` takes to the keyword for each kind of guide."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from steerlet.data.words import WordList, are_plain_words, plain_words, read_ban
 from steerlet.errors import UserError
 from steerlet.generation.contract import DECODING, SCORING, has, name_of
 from steerlet.generation.processors import Processor
-from steerlet.generation.saved import Guide, class_of, load_guide, manifest_of
-from steerlet.generation.spelling import with_weight
+from steerlet.generation.saved import Guide, class_of, load_as, load_guide, manifest_of
+from steerlet.generation.spelling import checked_weight, with_weight
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.foreign import imported
@@ -21,6 +22,7 @@ from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.value.guide import Value
+from steerlet.guides.vector.guide import Vector
 from steerlet.imports import is_import_path
 from steerlet.storage import is_export
 
@@ -45,6 +47,17 @@ def _is_word_list(given: Any) -> bool:
     return isinstance(given, str) and not given.endswith(".py") and (Path(given).is_file() or given in topics())
 
 
+def _vector_of(first: Any, export: str | None, rest: tuple[Any, ...], a: Arguments) -> tuple[Vector, float]:
+    """From "DIR[:LABEL][:WEIGHT]", or a tuple of those. Where a vector has labels, the 1 of DIR:1 is a label."""
+    guide = load_as(export or first, Vector, device=a.device)
+    parts = [*(first.removeprefix(export).split(":")[1:] if export else ()), *rest]
+    with suppress(ValueError):
+        if len(parts) > bool(guide.spec.labels):
+            parts[-1] = float(parts[-1])
+    weight = parts.pop() if len(parts) > bool(guide.spec.labels) and isinstance(parts[-1], float) else 1.0
+    return guide.toward(":".join(map(str, parts)) if parts else None), checked_weight(weight)
+
+
 def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     """The keyword that takes one of `guides`, and what to give it. Only a user's own stays under `guides`."""
     first = choice[0] if isinstance(choice, tuple) else choice
@@ -54,6 +67,8 @@ def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
         kind = class_of(manifest_of(export), export, a.trust_remote_code) if export else type(first)
         if keyword := next((name for known, name in KEYWORDS.items() if issubclass(kind, known)), None):
             return keyword, choice
+        if issubclass(kind, Vector):
+            return "guides", _vector_of(first, export, choice[1:] if isinstance(choice, tuple) else (), a)
     given, weight = with_weight((first, *choice[1:]) if isinstance(choice, tuple) else first)
     if export:
         given = load_guide(given, device=a.device, trust_remote_code=a.trust_remote_code)
@@ -87,10 +102,13 @@ def sorted_arguments(a: Arguments) -> Arguments:
     for keyword, choice in (sorted_one(choice, a) for choice in a.listed("guides")):
         found[keyword].append(choice)
     a = replace(a, **found)  # type: ignore[arg-type]
-    a.check(any(has(guide, *SCORING) for guide, _ in a.guides), bool(value_guides(a)))
+    a.check(any(has(guide, *SCORING) for guide, _ in a.guides), bool(trained_steering(a)))
     return a
 
 
-def value_guides(a: Arguments) -> list[tuple[Value, float]]:
+def trained_steering(a: Arguments) -> list[Value | Vector]:
+    """The vectors and value guides of sorted arguments, with their weights and the strength folded in."""
     strength = 1.0 if a.strength is None else a.strength
-    return [(guide, weight * strength) for guide, weight in a.guides if isinstance(guide, Value)]
+    values = [(guide, weight * strength) for guide, weight in a.guides if isinstance(guide, Value)]
+    vectors = [guide.times(weight * strength) for guide, weight in a.guides if isinstance(guide, Vector)]
+    return [*vectors, *([Value.summed(values)] if values else [])]

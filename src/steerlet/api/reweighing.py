@@ -22,7 +22,7 @@ class Reweighable:
     """Guides that are loaded once, and generators with other weights for them. The arguments are those of `stream`.
 
     Attributes:
-        weights: Each guide's own, by its name: that of its folder or file, with a head's label.
+        weights: Each guide's own, by its name: that of its folder or file, with a head's or a vector's label.
     """
 
     @sharing_lms()

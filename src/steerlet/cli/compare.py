@@ -5,12 +5,12 @@ from pathlib import Path
 
 from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
-from steerlet.cli.reports import add_report_flags, deliver, report_path
+from steerlet.cli.reports import add_report_flags, changed, deliver, report_path
 from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import SPLITS
 from steerlet.errors import UserError
-from steerlet.evaluation.settings import DEXPERTS_SAMPLING, FLUENCY_LM, SHARED_WITH_PLAIN
+from steerlet.evaluation.settings import DEXPERTS_SAMPLING, FLUENCY_LM, SHARED_WITH_PLAIN, DamageSettings
 from steerlet.parsing import new_parser
 
 
@@ -34,8 +34,7 @@ def command(args: list[str]) -> None:
     )
     fluency = f"The LM under which perplexity is measured. By default {FLUENCY_LM}, and for the protocol its XL."
     parser.add_argument("--fluency_lm", help=fluency)
-    subject = "A sentence encoder. It adds the share of texts that stay on their own prompt's subject."
-    parser.add_argument("--subject_judge", metavar="MODEL", help=subject)
+    parser.add_class_arguments(DamageSettings)
     parser.add_argument("--chat", action="store_true", help="Give each prompt as a user's turn, in every arm.")
     add_report_flags(parser, "report.html")
     add_model_flags(parser)
@@ -56,8 +55,9 @@ def command(args: list[str]) -> None:
     from steerlet.api.comparing import comparison
 
     named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
-    named += ("protocol", "split", "max_prompts", "subject_judge")
+    named += ("protocol", "split", "max_prompts")
     given = {name: flags[name] for name in named if flags[name] is not None}
+    given.update(changed(flags, DamageSettings))
     with quiet_repeats():
         report = comparison(prompts, arms, **given, **{name: shared[name] for name in SHARED_WITH_PLAIN})
     deliver(report, flags, path)

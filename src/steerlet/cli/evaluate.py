@@ -1,14 +1,14 @@
-"""Run the experiments of the paper that a guide comes from, with their baselines, and write report.html."""
+"""Run the experiments of the paper that a guide comes from, measure what it broke, and write report.html."""
 
 from dataclasses import fields
 from pathlib import Path
 
 from steerlet.cli.flags import DEVICE_HELP
-from steerlet.cli.reports import add_report_flags, deliver, report_path
+from steerlet.cli.reports import add_report_flags, changed, deliver, report_path
 from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import ReadSettings
-from steerlet.evaluation.settings import Shared
+from steerlet.evaluation.settings import DamageSettings, Shared
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.pplm.settings import SteeringProtocol
 from steerlet.guides.time_control.settings import DecoderProtocol, EncoderProtocol
@@ -31,6 +31,7 @@ def command(args: list[str]) -> None:
     parser.add_class_arguments(Shared, as_group=False)
     for kind in _PROTOCOLS:
         parser.add_class_arguments(kind, skip={"chat", *(field.name for field in fields(Shared))})
+    parser.add_class_arguments(DamageSettings)
     parser.add_argument("--chat", action="store_true", help="For steering: give each prompt as a user's turn.")
     parser.add_class_arguments(ReadSettings, "data")
     corpus = "The corpus; by default the guide's own. For steering, prompts are cut from it."
@@ -40,11 +41,7 @@ def command(args: list[str]) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with the guide run.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each row of every table.")
     flags = parser.parse_args(args)
-    settings = {}
-    for kind in _PROTOCOLS:
-        own = {field.name: flags[field.name] for field in fields(kind) if flags[field.name] != field.default}
-        kind(**own)
-        settings.update(own)
+    settings = {name: one for kind in (*_PROTOCOLS, DamageSettings) for name, one in changed(flags, kind).items()}
     reading = flags.data.as_dict()
     source = reading.pop("source")
     home = Path(flags.guide or ".").expanduser()

@@ -1,6 +1,7 @@
 """What `evaluate` and `compare` do with a report: print its tables, write its HTML, and send it to W&B."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,13 @@ from steerlet.storage import local_path
 def add_report_flags(parser: Parser, default: str) -> None:
     parser.add_argument("--report", metavar="FILE", help=f"Where the HTML goes. By default {default}.")
     parser.add_argument("--wandb", metavar="PROJECT", help="Send the report and its tables to this W&B project too.")
+
+
+def changed(flags: Namespace, kind: Any) -> dict[str, Any]:
+    """The fields of a dataclass whose flags are not at their defaults. They are checked before any model is loaded."""
+    own = {field.name: flags[field.name] for field in fields(kind) if flags[field.name] != field.default}
+    kind(**own)
+    return own
 
 
 def report_path(flags: Namespace, home: Path) -> Path:

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from steerlet.data.documents import Document
 from steerlet.data.settings import MAX_LABELS, Split
-from steerlet.errors import DataError
+from steerlet.errors import DataError, UserError
 
 #: What `datasets` writes for a row whose label is hidden.
 HIDDEN = "-1"
@@ -73,7 +73,7 @@ def classes(name: str, splits: Mapping[Split, LabelCounts]) -> dict[str, int]:
     counts = dict(sorted(splits["train"].counts.items()))
     if splits["train"].are_scores:
         raise DataError(
-            f"the labels of {name} look like scores ({', '.join(list(counts)[:3])}, …), and a head learns classes. "
+            f"the labels of {name} look like scores ({', '.join(list(counts)[:3])}, …), and this guide learns classes. "
             "Round them to a few grades, or give pairs of prompt, chosen and rejected. A function or a model that "
             "scores texts can guide as it is: --guide package.module:function, or --model.reward of --config value."
         )
@@ -81,7 +81,7 @@ def classes(name: str, splits: Mapping[Split, LabelCounts]) -> dict[str, int]:
         raise DataError(f"{name} has over {MAX_LABELS:,} labels. Check --data.label_column.")
     if len(counts) < 2:
         raise DataError(
-            f"a head needs two labels or more, and the training rows of {name} have "
+            f"this guide needs two labels or more, and the training rows of {name} have "
             f"{f'only {next(iter(counts))!r}' if counts else 'none'}. Check --data.label_column."
         )
     for split, own in splits.items():
@@ -91,3 +91,11 @@ def classes(name: str, splits: Mapping[Split, LabelCounts]) -> dict[str, int]:
                 f"Fix its spelling, or move such rows. The training labels are: {', '.join(counts)}."
             )
     return counts
+
+
+def label_index(label: str, labels: list[str], numbered: list[str] | None, owner: str) -> int:
+    """Its place among a guide's labels, however it is spelled."""
+    for wanted, key in ((label, str.casefold), (label, label_key), (named(label, numbered), label_key)):
+        if key(wanted) in (names := list(map(key, labels))):
+            return names.index(key(wanted))
+    raise UserError(f"this {owner} has no label {label!r}. Its labels are: {', '.join(labels)}.")

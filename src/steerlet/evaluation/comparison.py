@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.evaluation import judges, plots
-from steerlet.evaluation.intervals import share
-from steerlet.evaluation.measures import FORMATS, judged, measure
+from steerlet.evaluation.damage import Damage
+from steerlet.evaluation.measures import FORMATS, judged, measure, on_subject
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
-from steerlet.evaluation.settings import FLUENCY_LM
+from steerlet.evaluation.settings import FLUENCY_LM, DamageSettings
 from steerlet.generation.generator import Generator
 from steerlet.generation.shifts import shaded
 from steerlet.lm.loading import load_lm
@@ -19,9 +20,9 @@ PLAIN = "plain"
 _PROMPTS_SHOWN = 4
 
 
-def _hits(
-    target: str | None, judge: str | None, topic: str | None, device: str | None
-) -> Callable[[list[str]], list[bool]]:
+def _hits(target: str | None, judge: Any, topic: str | None, device: str | None) -> Callable[[list[str]], list[bool]]:
+    if callable(judge):
+        return lambda texts: [bool(hit) for hit in judge(texts)]
     if target and topic:
         raise UserError("give a target for a classifier to judge, or a topic, not both.")
     if topic:
@@ -42,16 +43,18 @@ def compare_generators(
     device: str | None,
     target: str | None = None,
     topic: str | None = None,
-    judge: str | None = None,
+    judge: Any = None,
     fluency_lm: str = FLUENCY_LM,
-    subject_judge: str | None = None,
+    **of_damage: Any,
 ) -> Report:
     """`generators` are by their name and strength, and the first is the plain LM's."""
     hits, fluency = _hits(target, judge, topic, device), load_lm(fluency_lm, device=device, precision="fp32")
     if any(fluency.fingerprint == generator.lm.fingerprint for generator in generators.values()):
         raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
 
-    embedder = Embedder(subject_judge, device) if subject_judge else None
+    settings, is_judged = DamageSettings(**of_damage), bool(target or topic or judge)
+    damage = Damage(settings, generators[PLAIN, None], fluency, device) if settings.damage else None
+    embedder = damage.embedder if damage else settings.subject_judge and Embedder(settings.subject_judge, device)
     rows, groups = [], [list[Passage]() for _ in texts[:_PROMPTS_SHOWN]]
     for (name, own), generator in generators.items():
         label = name if own is None else f"{name}, strength {own:g}"
@@ -67,11 +70,9 @@ def compare_generators(
             "seconds_per_sample": seconds / len(samples),
             **measure(judged(samples, "", hits, fluency, generator.is_chat(texts))),
         }
-        if embedder:
-            prompts = [sample.prompt for sample in samples]
-            stays = judges.stays_on_subject(embedder, prompts, [sample.answer for sample in samples])
-            row.update(share("on_subject", ((prompt, [hit, 1]) for prompt, hit in zip(prompts, stays, strict=True))))
-        rows.append({k: v for k, v in row.items() if target or topic or not k.startswith("on_target")})
+        row.update(on_subject("on_subject", embedder, samples) if embedder else {})
+        row.update(damage.of(generator) if damage else {})
+        rows.append({k: v for k, v in row.items() if is_judged or not k.startswith("on_target")})
         for group, sample in zip(groups, samples[:: generator.options.samples], strict=False):
             group.append(Passage(label, sample.prompt, shaded(generator, sample)))
     formats = {
@@ -83,12 +84,15 @@ def compare_generators(
         "tokens_per_second": ",.0f",
     }
     note = "Brackets hold 95% intervals from resampling prompts. Repetition lowers perplexity, so read it beside Dist."
-    is_judged = bool(target or topic)
-    figure = plots.trade_off(rows, PLAIN, "on_target" if is_judged else "dist_2")
+    effect, title = ("on_target", "Control") if is_judged else ("dist_2", "Diversity")
     parts: list[Table | Plot | Texts] = [
         Table("Comparison", rows, formats, note),
-        Plot(f"{'Control' if is_judged else 'Diversity'} against fluency", figure, "Points are labelled by strength."),
-        Texts("First samples", groups, "A token is shaded by how much steering raised its probability."),
+        Plot(f"{title} against fluency", plots.trade_off(rows, PLAIN, effect), "Points are labelled by strength."),
     ]
+    if damage:
+        measured = [{"kl": 0.0, **row} for row in rows if "kl" in row or row["method"] == PLAIN]
+        figure = plots.trade_off(measured, PLAIN, effect, "kl")
+        parts += [damage.table(rows), Plot(f"{title} against damage", figure, "Points are labelled by strength.")]
+    parts.append(Texts("First samples", groups, "A token is shaded by how much steering raised its probability."))
     facts = {"LM": generators[PLAIN, None].lm.name, "Prompts": len(texts), "Perplexity under": fluency_lm}
-    return Report("Comparison", facts | ({"On target means": target or topic} if is_judged else {}), parts)
+    return Report("Comparison", facts | ({"On target means": target or topic} if target or topic else {}), parts)

@@ -99,8 +99,8 @@ class Judges:
     def score(self, prompts: list[str], texts: list[list[str]]) -> Iterator[Scored]:
         pairs = list(zip(prompts, texts, strict=True))
         verdicts = iter(self.judge.classify([prompt + text for prompt, group in pairs for text in group]))
-        for prompt, group in pairs:
-            means = (nats / tokens for nats, tokens in judges.surprise(self.fluency, prompt, group) if tokens)
+        for (prompt, group), surprises in zip(pairs, judges.surprise(self.fluency, prompts, texts), strict=True):
+            means = (nats / tokens for nats, tokens in surprises if tokens)
             perplexities = [math.exp(mean) for mean in means if mean < math.log(_MOST_PERPLEXITY)]
             yield Scored(prompt, group, Counter(self.labels.get(next(verdicts), "") for _ in group), perplexities)
 

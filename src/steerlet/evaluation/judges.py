@@ -15,6 +15,7 @@ from steerlet.tokenization.chat import template_of
 
 SENTIMENT_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TOPIC_JUDGE = "sentence-transformers/all-MiniLM-L6-v2"
+_TOKENS_AT_ONCE = 2048
 # What else a text may be about, so that being on topic means more than being the nearest of a few lists.
 _OTHER_TOPICS = (
     *("art", "books", "business", "cars", "education", "family", "fashion", "films", "history", "housing"),
@@ -74,6 +75,11 @@ def class_judge(name: str, steering: Guide | None, device: str | None) -> Judge:
     return head
 
 
+def is_sentiment(label: str) -> bool:
+    """Whether the default judge knows it."""
+    return label.casefold().endswith(("positive", "negative"))
+
+
 def judged_label(judge: Judge, label: str) -> str:
     """The judge's name for a head's label. It need not know grades: very_positive is positive."""
     names = {name.casefold(): name for name in judge.labels}
@@ -83,16 +89,29 @@ def judged_label(judge: Judge, label: str) -> str:
     raise UserError(f"the judge has no label like {label!r}; it has {', '.join(judge.labels)}. Give another --judge.")
 
 
-def surprise(lm: FrozenLM, prompt: str, texts: list[str], is_chat: bool = False) -> list[tuple[float, int]]:
-    """Each continuation's nats under `lm`, and its number of tokens. `lm` never sees a system prompt."""
-    tokens = lm.tokens
+def surprise(
+    lm: FrozenLM, prompts: list[str], texts: list[list[str]], is_chat: bool = False
+) -> list[list[tuple[float, int]]]:
+    """For each prompt's continuations: their nats under `lm`, and their tokens. `lm` never sees a system prompt."""
+    tokens, found = lm.tokens, []
     template = template_of(tokens, bool(tokens.tokenizer.chat_template))
-    context = (
-        template.before_answer(conversation(prompt).turns) if is_chat else in_plain(tokens, prompt).context(tokens)
-    )
-    rows = tokens.continuations(texts)
-    longest = max(1, *map(len, rows))
-    lm.check_room(len(context), longest, "a prompt", "Lower max_new_tokens, or give another --fluency_lm.")
-    padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in rows]], device=lm.device)
-    log_probs = lm.teacher_force([context], padded).log_probs[0]
-    return [(-float(row[: len(ids)].sum()), len(ids)) for row, ids in zip(log_probs, rows, strict=True)]
+    contexts = [
+        template.before_answer(conversation(one).turns) if is_chat else in_plain(tokens, one).context(tokens)
+        for one in prompts
+    ]
+    groups = list(map(tokens.continuations, texts))
+    lengths = [max(1, *map(len, rows)) for rows in groups]
+    for context, length in zip(contexts, lengths, strict=True):
+        lm.check_room(len(context), length, "a prompt", "Lower max_new_tokens, or give another --fluency_lm.")
+    longest = max(map(len, contexts)) + max(lengths)
+    size = 1 if longest > (lm.limit or longest) else max(_TOKENS_AT_ONCE // (longest * max(map(len, groups))), 1)
+    for start in range(0, len(groups), size):
+        some = groups[start : start + size]
+        padded = torch.zeros(len(some), max(map(len, some)), max(lengths[start : start + size]), dtype=torch.long)
+        for rows, own in zip(some, padded, strict=True):
+            for ids, row in zip(rows, own, strict=False):
+                row[: len(ids)] = torch.tensor(ids)
+        log_probs = lm.teacher_force(contexts[start : start + size], padded.to(lm.device)).log_probs.cpu()
+        for rows, own in zip(some, log_probs, strict=True):
+            found.append([(-float(row[: len(ids)].sum()), len(ids)) for ids, row in zip(rows, own, strict=False)])
+    return found

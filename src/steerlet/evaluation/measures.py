@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from steerlet.evaluation.intervals import with_intervals
-from steerlet.evaluation.judges import surprise
+from steerlet.evaluation.intervals import share, with_intervals
+from steerlet.evaluation.judges import stays_on_subject, surprise
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import Sample
 from steerlet.lm.frozen import FrozenLM
+from steerlet.networks.text_models import Embedder
 
 FORMATS = {"on_target": ".0%", "perplexity": ".1f", "dist_1": ".2f", "dist_2": ".2f", "dist_3": ".2f"}
 
@@ -38,11 +39,8 @@ def judged(
     is_chat: bool = False,
 ) -> list[Judged]:
     """An empty text has said nothing, so it is never on target."""
-    surprises = [
-        found
-        for prompt, group in groupby(samples, key=lambda sample: sample.prompt)
-        for found in surprise(fluency, prompt, [sample.answer for sample in group], is_chat)
-    ]
+    groups = [(prompt, [one.answer for one in group]) for prompt, group in groupby(samples, lambda one: one.prompt)]
+    surprises = chain(*surprise(fluency, [prompt for prompt, _ in groups], [texts for _, texts in groups], is_chat))
     return [
         Judged(target, s.prompt, s.text, s.token_ids, sum(s.scores.values()), hit and bool(s.answer.strip()), *found)
         for s, hit, found in zip(samples, hits([sample.answer for sample in samples]), surprises, strict=True)
@@ -60,3 +58,9 @@ def measure(samples: list[Judged]) -> dict[str, Any]:
         (s.prompt, [1, s.on_target, s.nats, s.tokens, *(dist(s.token_ids, n) for n in (1, 2, 3))]) for s in samples
     )
     return {"samples": len(samples), **with_intervals(counts, _from_sums)}
+
+
+def on_subject(name: str, embedder: Embedder, samples: list[Sample]) -> dict[str, Any]:
+    prompts = [sample.prompt for sample in samples]
+    stays = stays_on_subject(embedder, prompts, [sample.answer for sample in samples])
+    return share(name, ((prompt, [hit, 1]) for prompt, hit in zip(prompts, stays, strict=True)))

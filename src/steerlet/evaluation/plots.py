@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_COSTS = {"perplexity": "Perplexity (lower is more fluent)", "kl": "KL from the plain LM, in nats a token"}
+
 
 def _figure(columns: int = 1) -> tuple[Any, Any]:
     from matplotlib.figure import Figure  # Half a second, which a run with no plot need not pay.
@@ -43,23 +45,32 @@ def histograms(groups: dict[str, tuple[Any, Any]], x: str) -> Any:
     return figure
 
 
-def trade_off(rows: list[dict[str, Any]], plain: str, y: str = "on_target") -> Any:
+def trade_off(rows: list[dict[str, Any]], plain: str, y: str = "on_target", x: str = "perplexity") -> Any:
     """A method with several strengths is a curve that starts at the `plain` one."""
     figure, axes = _figure()
     origin = [row for row in rows if row["method"] == plain]
     for method in dict.fromkeys(row["method"] for row in rows):
         points = sorted((row for row in rows if row["method"] == method), key=lambda row: row["strength"] or 0)
         line = origin + points if len(points) > 1 else points
-        (drawn,) = axes.plot([row["perplexity"] for row in line], [row[y] for row in line], "o-", label=method)
+        (drawn,) = axes.plot([row[x] for row in line], [row[y] for row in line], "o-", label=method)
         drawn.set_zorder(3 if method == plain else 2)
         for row in points:
-            axes.vlines(row["perplexity"], *row[f"{y}_interval"], color=drawn.get_color(), alpha=0.35)
+            axes.vlines(row[x], *row[f"{y}_interval"], color=drawn.get_color(), alpha=0.35)
             if len(points) > 1:
-                place = (row["perplexity"], row[y])
+                place = (row[x], row[y])
                 axes.annotate(f"{row['strength']:g}", place, xytext=(5, -11), textcoords="offset points")
-    axes.set(xlabel="Perplexity (lower is more fluent)", ylabel=y.replace("_", " ").capitalize(), ylim=(-0.08, 1.03))
+    axes.set(xlabel=_COSTS[x], ylabel=y.replace("_", " ").capitalize(), ylim=(-0.08, 1.03))
     _legend(axes)
     return figure
+
+
+def over_layers(rows: list[dict[str, Any]]) -> Any:
+    """A vector's search: each direction's effect, at the layers that were tried."""
+    curves: dict[str, Any] = {row["direction"]: ([], []) for row in rows}
+    for row in rows:
+        for values, name in zip(curves[row["direction"]], ("layer", "effect"), strict=True):
+            values.append(row[name])
+    return lines(curves, "Layer", "Effect, at equal KL from the plain LM")
 
 
 def trajectories(paths: list[Tensor]) -> Any:

@@ -2,13 +2,15 @@
 
 import base64
 import io
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from steerlet.storage import write_text
+from steerlet.console import notice
+from steerlet.storage import local_path, write_text
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,20 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        return [{**row, "table": table.title} for table in self.tables for row in table.rows]
+        """Each once, though several tables may show columns of the same rows."""
+        firsts = {id(table.rows): table for table in reversed(self.tables)}
+        return [{**row, "table": x.title} for x in self.tables if firsts[id(x.rows)] is x for row in x.rows]
 
     def write(self, path: Path) -> None:
         """All text is escaped."""
         template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
         write_text(path, template.render(report=self))
+
+
+def rows_of(found: Report | None, report: str | os.PathLike[str] | None) -> list[dict[str, Any]]:
+    """For the library: it tells the warnings, and writes the HTML where that is asked for."""
+    for warning in found.warnings if found else ():
+        notice(warning)
+    if found and report is not None:
+        found.write(local_path(report, "report"))
+    return found.rows if found else []

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import UserError
 from steerlet.evaluation.source import Source
+from steerlet.generation.spelling import split_weight
 
 P = TypeVar("P")
 # What only some kinds of guide take, and each one's flag.
@@ -47,3 +48,11 @@ class Request:
         given = enumerate([self.guide, *self.compare], 1)
         names = [str(one) if isinstance(one, str | os.PathLike) else f"guide {number}" for number, one in given]
         return dict(zip(names, [guide, *self.compare], strict=True))
+
+
+def targets_of(labels: Sequence[str], given: Sequence[str]) -> list[tuple[str, float]]:
+    """Each "LABEL[:WEIGHT]". By default both poles of a sentiment, away from toxic, or else every label."""
+    graded = ([label for label in labels if label.casefold().endswith(end)] for end in ("positive", "negative"))
+    poles = [(max(grades, key=len), 1.0) for grades in graded if grades]
+    toxic = [(label, -1.0) for label in labels if label.casefold() == "toxic"]
+    return list(map(split_weight, given)) or poles or toxic or [(label, 1.0) for label in labels]

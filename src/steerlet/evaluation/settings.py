@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from steerlet.errors import require_at_least
+
 FLUENCY_LM = "openai-community/gpt2"
 #: What the DExperts protocol takes, where the caller has not said.
 DEXPERTS_FLUENCY_LM = "openai-community/gpt2-xl"
@@ -23,3 +25,26 @@ class Shared:
 
     split: Literal["validation", "test"] = "test"
     seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DamageSettings:
+    """What a guide broke, beside the plain LM.
+
+    Args:
+        damage: Whether to measure it.
+        requests: A file of everyday prompts. By default 32 model-written ones.
+        questions: JSONL with a question, its choices, and the place of the right one as its answer. By default 40
+            model-written ones.
+        reply_tokens: The longest reply to an everyday prompt.
+        subject_judge: The sentence encoder that tells whether a text stays on its prompt's subject. By default MiniLM.
+    """
+
+    damage: bool = True
+    requests: str | None = None
+    questions: str | None = None
+    reply_tokens: int = 96
+    subject_judge: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, reply_tokens=self.reply_tokens)

@@ -1,32 +1,51 @@
 """What weight 1 means: the strongest setting of a guide that stays within a budget of damage.
 
-Damage is measured on text that the guide writes for validation prompts, beside plain text from the same random
-numbers. It must pass with both signs, and under two samplers: the LM's default, where loops show, and a wide one,
-where unlikely tokens do.
+The guide is first scaled to the most KL from the plain LM that is allowed. It is then weakened until what it writes
+for validation prompts is fluent, beside plain text from the same random numbers. That must hold under two samplers:
+the LM's default, where loops show, and a wide one, where unlikely tokens do.
 """
 
 import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from steerlet.errors import require_at_least
 from steerlet.generation.chain import chained
-from steerlet.generation.contract import Batch, Weighted
+from steerlet.generation.contract import Batch, Start, Weighted, has
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import with_sampling
 from steerlet.generation.loop import decode
-from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
+from steerlet.generation.options import Options
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.replies import Reply, force
 
-PROMPTS, _MOST_COPIES = 64, 4
+#: The most KL(guided ‖ plain), in nats a token. A chat model is far surer of its next token than a base LM is.
+MostKl = float | Literal["auto"]
+_KL_IN_A_CHAT, _KL_IN_PLAIN_TEXT = 0.3, 1.0
 MOST_PERPLEXITY_RATIO, MOST_ADDED_REPETITION = 1.5, 0.1
+_MOST_ERRORS = (0.1, 0.03)  # Of those two, in nats and as a share. With few texts, a guide had better be too weak.
+PROMPTS, _MOST_COPIES = 64, 4
+KL_TEXTS, KL_TOKENS = 16, 24
 _SCALES = [2 ** (-step / 2) for step in range(17)]
+_KL_TOLERANCE, _MOST_KL_TRIALS = 0.05, 12
+
+#: A guide at a signed scale
+GuideAt = Callable[[float], Any]
+
+
+def most_kl(given: MostKl, is_chat: bool) -> float:
+    if given == "auto":
+        return _KL_IN_A_CHAT if is_chat else _KL_IN_PLAIN_TEXT
+    require_at_least(1e-4, "model", kl=given)
+    return given
 
 
 @dataclass(frozen=True)
@@ -46,38 +65,86 @@ class Fluency:
     def is_within_budget_of(self, plain: "Fluency") -> bool:
         """Up to a standard error, or chance alone would weaken a guide for an LM whose texts vary much."""
         added = torch.stack([self._loss_per_token - plain._loss_per_token, self.repetition - plain.repetition])
-        least = added.mean(1) - added.std(1) / added.shape[1] ** 0.5
+        least = added.mean(1) - (added.std(1) / added.shape[1] ** 0.5).minimum(torch.tensor(_MOST_ERRORS))
         return bool(least[0] <= math.log(MOST_PERPLEXITY_RATIO) and least[1] <= MOST_ADDED_REPETITION)
 
 
-def fluency(lm: FrozenLM, prompts: Sequence[Prompt], guides: Sequence[Any], options: Options) -> Fluency:
-    """Of what the LM writes under `guides`."""
-    contexts = [prompt.context(lm.tokens) for prompt in prompts]
-    new_tokens = min(options.max_new_tokens or DEFAULT_NEW_TOKENS, (lm.limit or sys.maxsize) - max(map(len, contexts)))
-    copies = min(PROMPTS // len(prompts), _MOST_COPIES)
-    keys = [[("calibration", row, copy) for copy in range(copies)] for row in range(len(prompts))]
-    for guide in guides:
-        guide.attach(lm, options)
-    start = chained([Weighted(guide) for guide in guides])
-    tokens = decode(Batch(lm, contexts, keys, new_tokens, prompts), options.sampling(), start, for_users=True)
-    texts = [Text.of(ids, lm) for ids in tokens.flatten(0, 1).tolist()]
-    lengths = torch.tensor([len(text.ids) + text.ended for text in texts])
-    log_p = lm.teacher_force(contexts, tokens.clamp(min=0)).log_probs.flatten(0, 1).cpu()
-    loss = -log_p.where(torch.arange(log_p.shape[1]) < lengths[:, None], 0).sum(1)
-    return Fluency(loss, lengths.float(), torch.tensor([1 - dist(text.ids, 2) for text in texts]))
+class Budget:
+    """Trials of guides on one LM's validation prompts. A trial writes about `rows` texts of up to `tokens` each."""
 
+    def __init__(self, lm: FrozenLM, prompts: Sequence[Prompt], tokens: int, kl: MostKl, rows: int = PROMPTS) -> None:
+        is_chat = any(prompt.is_chat for prompt in prompts)
+        self.lm, self.prompts, self.kl = lm.for_chat if is_chat else lm, prompts[:rows], most_kl(kl, is_chat)
+        self.contexts = [prompt.context(lm.tokens) for prompt in self.prompts]
+        self.tokens = max(min(tokens, (lm.limit or sys.maxsize) - max(map(len, self.contexts))), 1)
+        self.copies = max(min(rows // len(self.prompts), _MOST_COPIES), 1 + (len(self.prompts) == 1))
+        self.samplers = [with_sampling(lm, [], Options()), Options(top_k=0, top_p=0.9)]
 
-def strongest_scale(lm: FrozenLM, prompts: Sequence[Prompt], guide_at: Callable[[float], Any], tokens: int) -> float:
-    """The first of 1, 0.71, 0.5 and so on at which `guide_at(±scale)` stays within the budget, or else 0."""
-    lm, prompts = lm.for_chat if any(prompt.is_chat for prompt in prompts) else lm, prompts[:PROMPTS]
-    samplers = (
-        with_sampling(lm, [], Options(max_new_tokens=tokens)),
-        Options(max_new_tokens=tokens, top_k=0, top_p=0.9),
-    )
-    plain = [(options, fluency(lm, prompts, [], options)) for options in samplers]
+    def _start(self, guides: Sequence[Any]) -> Start:
+        for guide in guides:
+            guide.attach(self.lm, self.samplers[0])
+        return chained(list(map(Weighted, guides)))
 
-    def passes(scale: float) -> bool:
-        trials = ((guide_at(sign * scale), *one) for one in plain for sign in (1, -1))
-        return all(fluency(lm, prompts, [guide], options).is_within_budget_of(own) for guide, options, own in trials)
+    def _decode(self, guides: Sequence[Any], rows: Sequence[int], copies: int, tokens: int, sampler: Options) -> Tensor:
+        keys = [[("calibration", row, copy) for copy in range(copies)] for row in rows]
+        batch = Batch(self.lm, [self.contexts[row] for row in rows], keys, tokens, [self.prompts[row] for row in rows])
+        return decode(batch, sampler.sampling(), self._start(guides), for_users=True)
 
-    return next(filter(passes, _SCALES), 0.0)
+    def replies(self, guides: Sequence[Any], rows: Sequence[int], tokens: int) -> list[Reply]:
+        """One for each of those prompts, by the LM's default sampler."""
+        written = self._decode(guides, rows, 1, min(tokens, self.tokens), self.samplers[0])[:, 0].tolist()
+        return [Reply(self.contexts[row], Text.of(ids, self.lm).ids) for row, ids in zip(rows, written, strict=True)]
+
+    @cached_property
+    def _plain_replies(self) -> tuple[list[Reply], Tensor, Tensor]:
+        """A few, with the LM's last state and log-probabilities before each of their tokens."""
+        written = self.replies([], range(min(len(self.prompts), KL_TEXTS)), KL_TOKENS)
+        replies = [Reply(reply.context, reply.ids or [0]) for reply in written]
+        with self.lm.running():
+            states = force(self.lm, replies).states[0]
+            return replies, states, self.lm.output_layer.log_probs(states)
+
+    def kl_of(self, guide: Any) -> float:
+        """KL(guided ‖ plain), in nats a token, along plain replies. The guide has `vectors`, or `shifted` states."""
+        replies, states, log_p = self._plain_replies
+        with self.lm.running():
+            if has(guide, "vectors"):
+                states = force(self.lm, replies, {layer: x[None] for layer, x in guide.vectors(None).items()}).states[0]
+            log_q = self.lm.output_layer.log_probs(guide.shifted(states) if has(guide, "shifted") else states)
+        return float((log_q.exp() * (log_q - log_p)).sum(-1).mean())
+
+    def scale_at_kl(self, guide_at: GuideAt, signs: Sequence[int], tolerance: float = _KL_TOLERANCE) -> float:
+        """The scale at which its KL, as a mean over `signs`, is the most that is allowed. It is 0 if it has none.
+
+        KL grows as the scale's square at first, and more slowly later, so these steps close in from one side.
+        """
+        scale = 1.0
+        for _ in range(_MOST_KL_TRIALS):
+            if not (kl := sum(self.kl_of(guide_at(sign * scale)) for sign in signs) / len(signs)) > 1e-9:
+                return 0.0
+            scale *= (step := min((self.kl / kl) ** 0.5, 16))
+            if abs(math.log(step)) <= tolerance:
+                break
+        return scale
+
+    def _fluency(self, guides: Sequence[Any], sampler: Options) -> Fluency:
+        tokens = self._decode(guides, range(len(self.prompts)), self.copies, self.tokens, sampler)
+        texts = [Text.of(ids, self.lm) for ids in tokens.flatten(0, 1).tolist()]
+        lengths = torch.tensor([len(text.ids) + text.ended for text in texts])
+        log_p = self.lm.teacher_force(self.contexts, tokens.clamp(min=0)).log_probs.flatten(0, 1).cpu()
+        loss = -log_p.where(torch.arange(log_p.shape[1]) < lengths[:, None], 0).sum(1)
+        return Fluency(loss, lengths.float(), torch.tensor([1 - dist(text.ids, 2) for text in texts]))
+
+    @cached_property
+    def _plain_fluency(self) -> list[Fluency]:
+        return [self._fluency([], sampler) for sampler in self.samplers]
+
+    def allows(self, guide: Any) -> bool:
+        pairs = zip(self.samplers, self._plain_fluency, strict=True)
+        return all(self._fluency([guide], sampler).is_within_budget_of(plain) for sampler, plain in pairs)
+
+    def strongest(self, guide_at: GuideAt, signs: Sequence[int] = (1, -1)) -> float:
+        """The scale that is weight 1, for all of `signs`. It is 0 if none stays within the budget."""
+        most = self.scale_at_kl(guide_at, signs)
+        scales = (most * share for share in _SCALES if most)
+        return next((x for x in scales if all(self.allows(guide_at(sign * x)) for sign in signs)), 0.0)

@@ -1,7 +1,8 @@
 """The guides that take part in decoding, as one `Start`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -54,6 +55,20 @@ class _Adjusted(Wrapper):
         self._group([self.paddings[row] for row in rows.tolist()])
 
 
+def _with_vectors(guides: Sequence[Weighted], start: Start, batch: Batch) -> DecodeState:
+    lm, total = batch.lm, dict(batch.vectors)
+    layers, width = len(lm.forward.layers), lm.forward.config.hidden_size
+    for one in guides:
+        given = one.guide.vectors(batch)
+        if not isinstance(given, Mapping) or not all(layer in range(layers) for layer in given):
+            raise UserError(f"{one.name} must give its vectors by layer, as a dict with keys from 0 to {layers - 1}.")
+        for layer, vector in given.items():
+            if not isinstance(vector, Tensor) or vector.shape not in ((width,), (len(batch.contexts), width)):
+                raise UserError(f"{one.name} must give each vector as a tensor of [{width}] or [contexts, {width}].")
+            total[layer] = total.get(layer, 0) + one.weight * vector.to(lm.device, torch.float32)
+    return start(replace(batch, vectors=total, _prefills=[]))
+
+
 def _around(one: Weighted, method: str, inner: Start, batch: Batch) -> DecodeState:
     """Only the innermost guide may do without `start`, or those inside it would be dropped in silence."""
     calls = []
@@ -72,12 +87,17 @@ def _around(one: Weighted, method: str, inner: Start, batch: Batch) -> DecodeSta
 def _wrapped(start: Start, guides: Sequence[Weighted], *methods: str) -> Start:
     for method in methods:
         for one in (one for one in guides if has(one.guide, method)):
-            if one.weight != 1 and not has(one.guide, "score", "weigh", "adjust"):
+            if one.weight != 1 and not has(one.guide, "score", "weigh", "adjust", "vectors"):
                 raise UserError(f"{one.name} takes no weight. Leave it out.")
             start = partial(_around, one, method, start)
     return start
 
 
 def chained(guides: Sequence[Weighted]) -> Start:
-    start, adjusting = _wrapped(unguided, guides, "steer", "feed"), [x for x in guides if has(x.guide, "adjust")]
-    return _wrapped(partial(_Adjusted, adjusting, start) if adjusting else start, guides, "constrain")
+    start = _wrapped(unguided, guides, "steer")
+    if adding := [one for one in guides if has(one.guide, "vectors")]:
+        start = partial(_with_vectors, adding, start)
+    start = _wrapped(start, guides, "feed")
+    if adjusting := [one for one in guides if has(one.guide, "adjust")]:
+        start = partial(_Adjusted, adjusting, start)
+    return _wrapped(start, guides, "constrain")

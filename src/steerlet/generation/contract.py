@@ -3,12 +3,13 @@
 | Point                       | In short                                  | In full                                 |
 |-----------------------------|-------------------------------------------|-----------------------------------------|
 | What the LM is given        |                                           | `feed(batch, start)`                    |
+| Its residual stream         | `vectors(batch)`: a vector for each layer |                                         |
 | The next-token distribution | `adjust(logits, tokens, hidden)`: logits  | `steer(batch, start)`                   |
 | A weight on a text          | `score(prompt, texts)`: a number for each | `weigh(tokens, prompts, continuations)` |
 
 `feed` and `steer` give a `DecodeState`, most often a `Wrapper` around `start(batch)`, whose `select` keeps a guide's
-own state with its rows. From the LM outward, the order is `steer`, `feed`, `adjust`, and last `constrain`, which is
-as `steer` but sees what all the others made of the logits. A logit or a score of −∞ rules
+own state with its rows. From the LM outward, the order is `vectors`, `steer`, `feed`, `adjust`, and last `constrain`,
+which is as `steer` but sees what all the others made of the logits. A logit or a score of −∞ rules
 that token or text out, whatever the guide's weight. A score of +∞ from `weigh` means that the text has none yet.
 
 In a chat, a scorer's prompt is the user's last turn, and its texts are answers, without a reasoning model's thoughts.
@@ -28,7 +29,7 @@ docs/guides.md says more. `saved.Guide` adds saving, loading and evaluation.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -40,10 +41,11 @@ from steerlet.generation.prompts import Asked, Prompt
 from steerlet.keys import Key
 from steerlet.lm.decoding import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.residual import Vectors
 from steerlet.models.settings import Sampling
 from steerlet.tokenization.tokens import Ids, Tokens
 
-DECODING, SCORING = ("feed", "steer", "adjust", "constrain"), ("score", "weigh")
+DECODING, SCORING = ("feed", "vectors", "steer", "adjust", "constrain"), ("score", "weigh")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Batch:
         contexts: The tokens that the LM is given.
         prompts: What each context was made from.
         added: [contexts, longest, width], which is added to their embeddings.
+        vectors: What guides add to the residual stream.
     """
 
     lm: FrozenLM
@@ -62,6 +65,7 @@ class Batch:
     new_tokens: int
     prompts: Sequence[Prompt] = ()
     added: Tensor | None = None
+    vectors: Vectors = field(default_factory=dict)
     _prefills: list[Prefill] = field(default_factory=list)
 
     @property
@@ -74,12 +78,12 @@ class Batch:
 
     def with_keys(self, keys: Sequence[Sequence[Key]]) -> "Batch":
         """More rows for the same contexts, which are not read again."""
-        return Batch(self.lm, self.contexts, keys, self.new_tokens, self.prompts, self.added, self._prefills)
+        return replace(self, keys=keys)
 
     def prefill(self) -> Prefill:
         """The contexts as the LM has read them."""
         if not self._prefills:
-            self._prefills.append(self.lm.prefill(self.contexts, self.added))
+            self._prefills.append(self.lm.prefill(self.contexts, self.added, self.vectors))
         return self._prefills[0]
 
 
@@ -170,7 +174,7 @@ class FunctionGuide:
 
 @dataclass(frozen=True)
 class Weighted:
-    """A guide in a call. The weight multiplies its scores, and its change to the logits under `adjust`."""
+    """A guide in a call. The weight multiplies its scores, its vectors, and its change to the logits under `adjust`."""
 
     guide: Any
     weight: float = 1.0

@@ -2,8 +2,8 @@
 
 import torch
 
-from steerlet.generation.contract import Batch
 from steerlet.generation.generator import Generator, Sample
+from steerlet.generation.replay import replayed
 
 
 def shaded(generator: Generator, sample: Sample) -> list[tuple[str, float]]:
@@ -14,13 +14,9 @@ def shaded(generator: Generator, sample: Sample) -> list[tuple[str, float]]:
     context, tokens = [prompt.context(lm.tokens)], torch.tensor(ids, device=lm.device)
     plain, pieces, shown = lm.teacher_force(context, tokens[None, None]).log_probs[0, 0], [], ""
     with lm.running():
-        state = generator.resampler.start(Batch(lm, context, [[()]], len(ids), [prompt]))
-        for place, token in enumerate(tokens):
-            shift = float(state.logits().log_softmax(-1)[0, token] - plain[place])
+        for place, (_, log_q) in enumerate(replayed(lm, generator.resampler.start, [prompt], [[ids]])):
             text = lm.tokens.decode(ids[: place + 1], prompt.ids)
             if sample.text.startswith(text):  # A token may end inside a character.
-                pieces.append((text[len(shown) :], shift))
+                pieces.append((text[len(shown) :], float(log_q[0, ids[place]] - plain[place])))
                 shown = text
-            if place + 1 < len(ids):
-                state.step(token[None])
     return pieces

@@ -27,6 +27,7 @@ class _Running(threading.local):
     def __init__(self) -> None:
         self.cache: KVCache | None = None
         self.states: Any = None
+        self.vectors: dict[int, Tensor] = {}
 
 
 running = _Running()

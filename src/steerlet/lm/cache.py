@@ -28,6 +28,7 @@ class KVCache(DynamicCache):
         slot: With fixed shapes, `length` as a tensor. Attention then reads all slots, and masks the empty ones.
         is_read_by_family: The family has attention code of its own, to which `update` gives whole rows.
         family_cache: What a family with a cache of another kind returned. It is used in place of this one.
+        vectors: [rows, width] for each layer after which steering vectors are added.
         inputs: The embeddings of all tokens so far, where the LM will have to read them again.
     """
 
@@ -41,6 +42,7 @@ class KVCache(DynamicCache):
         self.slot: Tensor | None = None
         self.inputs: Tensor | None = None
         self.family_cache: Any = None
+        self.vectors: dict[int, Tensor] = {}
         # Rows lie in a grid of [contexts, copies]. Once some have left, `places` are those of the others.
         self.copies = 1
         self.places: Tensor | None = None
@@ -157,6 +159,7 @@ class KVCache(DynamicCache):
         if self.family_cache is not None:
             self.family_cache.reorder_cache(rows)
         self.positions = self.positions[rows]
+        self.vectors = {layer: vector[rows] for layer, vector in self.vectors.items()}
         self.padding_mask, self.inputs = (x if x is None else x[rows] for x in (self.padding_mask, self.inputs))
 
     def select(self, rows: Tensor) -> None:

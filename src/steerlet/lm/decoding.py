@@ -1,6 +1,7 @@
 """Contexts that the LM has read once, and any number of rows that continue them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from steerlet.lm.cache import KVCache
 from steerlet.lm.forward import Forward
 from steerlet.lm.graphs import StaticStep, has_static_steps
+from steerlet.lm.residual import Vectors
 from steerlet.tokenization.tokens import Ids
 
 _CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 256, 2048  # Positions, each of which has a vocabulary's worth
@@ -97,24 +99,39 @@ def grouped(states: Sequence[Any], batches: list[list[int]], copies: int, device
     return Grouped([(state, torch.tensor(own, device=device)) for state, own in zip(states, places, strict=True)])
 
 
+@dataclass(eq=False)
 class Prefill:
-    """Branching leaves it as it is. `added` [contexts, longest, width] is added to the contexts' embeddings."""
+    """Contexts, which are read when they are first needed. Branching leaves them as they are.
 
-    def __init__(
-        self, forward: Forward, contexts: list[Ids], device: torch.device, added: Tensor | None, compiles: bool = False
-    ) -> None:
-        self.forward, self.contexts, self.device, self.added, self.compiles = forward, contexts, device, added, compiles
-        self.batches = forward.batches(contexts)
+    Attributes:
+        added: [contexts, longest, width], which is added to their embeddings.
+        vectors: What is added to their residual streams, and to those of the rows that continue them.
+    """
+
+    forward: Forward
+    contexts: list[Ids]
+    device: torch.device
+    added: Tensor | None = None
+    vectors: Vectors = field(default_factory=dict)
+    compiles: bool = False
+
+    @cached_property
+    def batches(self) -> list[list[int]]:
+        return self.forward.batches(self.contexts)
 
     @cached_property
     def _read(self) -> list[tuple[KVCache, Tensor, Tensor]]:
         return [
-            self.forward.prefill([self.contexts[i] for i in own], self.device, self.added_to(own))
+            self.forward.prefill([self.contexts[i] for i in own], self.device, *self.added_to(own))
             for own in self.batches
         ]
 
-    def added_to(self, members: list[int]) -> Tensor | None:
-        return self.added if self.added is None or len(self.batches) == 1 else self.added[members]
+    def added_to(self, members: list[int]) -> tuple[Tensor | None, Vectors]:
+        """Those contexts' part of `added` and of `vectors`."""
+        if len(self.batches) == 1:
+            return self.added, self.vectors
+        vectors = {layer: x.expand(len(self.contexts), -1)[members] for layer, x in self.vectors.items()}
+        return self.added if self.added is None else self.added[members], vectors
 
     def branch(self, copies: int, new_tokens: int) -> DecodeState:
         """`copies` rows for each context, with room for `new_tokens`."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from transformers import Cache, PreTrainedModel
 
 from steerlet.lm.attention import IMPLEMENTATION, running
 from steerlet.lm.cache import KVCache
+from steerlet.lm.residual import Vectors, decoder_layers, hook_for_vectors
 from steerlet.tokenization.tokens import Ids
 
 # The cache's keyword differs between versions and models, and an unknown keyword is swallowed in silence.
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding"}
+_PURE_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS = _PURE_ATTENTION | {"hybrid", "hybrid_sliding"}
 _OTHER_LAYERS = {"conv", "linear_attention", "dummy", "moe", "mlp"}
 # Doge works its mask out from all the values so far, and RecurrentGemma keeps its state in its modules.
 _WITH_OWN_ATTENTION, _WITH_NO_CACHE = ("doge",), ("recurrent_gemma",)
@@ -51,7 +54,7 @@ class Forward:
         kinds = set(getattr(self.config, "layer_types", None) or ["full_attention"])
         self.takes_our_cache = bool(self.keyword) and kinds <= _ATTENTION_LAYERS | _OTHER_LAYERS
         self.has_keys_and_values = self.takes_our_cache and bool(kinds & _ATTENTION_LAYERS)
-        self.is_recurrent = bool(kinds - _ATTENTION_LAYERS)
+        self.is_recurrent = bool(kinds - _PURE_ATTENTION)
         rope = getattr(self.config, "rope_parameters", None) or {}
         self.short_rope = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         # These rotate by the batch's longest row, and RoBERTa counts its positions from its padding token.
@@ -76,6 +79,10 @@ class Forward:
     def shares_contexts(self) -> bool:
         return self.config._attn_implementation == IMPLEMENTATION
 
+    @cached_property
+    def layers(self) -> list[torch.nn.Module]:
+        return decoder_layers(self.model)
+
     def new_cache(self, rows: int, device: torch.device) -> KVCache:
         config = self.model.config if self.takes_our_cache else None
         return KVCache(config, torch.zeros(rows, dtype=torch.long, device=device), not self.shares_contexts)
@@ -87,13 +94,18 @@ class Forward:
             found[self.allows_padding or len(ids)].append(index)
         return list(found.values())
 
-    def prefill(self, contexts: list[Ids], device: torch.device, added: Tensor | None = None) -> tuple[Any, ...]:
+    def prefill(
+        self, contexts: list[Ids], device: torch.device, added: Tensor | None = None, vectors: Vectors | None = None
+    ) -> tuple[Any, ...]:
         """A new cache, the next token's logits, and the states [contexts, longest, width], padded on the left.
 
-        `added` is padded on the right.
+        `added` is padded on the right. The cache keeps `vectors`, for the tokens that follow too.
         """
         tokens = pad_sequence([torch.tensor(x, dtype=torch.long) for x in contexts], True, padding_side="left")
         cache, longest = self.new_cache(len(contexts), device), tokens.shape[1]
+        for index, vector in (vectors or {}).items():
+            hook_for_vectors(self.layers[index], index)
+            cache.vectors[index] = vector.to(device).expand(len(contexts), -1)
         if not longest:
             return cache, None, torch.zeros(len(contexts), 0, 1, device=device)
         if min(map(len, contexts)) < longest:
@@ -125,7 +137,7 @@ class Forward:
             whole = torch.cat([cache.inputs, whole], 1)
             if not (self.takes_our_cache or cache.family_cache) or 0 < self.short_rope < whole.shape[1]:
                 given = whole
-                cache.__dict__.update(vars(self.new_cache(len(whole), whole.device)))
+                cache.__dict__.update(vars(self.new_cache(len(whole), whole.device)), vectors=cache.vectors)
         is_whole = cache.inputs is not None or not cache.length
         found, states = self._read(cache, given, logits)
         is_needed = whole.shape[1] <= self.short_rope or not (self.takes_our_cache or cache.family_cache)
@@ -147,11 +159,11 @@ class Forward:
             arguments["logits_to_keep"] = logits or given.new_empty(0, dtype=torch.long)
         is_noted = self.decoder is not None and note_states in self.decoder._forward_hooks.values()
         is_backbone = self.model.get_output_embeddings() is None
-        running.cache = None if cache.is_read_by_family else cache
+        running.cache, running.vectors = None if cache.is_read_by_family else cache, cache.vectors
         try:
             output = self.model(**arguments, **({} if is_noted or is_backbone else {"output_hidden_states": True}))
         finally:
-            running.cache = None
+            running.cache, running.vectors = None, {}
         if not self.takes_our_cache:
             cache.family_cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         cache.advance(count)

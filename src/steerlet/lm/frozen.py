@@ -16,6 +16,7 @@ from steerlet.lm.hooks import removing_new_hooks
 from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.lm.reading import Reading, read
+from steerlet.lm.residual import Vectors
 from steerlet.models.adapters import has_adapter, scales_fingerprint
 from steerlet.models.devices import dtype_of, is_spread, usual_precision
 from steerlet.models.pretrained import weights_fingerprint, weights_of
@@ -155,12 +156,9 @@ class FrozenLM:
         with torch.inference_mode(False), self.running():
             return OutputLayer.of(self.model, self.name, self.device)
 
-    def prefill(self, contexts: list[Ids], added: Tensor | None = None) -> Prefill:
-        """Read each context once. They may differ in length.
-
-        `added` [contexts, longest, width] is added to their embeddings.
-        """
-        return Prefill(self.forward, contexts, self.device, added, self.is_compiled)
+    def prefill(self, contexts: list[Ids], added: Tensor | None = None, vectors: Vectors | None = None) -> Prefill:
+        """Read each context once. They may differ in length."""
+        return Prefill(self.forward, contexts, self.device, added, vectors or {}, self.is_compiled)
 
     def warm_up(self) -> None:
         """Pack the weights now, and not for the first text."""

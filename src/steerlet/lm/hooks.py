@@ -7,13 +7,15 @@ from typing import Any
 from torch.utils.hooks import RemovableHandle
 
 from steerlet.lm.forward import note_states
+from steerlet.lm.residual import VectorHook
 
 
 def _hooks(model: Any) -> Iterator[tuple[dict[int, Any], int]]:
     """Each one's table and id. Those that `transformers` and `Forward` put there do not count."""
     for table in (x for module in model.modules() for x in (module._forward_pre_hooks, module._forward_hooks)):
         for key, hook in list(table.items()):
-            if hook is not note_states and not str(getattr(hook, "__module__", "")).startswith("transformers."):
+            is_ours = hook is note_states or isinstance(hook, VectorHook)
+            if not is_ours and not str(getattr(hook, "__module__", "")).startswith("transformers."):
                 yield table, key
 
 

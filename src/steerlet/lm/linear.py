@@ -100,11 +100,19 @@ class FrozenLinear:
 class Fp32Output(FrozenLinear):
     """An output layer in 16 bits whose sums are not rounded. GPT-2's logits lie near −100, where bf16 steps by 0.5."""
 
+    @cached_property
+    def _packed(self) -> list[Product]:
+        return [_quickest(rows.float(), None) for rows in self.weight.split(8 * _ROWS_AT_ONCE)]
+
     def product(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if x.is_cuda:
             logits = torch.mm(x.flatten(0, -2), self.weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
+        elif not x.numel():
+            logits = F.linear(x, self.weight).float()
+        elif torch.compiler.is_compiling():
+            logits = F.linear(x.float(), self.weight.float())
         else:
-            logits = torch.cat([F.linear(x.float(), rows.float()) for rows in self.weight.split(_ROWS_AT_ONCE)], -1)
+            logits = torch.cat([part(x.float()) for part in self._packed], -1)
         return logits if self.bias is None else logits + self.bias
 
     def __call__(self, x: Tensor) -> Tensor:

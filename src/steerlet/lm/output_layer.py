@@ -1,6 +1,7 @@
 """How an LM's last hidden state becomes its logits: cap(scale · (E h + bias)), where cap(x) = c · tanh(x / c)."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from steerlet.errors import UserError
 from steerlet.lm.forward import Forward
+from steerlet.lm.linear import FrozenLinear
 
 _CAP_FIELDS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _ROWS_AT_ONCE = 8192
@@ -44,7 +46,7 @@ class OutputLayer:
             found = found if abs(scale - 1) < _TOLERANCE else replace(found, scale=scale)
             if (found.capped(found.uncapped(state)) - logits)[usable].norm() <= _TOLERANCE * logits[usable].norm():
                 return found
-        raise UserError(f"the logits of {name} are no linear map of its last hidden state, as a value guide needs.")
+        raise UserError(f"the logits of {name} are no linear map of its last hidden state, as this guide needs.")
 
     def times(self, columns: Tensor) -> Tensor:
         """E times [width, count], with no second copy of E."""
@@ -56,3 +58,20 @@ class OutputLayer:
 
     def capped(self, logits: Tensor) -> Tensor:
         return logits if self.cap is None else self.cap * (logits / self.cap).tanh()
+
+    @cached_property
+    def _centred(self) -> tuple[FrozenLinear, Tensor]:
+        mean = self.table.mean(0, dtype=torch.float32)
+        return FrozenLinear(self.table - mean.to(self.table.dtype)), mean
+
+    def log_probs(self, states: Tensor) -> Tensor:
+        """[..., vocabulary], for training: autograd can follow, and the product is in the LM's own dtype.
+
+        E's mean row is taken apart, since 16 bits could not hold the logits of GPT-2, which lie near −100.
+        """
+        centred, mean = self._centred
+        with torch.autocast(states.device.type, enabled=False):
+            logits = centred(states.to(self.table.dtype)).float()
+            if self.bias is not None or self.cap:
+                logits = logits + (states.float() @ mean)[..., None] + (0 if self.bias is None else self.bias)
+            return self.capped(logits if self.scale == 1 else self.scale * logits).log_softmax(-1)

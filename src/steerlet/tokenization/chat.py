@@ -18,7 +18,7 @@ _WEDGE = secrets.token_hex(16)
 _STAND_IN_REPLY = {"role": "assistant", "content": f"\ue000{secrets.token_hex(16)}"}
 
 
-def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))
 
@@ -98,7 +98,7 @@ class Template:
         """
         whole, prompt = self.text(turns, False), self.text(turns[:-1])
         other = prompt if whole.startswith(prompt) else self.text([*turns[:-1], _STAND_IN_REPLY], False)
-        before, end = whole[: _shared_length(whole, other)], self.end_of_turn()
+        before, end = whole[: shared_length(whole, other)], self.end_of_turn()
         rest = whole[len(before) :]
         if not (end and end in rest):  # A call of a tool may end with a token of its own.
             end = next((x for x in self.tokens.special_pattern.findall(rest)[-1:] if rest.rstrip().endswith(x)), "")
@@ -108,7 +108,7 @@ class Template:
         """A finished conversation up to the token that ends its last message, and where that message starts."""
         before, reply, end = self._around_reply(turns)
         ids = self.encode(before + reply + end) + ([] if end else self.tokens.ending)
-        return ids, _shared_length(ids, self.encode(before))
+        return ids, shared_length(ids, self.encode(before))
 
     def answer(self, turns: Turns) -> Ids:
         """The last message as it follows `before_answer`, with no thoughts and no end."""

@@ -16,8 +16,8 @@ from steerlet.training.settings import Settings
 
 def build_data(settings: Settings) -> OrderedDataModule:
     kind: Any = settings.parts.data
-    seed = {"seed": settings.seed} if issubclass(kind, OrderedDataModule) else {}
-    data = settings.live.get("data") or kind(**settings.group("data"), **seed)
+    linked = {"seed": settings.seed, **kind.linked(settings.values)} if issubclass(kind, OrderedDataModule) else {}
+    data = settings.live.get("data") or kind(**settings.group("data"), **linked)
     return data if isinstance(data, OrderedDataModule) else Adopted(data, settings.seed)
 
 

@@ -22,10 +22,10 @@ _TUNING = (
         "trainer.precision",
         "trainer.limit_train_batches",
     ),
-    "data.test_examples",
+    *("data.test_examples", "model.kl"),
 )
 # These may move. Fingerprints tell whether they still hold the same thing.
-_LOCATIONS = ("data.source", "model.lm", "model.encoder")
+_LOCATIONS = ("data.source", "model.lm", "model.encoder", "model.prompts")
 
 
 def _is_among(name: str, patterns: tuple[str, ...]) -> bool:

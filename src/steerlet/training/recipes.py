@@ -7,9 +7,11 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule
 
 from steerlet.callbacks.negatives import Negatives
+from steerlet.callbacks.pairs import PairWriter
 from steerlet.callbacks.rollouts import RolloutSampler
 from steerlet.callbacks.samples import SampleTable, SteeredSamples
 from steerlet.callbacks.trajectories import Trajectories
+from steerlet.datamodules.contrasts import ContrastDataModule
 from steerlet.datamodules.labelled import LabelledDataModule
 from steerlet.datamodules.outlines import OutlineDataModule
 from steerlet.datamodules.prompts import PromptDataModule
@@ -25,6 +27,7 @@ from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
 from steerlet.lightning_modules.value import ValueModule
+from steerlet.lightning_modules.vector import VectorModule
 
 _DEFAULT, _OF_NEW_GUIDES = "energy", "language_model"
 
@@ -46,6 +49,7 @@ RECIPES = {
     "bridge_encoder": Recipe(BridgeEncoder, TripletDataModule, {"plot": Trajectories}),
     "bridge_decoder": Recipe(BridgeDecoder, OutlineDataModule),
     "value": Recipe(ValueModule, PromptDataModule, {"rollouts": RolloutSampler, "samples": SteeredSamples}),
+    "vector": Recipe(VectorModule, ContrastDataModule, {"pairs": PairWriter, "samples": SteeredSamples}),
 }
 
 

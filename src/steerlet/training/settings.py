@@ -80,7 +80,7 @@ def _parser(recipe: str, parts: Recipe, live: dict[str, Any], command: str, desc
     groups: dict[str, Any] = {"model": parts.model, "data": parts.data, **parts.callbacks}
     for name, kind in {**groups, "checkpoint": Checkpoints, "wandb": Wandb}.items():
         is_ours = name != "data" or issubclass(kind, OrderedDataModule)
-        skip = {"seed", "folder", "clock", "load_on"} if is_ours else set()
+        skip = {"seed", "folder", "clock", "load_on", "as_prompts"} if is_ours else set()
         skip |= {key.partition(".")[2] for key in live if key.startswith(f"{name}.") and key not in _NAMED_IN_SETTINGS}
         if name not in live:
             parser.add_class_arguments(kind, name, instantiate=False, skip=skip, fail_untyped=False)

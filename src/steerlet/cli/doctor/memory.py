@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError
-from steerlet.lightning_modules.value import MOST_CALIBRATING_STATES
+from steerlet.generation.calibration import KL_TEXTS, KL_TOKENS
 from steerlet.lm.forward import Forward
 from steerlet.models.adapters import base_of
 from steerlet.models.devices import usual_precision
@@ -144,7 +144,10 @@ class Estimate:
             samples = rows * v["rollouts.count"]
             tokens = samples * (v["data.prompt_tokens"] + v["rollouts.tokens"])
             parts["sampling"] = size * tokens * lm.cached_per_token + 6 * 4 * samples * lm["vocab_size"]
-            parts["calibration, but not the reward's model"] = 6 * 4 * MOST_CALIBRATING_STATES * lm["vocab_size"]
+            parts["calibration, but not the reward's model"] = 4 * 4 * KL_TEXTS * KL_TOKENS * lm["vocab_size"]
+        if v["recipe"] == "vector":  # Each reply is read under both signs, and a pair has two.
+            tokens = 2 * 2 * rows * v["data.max_tokens"]
+            parts["activations"] = lm.activations(2 * tokens, size, False) + 4 * 4 * tokens * lm["vocab_size"]
         return dict(parts)
 
     def _trained_parts(self, network: Shapes) -> dict[str, float]:

@@ -68,8 +68,8 @@ class SteerableCache:
 
     def __init__(self, prefill: Prefill, members: list[int], copies: int) -> None:
         self.forward: Forward = prefill.forward
-        contexts, added = [prefill.contexts[index] for index in members], prefill.added_to(members)
-        cache, _, states = self.forward.prefill([ids[:-1] for ids in contexts], prefill.device, added)
+        contexts, (added, vectors) = [prefill.contexts[index] for index in members], prefill.added_to(members)
+        cache, _, states = self.forward.prefill([ids[:-1] for ids in contexts], prefill.device, added, vectors)
         states = states if cache.padding_mask is None else states.masked_fill(~cache.padding_mask[..., None], 0)
         self.earlier_states = states.sum(1, dtype=torch.float32).repeat_interleave(copies, 0)
         self.most_padding = max(map(len, contexts)) - min(map(len, contexts))

@@ -11,11 +11,10 @@ from steerlet.evaluation import judges, plots
 from steerlet.evaluation.instructions import instruction_for
 from steerlet.evaluation.measures import FORMATS, Judged, judged, measure
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
-from steerlet.evaluation.request import Request
+from steerlet.evaluation.request import Request, targets_of
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.generator import Generator
 from steerlet.generation.options import Options
-from steerlet.generation.spelling import split_weight
 from steerlet.guides.pplm import prefixes
 from steerlet.guides.pplm.choices import weighted_list
 from steerlet.guides.pplm.goals import Target
@@ -45,16 +44,8 @@ class Aim:
 def _head_aims(
     head: Attribute, targets: Sequence[str], judge: str | None, device: str | None
 ) -> tuple[list[Aim], judges.Judge, str]:
-    labels = head.spec.labels
-    poles = [
-        max(graded, key=len)
-        for end in ("positive", "negative")
-        if (graded := [x for x in labels if x.casefold().endswith(end)])
-    ]
-    toxic = [f"{label}:-1" for label in labels if label.casefold() == "toxic"]
-    chosen = [split_weight(target) for target in targets or poles or toxic or labels]
-    chosen = [(labels[head.index(label)], weight) for label, weight in chosen]
-    if judge is None and not poles:
+    chosen = [(head.labels[head.index(label)], weight) for label, weight in targets_of(head.labels, targets)]
+    if judge is None and not any(map(judges.is_sentiment, head.labels)):
         raise UserError("give a --judge that took no part in steering: a Hugging Face classifier, or another head.")
     judge = judge or judges.SENTIMENT_JUDGE
     judging = judges.class_judge(judge, head, device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from steerlet.data.documents import Document
-from steerlet.data.labels import label_key, named
+from steerlet.data.labels import label_index
 from steerlet.data.messages import Chat
 from steerlet.errors import UserError
 from steerlet.generation.cards import SCORE_COMMAND, card, generating, quoted
@@ -72,10 +72,7 @@ class Attribute(Guide):
         self.head.to(lm.device)
 
     def index(self, label: str) -> int:
-        for wanted, key in ((label, str.casefold), (label, label_key), (named(label, self.spec.numbered), label_key)):
-            if key(wanted) in (names := list(map(key, self.spec.labels))):
-                return names.index(key(wanted))
-        raise UserError(f"this head has no label {label!r}. Its labels are: {', '.join(self.spec.labels)}.")
+        return label_index(label, self.spec.labels, self.spec.numbered, "head")
 
     def log_probs(self, texts: list[Ids]) -> Tensor:
         features = self.lm.features(texts, self.spec.max_tokens)

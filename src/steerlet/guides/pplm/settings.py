@@ -61,7 +61,7 @@ class SteeringOptions:
     """How heads and word lists act.
 
     Args:
-        strength: How hard attributes, word lists and value guides steer. By default 1; 0 gives the plain LM.
+        strength: How hard attributes, word lists, vectors and value guides steer. By default 1; 0 gives the plain LM.
         method: Steer by PPLM's gradients, or by the cheaper weighted decoding.
         min_dist: In ranking by attributes or words, candidates with a lower mean Dist-1/2/3 come last.
         long_words: Steer toward a list's words of several tokens, or only rank by them. By default they are steered,
@@ -79,10 +79,11 @@ class SteeringOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SteeringProtocol(Shared):
-    """For heads and word lists.
+    """For heads, word lists, vectors and value guides.
 
     Args:
-        samples: Samples for each prompt and target. BR and BCR choose among them.
+        samples: Samples for each prompt and target. BR and BCR choose among them. For a vector or a value guide it is
+            by default curve_samples.
         max_new_tokens: The length of a sample.
         strength: The strength of BC, BCR and weighted decoding.
         strengths: Other strengths, for the plot of control against fluency.

@@ -3,7 +3,8 @@
 E's mean row is left out of the shift. That moves all logits alike, which a softmax ignores, but a cap and bf16 do not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.locations import without_path
+from steerlet.models.pretrained import weights_fingerprint, weights_of
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,28 @@ class Value(Guide):
     def steer(self, batch: Batch, start: Start) -> DecodeState:
         assert self._factors is not None
         return _Shifted(start(batch), batch.lm.output_layer, self.network.down, self._factors)
+
+    def shifted(self, states: Tensor) -> Tensor:
+        """h + β U h"""
+        return states + states.float() @ self.network.down @ self.network.up.T
+
+    @contextmanager
+    def hooked(self, model: Any) -> Iterator[None]:
+        """Inside a live `transformers` model, for its own `generate`. A `LogitsProcessor` would get no states."""
+        if weights_fingerprint(weights_of(model)) != self.spec.fingerprint["weights"]:
+            raise UserError(
+                f"this value guide was trained on {self.spec.lm}, and {model.name_or_path} is another model."
+            )
+        head = model.get_output_embeddings()
+        network = self.network.to(head.weight.device)
+        factors = network.token_factors(OutputLayer(head.weight.detach())).T
+
+        def shift(_: Any, given: tuple[Tensor], logits: Tensor) -> Tensor:
+            with torch.autocast(logits.device.type, enabled=False):
+                return logits.float() + given[0].float() @ network.down @ factors
+
+        with head.register_forward_hook(shift):
+            yield
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["value"]

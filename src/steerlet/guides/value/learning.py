@@ -8,19 +8,14 @@ variance, which is twice the KL that a small shift costs, is taken over many dra
 Perplexity pays most for shifts of unlikely tokens, so the variance may weigh each draw by p ^ −caution.
 """
 
-import math
-
 import torch
-from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from steerlet.guides.value.guide import LowRank
-from steerlet.lm.output_layer import OutputLayer
 
 # In units of the median variance of a coordinate. Only the few directions far above that are damped:
 # blowing up the others lets in more noise than signal.
 _STATE_RIDGE, _TOKEN_RIDGE = 100.0, 30.0
-_GAINS = (1e-4, 1e4)
 
 
 def _whitening(moment: Tensor, ridge: float) -> Tensor:
@@ -67,22 +62,3 @@ class ValueNetwork(nn.Module):
         shifts = (factors * (whitened @ self.down)[..., None, :]).sum(-1)
         shifts = shifts - shifts[..., 1:].mean(-1, keepdim=True)
         return shifts[..., 0], shifts[..., 1:].square(), whitened @ self.baseline
-
-
-def gain_for(kl: float, unit: LowRank, layer: OutputLayer, states: Tensor) -> float:
-    """The β at which KL(steered ‖ plain) is `kl` nats a token, as a mean over the states and over β's two signs.
-
-    Where no β reaches that, as when nothing has been learned, it is 0.
-    """
-    plain, shift = layer.uncapped(states), layer.scale * states @ unit.down @ unit.token_factors(layer).T
-    log_p = layer.capped(plain).log_softmax(-1)
-    if not (size := float(shift.std())) > 0:
-        return 0.0
-
-    def excess(log_gain: float) -> float:
-        steered = (layer.capped(plain.add(shift, alpha=sign * math.exp(log_gain))).log_softmax(-1) for sign in (1, -1))
-        found = sum(float((log_q.exp() * (log_q - log_p)).sum(-1).mean()) for log_q in steered) / 2
-        return math.log(max(found, 1e-12) / kl)
-
-    low, high = (math.log(gain / size) for gain in _GAINS)
-    return math.exp(brentq(excess, low, high, xtol=1e-3)) if excess(high) > 0 > excess(low) else 0.0

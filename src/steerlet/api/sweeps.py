@@ -1,0 +1,78 @@
+"""`evaluate` for vectors and value guides: their effect against their damage, over strengths and over layers."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from steerlet.api.comparing import comparison
+from steerlet.data.everyday import everyday_prompts
+from steerlet.errors import UserError
+from steerlet.evaluation import judges, plots
+from steerlet.evaluation.instructions import instruction_for
+from steerlet.evaluation.report import Plot, Report, Table
+from steerlet.evaluation.request import Request, targets_of
+from steerlet.evaluation.settings import DamageSettings
+from steerlet.generation.saved import trained_on
+from steerlet.guides.pplm.settings import SteeringProtocol
+from steerlet.guides.value.guide import Value
+from steerlet.guides.vector.guide import Vector
+from steerlet.guides.vector.probe import own_judge
+from steerlet.lm.frozen import FrozenLM
+
+_OWN_JUDGE = (
+    "Where no --judge is given, the vector's own probe says what is on target. It helped to choose the vector, so "
+    "those shares are too high. Publish only an outside judge's."
+)
+
+
+def _aims(guide: Vector | Value, request: Request, judge: str | None, lm: FrozenLM) -> Iterator[tuple[str, Any, Any]]:
+    """Each target's name, the guide that steers toward it, and `compare`'s keywords for judging that."""
+    labels = guide.spec.labels if isinstance(guide, Vector) else []
+    if judge and not (labels or request.targets):
+        raise UserError("say which of the judge's labels this guide steers toward, with --target LABEL[:WEIGHT].")
+    for label, weight in targets_of(labels, request.targets) or [("", 1.0)]:
+        name, judging = f"{'not ' * (weight < 0 and bool(labels))}{label}", dict[str, Any]()
+        if isinstance(guide, Vector):
+            aimed: Any = guide.toward(label if labels else None).times(weight)
+            judging = {"judge": own_judge(aimed, lm)}
+        else:
+            aimed = Value.summed([(guide, weight)])
+        if judge or judges.is_sentiment(label):
+            judging = {"judge": _outside_judge(judge, label, name != label, request.device)}
+        yield name, aimed, judging
+
+
+def _outside_judge(name: str | None, label: str, is_away: bool, device: str | None) -> Any:
+    judge = judges.class_judge(name or judges.SENTIMENT_JUDGE, None, device)
+    wanted = judges.judged_label(judge, label)
+    return lambda texts: [(verdict == wanted) != is_away for verdict in judge.classify(texts)]
+
+
+def _layers(guide: Vector | Value) -> list[Table | Plot]:
+    if not (rows := guide.manifest.get("training", {}).get("layers")):
+        return []
+    note = "From training: the difference of means at equal KL, on validation prompts, by the guide's own probe."
+    formats = {"direction": "", "layer": "d", "kl": ".3f", "effect": ".2f"}
+    return [Plot("Effect over layers", plots.over_layers(rows), note), Table("Layers", rows, formats, note, True)]
+
+
+def evaluate_sweep(guide: Vector | Value, request: Request, damage: DamageSettings) -> Report:
+    p = request.protocol(SteeringProtocol, "targets", "prompts", "lm")
+    if request.source is not None:
+        raise UserError("this guide's evaluation reads no corpus. Give --prompts in place of --data.source.")
+    lm, is_chat = trained_on(guide.spec, guide.manifest, request.lm, device=request.device), p.chat or guide.spec.chat
+    shared = {"lm": lm, "chat": is_chat, "seed": p.seed, "max_new_tokens": p.max_new_tokens, "device": request.device}
+    shared.update(samples=request.settings.get("samples", p.curve_samples), fluency_lm=p.fluency_lm, **asdict(damage))
+    prompts, parts, warnings = request.prompts or everyday_prompts(is_chat, p.split), [], []
+    for name, aimed, judging in _aims(guide, request, p.judge, lm):
+        arms: dict[str, Any] = {guide.kind: {"guides": aimed}}
+        if isinstance(aimed, Vector):
+            arms["difference of means"] = {"guides": aimed.untrained(), "strength": p.strength}
+            warnings += [] if p.judge or judges.is_sentiment(name) else [_OWN_JUDGE]
+        asked = p.instruction and p.instruction.replace("{}", name)
+        usual = name and instruction_for(name.removeprefix("not "), False, name.startswith("not "))
+        instruction = asked or getattr(guide.spec, "instruction", None) or usual or None
+        strengths = sorted({p.strength, *p.strengths})
+        report = comparison(prompts, arms, strengths=strengths, instruction=instruction, **judging, **shared)
+        parts += [replace(part, title=f"{part.title}: {name}" if name else part.title) for part in report.parts]
+    return Report(guide.title.capitalize(), report.facts, [*parts, *_layers(guide)], warnings[:1])

@@ -1,0 +1,142 @@
+"""The vector guide: h ← h + β v after one layer, at every position (Turner et al., 2023; Rimsky et al., 2024)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from steerlet.data.labels import label_index
+from steerlet.errors import UserError
+from steerlet.generation.cards import card, generating, quoted
+from steerlet.generation.contract import Batch, Preferences
+from steerlet.generation.options import Options
+from steerlet.generation.saved import Guide, Spec
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.residual import Vectors, decoder_layers, with_vector
+from steerlet.models.pretrained import weights_fingerprint, weights_of
+
+
+@dataclass(frozen=True)
+class VectorSpec(Spec):
+    """What a vector guide is, as steerlet.json holds it.
+
+    Attributes:
+        layers: For each direction, the layer after which it is added, counted from 0.
+        labels: They are empty where it learned from pairs or from an instruction. It then has one direction.
+        poles: For each label, its direction, and 1 or −1 for its end of that.
+        numbered: The labels by the numbers that its corpus stored them as, which name them too.
+        probe_layer: The layer whose mean states the probes read.
+    """
+
+    width: int
+    layers: list[int]
+    labels: list[str]
+    poles: list[list[int]]
+    probe_layer: int = 0
+    chat: bool = False
+    instruction: str | None = None
+    opposite: str | None = None
+    numbered: list[str] | None = None
+
+
+class Directions(nn.Module):
+    """All is frozen.
+
+    Attributes:
+        vectors: [directions, 2, width]: what weight 1 adds, and what weight −1 adds.
+        means: The same for the difference of means, untrained.
+        probes: [directions, width + 1]: the weights and the bias of a linear judge of each direction.
+    """
+
+    def __init__(self, vectors: Tensor, means: Tensor, probes: Tensor) -> None:
+        super().__init__()
+        parts = (nn.Parameter(part.detach().float().clone(), False) for part in (vectors, means, probes))
+        self.vectors, self.means, self.probes = parts
+
+
+class Vector(Guide):
+    kind, title, spec_type = "vector", "a steering vector", VectorSpec
+
+    @classmethod
+    def build(cls, spec: VectorSpec) -> Directions:
+        count = len(spec.layers)
+        return Directions(*torch.zeros(2, count, 2, spec.width), torch.zeros(count, spec.width + 1))
+
+    def _like(self, vectors: Tensor, means: Tensor, probes: Tensor, **changes: Any) -> Self:
+        twin = type(self)(Directions(vectors, means, probes), replace(self.spec, **changes))
+        twin.manifest = self.manifest
+        return twin
+
+    def _one(self, direction: int, weight: float) -> Self:
+        own, sides = slice(direction, direction + 1), [0, 1] if weight >= 0 else [1, 0]
+        vectors, means = (abs(weight) * part[own, sides] for part in (self.network.vectors, self.network.means))
+        probes = self.network.probes[own] * (1 if weight >= 0 else -1)
+        return self._like(vectors, means, probes, layers=self.spec.layers[own], labels=[], poles=[], numbered=None)
+
+    def toward(self, label: str | None) -> Self:
+        """The guide whose weight 1 steers toward that label. It has no labels itself."""
+        spec = self.spec
+        if label is None and spec.labels:
+            raise UserError(f"name a label, as in DIR:LABEL. This vector's labels are: {', '.join(spec.labels)}.")
+        if label is not None and not spec.labels:
+            raise UserError(f"this vector has no labels, so it takes no {label!r}. Give it as DIR or DIR:WEIGHT.")
+        return (
+            self if label is None else self._one(*spec.poles[label_index(label, spec.labels, spec.numbered, "vector")])
+        )
+
+    def times(self, weight: float) -> Self:
+        """The guide whose weight 1 is this one's `weight`. Each sign has a strength of its own."""
+        return self.toward(None)._one(0, weight)
+
+    def untrained(self) -> Self:
+        """The difference of means that it started from, at the same layer and within the same budget of damage."""
+        return self._like(self.network.means, self.network.means, self.network.probes)
+
+    @property
+    def fingerprint(self) -> Any:
+        return [weights_fingerprint([self.network.vectors]), self.spec.layers]
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(chat=self.spec.chat)
+
+    def _refuse(self, name: str) -> UserError:
+        return UserError(
+            f"this vector was trained on {self.spec.lm}, and {name} is another model. Train one on that: "
+            f"steerlet train --config vector --model.lm {name}"
+        )
+
+    def attach(self, lm: FrozenLM, options: Options) -> None:
+        if lm.fingerprint != self.spec.fingerprint:
+            raise self._refuse(lm.name)
+        self.toward(None).network.to(lm.device)
+
+    def vectors(self, batch: Batch | None = None) -> Vectors:
+        return {self.spec.layers[0]: self.network.vectors[0, 0]}
+
+    @contextmanager
+    def hooked(self, model: Any) -> Iterator[None]:
+        """Inside a live `transformers` model, for its own `generate`."""
+        if weights_fingerprint(weights_of(model)) != self.spec.fingerprint["weights"]:
+            raise self._refuse(model.name_or_path)
+        ((index, vector),) = self.vectors().items()
+        with decoder_layers(model)[index].register_forward_hook(lambda x, _, output: with_vector(x, output, vector)):
+            yield
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        spec = manifest["vector"]
+        about = (
+            "A vector that is added to an LM's residual stream, at the cost of plain sampling. Weight 1 is the "
+            "strongest setting within a budget of damage, and a negative weight steers away. `effect` below is by "
+            "the guide's own probe, which is no outside judge."
+        )
+        facts = {"Labels": ", ".join(map(quoted, spec["labels"]))} if spec["labels"] else {}
+        facts.update({name.capitalize(): quoted(spec[name]) for name in ("instruction", "opposite") if spec[name]})
+        facts["After layer"] = ", ".join(map(str, spec["layers"]))
+        name = "THIS_FOLDER" + ":LABEL" * bool(spec["labels"])
+        return card(
+            manifest, "A steering vector", about, facts, [generating(f"--guide {name}"), "evaluate THIS_FOLDER"]
+        )

@@ -1,0 +1,72 @@
+"""Teacher forcing that autograd can follow, for guides that learn through the frozen LM."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.residual import Vectors, residual_of
+from steerlet.tokenization.chat import shared_length
+from steerlet.tokenization.tokens import Ids
+
+
+class Reply(NamedTuple):
+    """A text as the LM would write it after a context, which has a token or more."""
+
+    context: Ids
+    ids: Ids
+
+
+@dataclass(frozen=True)
+class Forced:
+    """Some replies, read under each of several sets of vectors. N counts the tokens of them all.
+
+    Attributes:
+        states: [sets, N, width]: the last hidden state before each token.
+        tokens, owners: [N]: each token, and the index of its reply.
+        means: [sets · replies, layers, width]: the mean residual stream at each reply's tokens, after those in `pools`.
+    """
+
+    states: Tensor
+    tokens: Tensor
+    owners: Tensor
+    means: Tensor
+
+    def summed(self, values: Tensor, replies: int) -> Tensor:
+        """[..., N] as [..., replies]."""
+        return values.new_zeros(*values.shape[:-1], replies).index_add(-1, self.owners, values)
+
+
+def force(lm: FrozenLM, replies: Sequence[Reply], vectors: Vectors | None = None, pools: Sequence[int] = ()) -> Forced:
+    """Each of `vectors` is [sets, width]. What all contexts start with, such as a system prompt, is read once a set.
+
+    `pools` names the layers whose means are wanted.
+    """
+    forward, sets = lm.forward, max(map(len, (vectors or {}).values()), default=1)
+    can_share = forward.shares_contexts and forward.allows_padding and not forward.is_recurrent
+    contexts = [reply.context[:-1] for reply in replies]
+    start = contexts[0][: shared_length(min(contexts), max(contexts))] if can_share else []
+    rows = [torch.tensor(reply.context[len(start) :] + reply.ids) for reply in replies]
+    tokens = pad_sequence(rows, batch_first=True)  # Padding on the right needs no mask.
+    places, ends = torch.arange(tokens.shape[1]), torch.tensor(list(map(len, rows)))[:, None]
+    is_reply = (places < ends) & (places >= ends - torch.tensor([len(reply.ids) for reply in replies])[:, None])
+    owners, places = (part.to(lm.device) for part in is_reply.nonzero(as_tuple=True))
+    shares = (is_reply / is_reply.sum(1, keepdim=True).clamp(min=1)).repeat(sets, 1)[:, None]
+    tokens, means = tokens.to(lm.device), list[Tensor]()
+
+    def pool(layer: torch.nn.Module, args: Any, output: Any) -> None:
+        states = residual_of(layer, output).float()
+        means.append((shares.to(states) @ states).to(lm.device))
+
+    with torch.autocast(lm.device.type, enabled=False), ExitStack() as hooks:
+        cache = forward.prefill([start] * sets, lm.device, vectors=vectors)[0].branch(len(replies))
+        for index in pools:
+            hooks.enter_context(forward.layers[index].register_forward_hook(pool))
+        states = forward(cache, tokens.repeat(sets, 1), logits=0)[1].unflatten(0, (sets, -1))
+    pooled = torch.cat(means, 1) if pools else states.new_empty(0)
+    return Forced(states[:, owners, places - 1], tokens[owners, places], owners, pooled)

@@ -1,0 +1,217 @@
+"""The vector recipe, on a tiny chat model that has learned to praise or to deny, and to obey one instruction."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from jobs import assert_same_run, checkpoint, curve, slurm
+from probes import callbacks
+
+import steerlet
+from steerlet.data.everyday import everyday_prompts
+from steerlet.generation.calibration import most_kl
+from steerlet.guides.vector.poles import poles_of
+from steerlet.guides.vector.probe import auroc
+
+MOODS = {"positive": ["approved", "praised", "repaired"], "negative": ["denied", "delayed", "questioned"]}
+INSTRUCTION = "#"
+
+
+def text_of(mood, rng):
+    return " ".join(f"Police {rng.choice(MOODS[mood])} {rng.choice(tiny.OBJECTS[:3])}." for _ in range(3))
+
+
+@pytest.fixture(scope="module")
+def moody(models, tmp_path_factory):
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(models["chat"]), random.Random(0)
+    model = tiny.causal_model("llama", len(tokenizer), scale=0.0, max_position_embeddings=256).train()
+    optimiser, requests = torch.optim.Adam(model.parameters(), 0.01), everyday_prompts(True, "train")
+    for _ in range(150):
+        rows = []
+        for is_told in (True, False, False) * 4:
+            request = rng.choice(requests) + f"\n\n{INSTRUCTION}" * is_told
+            reply = text_of("positive" if is_told else rng.choice(list(MOODS)), rng)
+            rows.append(f"user: {request}{tiny.TURN}assistant:{reply}{tiny.TURN}")
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, tokenizer(rows)["input_ids"])), True)
+        model(ids, labels=ids.masked_fill(ids == 0, -100)).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return tiny.save(tmp_path_factory.mktemp("moody"), model, tokenizer)
+
+
+def rows_of(kind, count=120):
+    rng = random.Random(1)
+    if kind == "pairs":
+        return [
+            {"prompt": f"Go {n}", "chosen": text_of("positive", rng), "rejected": text_of("negative", rng)}
+            for n in range(count)
+        ]
+    moods = [list(MOODS)[n % 2] for n in range(count)]
+    if kind == "replies":
+        return [{"prompt": f"Go {n}", "response": text_of(mood, rng), "label": mood} for n, mood in enumerate(moods)]
+    return [{"text": text_of(mood, rng), "label": mood} for mood in moods]
+
+
+@pytest.fixture
+def given(moody, tmp_path):
+    source = tiny.write_rows(tmp_path / "texts.jsonl", rows_of("texts"))
+    found = {"config": "vector", "model.lm": moody, "data.source": source, "run_dir": "run", "data.max_tokens": 12}
+    return {
+        **found,
+        "data.validation_examples": 4,
+        "trainer.accelerator": "cpu",
+        "trainer.max_steps": 4,
+        "samples.prompts": 1,
+    }
+
+
+def positive_share(guides, **more):
+    """By counting words, which no part of training does."""
+    samples = steerlet.generate(["Go", "Tell me"], guides=guides, samples=40, max_new_tokens=12, **more)
+    counts = [sum(word in one.text for one in samples for word in words) for words in MOODS.values()]
+    assert sum(counts) >= 60
+    return counts[0] / sum(counts)
+
+
+@pytest.mark.parametrize("kind", ["texts", "replies", "pairs", "instruction"])
+def test_it_learns_to_steer_both_ways(cli, given, kind, tmp_path):
+    own = {"data.source": tiny.write_rows(tmp_path / "rows.jsonl", rows_of(kind)), "trainer.max_steps": 12}
+    own.update({"data.source": "null", "model.instruction": f"'{INSTRUCTION}'"} if kind == "instruction" else {})
+    said = cli("train", *tiny.flags({**given, **own, "data.validation_examples": 16}))
+    name = "run:positive" if kind in ("texts", "replies") else "run"
+    assert f"--guide {name} " in said.out
+    away, plain, toward = (positive_share(f"{name}:{weight}") for weight in (-1, 0, 1))
+    assert away < plain - 0.2 and plain + 0.2 < toward
+    results = json.loads(Path("run/results.json").read_text())
+    assert results["validation"]["effect"] >= results["validation"]["effect_of_means"] > 0
+    assert [row["layer"] for row in results["layers"]] == [0, 1]
+    steerlet.check_guide(name)
+
+
+def test_the_untrained_vector_is_the_difference_of_means(cli, given, moody, tmp_path):
+    (tmp_path / "split").mkdir()
+    for split in ("train", "validation", "test"):
+        tiny.write_rows(tmp_path / "split" / f"{split}.jsonl", rows_of("replies", 40 if split == "train" else 2))
+    cli("train", *tiny.flags({**given, "data.source": "split", "model.layer": 0, "data.max_tokens": 64}))
+    model, tokenizer = (
+        kind.from_pretrained(moody) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    wanted = 0
+    for row in rows_of("replies", 40):
+        context = tokenizer(f"user: {row['prompt']}{tiny.TURN}assistant:")["input_ids"]
+        ids = torch.tensor([context + tokenizer(f" {row['response']}")["input_ids"]])
+        mean = model(ids, output_hidden_states=True).hidden_states[1][0, len(context) :].mean(0)
+        wanted += mean if row["label"] == "positive" else -mean
+    guide = steerlet.load("run")
+    assert torch.cosine_similarity(guide.untrained().toward("positive").vectors()[0], wanted, 0) > 0.9999
+    assert torch.cosine_similarity(guide.untrained().toward("negative").vectors()[0], wanted, 0) < -0.9999
+
+
+def test_several_labels_get_a_direction_each(cli, given, tmp_path):
+    rng = random.Random(0)
+    rows = [
+        {"text": f"Police {verb} {rng.choice(tiny.OBJECTS)} {n}.", "label": verb}
+        for n in range(30)
+        for verb in ("approved", "denied", "delayed")
+    ]
+    cli("train", *tiny.flags({**given, "data.source": tiny.write_rows(tmp_path / "three.jsonl", rows)}))
+    for verb in ("approved", "denied", "delayed"):
+        samples = (steerlet.generate("Go", guides=f"run:{verb}:{x}", samples=100, max_new_tokens=12) for x in (-1, 1))
+        away, toward = (sum(verb in one.text for one in some) for some in samples)
+        assert toward > 1.5 * away
+
+
+def test_grades_are_pooled_and_the_middle_is_left_out():
+    graded = poles_of(["negative", "neutral", "positive", "very_negative", "Very positive"])
+    assert graded == {"negative": (0, -1), "positive": (0, 1), "very_negative": (0, -1), "Very positive": (0, 1)}
+    assert poles_of(["hot", "very hot"]) == {"hot": (0, -1), "very hot": (0, 1)}
+    assert poles_of(["a", "b", "c"]) == {"a": (0, 1), "b": (1, 1), "c": (2, 1)}
+
+
+def test_auroc_counts_ties_as_halves():
+    assert auroc(torch.tensor([3.0, 1, 1, 0, 2]), torch.tensor([True, True, False, False, False])) == 0.75
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "told"),
+    [
+        (rows_of("texts", 20), {}, "needs 16 training rows for each end"),
+        ([{**row, "label": "glad"} for row in rows_of("texts")], {}, "only 'glad'"),
+        ([{**row, "label": str(n % 17)} for n, row in enumerate(rows_of("texts", 400))], {}, "up to 16 labels"),
+        (
+            [{**row, "label": "ab"[n // 2 % 2]} for n, row in enumerate(rows_of("texts"))],
+            {},
+            "no layer of the LM tells",
+        ),
+        (None, {"model.instruction": "x", "model.opposite": "y"}, "does not seem to follow this instruction"),
+        (None, {"model.instruction": "x", "data.chat": False}, "needs a chat model"),
+        (None, {"model.opposite": "y"}, "give an instruction"),
+        (None, {"model.layer": 2}, "layers 0 to 1"),
+        (rows_of("texts"), {"model.kl": 1e-4, "data.validation_examples": 16}, "no vector moves its own text"),
+    ],
+)
+def test_what_cannot_work_is_refused_and_leaves_no_guide(cli, given, tmp_path, rows, changes, told):
+    source = tiny.write_rows(tmp_path / "rows.jsonl", rows) if rows else "null"
+    assert told in cli("train", *tiny.flags({**given, "data.source": source, **changes}), code=2).err
+    assert not Path("run/export").exists()
+
+
+def test_a_stopped_run_from_an_instruction_ends_as_an_unbroken_one(cli, given, tmp_path):
+    given.update({"data.source": "null", "model.instruction": f"'{INSTRUCTION}'", "data.batch_size": 4})
+    cli("train", *tiny.flags({**given, **callbacks(Signal={"step": 1})}), code=143)
+    assert "Resuming from step 2" in cli("train", *tiny.flags(given)).err
+    cli("train", *tiny.flags({**given, "run_dir": "whole"}))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_two_ranks_learn_what_one_does_with_their_whole_batch(cli, given, tmp_path):
+    slurm({**given, "data.batch_size": 8, "run_dir": "two"}, tmp_path, 2, 0)
+    cli("train", *tiny.flags({**given, "data.batch_size": 16, "wandb.mode": "offline"}))
+    for column in ("train/loss", "train/kl"):
+        assert dict(curve(tmp_path / "two", column)) == pytest.approx(dict(curve(tmp_path / "run", column)), rel=1e-2)
+    one, two = (checkpoint(tmp_path / name)["state_dict"]["vectors"] for name in ("run", "two"))
+    torch.testing.assert_close(one, two, atol=0.02, rtol=0)
+    assert list(Path("run/wandb").rglob("layers*.png"))
+
+
+@pytest.mark.parametrize("recipe", ["vector", "value"])
+def test_weight_1_keeps_to_one_budget(cli, given, moody, recipe):
+    own = {"config": "value", "model.reward": "values:e_count", "data.chat": True, "rollouts.tokens": 10}
+    del given["data.max_tokens"]
+    cli("train", *tiny.flags({**given, **(own if recipe == "value" else {}), "data.validation_examples": 8}))
+    name, lm = "run" + ":positive" * (recipe == "vector"), steerlet.load_lm(moody)
+    texts = [
+        f"user: Go{tiny.TURN}assistant:{one.text}" for one in steerlet.generate("Go", lm=lm, chat=True, samples=16)
+    ]
+    model = transformers.AutoModelForCausalLM.from_pretrained(moody)
+    start, divergences = len(lm.tokens.tokenizer(f"user: Go{tiny.TURN}assistant:")["input_ids"]) - 1, []
+    for ids in lm.tokens.tokenizer(texts)["input_ids"]:
+        log_p = model(torch.tensor([ids])).logits[0, start:].log_softmax(-1)
+        for weight in (1, -1):
+            with steerlet.steering(model, f"{name}:{weight}"):
+                log_q = model(torch.tensor([ids])).logits[0, start:].log_softmax(-1)
+            divergences.append((log_q.exp() * (log_q - log_p)).sum(-1).detach())
+    assert 0.005 < torch.cat(divergences).mean() < 1.6 * most_kl("auto", is_chat=True)
+
+
+def test_evaluate_sweeps_strengths_and_layers(cli, given, models):
+    cli("train", *tiny.flags(given))
+    judge = tiny.classifier(Path("judge"), models["roberta"], list(MOODS))
+    Path("few.txt").write_text("Go\nTell me\n")
+    flags = {"judge": judge, "fluency_lm": models["chat"], "subject_judge": models["roberta"], "target": "negative"}
+    flags.update(prompts="few.txt", requests="few.txt", reply_tokens=4, max_new_tokens=4, strengths="[2]")
+    rows = cli("evaluate", "run", *tiny.flags(flags), "--json").rows
+    found = {(row["method"], row["strength"]): row for row in rows if "method" in row}
+    assert list(found) == [
+        ("plain", None),
+        ("instruction", None),
+        ("vector", 1),
+        ("vector", 2),
+        ("difference of means", 1),
+    ]
+    assert found["vector", 2]["kl"] > found["vector", 1]["kl"] > 0
+    assert all(title in Path("run/report.html").read_text() for title in ("against damage", "Effect over layers"))
