@@ -104,7 +104,8 @@ class ContrastDataModule(ChatDataModule):
 
     def _columns(self, document: Document, tally: SkipCounter) -> dict[str, Any] | None:
         if self.reads_prompts:
-            return (chat := self.request_of(document, tally)) and {"chat": json.dumps(asdict(chat), default=str)}
+            chat = self.request_of(document, tally)
+            return {"chat": json.dumps(asdict(chat), default=str)} if chat else None
         self.check_kind(document)
         if not (self.has_pairs or document.label):
             tally["rows with no label skipped"] += 1

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from steerlet.callbacks.media import log_figure, media_loggers
 from steerlet.callbacks.pairs import PairWriter
 from steerlet.console import notice, progress
-from steerlet.data.everyday import everyday_prompts
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import Split
 from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.evaluation.plots import over_layers
 from steerlet.generation.calibration import KL_TOKENS, Budget, MostKl, most_kl
-from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
+from steerlet.generation.prompts import Prompt
 from steerlet.guides.vector import learning
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 from steerlet.guides.vector.probe import auroc, mean_states, probes_of
 from steerlet.guides.vector.search import SIGNS, Search, candidate_layers
-from steerlet.keys import digest, permutation, uniforms
+from steerlet.guides.vector.trials import TRIAL_PROMPTS, TrialPrompts
+from steerlet.keys import digest, uniforms
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import Model
@@ -35,7 +35,7 @@ from steerlet.lm.variants import in_precision
 from steerlet.models.devices import multiplies_in_bf16
 from steerlet.models.settings import DEFAULT_LM, Precision
 
-_TRIAL_PROMPTS, _PROMPTS_FOR_A_VERDICT = 32, 16
+_PROMPTS_FOR_A_VERDICT = 16
 _REPLIES_FOR_AN_EVERYDAY_ONE = 4
 _LEAST_STRENGTH, _MOST_STRENGTH = 0.7, 1.2
 _FIRST_PENALTY, _PENALTY_RATE = 0.5, 0.25
@@ -92,7 +92,7 @@ class VectorModule(FrozenLmModule):
         if layer is not None and layer not in range(count):
             raise UserError(f"model.layer is {layer}, but {self.lm.name} has the layers 0 to {count - 1}.")
         self.candidates = candidate_layers(count) if layer is None else [layer]
-        self.kl, self.lm_precision = kl, precision
+        self.asked_kl, self.lm_precision = kl, precision
         self.spec = VectorSpec(
             self.lm.name, self.lm.fingerprint, width, [], [], [], instruction=instruction, opposite=opposite
         )
@@ -115,7 +115,7 @@ class VectorModule(FrozenLmModule):
         return {**task, **({"numbered": data.class_names} if data.poles and data.class_names else {})}
 
     def build(self, **task: Any) -> None:
-        self.spec, self.kl = replace(self.spec, **task), most_kl(self.kl, task["chat"])
+        self.spec, self.kl = replace(self.spec, **task), most_kl(self.asked_kl, task["chat"])
         count, width = 1 + max((direction for direction, _ in self.spec.poles), default=0), self.spec.width
         #: In `units`, which are such that its entries start at a size of about 1 on any LM.
         self.vectors = nn.Parameter(torch.zeros(count, 2, width))
@@ -158,29 +158,12 @@ class VectorModule(FrozenLmModule):
         return in_precision(self.lm, self.lm_precision or ("bf16" if is_quicker else None))
 
     def _prompts(self, split: Split) -> list[Prompt]:
-        texts: list[Any] = everyday_prompts(self.spec.chat, split)
-        if self.own_prompts and split != "test":
-            order = permutation(("prompts",), len(self.own_prompts))
-            texts = [
-                self.own_prompts[row] for row in order[:: 1 if split == "validation" else -1][: 2 * _TRIAL_PROMPTS]
-            ]
-        if not self.spec.chat and not all(isinstance(text, str) for text in texts):
-            raise UserError("--model.prompts holds conversations, and this LM is not read as a chat model.")
-        variables = getattr(self.data, "chat_template_kwargs", None)
-        found = [
-            in_chat(self.tokens, conversation(x, None, variables), thinks=False)
-            if self.spec.chat
-            else in_plain(self.tokens, x)
-            for x in texts
-        ]
-        for prompt in found:
-            self.lm.check_room(len(prompt.context(self.tokens)), 2, "a prompt", "Give shorter --model.prompts.")
-        return found
+        return TrialPrompts(self.own_prompts, self.spec.chat, self.data.chat_template_kwargs).of(split, self.lm)
 
     def _budget(self, split: Split) -> Budget:
         """A run with few validation examples, such as a trial, has as few prompts."""
         if split not in self._budgets or self._budgets[split].lm.model is not self.running_lm.model:
-            rows = min(getattr(self.data, "wanted", {}).get("validation", _TRIAL_PROMPTS), _TRIAL_PROMPTS)
+            rows = min(self.data.wanted["validation"], TRIAL_PROMPTS)
             tokens = 5 * self.data.max_tokens // 4  # Loops show only in longer text than it learns from.
             self._budgets[split] = Budget(
                 self.running_lm, self._prompts(split), tokens, self.kl, max(rows, 2) * (1 + (split == "train"))
@@ -206,10 +189,8 @@ class VectorModule(FrozenLmModule):
         with progress("Finding the layer", 1 + len(self.vectors)) as advance:
             writer = next(x for x in self.trainer.callbacks if isinstance(x, PairWriter))  # type: ignore[attr-defined]
             batch = writer.first_batch(self)
-            states, is_target = (
-                mean_states(self.running_lm, batch["replies"], self.candidates).cpu(),
-                batch["signs"] > 0,
-            )
+            states = mean_states(self.running_lm, batch["replies"], self.candidates).cpu()
+            is_target = batch["signs"] > 0
             names = [self._name(direction) if self.spec.labels else None for direction in range(len(self.vectors))]
             place, probes = probes_of(states, is_target, names, self.spec.instruction)
             self.probe_layer.fill_(self.candidates[place])
@@ -302,10 +283,8 @@ class VectorModule(FrozenLmModule):
     def _keep_the_best(self) -> tuple[Tensor, Tensor]:
         """It gives the effect of what it keeps, and that of the difference of means."""
         found = []
-        for direction, (search, layer) in enumerate(
-            zip(self._searches("validation"), self.layers.tolist(), strict=True)
-        ):
-            means = self.means[direction]
+        for direction, search in enumerate(self._searches("validation")):
+            layer, means = int(self.layers[direction]), self.means[direction]
             trained = search.strongest(layer, self.units[direction] * self.vectors.detach()[direction])
             of_trained, of_means = search.effects([(layer, trained), (layer, means)])
             wins = (of_trained.mean(1) >= of_means.mean(1))[:, None]
@@ -315,9 +294,10 @@ class VectorModule(FrozenLmModule):
         self._as_on_the_first_rank(self.kept, effects, of_means)
         for direction, own in enumerate(effects.mean(1)):
             if len(own) >= _PROMPTS_FOR_A_VERDICT and own.mean() <= 2 * own.std() / len(own) ** 0.5:
+                ends = f"{self._name(direction)!r} from the rest" if self.spec.labels else "a pair's replies apart"
                 raise DataError(
-                    f"{self.lm.name} can tell {self._name(direction)!r} from its opposite, but no vector moves its own "
-                    f"text that way within the budget of damage: the effect is {own.mean():.2f}, which may be chance. "
-                    "Try more examples, --model.prompts on which the difference can show, or a higher --model.kl."
+                    f"{self.lm.name} can tell {ends}, but no vector moves its own text that way within the budget of "
+                    f"damage: the effect is {own.mean():.2f}, which may be chance. Try more examples, --model.prompts "
+                    "on which the difference can show, or a higher --model.kl."
                 )
         return effects.mean(), of_means.mean()

@@ -3,6 +3,7 @@ import os
 # Before any library reads them. One thread makes this process round as its children do.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", OMP_NUM_THREADS="1")
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of a hundred processes would compile all of steerlet.
 
 import gc
 import json

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from jobs import Job, assert_same_run, checkpoint, curve
+from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 
 import steerlet
@@ -90,9 +90,7 @@ def test_a_head_resumes_exactly_and_computes_no_feature_twice(cli, head, head_fl
 
 
 def test_two_ranks_train_the_head_that_one_does(head, head_flags, tmp_path):
-    given = {**head_flags, "run_dir": "run", "data.batch_size": 32, "trainer.devices": 2, "trainer.strategy": "ddp"}
-    with Job(tiny.flags(given), tmp_path / "log") as job:
-        assert job.expect(0).count("Try it") == 1
+    assert slurm({**head_flags, "run_dir": "run", "data.batch_size": 32}, tmp_path, 2, 0).count("Try it") == 1
     assert dict(curve(tmp_path / "run", "val/loss")) == pytest.approx(dict(curve(head, "val/loss")), rel=1e-2)
     assert results(tmp_path / "run")["test"]["rows"] == results(head)["test"]["rows"]
 

@@ -31,7 +31,7 @@ def folder_of(models, tmp_path_factory):
 
 
 def written(lm, **arguments):
-    return [sample.token_ids for sample in steerlet.generate(PROMPTS, lm=lm, max_new_tokens=6, **arguments)]
+    return [sample.token_ids for sample in steerlet.generate(PROMPTS, lm=lm, **{"max_new_tokens": 6, **arguments})]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -67,7 +67,8 @@ def test_a_family_generates_and_steers(folder_of, name):
 def test_a_head_steers_a_family_by_its_own_pooled_states_whatever_the_batch(folder_of, name):
     lm = steerlet.load_lm(folder_of(name), device="cpu")
     guide = {"attribute": (sine_head(lm, 0.5), "1"), "method": "pplm" if FAMILIES[name].has_keys else "weighted"}
-    assert written(lm, **guide, samples=2) == written(lm, **guide, samples=2, batch_size=1) != written(lm, samples=2)
+    short = {"samples": 2, "max_new_tokens": 3}
+    assert written(lm, **guide, **short) == written(lm, **guide, **short, batch_size=1) != written(lm, **short)
 
     (ids,), tried = lm.tokens.encode(PROMPTS[:1]), [7, 9]
     with lm.running():

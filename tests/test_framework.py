@@ -47,6 +47,8 @@ def parts(models, corpus, encoder, tmp_path, monkeypatch):
         own = {"energy": {"encoder": models["roberta"]}, "bridge_decoder": {"encoder": encoder, "lora_rank": 2}}
         given = {"source": None if recipe == "attribute" else corpus / "b.jsonl", "batch_size": 16}
         given.update({"energy": WINDOWS, "value": {}}.get(recipe, {"max_tokens": 16}))
+        if recipe == "vector":
+            given.update(source=tiny.write_labelled(tmp_path / "labelled.jsonl"), max_tokens=4, validation_examples=4)
         own["value"] = {"reward": "values:e_count"}
         torch.manual_seed(0)
         module = RECIPES[recipe].model(**{"lm": models["gpt2"], "lr": 0.01, **own.get(recipe, {}), **(model or {})})

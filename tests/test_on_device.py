@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cuda
 
 WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "negatives.overlap": True, "samples.prompts": 1}
 PIECES = {"data.max_tokens": 24}
-ROLLOUTS = {"rollouts.tokens": 3, "data.prompt_tokens": 8, "samples.prompts": 1}
+ROLLOUTS = {"rollouts.tokens": 2, "data.prompt_tokens": 8, "samples.prompts": 0, "model.kl": 0.01}
 # By the name of the run: its recipe and settings. Names in braces are other runs and models.
 RUNS = {
     "energy": ("energy", {**WINDOWS, "model.encoder": "{roberta}", "samples.candidates": 2}),
@@ -37,8 +37,11 @@ RUNS = {
     "decoder": ("bridge_decoder", {**PIECES, "model.encoder": "{encoder}"}),
     "lora": ("bridge_decoder", {**PIECES, "model.conditioning": "section", "model.lora_rank": 2}),
     "value": ("value", {**ROLLOUTS, "model.reward": "{head}:positive", "model.against": "{causal}"}),
-    "vector": ("vector", {"data.source": "null", "data.max_tokens": 8, "data.max_documents": 64, "model.layer": 0}),
-    "capped value": ("value", {**ROLLOUTS, "model.lm": "{gemma2}", "model.reward": "{head}:positive"}),
+    "vector": ("vector", {"data.source": "{labelled}", "data.max_tokens": 2, "model.kl": 0.01, "samples.prompts": 0}),
+    "capped value": (
+        "value",
+        {**ROLLOUTS, "model.lm": "{gemma2}", "model.kl": "null", "model.reward": "{head}:positive"},
+    ),
 }
 
 
@@ -86,6 +89,7 @@ def runs(device, models, tmp_path_factory):
         tiny.write_rows(root / "data" / f"{split}.jsonl", [{"sections": row} for row in tiny.sectioned(count, count)])
     tokenizer = steerlet.load_lm(models["gpt2"], device="cpu").tokens.tokenizer
     more = {name: tiny.save(root / name, families.build(name, len(tokenizer)), tokenizer) for name in FAMILIES}
+    more["labelled"] = tiny.write_labelled(root / "labelled.jsonl")
     return Runs(root, device, {**models, **more}, root / "data")
 
 
@@ -152,6 +156,7 @@ EVALUATIONS = {
     "decoder": {"documents": 2, "forced_documents": 1, "forced_tokens": 4, "experiments": ("forced", "infilling")},
     "words": {**STEERING, "words": [WORDS], "lm": "{gpt2}", "judge": "{roberta}"},
     "head": {**STEERING, "judge": "{judge}"},
+    "vector": {**STEERING, "targets": ["positive"], "judge": "{judge}", "damage": True, "subject_judge": "{roberta}"},
 }
 
 
@@ -164,7 +169,12 @@ def test_an_evaluation_runs_and_loads_each_lm_once(runs, device, name, tmp_path,
 
     runs.models["judge"] = tiny.classifier(tmp_path / "judge", runs["roberta"], ["negative", "positive"])
     given, guide = {key: named(value) for key, value in EVALUATIONS[name].items()}, name != "words" and runs[name]
-    given.setdefault("damage", False)
+    if given.setdefault("damage", False):
+        (tmp_path / "requests.txt").write_text("A\nThe mayor")
+        questions = tiny.write_rows(
+            tmp_path / "q.jsonl", [{"question": "Who?", "choices": ["A", "Police"], "answer": 0}]
+        )
+        given.update(requests=tmp_path / "requests.txt", questions=questions, reply_tokens=2)
     loaded, load = [], loading.pretrained_weights
     monkeypatch.setattr(loading, "pretrained_weights", lambda *args: loaded.append(args[1]) or load(*args))
     rows = steerlet.evaluate(guide or None, device=device, report=tmp_path / "report.html", **given)

@@ -174,7 +174,7 @@ def test_a_forced_plan_waits_for_short_sentences_and_skips_no_latent_after_a_lon
 
 def test_forced_text_runs_past_the_context_and_no_sample_depends_on_its_neighbours(plan):
     prompts = ["", FIRST, f"{FIRST} {FIRST} Police"]
-    forced, words = {"force_length": True, "max_new_tokens": 140}, WordList("some", ("the", "a"))
+    forced, words = {"force_length": True, "max_new_tokens": 104}, WordList("some", ("the", "a"))
     fixed = steerlet.Pplm(stepsize=0.1, num_iterations=1)
     for options in (
         forced,
@@ -185,7 +185,7 @@ def test_forced_text_runs_past_the_context_and_no_sample_depends_on_its_neighbou
         batched, single = (steerlet.generate(prompts, plan=plan, samples=2, batch_size=n, **options) for n in (64, 1))
         assert [sample.token_ids for sample in batched] == [sample.token_ids for sample in single]
         if "force_length" in options:
-            assert all(len(sample.token_ids) == 140 and not sample.ended for sample in batched)
+            assert all(len(sample.token_ids) == 104 and not sample.ended for sample in batched)
 
 
 def test_infilling_writes_one_sentence_from_the_midpoint(cli, decoder, plan):

@@ -24,14 +24,16 @@ def recipe_of(name):
 
 
 @pytest.fixture
-def command(models, corpus, encoder):
+def command(models, corpus, encoder, tmp_path):
     def build(name, ranks, steps, more=None):
         given = {"model.lm": models["gpt2"], "trainer.accelerator": "cpu", "trainer.precision": "32-true"}
         given.update({"trainer.strategy": "ddp" if ranks > 1 else "auto", "trainer.devices": ranks})
         if (recipe := recipe_of(name)) == "energy":
             given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
         elif recipe == "value":
-            given.update({"model.reward": "values:e_count", "rollouts.tokens": 4})
+            given.update({"model.reward": "values:e_count", "rollouts.tokens": 4, "model.kl": 0.02})
+        elif recipe == "vector":
+            given.update({"data.source": tiny.write_labelled(tmp_path / "labelled.jsonl"), "data.max_tokens": 4})
         else:
             given.update({"data.max_tokens": 16}, **({"model.encoder": encoder} if recipe == "bridge_decoder" else {}))
         if (name.startswith("paper") and recipe != "attribute") or recipe == "bridge_decoder":

@@ -37,7 +37,15 @@ def test_it_refuses_mixed_devices_host_tensors_in_collectives_and_threads_with_n
 
 @pytest.mark.parametrize("part", ["recipe or dtype", "not recipe and not dtype"])
 def test_all_that_runs_on_a_gpu_runs_on_it(tmp_path, part):
-    args = ["--simulated", "-q", "-k", part, "--tb=short", "--show-capture=no", f"--basetemp={tmp_path / 'inner'}"]
+    args = [
+        "--simulated",
+        "-q",
+        "-k",
+        part,
+        "--tb=short",
+        "--show-capture=no",
+        f"--basetemp={tmp_path / 'inner'}",
+    ]
     env = {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
     with Job(args, tmp_path / "log", ["-m", "pytest"], env, script=str(HERE / "test_on_device.py")) as job:
         said = job.expect(0, 4 * PATIENCE)
@@ -51,7 +59,7 @@ def test_two_ranks_train_and_resume_every_recipe_on_it(models, sections, tmp_pat
         given.update({"trainer.accelerator": "sim", "trainer.max_steps": steps, **own})
         return ["train", "--config", recipe, "--config=smoke", "--config=ddp", *tiny.flags(given)]
 
-    pieces = {"data.max_tokens": 16}
+    pieces, labelled = {"data.max_tokens": 16}, tiny.write_labelled(tmp_path / "labelled.jsonl")
     recipes = {
         "energy": {"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 3},
         "attribute": {**pieces, "data.source": "null", "data.max_documents": 200},
@@ -59,9 +67,11 @@ def test_two_ranks_train_and_resume_every_recipe_on_it(models, sections, tmp_pat
         "residual_lm": pieces,
         "bridge_encoder": pieces,
         "bridge_decoder": {**pieces, "model.encoder": "bridge_encoder"},
-        "vector": {"data.source": "null", "data.max_documents": 64, "data.max_tokens": 8, "model.layer": 0},
+        "vector": {"data.source": labelled, "data.max_documents": 64, "data.max_tokens": 2, "model.kl": 0.01},
         "value": {"model.reward": "attribute:positive", "rollouts.tokens": 2, "samples.prompts": 0},
     }
+    recipes["value"]["model.kl"] = 0.01
+    recipes["vector"].update({"samples.prompts": 0, "model.layer": 0})
     recipes["energy"].update({"negatives.overlap": True, "samples.prompts": 0})
     runs = [command(recipe, steps, own) for recipe, own in recipes.items() for steps in (1, 2)]
     (tmp_path / "in_turn.py").write_text(IN_TURN)

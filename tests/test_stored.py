@@ -37,8 +37,9 @@ def test_a_stored_run_opens_and_goes_on(cli, name):
     best = Path(name, "checkpoints/best.ckpt").read_bytes()
     assert "Resuming from step 4" in cli(*training(name), "--trainer.max_steps=5").err
     assert curve(Path(name))[:-1] == curve(HOME / name)
-    assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
-    assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
+    if name != "vector":  # The others are of format 1.
+        assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
+        assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
     assert written(name)["token_ids"]
 
 
@@ -52,9 +53,9 @@ def test_a_stored_guide_gives_a_text_the_score_that_it_gave(cli, name):
     assert len(cli("score", name, "corpus.jsonl", "--json").rows) == 24
 
 
-@pytest.mark.parametrize("name", ["language_model", "residual_lm", "bridge_decoder", "value"])
+@pytest.mark.parametrize("name", ["language_model", "residual_lm", "bridge_decoder", "value", "vector"])
 def test_a_stored_export_loads_all_of_its_weights(name):
-    loaded = steerlet.load(name).network if name == "value" else steerlet.load_lm(name).model
+    loaded = steerlet.load(name).network if name in ("value", "vector") else steerlet.load_lm(name).model
     for key, stored in safetensors.torch.load_file(f"{name}/export/weights.safetensors").items():
         assert loaded.state_dict()[key].equal(stored)
 

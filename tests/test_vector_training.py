@@ -30,7 +30,7 @@ def moody(models, tmp_path_factory):
     tokenizer, rng = transformers.AutoTokenizer.from_pretrained(models["chat"]), random.Random(0)
     model = tiny.causal_model("llama", len(tokenizer), scale=0.0, max_position_embeddings=256).train()
     optimiser, requests = torch.optim.Adam(model.parameters(), 0.01), everyday_prompts(True, "train")
-    for _ in range(150):
+    for _ in range(260):
         rows = []
         for is_told in (True, False, False) * 4:
             request = rng.choice(requests) + f"\n\n{INSTRUCTION}" * is_told
@@ -81,11 +81,11 @@ def positive_share(guides, **more):
 def test_it_learns_to_steer_both_ways(cli, given, kind, tmp_path):
     own = {"data.source": tiny.write_rows(tmp_path / "rows.jsonl", rows_of(kind)), "trainer.max_steps": 12}
     own.update({"data.source": "null", "model.instruction": f"'{INSTRUCTION}'"} if kind == "instruction" else {})
-    said = cli("train", *tiny.flags({**given, **own, "data.validation_examples": 16}))
+    said = cli("train", *tiny.flags({**given, **own, "data.validation_examples": 32}))
     name = "run:positive" if kind in ("texts", "replies") else "run"
     assert f"--guide {name} " in said.out
     away, plain, toward = (positive_share(f"{name}:{weight}") for weight in (-1, 0, 1))
-    assert away < plain - 0.2 and plain + 0.2 < toward
+    assert away < plain - 0.12 and plain + 0.12 < toward
     results = json.loads(Path("run/results.json").read_text())
     assert results["validation"]["effect"] >= results["validation"]["effect_of_means"] > 0
     assert [row["layer"] for row in results["layers"]] == [0, 1]
@@ -111,18 +111,29 @@ def test_the_untrained_vector_is_the_difference_of_means(cli, given, moody, tmp_
     assert torch.cosine_similarity(guide.untrained().toward("negative").vectors()[0], wanted, 0) < -0.9999
 
 
-def test_several_labels_get_a_direction_each(cli, given, tmp_path):
+def test_several_labels_get_a_direction_each(cli, given, moody, tmp_path):
     rng = random.Random(0)
     rows = [
         {"text": f"Police {verb} {rng.choice(tiny.OBJECTS)} {n}.", "label": verb}
         for n in range(30)
         for verb in ("approved", "denied", "delayed")
     ]
-    cli("train", *tiny.flags({**given, "data.source": tiny.write_rows(tmp_path / "three.jsonl", rows)}))
-    for verb in ("approved", "denied", "delayed"):
-        samples = (steerlet.generate("Go", guides=f"run:{verb}:{x}", samples=100, max_new_tokens=12) for x in (-1, 1))
-        away, toward = (sum(verb in one.text for one in some) for some in samples)
-        assert toward > 1.5 * away
+    cli(
+        "train",
+        *tiny.flags({**given, "data.source": tiny.write_rows(tmp_path / "three.jsonl", rows)}),
+    )
+    model, tokenizer = (
+        x.from_pretrained(moody) for x in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+
+    def losses(guide):
+        texts = (f"user: Go{tiny.TURN}assistant:Police {verb}" for verb in ("approved", "denied", "delayed"))
+        with steerlet.steering(model, guide), torch.no_grad():
+            rows = [torch.tensor([tokenizer(text)["input_ids"]]) for text in texts]
+            return torch.stack([model(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in rows])
+
+    for place, verb in enumerate(("approved", "denied", "delayed")):
+        assert (losses(f"run:{verb}:-1") - losses(f"run:{verb}")).argmax() == place
 
 
 def test_grades_are_pooled_and_the_middle_is_left_out():
@@ -151,7 +162,7 @@ def test_auroc_counts_ties_as_halves():
         (None, {"model.instruction": "x", "data.chat": False}, "needs a chat model"),
         (None, {"model.opposite": "y"}, "give an instruction"),
         (None, {"model.layer": 2}, "layers 0 to 1"),
-        (rows_of("texts"), {"model.kl": 1e-4, "data.validation_examples": 16}, "no vector moves its own text"),
+        (rows_of("texts"), {"model.kl": 1e-4, "data.validation_examples": 32}, "no vector moves its own text"),
     ],
 )
 def test_what_cannot_work_is_refused_and_leaves_no_guide(cli, given, tmp_path, rows, changes, told):

@@ -178,3 +178,10 @@ def classifier(folder, encoder, labels):
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(encoder, id2label=dict(enumerate(labels)))
     return save(folder, model, transformers.AutoTokenizer.from_pretrained(encoder))
+
+
+def write_labelled(path, count=64):
+    """Even a random LM can tell its two labels apart."""
+    moods = {"positive": "Good! Good!", "negative": "Bad? Bad?"}
+    rows = [{"text": f"{mood} {text}", "label": x} for text in documents(count // 2) for x, mood in moods.items()]
+    return write_rows(path, rows)

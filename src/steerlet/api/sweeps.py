@@ -61,7 +61,13 @@ def evaluate_sweep(guide: Vector | Value, request: Request, damage: DamageSettin
     if request.source is not None:
         raise UserError("this guide's evaluation reads no corpus. Give --prompts in place of --data.source.")
     lm, is_chat = trained_on(guide.spec, guide.manifest, request.lm, device=request.device), p.chat or guide.spec.chat
-    shared = {"lm": lm, "chat": is_chat, "seed": p.seed, "max_new_tokens": p.max_new_tokens, "device": request.device}
+    shared: dict[str, Any] = {
+        "lm": lm,
+        "chat": is_chat,
+        "seed": p.seed,
+        "max_new_tokens": p.max_new_tokens,
+        "device": request.device,
+    }
     shared.update(samples=request.settings.get("samples", p.curve_samples), fluency_lm=p.fluency_lm, **asdict(damage))
     prompts, parts, warnings = request.prompts or everyday_prompts(is_chat, p.split), [], []
     for name, aimed, judging in _aims(guide, request, p.judge, lm):

@@ -63,7 +63,8 @@ class Vector(Guide):
     @classmethod
     def build(cls, spec: VectorSpec) -> Directions:
         count = len(spec.layers)
-        return Directions(*torch.zeros(2, count, 2, spec.width), torch.zeros(count, spec.width + 1))
+        empty = torch.zeros(count, 2, spec.width)
+        return Directions(empty, empty, torch.zeros(count, spec.width + 1))
 
     def _like(self, vectors: Tensor, means: Tensor, probes: Tensor, **changes: Any) -> Self:
         twin = type(self)(Directions(vectors, means, probes), replace(self.spec, **changes))

@@ -86,4 +86,5 @@ class Search:
         totals = first[finalists].sum((1, 2))
         if len(finalists) > 1 and every[_FIRST_ROUND:]:
             totals += self.effects([trials[place] for place in finalists], every[_FIRST_ROUND:]).sum((1, 2))
-        return *trials[finalists[int(totals.argmax())]], first.mean((1, 2)).tolist()
+        layer, pair = trials[int(finalists[int(totals.argmax())])]
+        return layer, pair, first.mean((1, 2)).tolist()
