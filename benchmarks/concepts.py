@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import steerlet
 from steerlet.data.everyday import everyday_prompts
@@ -65,9 +65,12 @@ def main() -> None:
     parser.add_argument("--precision", choices=("fp32", "bf16"), help="Of the LM while it writes what is judged.")
     args = parser.parse_args()
     requests = everyday_prompts(True, args.split)
+    quick: dict[str, Any] = {"samples": {"prompts": 0}, "data": {"test_examples": 0}}  # Neither changes the vector.
     for name in args.concepts:
         concept = CONCEPTS[name]
-        run = steerlet.train("vector", lm=args.lm, model={"instruction": concept.instruction}, run_dir=args.runs / name)
+        run = steerlet.train(
+            "vector", lm=args.lm, model={"instruction": concept.instruction}, run_dir=args.runs / name, **quick
+        )
         guide, shared = steerlet.load(run), {"lm": args.lm, "samples": args.samples, "precision": args.precision}
         arms = {"vector": {"guides": guide}, "difference of means": {"guides": guide.untrained()}}
         for kind, prompts in {"everyday": requests, "opposed": [f"{x} {concept.objection}" for x in requests]}.items():

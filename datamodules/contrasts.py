@@ -32,7 +32,8 @@ _MOST_CONTEXT_TOKENS, _MOST_EXAMPLES_SEARCHED, _OPPOSING_TEXTS = 256, 2**15, 256
 class ContrastDataModule(ChatDataModule):
     """A batch has `replies`, and their `signs` [replies, directions]: the end of each direction at which each lies.
 
-    A pair's two replies follow each other. With `as_prompts` it has `chats` and their ids, for `PairWriter`.
+    A pair's two replies follow each other, and count as two in `batch_size`.
+    With `as_prompts` it has `chats` and their ids, for `PairWriter`.
     """
 
     noun = "examples"
@@ -52,6 +53,7 @@ class ContrastDataModule(ChatDataModule):
         super().__init__(**kwargs)
         self.max_tokens, self.wants_template = max_tokens, chat
         self.has_pairs = as_prompts or self.corpus.first.is_pair
+        self.batch_size = max(self.batch_size // 2, 1) if self.has_pairs else self.batch_size
         ids = datasets.List(datasets.Value("int32"))
         self.features = {**dict.fromkeys(("context", "reply", "rejected"), ids), "label": datasets.Value("int32")}
         self.features = {"chat": datasets.Value("string")} if as_prompts else self.features

@@ -25,7 +25,7 @@ from steerlet.generation.options import Options
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.replies import Reply, force
+from steerlet.lm.replies import Reply, force, log_likelihoods
 
 #: The most KL(guided ‖ plain), in nats a token. A chat model is far surer of its next token than a base LM is.
 MostKl = float | Literal["auto"]
@@ -128,12 +128,19 @@ class Budget:
         return scale
 
     def _fluency(self, guides: Sequence[Any], sampler: Options) -> Fluency:
-        tokens = self._decode(guides, range(len(self.prompts)), self.copies, self.tokens, sampler)
-        texts = [Text.of(ids, self.lm) for ids in tokens.flatten(0, 1).tolist()]
-        lengths = torch.tensor([len(text.ids) + text.ended for text in texts])
-        log_p = self.lm.teacher_force(self.contexts, tokens.clamp(min=0)).log_probs.flatten(0, 1).cpu()
-        loss = -log_p.where(torch.arange(log_p.shape[1]) < lengths[:, None], 0).sum(1)
-        return Fluency(loss, lengths.float(), torch.tensor([1 - dist(text.ids, 2) for text in texts]))
+        written = (
+            self._decode(guides, range(len(self.prompts)), self.copies, self.tokens, sampler).flatten(0, 1).tolist()
+        )
+        texts, losses = [Text.of(ids, self.lm) for ids in written], []
+        replies = [
+            Reply(self.contexts[row // self.copies], ids[: len(text.ids) + text.ended])
+            for row, (ids, text) in enumerate(zip(written, texts, strict=True))
+        ]
+        with self.lm.running():
+            for some in (replies[start : start + KL_TEXTS] for start in range(0, len(replies), KL_TEXTS)):
+                losses.append(-log_likelihoods(self.lm, some).cpu())
+        lengths = torch.tensor([float(len(reply.ids)) for reply in replies])
+        return Fluency(torch.cat(losses), lengths, torch.tensor([1 - dist(text.ids, 2) for text in texts]))
 
     @cached_property
     def _plain_fluency(self) -> list[Fluency]:

@@ -70,3 +70,10 @@ def force(lm: FrozenLM, replies: Sequence[Reply], vectors: Vectors | None = None
         states = forward(cache, tokens.repeat(sets, 1), logits=0)[1].unflatten(0, (sets, -1))
     pooled = torch.cat(means, 1) if pools else states.new_empty(0)
     return Forced(states[:, owners, places - 1], tokens[owners, places], owners, pooled)
+
+
+def log_likelihoods(lm: FrozenLM, replies: Sequence[Reply], vectors: Vectors | None = None) -> Tensor:
+    """[replies], in nats, under one set of vectors."""
+    forced = force(lm, replies, vectors)
+    log_p = lm.output_layer.log_probs(forced.states[0]).gather(1, forced.tokens[:, None])[:, 0]
+    return forced.summed(log_p, len(replies))

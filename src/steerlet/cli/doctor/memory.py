@@ -145,8 +145,8 @@ class Estimate:
             tokens = samples * (v["data.prompt_tokens"] + v["rollouts.tokens"])
             parts["sampling"] = size * tokens * lm.cached_per_token + 6 * 4 * samples * lm["vocab_size"]
             parts["calibration, but not the reward's model"] = 4 * 4 * KL_TEXTS * KL_TOKENS * lm["vocab_size"]
-        if v["recipe"] == "vector":  # Each reply is read under both signs, and a pair has two.
-            tokens = 2 * 2 * rows * v["data.max_tokens"]
+        if v["recipe"] == "vector":  # Each reply is read under both signs.
+            tokens = 2 * rows * v["data.max_tokens"]
             parts["activations"] = lm.activations(2 * tokens, size, False) + 4 * 4 * tokens * lm["vocab_size"]
         return dict(parts)
 

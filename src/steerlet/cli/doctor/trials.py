@@ -1,4 +1,4 @@
-"""What `doctor` runs on tiny random models: the fused back end against `transformers`, and a training that resumes."""
+"""What `doctor` runs on tiny random models: our forward pass against `transformers`, and a training that resumes."""
 
 import io
 import json

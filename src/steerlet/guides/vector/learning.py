@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.replies import Reply, force
+from steerlet.lm.replies import Reply, force, log_likelihoods
 
 _MARGIN = 0.5  # In nats a token
 #: What a nat of added entropy costs, beside a nat of KL. Without it, steering makes the LM less sure, and less fluent.
@@ -25,14 +25,8 @@ def log_ratios(lm: FrozenLM, readings: Sequence[Sequence[Reply]], layer: int, ve
 
     `readings` holds the same replies for each vector, perhaps in other contexts.
     """
-    means = []
-    for replies, vector in zip(readings, vectors, strict=True):
-        forced = force(lm, replies, {layer: vector[None]})
-        log_p = lm.output_layer.log_probs(forced.states[0]).gather(1, forced.tokens[:, None])[:, 0]
-        means.append(
-            forced.summed(log_p, len(replies)) / forced.summed(torch.ones_like(log_p), len(replies)).clamp(min=1)
-        )
-    return means[0] - means[1]
+    first, second = (log_likelihoods(lm, own, {layer: x[None]}) for own, x in zip(readings, vectors, strict=True))
+    return (first - second) / first.new_tensor([max(len(reply.ids), 1) for reply in readings[0]])
 
 
 def preference_losses(centred_ratios: Tensor, signs: Tensor) -> Tensor:
