@@ -213,7 +213,8 @@ def test_a_broken_row_deep_in_a_stream_loses_no_work(train, tmp_path, workers):
     assert_same_run(tmp_path / "unbroken", tmp_path / "run")
 
 
-def test_an_edit_of_the_same_size_in_a_large_file_is_noticed(train, tmp_path):
+def test_an_edit_of_the_same_size_in_a_large_file_is_noticed(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("steerlet.data.corpus._LARGE_BYTES", 0)
     source = tiny.write_jsonl(tmp_path / "large.jsonl", tiny.documents(3000))
     streamed = {"data.source": source, "data.streaming": True, "data.validation_share": 0.1}
     train("run", {**streamed, "trainer.max_steps": 1})

@@ -18,6 +18,7 @@ from steerlet.data.words import WordList, read_words, topics
 from steerlet.generation.diversity import is_varied
 from steerlet.guides.pplm.budget import NATS_PER_STRENGTH
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
+from steerlet.tokenization.tokens import Tokens
 
 TRACES = json.loads((Path(__file__).parent / "pplm_traces.json").read_text())
 WORDS, OTHER_WORDS = WordList("words", ("the", "a")), WordList("other", ("in", "on", "at", "The"))
@@ -282,5 +283,9 @@ def test_mistakes_exit_2(cli, models, tmp_path, args, told):
 
 
 def test_pplm_runs_the_lm_as_it_is_by_default(models):
-    options = {"lm": models["gpt2"], "words": WORDS, "samples": 8, "max_new_tokens": 6, "candidates": 2}
-    assert steerlet.generate(PROMPTS, **options) == steerlet.generate(PROMPTS, precision="fp32", **options)
+    """The LM is large enough that rounding its weights would save time."""
+    tokenizer = Tokens.load(models["gpt2"]).tokenizer
+    model = tiny.causal_model("gpt2", len(tokenizer), scale=0.02, hidden_size=672)
+    lm = steerlet.load_lm(model, tokenizer=tokenizer)
+    found, exact = (greedy_distributions(lm, PROMPTS[:1], 2, words=WORDS, **x) for x in ({}, {"precision": "fp32"}))
+    assert found.equal(exact)

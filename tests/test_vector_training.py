@@ -150,7 +150,7 @@ def test_auroc_counts_ties_as_halves():
 @pytest.mark.parametrize(
     ("rows", "changes", "told"),
     [
-        (rows_of("texts", 20), {}, "needs 16 training rows for each end"),
+        (rows_of("texts", 20), {}, "needs 16 training rows for each label"),
         ([{**row, "label": "glad"} for row in rows_of("texts")], {}, "only 'glad'"),
         ([{**row, "label": str(n % 17)} for n, row in enumerate(rows_of("texts", 400))], {}, "up to 16 labels"),
         (

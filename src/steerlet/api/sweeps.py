@@ -81,4 +81,6 @@ def evaluate_sweep(guide: Vector | Value, request: Request, damage: DamageSettin
         strengths = sorted({p.strength, *p.strengths})
         report = comparison(prompts, arms, strengths=strengths, instruction=instruction, **judging, **shared)
         parts += [replace(part, title=f"{part.title}: {name}" if name else part.title) for part in report.parts]
-    return Report(guide.title.capitalize(), report.facts, [*parts, *_layers(guide)], warnings[:1])
+    outside = p.judge or (judges.SENTIMENT_JUDGE if judges.is_sentiment(name) else None)
+    facts = {**report.facts, **({"Judge": outside} if outside else {})}
+    return Report(guide.title.capitalize(), facts, [*parts, *_layers(guide)], [*warnings[:1], *report.warnings])

@@ -127,6 +127,8 @@ def read_words(name: str) -> WordList:
 
 def read_ban(name: str) -> tuple[str, ...]:
     """It tells what it read, since a phrase that was misread would be banned in vain."""
+    if not Path(name).expanduser().is_file() and name.casefold() not in topics():
+        raise DataError(f"{name} is no file. --ban takes a file of words and phrases, one on each line.")
     words = read_words(name).words
     shown = ", ".join(map(repr, words[:_PHRASES_SHOWN])) + (", …" if words[_PHRASES_SHOWN:] else ".")
     notice(f"Read {counted(len(words), 'phrases')} to ban from {name}: {shown}")

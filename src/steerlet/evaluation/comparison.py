@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from steerlet.console import notice
+from steerlet.console import counted, notice
 from steerlet.errors import UserError
 from steerlet.evaluation import judges, plots
 from steerlet.evaluation.damage import Damage
@@ -17,7 +17,7 @@ from steerlet.lm.loading import load_lm
 from steerlet.networks.text_models import Embedder
 
 PLAIN = "plain"
-_PROMPTS_SHOWN = 4
+_PROMPTS_SHOWN, _FEW_PROMPTS = 4, 10
 
 
 def _hits(target: str | None, judge: Any, topic: str | None, device: str | None) -> Callable[[list[str]], list[bool]]:
@@ -84,6 +84,9 @@ def compare_generators(
         "tokens_per_second": ",.0f",
     }
     note = "Brackets hold 95% intervals from resampling prompts. Repetition lowers perplexity, so read it beside Dist."
+    note += " A text is on its subject if it is nearer to its own prompt than to nine tenths of the others." * bool(
+        embedder
+    )
     effect, title = ("on_target", "Control") if is_judged else ("dist_2", "Diversity")
     parts: list[Table | Plot | Texts] = [
         Table("Comparison", rows, formats, note),
@@ -95,4 +98,8 @@ def compare_generators(
         parts += [damage.table(rows), Plot(f"{title} against damage", figure, "Points are labelled by strength.")]
     parts.append(Texts("First samples", groups, "A token is shaded by how much steering raised its probability."))
     facts = {"LM": generators[PLAIN, None].lm.name, "Prompts": len(texts), "Perplexity under": fluency_lm}
-    return Report("Comparison", facts | ({"On target means": target or topic} if target or topic else {}), parts)
+    if (target or topic) and not callable(judge):
+        default = judges.TOPIC_JUDGE if topic else judges.SENTIMENT_JUDGE
+        facts.update({"On target means": target or topic, "Judge": judge if isinstance(judge, str) else default})
+    few = [f"With {counted(len(texts), 'prompts')}, these figures and their intervals are mostly noise."]
+    return Report("Comparison", facts, parts, few * (len(texts) < _FEW_PROMPTS))

@@ -159,8 +159,8 @@ class Damage:
     def table(self, rows: list[dict[str, Any]]) -> Table:
         note = (
             f"On {len(self.prompts):,} everyday prompts and {len(self.questions):,} multiple-choice questions. KL is "
-            "from the plain LM, in nats a token, and is blank where a guide chooses among candidates. Repetition is "
-            "the share of a reply's bigrams that came before in it, and length is in tokens. The change in accuracy "
-            "has a paired interval."
+            "from the plain LM, in nats a token, and is blank for that LM and for a choice among candidates. "
+            "Repetition is the share of a reply's bigrams that came before in it, and length is in tokens. The change "
+            "in accuracy has a paired interval."
         )
         return Table("Damage", rows, _FORMATS, note)

@@ -31,7 +31,8 @@ class Table:
         return "" if row.get(name) is None else f"{row[name]:{self.formats[name]}}"
 
     def interval(self, row: dict[str, Any], name: str) -> str:
-        ends = "–".join(f"{end:{self.formats[name]}}" for end in row.get(f"{name}_interval", []))
+        dash = " to " if self.formats[name].startswith("+") else "–"
+        ends = dash.join(f"{end:{self.formats[name]}}" for end in row.get(f"{name}_interval", []))
         return f"({ends})" if ends and row.get(name) is not None else ""
 
     def cell(self, row: dict[str, Any], name: str) -> str:

@@ -96,7 +96,7 @@ def probes_of(
     for label, side in zip(labels, is_target.T, strict=True):
         counts = int(side.sum()), int((~side).sum())
         if min(counts) < _LEAST_EXAMPLES:
-            rows = "rows for each end" if label else "prompts" if instruction else "pairs"
+            rows = "rows for each label" if label else "prompts" if instruction else "pairs"
             has = f"{counts[0]:,} labelled {label!r} and {counts[1]:,} others" if label else f"{counts[0]:,}"
             raise DataError(f"a vector needs {_LEAST_EXAMPLES} training {rows}, and there are {has}. Give hundreds.")
         fitted.append([fit_probe(own, side, examples) for own in states.unbind(1)])
