@@ -287,5 +287,7 @@ def test_pplm_runs_the_lm_as_it_is_by_default(models):
     tokenizer = Tokens.load(models["gpt2"]).tokenizer
     model = tiny.causal_model("gpt2", len(tokenizer), scale=0.02, hidden_size=672)
     lm = steerlet.load_lm(model, tokenizer=tokenizer)
-    found, exact = (greedy_distributions(lm, PROMPTS[:1], 2, words=WORDS, **x) for x in ({}, {"precision": "fp32"}))
+    writers = (generator(lm=lm, words=WORDS, **more) for more in ({}, {"precision": "fp32"}))
+    with lm.running():
+        found, exact = (x.resampler.start(steerlet.Batch(x.lm, [[1, 2]], [[()]], 1)).logits() for x in writers)
     assert found.equal(exact)
