@@ -19,7 +19,7 @@ _FIRST_REPLIES, _PROMPTS_AT_ONCE = 512, 64
 
 
 def _instructed(chat: Chat, instruction: str | None) -> Chat:
-    """It ends the user's turn, where a small model follows it far better than as a system prompt."""
+    """It ends the user's turn, right before the reply. After a tool's turn it is a system prompt."""
     *before, last = chat.turns
     if instruction and last["role"] == "user":
         return Chat([*before, {**last, "content": f"{last['content']}\n\n{instruction}"}], chat.variables)

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from steerlet.api.assembly import assembled, generator
-from steerlet.api.naming import Name, sorted_arguments, trained_steering
+from steerlet.api.naming import Name, has_trained_steering, sorted_arguments
 from steerlet.arguments import Arguments
 from steerlet.console import notice, quiet_repeats
 from steerlet.errors import UserError, require_at_least
@@ -28,9 +28,8 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
     """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
     plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
     lm = load_lm(plans[0].lm_name, device=shared.get("device")) if plans else first.lm.origin or first.lm
-    if (
-        first.options.precision and lm.reload and not shared.get("precision")
-    ):  # It was loaded in that arm's own precision.
+    is_arms_own = first.options.precision and not shared.get("precision")
+    if is_arms_own and lm.reload:  # It was loaded in that arm's own precision.
         lm = in_precision(lm, usual_precision(lm.device))
     common = (
         "samples",
@@ -73,7 +72,7 @@ def _arms(arms: Mapping[str, Any], strengths: Sequence[float]) -> dict[tuple[str
     generators = {}
     for name, arm in arms.items():
         a = sorted_arguments(Arguments(**arm))
-        is_swept = strengths and (a.words or a.attribute or trained_steering(a)) and a.strength is None
+        is_swept = strengths and (a.words or a.attribute or has_trained_steering(a)) and a.strength is None
         for own in strengths if is_swept else [a.strength]:
             generators[name, own] = assembled(sorted_arguments(replace(a, strength=own)))
     return generators

@@ -102,8 +102,12 @@ def sorted_arguments(a: Arguments) -> Arguments:
     for keyword, choice in (sorted_one(choice, a) for choice in a.listed("guides")):
         found[keyword].append(choice)
     a = replace(a, **found)  # type: ignore[arg-type]
-    a.check(any(has(guide, *SCORING) for guide, _ in a.guides), bool(trained_steering(a)))
+    a.check(any(has(guide, *SCORING) for guide, _ in a.guides), has_trained_steering(a))
     return a
+
+
+def has_trained_steering(a: Arguments) -> bool:
+    return any(isinstance(guide, Value | Vector) for guide, _ in a.guides)
 
 
 def trained_steering(a: Arguments) -> list[Value | Vector]:

@@ -34,18 +34,13 @@ def _aims(guide: Vector | Value, request: Request, judge: str | None, lm: Frozen
         name, judging = f"{'not ' * (weight < 0 and bool(labels))}{label}", dict[str, Any]()
         if isinstance(guide, Vector):
             aimed: Any = guide.toward(label if labels else None).times(weight)
-            judging = {"judge": own_judge(aimed, lm)}
         else:
             aimed = Value.summed([(guide, weight)])
         if judge or judges.is_sentiment(label):
-            judging = {"judge": _outside_judge(judge, label, name != label, request.device)}
+            judging = {"judge": judges.label_hits(judge, label, request.device, is_away=name != label)}
+        elif isinstance(aimed, Vector):
+            judging = {"judge": own_judge(aimed, lm)}
         yield name, aimed, judging
-
-
-def _outside_judge(name: str | None, label: str, is_away: bool, device: str | None) -> Any:
-    judge = judges.class_judge(name or judges.SENTIMENT_JUDGE, None, device)
-    wanted = judges.judged_label(judge, label)
-    return lambda texts: [(verdict == wanted) != is_away for verdict in judge.classify(texts)]
 
 
 def _layers(guide: Vector | Value) -> list[Table | Plot]:

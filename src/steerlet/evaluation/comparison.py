@@ -32,9 +32,7 @@ def _hits(target: str | None, judge: Any, topic: str | None, device: str | None)
         if judge:
             raise UserError("say what the judge is to look for, with --target LABEL or --topic NAME.")
         return lambda texts: [False] * len(texts)
-    by_class = judges.class_judge(judge or judges.SENTIMENT_JUDGE, None, device)
-    label = judges.judged_label(by_class, target)
-    return lambda texts: [verdict == label for verdict in by_class.classify(texts)]
+    return judges.label_hits(judge, target, device)
 
 
 def compare_generators(

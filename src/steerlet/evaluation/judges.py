@@ -1,5 +1,6 @@
 """Judges of steered text. None of them takes any part in the steering."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -87,6 +88,15 @@ def judged_label(judge: Judge, label: str) -> str:
         if wanted in names:
             return names[wanted]
     raise UserError(f"the judge has no label like {label!r}; it has {', '.join(judge.labels)}. Give another --judge.")
+
+
+def label_hits(
+    name: str | None, label: str, device: str | None, is_away: bool = False
+) -> Callable[[list[str]], list[bool]]:
+    """Which texts a classifier gives that label, or with `is_away` another. By default it judges sentiment."""
+    judge = class_judge(name or SENTIMENT_JUDGE, None, device)
+    wanted = judged_label(judge, label)
+    return lambda texts: [(verdict == wanted) != is_away for verdict in judge.classify(texts)]
 
 
 def surprise(

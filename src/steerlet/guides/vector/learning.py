@@ -16,7 +16,7 @@ from steerlet.lm.replies import Reply, force, log_likelihoods
 _MARGIN = 0.5  # In nats a token
 #: What a nat of added entropy costs, beside a nat of KL. Without it, steering makes the LM less sure, and less fluent.
 _PRICE_OF_ENTROPY = 0.5
-#: KL is also taken at this temperature. At 1 it is blind to the order of unlikely tokens, where much knowledge lies.
+#: KL is also taken at this temperature. At 1 it is blind to the order of unlikely tokens.
 _TEMPERATURE = 2.0
 
 
