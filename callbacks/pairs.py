@@ -12,18 +12,11 @@ from steerlet.generation.generator import with_sampling
 from steerlet.generation.loop import decode
 from steerlet.generation.options import Options
 from steerlet.generation.pool import Text
-from steerlet.generation.prompts import conversation, in_chat
+from steerlet.generation.prompts import in_chat
+from steerlet.guides.vector.trials import instructed
 from steerlet.lm.replies import Reply
 
 _FIRST_REPLIES, _PROMPTS_AT_ONCE = 512, 64
-
-
-def _instructed(chat: Chat, instruction: str | None) -> Chat:
-    """It ends the user's turn, right before the reply. After a tool's turn it is a system prompt."""
-    *before, last = chat.turns
-    if instruction and last["role"] == "user":
-        return Chat([*before, {**last, "content": f"{last['content']}\n\n{instruction}"}], chat.variables)
-    return conversation(chat, instruction)
 
 
 class PairWriter(Callback):
@@ -46,7 +39,7 @@ class PairWriter(Callback):
         sampling, sides = with_sampling(lm, [], Options()).sampling(), (module.spec.instruction, module.spec.opposite)
         for start in range(0, len(every), _PROMPTS_AT_ONCE):
             some = every[start : start + _PROMPTS_AT_ONCE]
-            given = [in_chat(lm.tokens, _instructed(chat, one), thinks=False).ids for _, chat in some for one in sides]
+            given = [in_chat(lm.tokens, instructed(chat, one), thinks=False).ids for _, chat in some for one in sides]
             if lm.limit and (longest := max(map(len, given))) + length > lm.limit:
                 raise DataError(
                     f"a prompt has {longest:,} tokens with the instruction and {length:,} are to follow, but the "

@@ -75,7 +75,7 @@ class VectorModule(FrozenLmModule):
             lm: The frozen causal LM: a Hugging Face id or a folder.
             layer: Add the vector after this layer, counted from 0. By default the best of five.
             kl: Weight 1 is set to this KL from the LM, in nats a token, or to less if that would ruin the text. `auto`
-                is 0.3 in a chat, and otherwise 1.
+                is 0.3 in a chat, and otherwise 1. An instruction's own KL is added to it.
             prompts: A file of prompts like those that it will meet, on which the layer and weight 1 are chosen, and
                 damage is kept down. By default, everyday ones in English.
             precision: Of the LM while the vector learns. By default bf16, on a GPU and on a CPU that is built for it.
@@ -97,7 +97,7 @@ class VectorModule(FrozenLmModule):
             self.lm.name, self.lm.fingerprint, width, [], [], [], instruction=instruction, opposite=opposite
         )
         self.held_out = HeldOut(self._metrics)
-        self._budgets: dict[Split, Budget] = {}
+        self._budgets: dict[tuple[Split, str | None], Budget] = {}
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         if data.reads_prompts != bool(self.spec.instruction):
@@ -157,22 +157,26 @@ class VectorModule(FrozenLmModule):
         is_quicker = multiplies_in_bf16(self.lm.device) and self.lm.model.num_parameters() > _LARGE_LM
         return in_precision(self.lm, self.lm_precision or ("bf16" if is_quicker else None))
 
-    def _prompts(self, split: Split) -> list[Prompt]:
-        return TrialPrompts(self.own_prompts, self.spec.chat, self.data.chat_template_kwargs).of(split, self.lm)
+    def _prompts(self, split: Split, instruction: str | None = None) -> list[Prompt]:
+        trials = TrialPrompts(self.own_prompts, self.spec.chat, self.data.chat_template_kwargs)
+        return trials.of(split, self.lm, instruction)
 
-    def _budget(self, split: Split) -> Budget:
+    def _budget(self, split: Split, instruction: str | None = None) -> Budget:
         """A run with few validation examples, such as a trial, has as few prompts."""
-        if split not in self._budgets or self._budgets[split].lm.model is not self.running_lm.model:
-            rows = min(self.data.wanted["validation"], TRIAL_PROMPTS)
+        key, lm = (split, instruction), self.running_lm
+        if key not in self._budgets or self._budgets[key].lm.model is not lm.model:
+            rows = max(min(self.data.wanted["validation"], TRIAL_PROMPTS), 2) * (1 + (split == "train"))
             tokens = 5 * self.data.max_tokens // 4  # Loops show only in longer text than it learns from.
-            self._budgets[split] = Budget(
-                self.running_lm, self._prompts(split), tokens, self.kl, max(rows, 2) * (1 + (split == "train"))
-            )
-        return self._budgets[split]
+            told = self._prompts(split, instruction) if instruction else ()
+            self._budgets[key] = Budget(lm, self._prompts(split), tokens, self.kl, rows, told)
+        return self._budgets[key]
+
+    def _ends(self, split: Split) -> list[Budget]:
+        return [self._budget(split, one) for one in (self.spec.instruction, self.spec.opposite)]
 
     def _searches(self, split: Split) -> list[Search]:
         tokens = min(self.data.max_tokens, KL_TOKENS)
-        return [Search(self._budget(split), probe, int(self.probe_layer), tokens) for probe in self.probes]
+        return [Search(self._ends(split), probe, int(self.probe_layer), tokens) for probe in self.probes]
 
     def _name(self, direction: int) -> str:
         pairs = zip(self.spec.labels, self.spec.poles, strict=True)
@@ -206,8 +210,8 @@ class VectorModule(FrozenLmModule):
 
     def _start(self, direction: int, search: Search, differences: Tensor) -> None:
         layer, pair, effects = search.best_layer(self.candidates, differences)
-        name, tried = self._name(direction), zip(self.candidates, effects, strict=True)
-        self.tables["layers"] += [{"direction": name, "kl": self.kl, "layer": x, "effect": y} for x, y in tried]
+        name, kl, tried = self._name(direction), search.budget.kl, zip(self.candidates, effects, strict=True)
+        self.tables["layers"] += [{"direction": name, "kl": kl, "layer": x, "effect": y} for x, y in tried]
         notice(f"The vector{f' for {name!r}' * bool(self.spec.labels)} goes after layer {layer}.")
         self.layers[direction], self.units[direction] = layer, pair.square().mean().sqrt().clamp(min=1e-12)
         self.vectors.data[direction] = pair / self.units[direction]
@@ -243,6 +247,7 @@ class VectorModule(FrozenLmModule):
         everyday = [pool[place % len(pool)] for place in range(first, first + count)]
         log_p = learning.plain_log_probs(lm, everyday)
         tokens = self._over_ranks(log_p.new_tensor(log_p.shape[1]))
+        allowed = log_p.new_tensor([budget.kl for budget in self._ends("validation")])
         for direction, layer in enumerate(self.layers.tolist()):
             scale = strength * self.units[direction]
             readings = [self.data.against_the_grain(batch["replies"], direction, sign, turn) for sign in SIGNS]
@@ -253,7 +258,7 @@ class VectorModule(FrozenLmModule):
             kl = self._over_ranks(kl) / tokens / strength**2
             yield (self.penalties[direction].clone() * penalty).mean() / tokens, {"kl": kl.mean()}
             # Dual ascent: each penalty rises while its vector's KL is over the budget.
-            self.penalties[direction] *= (kl / self.kl).clamp(0.5, 2) ** _PENALTY_RATE
+            self.penalties[direction] *= (kl / allowed).clamp(0.5, 2) ** _PENALTY_RATE
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         gradient, metrics = torch.zeros_like(self.vectors), dict[str, Tensor]()

@@ -3,6 +3,9 @@
 The guide is first scaled to the most KL from the plain LM that is allowed. It is then weakened until what it writes
 for validation prompts is fluent, beside plain text from the same random numbers. That must hold under two samplers:
 the LM's default, where loops show, and a wide one, where unlikely tokens do.
+
+What an instruction asks for is no damage: French is unlikely after an English request. So a guide that stands in for
+one also has that instruction's own KL to spend, and its text is judged beside the instructed LM's, by that LM.
 """
 
 import math
@@ -39,6 +42,12 @@ _KL_TOLERANCE, _MOST_KL_TRIALS = 0.05, 12
 
 #: A guide at a signed scale
 GuideAt = Callable[[float], Any]
+#: None stands for the reference: the LM under the instruction, if there is one.
+Guides = Sequence[Any] | None
+
+
+def _kl(log_q: Tensor, log_p: Tensor) -> float:
+    return float((log_q.exp() * (log_q - log_p)).sum(-1).mean())
 
 
 def most_kl(given: MostKl, is_chat: bool) -> float:
@@ -70,13 +79,25 @@ class Fluency:
 
 
 class Budget:
-    """Trials of guides on one LM's validation prompts. A trial writes about `rows` texts of up to `tokens` each."""
+    """Trials of guides on one LM's validation prompts. A trial writes about `rows` texts of up to `tokens` each.
 
-    def __init__(self, lm: FrozenLM, prompts: Sequence[Prompt], tokens: int, kl: MostKl, rows: int = PROMPTS) -> None:
+    `instructed` are the same prompts with the instruction that the guide stands in for.
+    """
+
+    def __init__(
+        self,
+        lm: FrozenLM,
+        prompts: Sequence[Prompt],
+        tokens: int,
+        kl: MostKl,
+        rows: int = PROMPTS,
+        instructed: Sequence[Prompt] = (),
+    ) -> None:
         is_chat = any(prompt.is_chat for prompt in prompts)
-        self.lm, self.prompts, self.kl = lm.for_chat if is_chat else lm, prompts[:rows], most_kl(kl, is_chat)
+        self.lm, self.prompts, self._kl = lm.for_chat if is_chat else lm, prompts[:rows], most_kl(kl, is_chat)
         self.contexts = [prompt.context(lm.tokens) for prompt in self.prompts]
-        self.tokens = max(min(tokens, (lm.limit or sys.maxsize) - max(map(len, self.contexts))), 1)
+        self.references = [prompt.context(lm.tokens) for prompt in instructed[:rows]] or self.contexts
+        self.tokens = max(min(tokens, (lm.limit or sys.maxsize) - max(map(len, self.contexts + self.references))), 1)
         self.copies = max(min(rows // len(self.prompts), _MOST_COPIES), 1 + (len(self.prompts) == 1))
         self.samplers = [with_sampling(lm, [], Options()), Options(top_k=0, top_p=0.9)]
 
@@ -85,24 +106,39 @@ class Budget:
             guide.attach(self.lm, self.samplers[0])
         return chained(list(map(Weighted, guides)))
 
-    def _decode(self, guides: Sequence[Any], rows: Sequence[int], copies: int, tokens: int, sampler: Options) -> Tensor:
+    def _decode(self, guides: Guides, rows: Sequence[int], copies: int, tokens: int, sampler: Options) -> Tensor:
         keys = [[("calibration", row, copy) for copy in range(copies)] for row in rows]
-        batch = Batch(self.lm, [self.contexts[row] for row in rows], keys, tokens, [self.prompts[row] for row in rows])
-        return decode(batch, sampler.sampling(), self._start(guides), for_users=True)
+        contexts = [(self.references if guides is None else self.contexts)[row] for row in rows]
+        batch = Batch(self.lm, contexts, keys, tokens, [self.prompts[row] for row in rows])
+        return decode(batch, sampler.sampling(), self._start(guides or []), for_users=True)
 
-    def replies(self, guides: Sequence[Any], rows: Sequence[int], tokens: int) -> list[Reply]:
+    def replies(self, guides: Guides, rows: Sequence[int], tokens: int) -> list[Reply]:
         """One for each of those prompts, by the LM's default sampler."""
         written = self._decode(guides, rows, 1, min(tokens, self.tokens), self.samplers[0])[:, 0].tolist()
         return [Reply(self.contexts[row], Text.of(ids, self.lm).ids) for row, ids in zip(rows, written, strict=True)]
 
+    def _read(self, replies: Sequence[Reply]) -> tuple[Tensor, Tensor]:
+        with self.lm.running():
+            states = force(self.lm, replies).states[0]
+            return states, self.lm.output_layer.log_probs(states)
+
+    def _short_replies(self, guides: Guides) -> list[Reply]:
+        written = self.replies(guides, range(min(len(self.prompts), KL_TEXTS)), KL_TOKENS)
+        return [Reply(reply.context, reply.ids or [0]) for reply in written]
+
     @cached_property
     def _plain_replies(self) -> tuple[list[Reply], Tensor, Tensor]:
         """A few, with the LM's last state and log-probabilities before each of their tokens."""
-        written = self.replies([], range(min(len(self.prompts), KL_TEXTS)), KL_TOKENS)
-        replies = [Reply(reply.context, reply.ids or [0]) for reply in written]
-        with self.lm.running():
-            states = force(self.lm, replies).states[0]
-            return replies, states, self.lm.output_layer.log_probs(states)
+        return (replies := self._short_replies([])), *self._read(replies)
+
+    @cached_property
+    def kl(self) -> float:
+        """The most that is allowed. An instruction's own is KL(instructed ‖ plain), along the instructed replies."""
+        if self.references is self.contexts:
+            return self._kl
+        replies = self._short_replies(None)
+        told = [Reply(context, reply.ids) for context, reply in zip(self.references, replies, strict=False)]
+        return self._kl + _kl(self._read(told)[1], self._read(replies)[1])
 
     def kl_of(self, guide: Any) -> float:
         """KL(guided ‖ plain), in nats a token, along plain replies. The guide has `vectors`, or `shifted` states."""
@@ -111,7 +147,7 @@ class Budget:
             if has(guide, "vectors"):
                 states = force(self.lm, replies, {layer: x[None] for layer, x in guide.vectors(None).items()}).states[0]
             log_q = self.lm.output_layer.log_probs(guide.shifted(states) if has(guide, "shifted") else states)
-        return float((log_q.exp() * (log_q - log_p)).sum(-1).mean())
+        return _kl(log_q, log_p)
 
     def scale_at_kl(self, guide_at: GuideAt, signs: Sequence[int], tolerance: float = _KL_TOLERANCE) -> float:
         """The scale at which its KL, as a mean over `signs`, is the most that is allowed. It is 0 if it has none.
@@ -127,13 +163,13 @@ class Budget:
                 break
         return scale
 
-    def _fluency(self, guides: Sequence[Any], sampler: Options) -> Fluency:
+    def _fluency(self, guides: Guides, sampler: Options) -> Fluency:
         written = (
             self._decode(guides, range(len(self.prompts)), self.copies, self.tokens, sampler).flatten(0, 1).tolist()
         )
         texts, losses = [Text.of(ids, self.lm) for ids in written], []
         replies = [
-            Reply(self.contexts[row // self.copies], ids[: len(text.ids) + text.ended])
+            Reply(self.references[row // self.copies], ids[: len(text.ids) + text.ended])
             for row, (ids, text) in enumerate(zip(written, texts, strict=True))
         ]
         with self.lm.running():
@@ -144,7 +180,7 @@ class Budget:
 
     @cached_property
     def _plain_fluency(self) -> list[Fluency]:
-        return [self._fluency([], sampler) for sampler in self.samplers]
+        return [self._fluency(None, sampler) for sampler in self.samplers]
 
     def allows(self, guide: Any) -> bool:
         pairs = zip(self.samplers, self._plain_fluency, strict=True)

@@ -43,12 +43,16 @@ def _scaled(layer: int, vector: Tensor, scale: float) -> _Added:
 
 @dataclass(frozen=True)
 class Search:
-    """For one direction. `tokens` is the length of a reply that is judged."""
+    """For one direction. Each end has a budget, and `tokens` is the length of a reply that is judged."""
 
-    budget: Budget
+    budgets: Sequence[Budget]
     probe: Tensor
     probe_layer: int
     tokens: int
+
+    @property
+    def budget(self) -> Budget:
+        return self.budgets[0]
 
     def effects(self, trials: Sequence[tuple[int, Tensor]], rows: range | None = None) -> Tensor:
         """[trials, 2, prompts]: how far each steered reply lies toward its end, where the end's own texts lie at 1.
@@ -71,7 +75,8 @@ class Search:
 
     def strongest(self, layer: int, pair: Tensor) -> Tensor:
         """Each of two vectors at its weight 1."""
-        return torch.stack([own * self.budget.strongest(partial(_scaled, layer, own), [1]) for own in pair])
+        ends = zip(pair, self.budgets, strict=True)
+        return torch.stack([own * budget.strongest(partial(_scaled, layer, own), [1]) for own, budget in ends])
 
     def best_layer(self, layers: Sequence[int], differences: Tensor) -> tuple[int, Tensor, list[float]]:
         """The layer whose difference of means steers farthest at equal KL, its two vectors, and each layer's effect.
@@ -79,7 +84,8 @@ class Search:
         All are tried on a few prompts, and the best two on the rest.
         """
         vectors = (self.at_kl(layer, one) for layer, one in zip(layers, differences, strict=True))
-        trials = [(layer, torch.stack([one, -one])) for layer, one in zip(layers, vectors, strict=True)]
+        away = -((self.budgets[1].kl / self.budget.kl) ** 0.5)
+        trials = [(layer, torch.stack([one, away * one])) for layer, one in zip(layers, vectors, strict=True)]
         every = range(len(self.budget.prompts))
         first = self.effects(trials, every[:_FIRST_ROUND])
         finalists = first.mean((1, 2)).argsort(stable=True)[-_FINALISTS:].tolist()

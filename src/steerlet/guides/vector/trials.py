@@ -5,6 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from steerlet.data.everyday import everyday_prompts
+from steerlet.data.messages import Chat
 from steerlet.data.settings import Split
 from steerlet.errors import UserError
 from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
@@ -12,6 +13,14 @@ from steerlet.keys import permutation
 from steerlet.lm.frozen import FrozenLM
 
 TRIAL_PROMPTS = 32
+
+
+def instructed(chat: Chat, instruction: str | None) -> Chat:
+    """It ends the user's turn, right before the reply. After a tool's turn it is a system prompt."""
+    *before, last = chat.turns
+    if instruction and last["role"] == "user":
+        return Chat([*before, {**last, "content": f"{last['content']}\n\n{instruction}"}], chat.variables)
+    return conversation(chat, instruction)
 
 
 @dataclass(frozen=True)
@@ -22,13 +31,14 @@ class TrialPrompts:
     is_chat: bool
     variables: dict[str, Any] | None
 
-    def of(self, split: Split, lm: FrozenLM) -> list[Prompt]:
+    def of(self, split: Split, lm: FrozenLM, instruction: str | None = None) -> list[Prompt]:
         texts: list[Any] = everyday_prompts(self.is_chat, split)
         if self.own and split != "test":
             order = permutation(("prompts",), len(self.own))[:: 1 if split == "validation" else -1]
             texts = [self.own[row] for row in islice(cycle(order), 2 * TRIAL_PROMPTS)]  # A few are drawn on again.
         if self.is_chat:
-            found = [in_chat(lm.tokens, conversation(text, None, self.variables), thinks=False) for text in texts]
+            chats = (instructed(conversation(text, None, self.variables), instruction) for text in texts)
+            found = [in_chat(lm.tokens, chat, thinks=False) for chat in chats]
         elif all(isinstance(text, str) for text in texts):
             found = [in_plain(lm.tokens, text) for text in texts]
         else:
