@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from against import ROOT, installed
+from gguf_models import write_gguf
 from sides import Bench, Timing, Work
 
 RELEASED = "83b9a8463821c91c57fd0d7144b840674b930645"
@@ -22,36 +23,11 @@ def lacks_llama_cpp(bench: Bench) -> str | None:
     return None if shutil.which(_PROGRAM) and find_spec("gguf") else f"it needs {_PROGRAM} and the gguf package"
 
 
-def _write(model: Any, kind: str, path: Path) -> None:
-    """For timing alone: it has no tokenizer, and its heads are not reordered for llama.cpp's rotation."""
-    import gguf
-
-    config, writer, level = model.config, gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[kind]
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        own = level if weight.ndim > 1 else gguf.GGMLQuantizationType.F32
-        values = gguf.quantize(weight.detach().numpy(), own)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values, raw_dtype=own)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def llama_cpp(bench: Bench, kinds: tuple[str, ...], samples: int) -> Work:
     """The quickest of `kinds`, by its own clock. It shares the prompt of 120 tokens, and spends nothing on drawing."""
     paths = [bench.folder / f"{kind}.gguf" for kind in kinds]
     for kind, path in zip(kinds, paths, strict=True):
-        _write(bench.stock(), kind, path)
+        write_gguf(bench.stock(), None, path, kind)
 
     def seconds(path: Path, tokens: int) -> float:
         flags = f"-t {torch.get_num_threads()} -c 4096 -npp 120 -ntg {tokens} -npl {samples} -pps -kvu"

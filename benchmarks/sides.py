@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import steerlet
 from steerlet.api import generator
 from steerlet.generation.loop import decode
+from steerlet.generation.output_shift import LowRank
 from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.guides.energy.networks import LightEnergy
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
@@ -23,8 +24,9 @@ from steerlet.guides.time_control.decoder import Decoder, DecoderSpec
 from steerlet.guides.time_control.encoder import Encoder, EncoderNetwork, EncoderSpec
 from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
-from steerlet.guides.value.guide import LowRank, Value, ValueSpec
+from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
+from steerlet.guides.voice.guide import Voice, VoiceSpec
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.variants import in_precision
 from steerlet.models.settings import Precision, Sampling
@@ -110,6 +112,13 @@ def with_value(bench: Bench, samples: int) -> Work:
     lm, rank = bench.lm(), 16
     spec = ValueSpec(lm.name, lm.fingerprint, lm.width, rank, "none", None, None)
     guide = Value(LowRank(*torch.randn(2, lm.width, rank) / lm.width), spec)
+    return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
+
+
+def with_voice(bench: Bench, samples: int) -> Work:
+    lm, rank = bench.lm(), 8
+    spec = VoiceSpec(lm.name, lm.fingerprint, lm.width, len(lm.output_layer.table), rank)
+    guide = Voice(LowRank(*torch.randn(2, lm.width, rank) / lm.width, torch.randn(spec.vocabulary) / 10), spec)
     return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
 
 

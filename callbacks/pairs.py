@@ -13,7 +13,7 @@ from steerlet.generation.loop import decode
 from steerlet.generation.options import Options
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import in_chat
-from steerlet.guides.vector.trials import instructed
+from steerlet.generation.trials import instructed
 from steerlet.lm.replies import Reply
 
 _FIRST_REPLIES, _PROMPTS_AT_ONCE = 512, 64

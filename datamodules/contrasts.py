@@ -19,9 +19,8 @@ from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import UserError, require_at_least
-from steerlet.generation.prompts import conversation
+from steerlet.generation.prompts import conversation, neutral_context
 from steerlet.guides.vector.poles import poles_of, signs_of
-from steerlet.guides.vector.probe import neutral_context
 from steerlet.lm.replies import Reply
 from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids, Tokens

@@ -18,6 +18,7 @@ from steerlet.errors import require_at_least
 from steerlet.generation.prompts import Prompt, in_chat
 from steerlet.keys import integer
 from steerlet.tokenization.chat import Lines
+from steerlet.tokenization.tokens import Tokens
 
 
 class PromptDataModule(ChatDataModule):
@@ -78,3 +79,21 @@ class PromptDataModule(ChatDataModule):
             "refreshes": [example["epoch"] for example in examples],  # Rollouts are drawn anew in each epoch.
             "prompts": list(map(self._prompt, examples)),
         }
+
+
+class RequestDataModule(PromptDataModule):
+    def __init__(self, chat: bool | None = None, **kwargs: Any) -> None:
+        """The prompts.
+
+        Args:
+            chat: Give each row as a user's turn, in the LM's chat template. By default, wherever the LM has one.
+        """
+        super().__init__(chat=bool(chat), **kwargs)
+        self.follows_lm = chat is None
+
+    def uses_template(self, tokens: Tokens) -> bool:
+        return super().uses_template(tokens) or (self.follows_lm and bool(tokens.tokenizer.chat_template))
+
+    def prepare(self, tokens: Tokens) -> None:
+        self.has_chats |= self.uses_template(tokens)
+        super().prepare(tokens)

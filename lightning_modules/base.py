@@ -15,17 +15,22 @@ from steerlet import api  # noqa: F401  It makes the built-in kinds of guide kno
 from steerlet.callbacks.curves import step_metrics
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import Model, frozen_lm, name_of_model
+from steerlet.lm.variants import in_precision
 from steerlet.migrations import migrate_checkpoint
 from steerlet.models.adapters import has_adapter, scales_fingerprint
+from steerlet.models.devices import multiplies_in_bf16
 from steerlet.models.names import commit_of, split_revision
 from steerlet.models.pretrained import weights_fingerprint
+from steerlet.models.settings import Precision
 from steerlet.tokenization.tokens import Tokens
 
 __all__ = ["FrozenLmModule", "GuideModule", "HeldOut"]
 
 Schedule = Literal["cosine", "linear", "constant"]
 _LR_MULTIPLIER_OF_NEW_PARAMETERS = 10
+_LARGE_LM = 20_000_000  # In bf16, a smaller one would spend on casts what its products save.
 
 
 def rate_factor(step: int, warmup_steps: int, total_steps: int | None, schedule: Schedule) -> float:
@@ -233,14 +238,44 @@ class GuideModule(LightningModule):
 class FrozenLmModule(GuideModule):
     """A guide that is trained beside a frozen LM."""
 
+    #: Its generation callback, which it brings unless the Trainer has been given one.
+    brings: type[Callback] | None = None
+    #: Of `running_lm`. By default bf16 wherever that is quicker.
+    lm_precision: Precision | None = None
+
     def hold(self, lm: Model, trust_remote_code: bool = False) -> None:
         """Load the LM as `self.lm`."""
         self.lm = frozen_lm(lm, self.load_on, trust_remote_code)
         self.tokens = self.lm.tokens
         self.note_commit(lm)
 
+    @property
+    def running_lm(self) -> FrozenLM:
+        is_quicker = multiplies_in_bf16(self.lm.device) and self.lm.model.num_parameters() > _LARGE_LM
+        return in_precision(self.lm, self.lm_precision or ("bf16" if is_quicker else None))
+
+    @property
+    def generation_callback(self) -> Any:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return next((one for one in callbacks if self.brings and isinstance(one, self.brings)), None)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [self.brings()] if self.brings and self.generation_callback is None else []
+
+    def mean_over_ranks(self, total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+        both = self.trainer.strategy.reduce(torch.cat([total.flatten(), count[None]]), reduce_op="sum")
+        return (both[:-1] / both[-1]).view(total.shape)
+
+    def as_on_the_first_rank(self, *tensors: torch.Tensor) -> None:
+        """Every rank works the same thing out, so that none waits long, but their rounding may differ."""
+        for tensor in tensors:
+            tensor.detach().copy_(self.trainer.strategy.broadcast(tensor.detach().cpu()))
+
     def guide(self) -> Any:
         raise NotImplementedError
+
+    def guide_at(self, weight: float) -> Any:
+        return self.guide().times(weight)
 
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         self.guide().save(folder, training)

@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from steerlet.errors import UserError
+from steerlet.errors import UserError, require_at_least
 from steerlet.generation.cards import card, generating
-from steerlet.generation.export import write_lm_export
+from steerlet.generation.export import write_export, write_lm_export
 from steerlet.lightning_modules.causal import CausalModule
-from steerlet.lm.loading import Model, trainable_lm
+from steerlet.lm.loading import Model, is_name, trainable_lm
+from steerlet.models.adapters import base_of, has_adapter
+from steerlet.models.names import portable_name
 from steerlet.models.settings import DEFAULT_LM
-from steerlet.networks.backbones import fresh_lm
+from steerlet.networks.backbones import fresh_lm, lora_changes, with_lora
+from steerlet.shipping.adapter import stores_transposed, write_adapter
 
 
 class LanguageModel(CausalModule):
@@ -20,6 +23,7 @@ class LanguageModel(CausalModule):
         trust_remote_code: bool = False,
         pretrained: bool = True,
         lm_config: dict[str, Any] | None = None,
+        lora_rank: int = 0,
         **kwargs: Any,
     ) -> None:
         """The LM that is trained.
@@ -30,10 +34,14 @@ class LanguageModel(CausalModule):
             trust_remote_code: Let code that comes with the model run.
             pretrained: Start from its weights. Otherwise only its config and tokenizer are used.
             lm_config: Changes to that config, such as {n_layer: 12}.
+            lora_rank: Train an adapter of this rank in place of the LM's weights. It needs `steerlet[lora]`.
         """
         super().__init__(**kwargs)
         if lm_config and pretrained:
             raise UserError("model.lm_config builds a new LM, so it needs --model.pretrained false.")
+        require_at_least(0, "model", lora_rank=lora_rank)
+        if lora_rank and not (pretrained and is_name(lm) and not base_of(portable_name(lm))):
+            raise UserError("model.lora_rank needs a pretrained LM that is given by name, and is no adapter itself.")
         if pretrained:
             start = trainable_lm(lm, self.load_on, trust_remote_code)
         else:
@@ -41,9 +49,15 @@ class LanguageModel(CausalModule):
         self.is_pretrained = pretrained
         self.note_commit(lm)
         self.train_from(start, gradient_checkpointing)
+        if lora_rank:
+            self.network, self.default_lr = with_lora(self.network, lora_rank, []), 5e-4
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         manifest = {"kind": "language_model", "language_model": self.origin, "training": training or {}}
         about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
         text = card(manifest, "A language model", about, {}, uses)
-        write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)
+        if not has_adapter(self.network):
+            return write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)
+        changes = lora_changes(self.network)
+        write_adapter(Path(folder), changes, self.origin["lm"], stores_transposed(self.network))
+        write_export(Path(folder), manifest, {}, text, {})

@@ -38,6 +38,7 @@ _TOTALS = ("gained", "variance", "squares", "tokens", "reward", "varies", "steer
 
 class ValueModule(FrozenLmModule):
     default_lr = 3e-3
+    brings = RolloutSampler
 
     def __init__(
         self,
@@ -101,19 +102,11 @@ class ValueModule(FrozenLmModule):
     def build(self, chat: bool = False, **_: Any) -> None:
         self.spec = replace(self.spec, chat=chat, kl=None if self.kl is None else most_kl(self.kl, chat))
 
-    def configure_callbacks(self) -> list[Callback]:
-        """It brings the callback that samples its rollouts, unless the Trainer has been given one."""
-        has_one = any(isinstance(one, RolloutSampler) for one in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [] if has_one else [RolloutSampler()]
-
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "reward": digest(self.reward.fingerprint)}
 
     def guide(self) -> Value:
         return Value(self.network.low_rank(self.network.gain), self.spec)
-
-    def guide_at(self, weight: float) -> Value:
-        return Value.summed([(self.guide(), weight)])
 
     def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
         return data.collate(data.held_out["validation"][:count])["prompts"]
@@ -122,18 +115,6 @@ class ValueModule(FrozenLmModule):
         if not self.network.gain:
             notice("This guide does not steer yet: it has learned nothing, or no validation has set its strength.")
         super().export(folder, training)
-
-    def _mean(self, total: Tensor, count: Tensor) -> Tensor:
-        """Over the batches of all ranks."""
-        both = self.trainer.strategy.reduce(torch.cat([total.flatten(), count[None]]), reduce_op="sum")
-        return (both[:-1] / both[-1]).view(total.shape)
-
-    def _whiten(self, batch: dict[str, Any]) -> None:
-        states, drawn = (batch[name][batch["is_written"]] for name in ("states", "alternatives"))
-        rows = self.lm.output_layer.table[drawn[:, ::8]].float()
-        rows, count = (rows - rows.mean(1, keepdim=True)).flatten(0, 1), states.new_tensor(len(states))
-        totals = (states.sum(0), states.T @ states, rows.T @ rows * len(states) / len(rows))
-        self.network.whiten(*(self._mean(total, count) for total in totals))
 
     def forward(self, batch: dict[str, Any], weights: Tensor | float = 1.0) -> tuple[Tensor, ...]:
         """The centred shift, its variance under the alternatives' `weights`, and the baseline; 0 past a text's end."""
@@ -145,15 +126,16 @@ class ValueModule(FrozenLmModule):
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, enabled=False):
             if not self.network.is_whitened:
-                self._whiten(batch)
+                states, drawn = (batch[name][batch["is_written"]] for name in ("states", "alternatives"))
+                self.network.whiten(self.lm.output_layer.table, states, drawn, self.mean_over_ranks)
             returns, count = batch["returns"] * batch["is_written"], batch["is_written"].sum().float()
             # Each batch's returns are scaled to a mean square of 1, so a reward's units do not matter.
-            returns = returns / self._mean(returns.square().sum(), count).sqrt().clamp(min=1e-12)
+            returns = returns / self.mean_over_ranks(returns.square().sum(), count).sqrt().clamp(min=1e-12)
             weights = (self.caution * batch["surprisals"]).exp() * batch["is_written"][..., None]
-            shift, variance, baseline = self(batch, weights / self._mean(weights.mean(-1).sum(), count))
+            shift, variance, baseline = self(batch, weights / self.mean_over_ranks(weights.mean(-1).sum(), count))
             advantage = returns - baseline
             losses = variance / 2 - advantage.detach() * shift + advantage.square() / 2
-        loss = losses.sum() / self._mean(count, torch.ones_like(count))
+        loss = losses.sum() / self.mean_over_ranks(count, torch.ones_like(count))
         return {"loss": loss, "reward": batch["rewards"].mean(), "tokens": count}
 
     def on_validation_start(self) -> None:

@@ -20,32 +20,29 @@ from steerlet.evaluation.held_out import HeldOut
 from steerlet.evaluation.plots import over_layers
 from steerlet.generation.calibration import KL_TOKENS, Budget, MostKl, most_kl
 from steerlet.generation.prompts import Prompt
+from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.guides.vector import learning
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 from steerlet.guides.vector.probe import auroc, mean_states, probes_of
 from steerlet.guides.vector.search import SIGNS, Search, candidate_layers
-from steerlet.guides.vector.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.keys import digest, uniforms
 from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import Model
 from steerlet.lm.replies import Reply
 from steerlet.lm.residual import decoder_layers
-from steerlet.lm.variants import in_precision
-from steerlet.models.devices import multiplies_in_bf16
 from steerlet.models.settings import DEFAULT_LM, Precision
 
 _PROMPTS_FOR_A_VERDICT = 16
 _REPLIES_FOR_AN_EVERYDAY_ONE = 4
 _LEAST_STRENGTH, _MOST_STRENGTH = 0.7, 1.2
 _FIRST_PENALTY, _PENALTY_RATE = 0.5, 0.25
-_LARGE_LM = 20_000_000  # A smaller one would spend on casts what its products save.
 
 
 class VectorModule(FrozenLmModule):
     """Each direction has two vectors, since what best adds a quality is seldom the negative of what best removes it."""
 
     default_lr = 0.2
+    brings = PairWriter
     layers: Tensor
     probe_layer: Tensor
     units: Tensor
@@ -126,11 +123,6 @@ class VectorModule(FrozenLmModule):
         self.register_buffer("layers", torch.zeros(count, dtype=torch.long))
         self.register_buffer("probe_layer", torch.tensor(0))
 
-    def configure_callbacks(self) -> list[Callback]:
-        """It brings the callback that writes its pairs, unless the Trainer has been given one."""
-        has_one = any(isinstance(one, PairWriter) for one in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [] if has_one else [PairWriter()]
-
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "prompts": digest(repr(self.own_prompts))}
 
@@ -151,11 +143,6 @@ class VectorModule(FrozenLmModule):
 
     def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
         return self._prompts("validation")[:count]
-
-    @property
-    def running_lm(self) -> FrozenLM:
-        is_quicker = multiplies_in_bf16(self.lm.device) and self.lm.model.num_parameters() > _LARGE_LM
-        return in_precision(self.lm, self.lm_precision or ("bf16" if is_quicker else None))
 
     def _prompts(self, split: Split, instruction: str | None = None) -> list[Prompt]:
         trials = TrialPrompts(self.own_prompts, self.spec.chat, self.data.chat_template_kwargs)
@@ -182,17 +169,11 @@ class VectorModule(FrozenLmModule):
         pairs = zip(self.spec.labels, self.spec.poles, strict=True)
         return next((label for label, pole in pairs if pole == [direction, 1]), "toward")
 
-    def _as_on_the_first_rank(self, *tensors: Tensor) -> None:
-        """Every rank works the same thing out, so that none waits long, but their rounding may differ."""
-        for tensor in tensors:
-            tensor.detach().copy_(self.trainer.strategy.broadcast(tensor.detach().cpu()))
-
     def on_fit_start(self) -> None:
         if self.units.any():
             return
         with progress("Finding the layer", 1 + len(self.vectors)) as advance:
-            writer = next(x for x in self.trainer.callbacks if isinstance(x, PairWriter))  # type: ignore[attr-defined]
-            batch = writer.first_batch(self)
+            batch = self.generation_callback.first_batch(self)
             states = mean_states(self.running_lm, batch["replies"], self.candidates).cpu()
             is_target = batch["signs"] > 0
             names = [self._name(direction) if self.spec.labels else None for direction in range(len(self.vectors))]
@@ -204,7 +185,7 @@ class VectorModule(FrozenLmModule):
             for direction, (search, side) in enumerate(zip(self._searches("validation"), is_target.T, strict=True)):
                 self._start(direction, search, (states[side].mean(0) - states[~side].mean(0)).to(self.device))
                 advance(1)
-        self._as_on_the_first_rank(self.vectors, *self.buffers())
+        self.as_on_the_first_rank(self.vectors, *self.buffers())
         for logger in media_loggers(self.trainer):
             log_figure(logger, "layers", over_layers(self.tables["layers"]), 0)
 
@@ -296,7 +277,7 @@ class VectorModule(FrozenLmModule):
             self.kept[direction] = trained.where(wins, means)
             found.append(torch.stack([of_trained.where(wins, of_means), of_means]))
         effects, of_means = torch.stack(found, 1)
-        self._as_on_the_first_rank(self.kept, effects, of_means)
+        self.as_on_the_first_rank(self.kept, effects, of_means)
         for direction, own in enumerate(effects.mean(1)):
             if len(own) >= _PROMPTS_FOR_A_VERDICT and own.mean() <= 2 * own.std() / len(own) ** 0.5:
                 ends = f"{self._name(direction)!r} from the rest" if self.spec.labels else "a pair's replies apart"

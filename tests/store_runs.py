@@ -26,6 +26,8 @@ RUNS = {
     "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
     "value": ("value", {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
     "vector": ("vector", {"data.source": "verbs.jsonl", "data.max_tokens": 4}, "guides"),
+    "voice": ("voice", {"data.source": "prose.jsonl", "data.max_tokens": 16, "negatives.tokens": 4}, "guides"),
+    "distil": ("distil", {"model.guides": "[value]", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
 PROMPT = "Police denied again. A farmer praised again. Police visited again. A"
 
@@ -74,6 +76,8 @@ if __name__ == "__main__":
             for what in tiny.OBJECTS[:4]
         ]
         tiny.write_rows(Path("verbs.jsonl"), rows)
+    if not Path("prose.jsonl").exists():
+        tiny.write_jsonl(Path("prose.jsonl"), tiny.documents(100))
     for name in RUNS:
         if not Path(name).exists():
             store(name)

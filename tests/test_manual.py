@@ -24,10 +24,10 @@ _COMMAND = re.compile(
     r"(?:steerlet (?=[a-z-]+ )|python (?=train\.py|benchmarks/)|torchrun .*?(?=train\.py))([^`&>\n]*)"
 )
 _TRAINING = re.compile(r"(?:train\.py|steerlet train|steerlet prepare) (--[^`#&|\n]*)")
-# Of pip, torchrun and SLURM
+# Of pip, torchrun, SLURM and inference engines
 LAUNCHERS_FLAGS = """--config-settings --nnodes --node-rank --nproc-per-node --master-addr --master-port --no-python
     --job-name --nodes --ntasks --ntasks-per-node --gpus-per-node --gpus-per-task --cpus-per-task --time --signal
-    --requeue --open-mode --kill-on-bad-exit"""
+    --requeue --open-mode --kill-on-bad-exit --lora --enable-lora --lora-modules"""
 
 
 class ParsedError(Exception):

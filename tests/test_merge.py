@@ -38,7 +38,10 @@ def test_the_merged_models_logits_are_the_guided_ones(name, tokenizer, tmp_path)
     model = tiny.causal_model(name, size, **MORE[name]) if name in MORE else families.build(name, size)
     lm = steerlet.load_lm(tiny.save(tmp_path / "lm", model, tokenizer), device="cpu")
     guides = [(random_value(lm), 1.5), (random_value(lm, seed=1), -1)]
-    out, guided = steerlet.merge(guides, tmp_path / "merged"), guided_logits(lm, guides, PROMPT, TOKENS)
+    out, guided = (
+        steerlet.merge(guides, tmp_path / "merged", output_layer=True),
+        guided_logits(lm, guides, PROMPT, TOKENS),
+    )
     assert stock_logits(out) == pytest.approx(guided, abs=2e-3)
     assert (stock_logits(lm.name) - guided).std() > 0.05
     again = transformers.AutoModelForCausalLM.from_pretrained(out)
@@ -57,7 +60,7 @@ def test_it_is_a_whole_folder_that_loads_with_no_steerlet(cli, models, tokenizer
     finally:
         os.umask(umask)
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "merged").iterdir()} == {0o644}
-    assert "| `chance` | `-` | 2 |" in (tmp_path / "merged/README.md").read_text()
+    assert "| value | `chance` | 2 |" in (tmp_path / "merged/README.md").read_text()
     guided = guided_logits(lm, [("guide", 2)], PROMPT, TOKENS)
     assert (stock_logits("merged", dtype="float32") - guided).abs().max() < 0.02 * guided.abs().max()
     script = """import sys
@@ -97,7 +100,7 @@ def test_it_replaces_only_an_earlier_merge(cli, models, trained, tmp_path):
     for out in ("out", "guide", "out/notes.txt", ".", models["gpt2"]):
         assert "which no merge wrote" in cli("merge", "--guide=guide", "--out", out, code=2).err
     assert "takes no label" in cli("merge", "--guide=guide:positive", "--out=new", code=2).err
-    assert "not a value guide" in cli("merge", "--guide", trained, "--out=new", code=2).err
+    assert "--config distil" in cli("merge", "--guide", trained, "--out=new", code=2).err
     assert "another model" in cli("merge", "--guide=guide", "--out=new", "--lm", models["other_gpt2"], code=2).err
     assert {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()} == before
 

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.cuda
 WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "negatives.overlap": True, "samples.prompts": 1}
 PIECES = {"data.max_tokens": 24}
 ROLLOUTS = {"rollouts.tokens": 2, "data.prompt_tokens": 8, "samples.prompts": 0, "model.kl": 0.01}
+REPLIES = {"negatives.tokens": 2, "samples.prompts": 0, "model.kl": 0.01}
 # By the name of the run: its recipe and settings. Names in braces are other runs and models.
 RUNS = {
     "energy": ("energy", {**WINDOWS, "model.encoder": "{roberta}", "samples.candidates": 2}),
@@ -38,6 +39,8 @@ RUNS = {
     "lora": ("bridge_decoder", {**PIECES, "model.conditioning": "section", "model.lora_rank": 2}),
     "value": ("value", {**ROLLOUTS, "model.reward": "{head}:positive", "model.against": "{causal}"}),
     "vector": ("vector", {"data.source": "{labelled}", "data.max_tokens": 2, "model.kl": 0.01, "samples.prompts": 0}),
+    "voice": ("voice", {**PIECES, **REPLIES, "data.source": "{prose}", "negatives.plain_steps": 2}),
+    "distil": ("distil", {"model.guides": "[{head}:positive]", "rollouts.tokens": 2, "samples.prompts": 0}),
     "capped value": (
         "value",
         {**ROLLOUTS, "model.lm": "{gemma2}", "model.kl": "null", "model.reward": "{head}:positive"},
@@ -90,6 +93,7 @@ def runs(device, models, tmp_path_factory):
     tokenizer = steerlet.load_lm(models["gpt2"], device="cpu").tokens.tokenizer
     more = {name: tiny.save(root / name, families.build(name, len(tokenizer)), tokenizer) for name in FAMILIES}
     more["labelled"] = tiny.write_labelled(root / "labelled.jsonl")
+    more["prose"] = tiny.write_jsonl(root / "prose.jsonl", tiny.documents(120))
     return Runs(root, device, {**models, **more}, root / "data")
 
 

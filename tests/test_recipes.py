@@ -32,6 +32,10 @@ def command(models, corpus, encoder, tmp_path):
             given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
         elif recipe == "value":
             given.update({"model.reward": "values:e_count", "rollouts.tokens": 4, "model.kl": 0.02})
+        elif recipe == "voice":
+            given.update({"data.source": corpus, "data.max_tokens": 16, "negatives.tokens": 4})
+        elif recipe == "distil":
+            given.update({"model.guides": "[values:e_count]", "model.teacher": "{candidates: 2}", "rollouts.tokens": 2})
         elif recipe == "vector":
             given.update({"data.source": tiny.write_labelled(tmp_path / "labelled.jsonl"), "data.max_tokens": 4})
         else:

@@ -18,6 +18,8 @@ from steerlet.data import corpus
 from steerlet.migrations import migrate_labels
 from steerlet.training.recipes import RECIPES
 
+LINEAR = ("value", "vector", "voice", "distil")
+
 
 @pytest.fixture(autouse=True)
 def _among_the_stored_runs(tmp_path, monkeypatch):
@@ -37,7 +39,7 @@ def test_a_stored_run_opens_and_goes_on(cli, name):
     best = Path(name, "checkpoints/best.ckpt").read_bytes()
     assert "Resuming from step 4" in cli(*training(name), "--trainer.max_steps=5").err
     assert curve(Path(name))[:-1] == curve(HOME / name)
-    if name != "vector":  # The others are of format 1.
+    if name not in ("vector", "voice", "distil"):  # The others are of format 1.
         assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
         assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
     assert written(name)["token_ids"]
@@ -53,9 +55,9 @@ def test_a_stored_guide_gives_a_text_the_score_that_it_gave(cli, name):
     assert len(cli("score", name, "corpus.jsonl", "--json").rows) == 24
 
 
-@pytest.mark.parametrize("name", ["language_model", "residual_lm", "bridge_decoder", "value", "vector"])
+@pytest.mark.parametrize("name", ["language_model", "residual_lm", "bridge_decoder", *LINEAR])
 def test_a_stored_export_loads_all_of_its_weights(name):
-    loaded = steerlet.load(name).network if name in ("value", "vector") else steerlet.load_lm(name).model
+    loaded = steerlet.load(name).network if name in LINEAR else steerlet.load_lm(name).model
     for key, stored in safetensors.torch.load_file(f"{name}/export/weights.safetensors").items():
         assert loaded.state_dict()[key].equal(stored)
 

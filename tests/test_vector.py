@@ -112,7 +112,7 @@ def test_labels_weights_and_strength_are_spelled_in_every_way(lm, cli, models, t
     assert "another model" in cli("generate", "--guide=plain", "--lm", models["other_gpt2"], "--prompt=A", code=2).err
     with pytest.raises(steerlet.UserError, match="another model"):
         steerlet.steering(transformers.AutoModelForCausalLM.from_pretrained(models["other_gpt2"]), "plain").__enter__()
-    with pytest.raises(steerlet.UserError, match="vectors or value guides"):
+    with pytest.raises(steerlet.UserError, match="give vectors, voices"):
         steerlet.steering(stock, ["plain", "weather"]).__enter__()
 
 

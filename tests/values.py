@@ -4,14 +4,22 @@ import torch
 
 from steerlet.api import generator
 from steerlet.generation.contract import Batch
+from steerlet.generation.output_shift import LowRank
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
-from steerlet.guides.value.guide import LowRank, Value, ValueSpec
+from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
+from steerlet.guides.voice.guide import Voice, VoiceSpec
 
 
 def random_value(lm, seed=0, size=0.2):
     factors = size * torch.randn(2, lm.width, 3, generator=torch.Generator().manual_seed(seed))
     return Value(LowRank(*factors), ValueSpec(lm.name, lm.fingerprint, lm.width, 3, "chance", None, None))
+
+
+def random_voice(lm):
+    network, size = random_value(lm).network, len(lm.output_layer.table)
+    bias = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    return Voice(LowRank(network.down, network.up, bias), VoiceSpec(lm.name, lm.fingerprint, lm.width, size, 3))
 
 
 def random_vector(lm, layer=0, size=1.0, labels=None):

@@ -85,6 +85,8 @@ def replacing(target: Path, keep_old_as: Path | None = None, is_shared: bool = F
             target.replace(keep_old_as)
         partial.replace(target)
         _sync_entries(target.parent)
+    except UserError:
+        raise
     except Exception as error:
         # torch reports a full disk as a RuntimeError, with the OSError behind it.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error

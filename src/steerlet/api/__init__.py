@@ -15,24 +15,27 @@ from steerlet.api.comparing import compare as compare
 from steerlet.api.evaluating import evaluate as evaluate
 from steerlet.api.naming import Name, banned, sorted_arguments, trained_steering
 from steerlet.arguments import Arguments
+from steerlet.console import notice
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
 from steerlet.generation.checks import check_in_use, check_text_scores
 from steerlet.generation.contract import DECODING, Weighted, has
 from steerlet.generation.generator import Sample
+from steerlet.generation.linear import LinearGuide
 from steerlet.generation.prompts import Prompts
-from steerlet.generation.saved import Guide, load_as, load_guide
+from steerlet.generation.saved import Guide, load_guide
 from steerlet.generation.score import Score, scores_of
 from steerlet.generation.skeleton import Story, given_sentences, write_stories
-from steerlet.generation.spelling import with_weight
 from steerlet.generation.streaming import Piece, pieces_of
 from steerlet.guides.bans.guide import BanProcessor
 from steerlet.guides.foreign import text_scorer
-from steerlet.guides.value.guide import Value
-from steerlet.guides.value.merge import Dtype, merge_guides
-from steerlet.guides.vector.guide import Vector
 from steerlet.lm.frozen import FrozenLM
+from steerlet.models.names import portable_name
 from steerlet.models.settings import Precision
+from steerlet.shipping.card import commands, findings
+from steerlet.shipping.engines import Format
+from steerlet.shipping.merge import Merge
+from steerlet.shipping.model import Dtype
 from steerlet.storage import local_path
 
 P = ParamSpec("P")
@@ -59,28 +62,47 @@ def load(
     return load_guide(name, device=device, precision=precision, trust_remote_code=trust_remote_code, lm=lm)
 
 
-def _loaded_values(guides: Any) -> list[tuple[Value, float]]:
-    choices = map(with_weight, guides if type(guides) is list else [guides])
-    if not (values := [(load_as(one, Value, device="cpu"), weight) for one, weight in choices]):
-        raise UserError("give a value guide or more.")
-    return values
+def _linear(guides: Any) -> Arguments:
+    given = Arguments(guides=guides, device="cpu")
+    a = sorted_arguments(given)
+    if not 0 < len(given.listed("guides")) == sum(isinstance(guide, LinearGuide) for guide, _ in a.guides):
+        raise UserError(
+            "give vectors, voices, value guides or distilled adapters. Any other guide needs steerlet's own "
+            "`generate`, or must first be made an adapter by: steerlet train --config distil"
+        )
+    return a
 
 
 def merge(
-    guides: Any, out: Name, *, lm: Name | None = None, dtype: Dtype | None = None, trust_remote_code: bool = False
+    guides: Any,
+    out: Name,
+    *,
+    format: Format = "model",
+    lm: Name | None = None,
+    dtype: Dtype | None = None,
+    output_layer: bool | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Path:
-    """Fold value guides into their LM, and write a Hugging Face folder that needs no steerlet.
+    """Write vectors, voices, value guides and distilled adapters as one file that needs no steerlet, and check it.
 
     Args:
-        guides: One or a list. Each is "DIR[:WEIGHT]", what `load` gave, or (guide, weight).
-        out: A new or empty folder, or one that holds an earlier merge and nothing else.
+        guides: One or a list. Each is "DIR[:LABEL][:WEIGHT]", what `load` gave, or a tuple of those.
+        out: A new or empty folder, or for gguf a new file. An earlier merge is replaced.
+        format: `model` is a whole Hugging Face model, `adapter` a PEFT folder, and `gguf` an adapter for llama.cpp.
         lm: Where the guides' LM is, if it has moved.
-        dtype: float32, bfloat16 or float16. By default, the one that the LM is stored in.
+        dtype: Of a model: float32, bfloat16 or float16. By default, the one that the LM is stored in.
+        output_layer: Whether the file may change the output layer. By default, only where engines keep that.
+        device: Where the LM runs meanwhile. By default, a CUDA GPU if there is one.
         trust_remote_code: Let code that comes with the model run.
     """
-    folder = local_path(out, "--out")
-    merge_guides(_loaded_values(guides), folder, None if lm is None else os.fspath(lm), dtype, trust_remote_code)
-    return folder
+    path, a = local_path(out, "--out"), _linear(guides)
+    parts = [{"kind": guide.kind, "about": guide.about, "weight": weight} for guide, weight in a.guides]
+    name = portable_name(lm or a.guides[0][0].lm_name)
+    record = Merge(trained_steering(a), parts, name, format, dtype, output_layer, device, trust_remote_code).write(path)
+    notice("\n".join(f"{what}: {found}" for what, found in findings(record).items()))
+    notice("\n".join(f"{engine}: {line}" for engine, line in commands(format, record["lm"], str(path)).items()))
+    return path
 
 
 class _Entry(Protocol[P, R]):
@@ -146,13 +168,9 @@ def ban_processor(ban: Any, tokenizer: Any) -> LogitsProcessor:
 
 @contextmanager
 def steering(model: Any, guides: Any) -> Iterator[None]:
-    """Within this `with` block, vectors and value guides steer a `transformers` model. Name them as `guides`."""
-    given = Arguments(guides=guides, device="cpu")
-    a = sorted_arguments(given)
-    if not 0 < len(given.listed("guides")) == sum(isinstance(guide, Value | Vector) for guide, _ in a.guides):
-        raise UserError("give vectors or value guides. Any other guide needs steerlet's own `generate`.")
+    """Within this `with` block, guides steer a `transformers` model. They are those that `merge` takes."""
     with ExitStack() as hooks:
-        for guide in trained_steering(a):
+        for guide in trained_steering(_linear(guides)):
             hooks.enter_context(guide.hooked(model))
         yield
 

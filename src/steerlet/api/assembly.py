@@ -12,6 +12,7 @@ from steerlet.arguments import Arguments
 from steerlet.errors import UserError
 from steerlet.generation.contract import SCORING, Weighted, has, name_of
 from steerlet.generation.generator import Generator, pool_size, with_sampling
+from steerlet.generation.linear import LinearGuide
 from steerlet.generation.saved import Guide, load_as, manifest_of
 from steerlet.generation.spelling import with_weight
 from steerlet.guides.bans.guide import Ban
@@ -25,8 +26,6 @@ from steerlet.guides.time_control.coherence import Coherence
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.planner import Planner
-from steerlet.guides.value.guide import Value
-from steerlet.guides.vector.guide import Vector
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
@@ -83,7 +82,7 @@ def assembled(a: Arguments) -> Generator:
         ),
         *_text_scorers(a.scorer, **loading),
     ]
-    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, Value | Vector)]
+    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, LinearGuide)]
     own += map(Weighted, trained_steering(a))
 
     lm = decoder.lm if decoder else a.lm

@@ -16,6 +16,7 @@ from steerlet.evaluation.damage import everyday_sets
 from steerlet.evaluation.report import Report, rows_of
 from steerlet.evaluation.request import Request, targets_of
 from steerlet.evaluation.settings import FLUENCY_LM, DamageSettings
+from steerlet.generation.linear import LinearGuide
 from steerlet.generation.saved import Guide, load_guide, manifest_of
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.perplexity import evaluate_energy
@@ -27,8 +28,6 @@ from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.order import evaluate_encoders
 from steerlet.guides.time_control.structure import evaluate_decoders
-from steerlet.guides.value.guide import Value
-from steerlet.guides.vector.guide import Vector
 from steerlet.lm.loading import sharing_lms
 
 _EXPERIMENTS: dict[str, Callable[[Any, Request], Report | None]] = {
@@ -73,7 +72,7 @@ def evaluation(
         guide = load_guide(
             guide, device=request.device, precision=precision, trust_remote_code=trust_remote_code, lm=request.lm
         )
-    if isinstance(guide, Vector | Value):
+    if isinstance(guide, LinearGuide):
         return evaluate_sweep(guide, request, damage)
     is_steering = guide is None or isinstance(guide, Attribute)
     fluency_lm = (arguments.get if is_steering else arguments.pop)("fluency_lm", FLUENCY_LM)

@@ -12,9 +12,12 @@ from steerlet.arguments import GUIDES, Arguments
 from steerlet.data.words import WordList, are_plain_words, plain_words, read_ban, topics
 from steerlet.errors import UserError
 from steerlet.generation.contract import DECODING, SCORING, has, name_of
+from steerlet.generation.linear import LinearGuide
+from steerlet.generation.output_shift import OutputShift
 from steerlet.generation.processors import Processor
 from steerlet.generation.saved import Guide, class_of, load_as, load_guide, manifest_of
 from steerlet.generation.spelling import checked_weight, with_weight
+from steerlet.guides.distil.guide import Distilled
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.foreign import imported
@@ -23,11 +26,14 @@ from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.value.guide import Value
 from steerlet.guides.vector.guide import Vector
+from steerlet.guides.voice.guide import Voice
 from steerlet.imports import is_import_path
 from steerlet.storage import is_export
 
 Name = str | os.PathLike[str]
 KEYWORDS = {Energy: "energy", Attribute: "attribute", Encoder: "coherence", Decoder: "plan", ResidualLM: "residual"}
+#: The built-in kinds that have no keyword of their own. Importing a kind makes it known.
+LINEAR = (Distilled, Value, Vector, Voice)
 
 
 def _export_in(text: str) -> str | None:
@@ -107,12 +113,13 @@ def sorted_arguments(a: Arguments) -> Arguments:
 
 
 def has_trained_steering(a: Arguments) -> bool:
-    return any(isinstance(guide, Value | Vector) for guide, _ in a.guides)
+    return any(isinstance(guide, LinearGuide) for guide, _ in a.guides)
 
 
-def trained_steering(a: Arguments) -> list[Value | Vector]:
-    """The vectors and value guides of sorted arguments, with their weights and the strength folded in."""
+def trained_steering(a: Arguments) -> list[LinearGuide]:
+    """The linear guides of sorted arguments, with their weights and the strength folded in."""
     strength = 1.0 if a.strength is None else a.strength
-    values = [(guide, weight * strength) for guide, weight in a.guides if isinstance(guide, Value)]
-    vectors = [guide.times(weight * strength) for guide, weight in a.guides if isinstance(guide, Vector)]
-    return [*vectors, *([Value.summed(values)] if values else [])]
+    linear = [(guide, weight * strength) for guide, weight in a.guides if isinstance(guide, LinearGuide)]
+    shifts = [(guide, weight) for guide, weight in linear if isinstance(guide, OutputShift)]
+    others = [guide.times(weight) for guide, weight in linear if not isinstance(guide, OutputShift)]
+    return [*others, *([OutputShift.summed(shifts)] if shifts else [])]

@@ -1,20 +1,27 @@
-"""Fold value guides into their LM, and write an ordinary Hugging Face model that needs no steerlet."""
+"""Write vectors, voices, value guides and distilled adapters as one file that an inference engine loads."""
 
+from steerlet.cli.flags import DEVICE_HELP
 from steerlet.console import printable
 from steerlet.parsing import new_parser
 
 
 def command(args: list[str]) -> None:
     parser = new_parser("merge", __doc__)
-    several = "A value guide. It may be given several times. A negative weight steers away."
-    parser.add_argument("--guide", action="append", metavar="DIR[:WEIGHT]", required=True, help=several)
-    parser.add_argument("--out", metavar="FOLDER", required=True, help="A new or empty folder, or an earlier merge.")
+    several = "It may be given several times. A negative weight steers away."
+    parser.add_argument("--guide", action="append", metavar="DIR[:LABEL][:WEIGHT]", required=True, help=several)
+    formats = "A whole Hugging Face model, a PEFT folder, or one file for llama.cpp's --lora."
+    parser.add_argument("--format", choices=("model", "adapter", "gguf"), default="model", help=formats)
+    parser.add_argument("--out", metavar="PATH", required=True, help="A new folder or .gguf file, or an earlier merge.")
     parser.add_argument("--lm", help="Where the guides' LM is, if it has moved.")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="By default, the LM's own.")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="Of a model. By default, the LM's.")
+    layer = "Whether the file may change the output layer. By default, only where engines keep that."
+    parser.add_argument("--output_layer", type=bool | None, help=layer)
+    parser.add_argument("--device", help=DEVICE_HELP)
     parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with the model run.")
     flags = parser.parse_args(args)
 
     from steerlet.api import merge
 
-    out = merge(flags.guide, flags.out, lm=flags.lm, dtype=flags.dtype, trust_remote_code=flags.trust_remote_code)
-    print(printable(f"The merged model is in {out}."))
+    names = ("format", "lm", "dtype", "output_layer", "device", "trust_remote_code")
+    out = merge(flags.guide, flags.out, **{name: flags[name] for name in names})
+    print(printable(f"The merged {'model' if flags.format == 'model' else 'adapter'} is in {out}."))

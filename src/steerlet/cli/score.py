@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import tee
 from textwrap import shorten
+from typing import Any
 
 from steerlet.cli.flags import add_model_flags, add_source_flags, open_source
 from steerlet.console import notice, printable
@@ -50,12 +51,10 @@ def command(args: list[str]) -> None:
     for result, document in zip(results, shown, strict=True):
         value, reason = result.score, result.reason if document else "the row is broken"
         if flags.json:
-            details = {"transitions": result.transitions, "jumps": list(map(asdict, result.jumps))}
-            print(
-                json.dumps(
-                    {"score": value, **({"reason": reason} if reason else details if result.transitions else {})}
-                )
-            )
+            details: dict[str, Any] = {"against": dict(result.against)} if result.against else {}
+            if result.transitions:
+                details = {"transitions": result.transitions, "jumps": list(map(asdict, result.jumps))}
+            print(json.dumps({"score": value, **({"reason": reason} if reason else details)}))
         elif value is None or document is None:
             print(f"null\t{reason}")
         else:
@@ -63,7 +62,8 @@ def command(args: list[str]) -> None:
             jumps = [
                 f"jump of {j.score:.1f} into sentence {j.sentence + 1}: {_short(j.after)}" for j in result.jumps[:1]
             ]
-            print(printable("\t".join([told, _short(document.text), *jumps])))
+            against = [f"against it: {', '.join(word for word, _ in result.against[:5])}"] * bool(result.against)
+            print(printable("\t".join([told, _short(document.text), *jumps, *against])))
 
 
 def _short(text: str) -> str:

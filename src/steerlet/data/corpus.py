@@ -60,7 +60,7 @@ class Corpus:
             self.name, local.splits = memory_splits(source)
         elif source and is_saved_dataset(folder := Path(source).expanduser()):
             local.add_saved(folder)
-        elif source and (found := find_files(source)):
+        elif source and (found := find_files(source, settings.markdown)):
             local.add_files(*found)
         elif is_hub_id(source):
             self.is_on_hub, local.splits = True, hub_splits(source, settings)

@@ -6,7 +6,7 @@ import re
 import statistics
 from pathlib import Path
 
-from steerlet.data.formats import BARE, FORMATS, stem_and_format
+from steerlet.data.formats import BARE, FORMATS, MARKDOWN, stem_and_format
 from steerlet.data.settings import Split
 from steerlet.errors import DataError
 
@@ -37,7 +37,7 @@ def _visible_files(folder: Path) -> list[Path]:
     return found
 
 
-def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
+def find_files(source: str, markdown: bool = False) -> tuple[list[Path], list[Path]] | None:
     """The files to read and those passed over, or None where nothing on disk matches."""
     path = Path(source).expanduser()
     if path.is_file():
@@ -49,9 +49,15 @@ def find_files(source: str) -> tuple[list[Path], list[Path]] | None:
         return None
     everything = sorted({file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])})
     named = {file: stem_and_format(file) for file in everything}
-    files = [file for file, (stem, kind) in named.items() if kind in FORMATS.keys() - {BARE} and stem not in _NOT_DATA]
-    # Beside other data, a workbook or a bare archive is most often a copy of it or notes on it.
+
+    def of_kinds(*kinds: str) -> list[Path]:
+        return [file for file, (stem, kind) in named.items() if kind in kinds and stem not in _NOT_DATA]
+
+    files = of_kinds(*FORMATS.keys() - {BARE, MARKDOWN})
+    # Beside other data, a workbook, a bare archive or Markdown is most often a copy of it or notes on it.
     files = files or [file for file, (_, kind) in named.items() if kind in (*WORKBOOKS, BARE)]
+    if files == of_kinds(".txt") and (markdown or not files):
+        files = of_kinds(".txt", MARKDOWN)
     if not files:
         raise DataError(f"{source} holds no data files. They end in {_KINDS}.")
     for file in files:

@@ -7,6 +7,7 @@ files are parsed by the standard library and pyarrow, and `datasets` holds what 
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from steerlet.errors import DataError
 _ARRAY_OF_ROWS = re.compile(r"\s*\[(?!.*\]\s*\n\s*[\[{])")  # Not a first line that is a list, with rows after it
 #: The format of a compressed file with no other extension.
 BARE = ".gz"
+MARKDOWN = ".md"
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep. Flatten it"
 _MOST_DIGITS = 100
 
@@ -131,6 +133,11 @@ def _text_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
             yield Row(f"line {start}", {settings.text_column: "".join(parts).strip()})
 
 
+def _markdown_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
+    """By default the file is one document."""
+    return _text_rows(path, replace(settings, text_unit="file") if settings.text_unit == "auto" else settings)
+
+
 def _bare_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
     """Of a compressed file whose name does not say what it holds: JSONL, or else text."""
     first = next((line for _, line in read_lines(path, settings.encoding) if line.strip()), "")
@@ -145,6 +152,7 @@ FORMATS: dict[str, Callable[[Path, ReadSettings], Iterator[Row]]] = {
     ".tsv": delimited_rows,
     ".parquet": parquet_rows,
     ".txt": _text_rows,
+    MARKDOWN: _markdown_rows,
     BARE: _bare_rows,
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from steerlet.console import notice
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.documents import SkipCounter
-from steerlet.data.formats import FORMATS, stem_and_format
+from steerlet.data.formats import FORMATS, MARKDOWN, stem_and_format
 from steerlet.data.lines import read_utf8_lines
 from steerlet.data.messages import Chat, checked_conversation
 from steerlet.data.settings import PromptSettings
@@ -28,7 +28,7 @@ def read_prompts(path: Path, takes_conversations: bool = False) -> list[Any]:
     if not path.exists() or path.is_dir():
         raise DataError(f"{path} is not a file. Give one with a prompt on each line.")
     tally = SkipCounter()
-    if stem_and_format(path)[1] in FORMATS.keys() - {".txt"}:
+    if stem_and_format(path)[1] in FORMATS.keys() - {".txt", MARKDOWN}:
         try:
             prompts = list(_rows(path, tally))
         except DataError as error:  # `generate` has none of the flags that the message would go on to name.

@@ -15,6 +15,7 @@ MAX_LABELS = 1000
 # A compressed file may grow to this many times its size, or else to this many bytes.
 MAX_EXPANSION, ALWAYS_EXPANDED_BYTES = 5000, 128_000_000
 
+TextUnit = Literal["auto", "line", "paragraph", "file"]
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
@@ -40,6 +41,7 @@ class ReadSettings:
         encoding: The encoding of files that have no BOM, such as cp1252.
         text_unit: What one document is in a .txt file. `auto` takes each file in a folder of many small ones, and
             otherwise each line.
+        markdown: Read the .md files that lie beside .txt files too. With no other data they are always read.
         on_bad_row: Refuse a row that cannot be read, or skip and count it.
         subset: The configuration of a Hub dataset that has several.
     """
@@ -47,9 +49,10 @@ class ReadSettings:
     text_column: str = "text"
     label_column: str = "label"
     encoding: str = "utf-8"
-    text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
+    text_unit: TextUnit = "auto"
     on_bad_row: Literal["refuse", "skip"] = "refuse"
     subset: str | None = None
+    markdown: bool = False
 
     def __post_init__(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """The system prompts that stand for what a user of a chat model would try before any guide."""
 
 INSTRUCTION = "instruction"
+NO_CLICHES = "Write as a person would, in plain words. Avoid clichés, stock phrases and purple prose."
 
 
 def instruction_for(name: str, is_topic: bool, is_away: bool = False) -> str:

@@ -28,7 +28,7 @@ from steerlet.generation.options import Options
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.replies import Reply, force, log_likelihoods
+from steerlet.lm.replies import Reply, log_likelihoods, next_log_probs
 
 #: The most KL(guided ‖ plain), in nats a token. A chat model is far surer of its next token than a base LM is.
 MostKl = float | Literal["auto"]
@@ -46,8 +46,9 @@ GuideAt = Callable[[float], Any]
 Guides = Sequence[Any] | None
 
 
-def _kl(log_q: Tensor, log_p: Tensor) -> float:
-    return float((log_q.exp() * (log_q - log_p)).sum(-1).mean())
+def kl_divergence(log_q: Tensor, log_p: Tensor) -> float:
+    """KL(q ‖ p), as a mean over rows."""
+    return float((log_q.exp() * (log_q - log_p)).nansum(-1).mean())
 
 
 def most_kl(given: MostKl, is_chat: bool) -> float:
@@ -102,7 +103,7 @@ class Budget:
         self.samplers = [with_sampling(lm, [], Options()), Options(top_k=0, top_p=0.9)]
 
     def _start(self, guides: Sequence[Any]) -> Start:
-        for guide in guides:
+        for guide in (guide for guide in guides if has(guide, "attach")):
             guide.attach(self.lm, self.samplers[0])
         return chained(list(map(Weighted, guides)))
 
@@ -117,19 +118,18 @@ class Budget:
         written = self._decode(guides, rows, 1, min(tokens, self.tokens), self.samplers[0])[:, 0].tolist()
         return [Reply(self.contexts[row], Text.of(ids, self.lm).ids) for row, ids in zip(rows, written, strict=True)]
 
-    def _read(self, replies: Sequence[Reply]) -> tuple[Tensor, Tensor]:
+    def _log_probs(self, replies: Sequence[Reply]) -> Tensor:
         with self.lm.running():
-            states = force(self.lm, replies).states[0]
-            return states, self.lm.output_layer.log_probs(states)
+            return next_log_probs(self.lm, replies)
 
     def _short_replies(self, guides: Guides) -> list[Reply]:
         written = self.replies(guides, range(min(len(self.prompts), KL_TEXTS)), KL_TOKENS)
         return [Reply(reply.context, reply.ids or [0]) for reply in written]
 
     @cached_property
-    def _plain_replies(self) -> tuple[list[Reply], Tensor, Tensor]:
-        """A few, with the LM's last state and log-probabilities before each of their tokens."""
-        return (replies := self._short_replies([])), *self._read(replies)
+    def _plain_replies(self) -> tuple[list[Reply], Tensor]:
+        """A few, with the LM's log-probabilities before each of their tokens."""
+        return (replies := self._short_replies([])), self._log_probs(replies)
 
     @cached_property
     def kl(self) -> float:
@@ -138,16 +138,13 @@ class Budget:
             return self._kl
         replies = self._short_replies(None)
         told = [Reply(context, reply.ids) for context, reply in zip(self.references, replies, strict=False)]
-        return self._kl + _kl(self._read(told)[1], self._read(replies)[1])
+        return self._kl + kl_divergence(self._log_probs(told), self._log_probs(replies))
 
     def kl_of(self, guide: Any) -> float:
-        """KL(guided ‖ plain), in nats a token, along plain replies. The guide has `vectors`, or `shifted` states."""
-        replies, states, log_p = self._plain_replies
-        with self.lm.running():
-            if has(guide, "vectors"):
-                states = force(self.lm, replies, {layer: x[None] for layer, x in guide.vectors(None).items()}).states[0]
-            log_q = self.lm.output_layer.log_probs(guide.shifted(states) if has(guide, "shifted") else states)
-        return _kl(log_q, log_p)
+        """KL(guided ‖ plain), in nats a token, along plain replies. The guide has a linear guide's `hook`."""
+        replies, log_p = self._plain_replies
+        with guide.hook(self.lm.model):
+            return kl_divergence(self._log_probs(replies), log_p)
 
     def scale_at_kl(self, guide_at: GuideAt, signs: Sequence[int], tolerance: float = _KL_TOLERANCE) -> float:
         """The scale at which its KL, as a mean over `signs`, is the most that is allowed. It is 0 if it has none.
@@ -182,12 +179,23 @@ class Budget:
     def _plain_fluency(self) -> list[Fluency]:
         return [self._fluency(None, sampler) for sampler in self.samplers]
 
+    def damage_of(self, guide: Any) -> dict[str, float]:
+        """What the budget limits, under the LM's default sampler."""
+        own, plain = (self._fluency(guides, self.samplers[0]) for guides in ([guide], None))
+        return {
+            "kl": self.kl_of(guide),
+            "perplexity_ratio": float(
+                (own.loss.sum() / own.tokens.sum() - plain.loss.sum() / plain.tokens.sum()).exp()
+            ),
+            "added_repetition": float((own.repetition - plain.repetition).mean()),
+        }
+
     def allows(self, guide: Any) -> bool:
         pairs = zip(self.samplers, self._plain_fluency, strict=True)
         return all(self._fluency([guide], sampler).is_within_budget_of(plain) for sampler, plain in pairs)
 
-    def strongest(self, guide_at: GuideAt, signs: Sequence[int] = (1, -1)) -> float:
+    def strongest(self, guide_at: GuideAt, signs: Sequence[int] = (1, -1), most: float = math.inf) -> float:
         """The scale that is weight 1, for all of `signs`. It is 0 if none stays within the budget."""
-        most = self.scale_at_kl(guide_at, signs)
+        most = min(self.scale_at_kl(guide_at, signs), most)
         scales = (most * share for share in _SCALES if most)
         return next((x for x in scales if all(self.allows(guide_at(sign * x)) for sign in signs)), 0.0)

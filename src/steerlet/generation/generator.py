@@ -127,10 +127,15 @@ class Generator:
         return bool(self._having(*DECODING)) and not self._having("feed", "compose")
 
     @property
+    def decodes_once(self) -> bool:
+        """Whether a sample is one run of the loop, and is not put together from several."""
+        return not self._having("compose")
+
+    @property
     def streams(self) -> bool:
         """Whether text can be given as it is written: nothing chooses among candidates, or may rewrite it."""
         is_settled = all(has(guide, "settled") for guide in self._having("finish"))
-        return self.resampler.candidates == 1 and is_settled and not self._having("compose")
+        return self.resampler.candidates == 1 and is_settled and self.decodes_once
 
     def fingerprints(self) -> dict[str, Any]:
         """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""

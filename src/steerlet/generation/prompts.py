@@ -132,3 +132,9 @@ def in_chat(tokens: Tokens, chat: Chat, separator: str = "", what: str = "a prom
 def of_prefix(prefix: Ids, is_templated: bool) -> Prompt:
     """From an energy's window, whose prefix is in the chat template if it learned from chats."""
     return Prompt("", prefix, as_asked=Asked(prefix, Chat([])) if is_templated else None)
+
+
+def neutral_context(tokens: Tokens, is_chat: bool, variables: Any = None) -> Ids:
+    """What comes before a text that has no prompt of its own."""
+    turns = conversation("Write a few words.").turns
+    return Template(tokens, variables or {}).before_answer(turns) if is_chat else tokens.context([])

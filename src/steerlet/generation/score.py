@@ -29,12 +29,14 @@ class Score:
 
     An energy's is −E, so higher is more real. An attribute's is each label's probability. An encoder's is coherence,
     which is lower when smoother: the mean of `transitions`, of which the large ones are `jumps`, largest first.
+    A voice's is 1 for the writer's typical text and 0 for the LM's, and `against` has the words that lower it most.
     """
 
     score: float | dict[str, float] | None
     reason: str | None = None
     transitions: list[float] = field(default_factory=list)
     jumps: list[Jump] = field(default_factory=list)
+    against: list[tuple[str, float]] = field(default_factory=list)
 
 
 EMPTY = Score(None, "the text is empty")

@@ -17,6 +17,17 @@ _ROWS_AT_ONCE = 8192
 _TOLERANCE = 0.02  # Of the logits' norm. It leaves room for bf16.
 
 
+def output_weights(layer: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Its table and its bias. An adapter is part of the layer."""
+    with align_module_device(layer):
+        weights = (layer.weight, getattr(layer, "bias", None))
+        table, bias = (None if part is None else part.detach().to(device) for part in weights)
+    assert table is not None
+    if hasattr(layer, "get_delta_weight"):
+        table = sum((layer.get_delta_weight(one).detach().to(table) for one in layer.active_adapters), table)
+    return table, bias
+
+
 @dataclass(frozen=True)
 class OutputLayer:
     """`table` is E, [vocabulary, width], in the LM's own dtype. Products with it are taken in fp32."""
@@ -30,12 +41,7 @@ class OutputLayer:
     def of(cls, model: Any, name: str, device: torch.device) -> Self:
         """Each family has its own name and place for the scale, so it is fitted to one pass, which also checks all."""
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        with align_module_device(layer):
-            weights = (layer.weight, getattr(layer, "bias", None))
-            table, bias = (None if part is None else part.detach().to(device) for part in weights)
-        assert table is not None
-        if hasattr(layer, "get_delta_weight"):  # An adapter is part of the layer.
-            table = sum((layer.get_delta_weight(one).to(table) for one in layer.active_adapters), table)
+        table, bias = output_weights(layer, device)
         found = cls(table, bias, cap=next(filter(None, (getattr(config, field, None) for field in _CAP_FIELDS)), None))
         _, logits, states = Forward(model).prefill([[1, 2]], device)
         logits, state = logits.float(), states[:, -1]

@@ -77,3 +77,11 @@ def log_likelihoods(lm: FrozenLM, replies: Sequence[Reply], vectors: Vectors | N
     forced = force(lm, replies, vectors)
     log_p = lm.output_layer.log_probs(forced.states[0]).gather(1, forced.tokens[:, None])[:, 0]
     return forced.summed(log_p, len(replies))
+
+
+def next_log_probs(lm: FrozenLM, replies: Sequence[Reply]) -> Tensor:
+    """[N, vocabulary], before each of their tokens. It calls the model's own output layer, so hooks on that count."""
+    states, layer = force(lm, replies).states[0], lm.output_layer
+    with torch.autocast(lm.device.type, enabled=False):
+        logits = lm.model.get_output_embeddings()(states).to(lm.device, torch.float32)
+        return layer.capped(layer.scale * logits).log_softmax(-1)

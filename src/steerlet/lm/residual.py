@@ -4,7 +4,8 @@ A layer gets its hook when a vector is first added after it, and keeps it. The h
 holds, so no vector reaches another batch or thread, and a CUDA graph can replay the addition.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,3 +58,14 @@ class VectorHook:
 def hook_for_vectors(layer: nn.Module, index: int) -> None:
     if VectorHook(index) not in layer._forward_hooks.values():
         layer.register_forward_hook(VectorHook(index))
+
+
+@contextmanager
+def adding(model: Any, vectors: Vectors) -> Iterator[None]:
+    """Meanwhile, every pass of the model adds them, whoever calls it."""
+    layers = decoder_layers(model)
+    with ExitStack() as hooks:
+        for index, vector in vectors.items():
+            hook = layers[index].register_forward_hook(lambda x, _, output, own=vector: with_vector(x, output, own))
+            hooks.enter_context(hook)
+        yield

@@ -16,7 +16,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 def portable_name(name: str | os.PathLike[str]) -> str:
     """A name that finds the same model from any working folder. A run's folder means the LM that it exported."""
     path = Path(name).expanduser()
-    if (path / "export" / _CONFIG).exists() and not (path / _CONFIG).exists():
+    if any((path / "export" / file).exists() for file in (_CONFIG, _ADAPTER_CONFIG)) and not (path / _CONFIG).exists():
         path = path / "export"
     return str(path.resolve()) if str(name) and path.exists() else str(name)
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrained
 from steerlet.errors import UserError, first_line
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.loading import is_name, trainable_lm
+from steerlet.lm.low_rank import Factors
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.models.adapters import base_of, import_peft
 from steerlet.models.names import portable_name, split_revision
@@ -106,6 +107,15 @@ def with_lora(model: Any, rank: int, new_tokens: list[int]) -> Any:
         trainable_token_indices=(new_tokens if is_tied else dict.fromkeys(names, new_tokens)) if new_tokens else None,
     )
     return peft.get_peft_model(model, config)
+
+
+def lora_changes(model: Any) -> dict[str, Factors]:
+    """What the adapters of `with_lora` hold, by the names of the bare model's modules."""
+    adapted = ((name, one) for name, one in model.get_base_model().named_modules() if hasattr(one, "lora_A"))
+    return {
+        name: Factors(one.lora_A["default"].weight.T, one.scaling["default"] * one.lora_B["default"].weight)
+        for name, one in adapted
+    }
 
 
 def set_dropout(backbone: torch.nn.Module, rate: float) -> None:

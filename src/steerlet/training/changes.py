@@ -25,7 +25,7 @@ _TUNING = (
     *("data.test_examples", "model.kl"),
 )
 # These may move. Fingerprints tell whether they still hold the same thing.
-_LOCATIONS = ("data.source", "model.lm", "model.encoder", "model.prompts")
+_LOCATIONS = ("data.source", "model.lm", "model.encoder", "model.prompts", "model.ban", "negatives.prompts")
 
 
 def _is_among(name: str, patterns: tuple[str, ...]) -> bool:

@@ -53,11 +53,13 @@ def _path_text(value: Any) -> str:
 
 def _flag_text(name: str, value: Any) -> str | None:
     """None for a live object."""
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, str | os.PathLike) and name != "model.guides":
         return os.fspath(value)
     try:
         return (
-            None if name in ("data.source", *_REWARDS) and value is not None else json.dumps(value, default=_path_text)
+            None
+            if name in ("data.source", "model.guides", *_REWARDS) and value is not None
+            else json.dumps(value, default=_path_text)
         )
     except TypeError:
         return None
@@ -70,6 +72,8 @@ def _stand_in(name: str, value: Any) -> str | None:
         return f"{corpus.name} ({digest([x.fingerprint(False) for shards in corpus.splits.values() for x in shards])})"
     if name in _REWARDS:
         return spelled(value)
+    if name == "model.guides":
+        return json.dumps(list(map(spelled, value if type(value) is list else [value])))
     if name not in ("model.lm", "model.encoder"):
         return None
     model = value[0] if isinstance(value, tuple) else value

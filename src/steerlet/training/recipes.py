@@ -6,15 +6,19 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule
 
+from steerlet.callbacks.habits import Habits
 from steerlet.callbacks.negatives import Negatives
 from steerlet.callbacks.pairs import PairWriter
+from steerlet.callbacks.replies import ReplyWriter
 from steerlet.callbacks.rollouts import RolloutSampler
 from steerlet.callbacks.samples import SampleTable, SteeredSamples
+from steerlet.callbacks.teacher import Teacher
 from steerlet.callbacks.trajectories import Trajectories
 from steerlet.datamodules.contrasts import ContrastDataModule
 from steerlet.datamodules.labelled import LabelledDataModule
 from steerlet.datamodules.outlines import OutlineDataModule
-from steerlet.datamodules.prompts import PromptDataModule
+from steerlet.datamodules.prompts import PromptDataModule, RequestDataModule
+from steerlet.datamodules.prose import ProseDataModule
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.datamodules.triplets import TripletDataModule
 from steerlet.datamodules.windows import WindowDataModule
@@ -23,11 +27,13 @@ from steerlet.lightning_modules.attribute import AttributeHead
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lightning_modules.bridge_decoder import BridgeDecoder
 from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
+from steerlet.lightning_modules.distil import DistilModule
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
 from steerlet.lightning_modules.value import ValueModule
 from steerlet.lightning_modules.vector import VectorModule
+from steerlet.lightning_modules.voice import VoiceModule
 
 _DEFAULT, _OF_NEW_GUIDES = "energy", "language_model"
 
@@ -50,6 +56,8 @@ RECIPES = {
     "bridge_decoder": Recipe(BridgeDecoder, OutlineDataModule),
     "value": Recipe(ValueModule, PromptDataModule, {"rollouts": RolloutSampler, "samples": SteeredSamples}),
     "vector": Recipe(VectorModule, ContrastDataModule, {"pairs": PairWriter, "samples": SteeredSamples}),
+    "voice": Recipe(VoiceModule, ProseDataModule, {"negatives": ReplyWriter, "samples": Habits}),
+    "distil": Recipe(DistilModule, RequestDataModule, {"rollouts": Teacher, "samples": SteeredSamples}),
 }
 
 

@@ -37,7 +37,7 @@ _TRAINER_DEFAULTS = {
 # A layer that gives either limit replaces both: asking for more steps must not leave the recipe's one epoch in force.
 _NO_LIMITS = {"trainer.max_steps": "-1", "trainer.max_epochs": "null"}
 # Even where they are live
-_NAMED_IN_SETTINGS = ("model.lm", "model.encoder", "model.reward", "model.against", "data.source")
+_NAMED_IN_SETTINGS = ("model.lm", "model.encoder", "model.reward", "model.against", "model.guides", "data.source")
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,14 @@ class Estimate:
             tokens = samples * (v["data.prompt_tokens"] + v["rollouts.tokens"])
             parts["sampling"] = size * tokens * lm.cached_per_token + 6 * 4 * samples * lm["vocab_size"]
             parts["calibration, but not the reward's model"] = 4 * 4 * KL_TEXTS * KL_TOKENS * lm["vocab_size"]
+        if v["recipe"] == "voice":
+            tokens = rows * (v["data.max_tokens"] + v["negatives.tokens"])
+            parts["sampling"] = size * tokens * lm.cached_per_token
+            parts["calibration"] = 4 * 4 * KL_TEXTS * v["negatives.tokens"] * lm["vocab_size"]
+        if v["recipe"] == "distil":  # The teacher's distributions are held beside the student's.
+            tokens = rows * (v["data.prompt_tokens"] + v["rollouts.tokens"])
+            logits = 5 * 4 * rows * v["rollouts.tokens"] * lm["vocab_size"]
+            parts["activations, but not the teacher's guides"] = lm.activations(tokens, size, False) + logits
         if v["recipe"] == "vector":  # Each reply is read under both signs.
             tokens = 2 * rows * v["data.max_tokens"]
             parts["activations"] = lm.activations(2 * tokens, size, False) + 4 * 4 * tokens * lm["vocab_size"]

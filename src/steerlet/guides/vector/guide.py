@@ -1,7 +1,5 @@
 """The vector guide: h ← h + β v after one layer, at every position (Turner et al., 2023; Rimsky et al., 2024)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,12 +9,15 @@ from torch import Tensor, nn
 from steerlet.data.labels import label_index
 from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating, quoted
-from steerlet.generation.contract import Batch, Preferences
+from steerlet.generation.contract import Batch
+from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import Options
-from steerlet.generation.saved import Guide, Spec
+from steerlet.generation.saved import Spec
+from steerlet.lm.activations import Activations
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.residual import Vectors, decoder_layers, with_vector
-from steerlet.models.pretrained import weights_fingerprint, weights_of
+from steerlet.lm.low_rank import Changes
+from steerlet.lm.residual import Vectors, adding
+from steerlet.models.pretrained import weights_fingerprint
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Directions(nn.Module):
         self.vectors, self.means, self.probes = parts
 
 
-class Vector(Guide):
+class Vector(LinearGuide):
     kind, title, spec_type = "vector", "a steering vector", VectorSpec
 
     @classmethod
@@ -89,7 +90,7 @@ class Vector(Guide):
         )
 
     def times(self, weight: float) -> Self:
-        """The guide whose weight 1 is this one's `weight`. Each sign has a strength of its own."""
+        """Each sign has a strength of its own."""
         return self.toward(None)._one(0, weight)
 
     def untrained(self) -> Self:
@@ -100,32 +101,23 @@ class Vector(Guide):
     def fingerprint(self) -> Any:
         return [weights_fingerprint([self.network.vectors]), self.spec.layers]
 
-    @property
-    def preferences(self) -> Preferences:
-        return Preferences(chat=self.spec.chat)
-
-    def _refuse(self, name: str) -> UserError:
-        return UserError(
-            f"this vector was trained on {self.spec.lm}, and {name} is another model. Train one on that: "
-            f"steerlet train --config vector --model.lm {name}"
-        )
-
     def attach(self, lm: FrozenLM, options: Options) -> None:
-        if lm.fingerprint != self.spec.fingerprint:
-            raise self._refuse(lm.name)
-        self.toward(None).network.to(lm.device)
+        super().attach(lm, options)
+        self.toward(None)
 
     def vectors(self, batch: Batch | None = None) -> Vectors:
         return {self.spec.layers[0]: self.network.vectors[0, 0]}
 
-    @contextmanager
-    def hooked(self, model: Any) -> Iterator[None]:
-        """Inside a live `transformers` model, for its own `generate`."""
-        if weights_fingerprint(weights_of(model)) != self.spec.fingerprint["weights"]:
-            raise self._refuse(model.name_or_path)
+    def changes(self, activations: Activations) -> Changes:
         ((index, vector),) = self.vectors().items()
-        with decoder_layers(model)[index].register_forward_hook(lambda x, _, output: with_vector(x, output, vector)):
-            yield
+        return activations.adding_after(index, vector)
+
+    def hook(self, model: Any) -> Any:
+        return adding(model, self.vectors())
+
+    @property
+    def about(self) -> str:
+        return quoted(self.spec.instruction) if self.spec.instruction else super().about
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["vector"]

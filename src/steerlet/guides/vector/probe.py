@@ -7,23 +7,14 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import DataError
-from steerlet.generation.prompts import conversation
+from steerlet.generation.prompts import neutral_context
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply, force
-from steerlet.tokenization.chat import Template
-from steerlet.tokenization.tokens import Ids, Tokens
 
 _FOLDS, _REPLIES_AT_ONCE, _MOST_JUDGED_TOKENS = 8, 32, 256
 _LEAST_EXAMPLES = 16
 _UNFOLLOWED = "The LM does not seem to follow this instruction. Reword it, add --model.opposite, or give a larger LM."
 _UNSEPARATED = "Check the labels, give more rows, or raise --data.max_tokens if the texts differ only later."
-_NEUTRAL_REQUEST = "Write a few words."
-
-
-def neutral_context(tokens: Tokens, is_chat: bool, variables: Any = None) -> Ids:
-    """What comes before a text that has no prompt of its own."""
-    turns = conversation(_NEUTRAL_REQUEST).turns
-    return Template(tokens, variables or {}).before_answer(turns) if is_chat else tokens.context([])
 
 
 def mean_states(lm: FrozenLM, replies: Sequence[Reply], layers: Sequence[int]) -> Tensor:

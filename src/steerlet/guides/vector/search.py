@@ -14,7 +14,7 @@ from torch import Tensor
 
 from steerlet.generation.calibration import Budget
 from steerlet.guides.vector.probe import mean_states, position
-from steerlet.lm.residual import Vectors
+from steerlet.lm.residual import Vectors, adding
 
 SIGNS = (1, -1)
 _DEPTHS = (0.35, 0.42, 0.48, 0.54, 0.6)
@@ -30,8 +30,8 @@ def candidate_layers(count: int) -> list[int]:
 class _Added:
     added: Vectors
 
-    def attach(self, *_: Any) -> None:
-        pass
+    def hook(self, model: Any) -> Any:
+        return adding(model, self.added)
 
     def vectors(self, batch: Any) -> Vectors:
         return self.added

@@ -1,4 +1,4 @@
-"""The prompts on which a vector is tried: a user's own, or everyday ones."""
+"""The prompts on which a guide is tried: a user's own, or everyday ones."""
 
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -42,7 +42,7 @@ class TrialPrompts:
         elif all(isinstance(text, str) for text in texts):
             found = [in_plain(lm.tokens, text) for text in texts]
         else:
-            raise UserError("--model.prompts holds conversations, and this LM is not read as a chat model.")
+            raise UserError("the prompts hold conversations, and this LM is not read as a chat model.")
         for prompt in found:
-            lm.check_room(len(prompt.context(lm.tokens)), 2, "a prompt", "Give shorter --model.prompts.")
+            lm.check_room(len(prompt.context(lm.tokens)), 2, "a prompt", "Give shorter prompts.")
         return found

@@ -1,0 +1,156 @@
+"""A LoRA adapter that learns to write as its LM does under any guides. A callback brings the teacher's lessons."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from steerlet.api.assembly import generator
+from steerlet.api.naming import banned
+from steerlet.arguments import GUIDES, Arguments
+from steerlet.callbacks.teacher import Teacher
+from steerlet.data.words import WordList
+from steerlet.errors import UserError, require_at_least
+from steerlet.evaluation.held_out import HeldOut
+from steerlet.generation.contract import has
+from steerlet.generation.generator import Generator
+from steerlet.generation.prompts import Prompt
+from steerlet.generation.spelling import spelled
+from steerlet.guides.distil.guide import Adapter, Distilled, DistilledSpec
+from steerlet.guides.distil.learning import divergence, sampled_nats
+from steerlet.keys import digest
+from steerlet.lightning_modules.base import FrozenLmModule
+from steerlet.lm.loading import Model
+from steerlet.lm.low_rank import Changes, changed, residual_maps, shape_of
+from steerlet.lm.replies import next_log_probs
+from steerlet.lm.residual import decoder_layers
+from steerlet.locations import without_path
+from steerlet.models.adapters import has_adapter
+from steerlet.models.settings import DEFAULT_LM
+from steerlet.shipping.adapter import stores_transposed
+
+if TYPE_CHECKING:
+    Guides = Any
+else:
+    Guides = list[str]  # What the command line takes
+
+_SET_BY_THE_RUN = {"lm", "guides", "system", "ban", "chat", "samples", "seed", "device", "precision", "progress"}
+_SET_BY_THE_RUN |= {"max_new_tokens", "repetition_penalty", "trust_remote_code"}
+
+
+class DistilModule(FrozenLmModule):
+    default_lr = 1e-3
+    brings = Teacher
+
+    def __init__(
+        self,
+        guides: Guides | None = None,
+        system: str | None = None,
+        ban: str | None = None,
+        teacher: dict[str, Any] | None = None,
+        lm: Model = DEFAULT_LM,
+        lora_rank: int = 16,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The teacher, which is the LM under guides, and the student, which is the LM under an adapter.
+
+        Args:
+            guides: As `generate --guide` spells them, in a list: '[runs/mood:positive, runs/news]'.
+            system: A system prompt that the teacher gets, and the student learns to do without.
+            ban: A file of words and phrases that the teacher never writes. The student will seldom write them.
+            teacher: Other keywords of `generate` for the teacher, such as {method: weighted, strength: 2}.
+            lm: The frozen causal LM: a Hugging Face id or a folder.
+            lora_rank: Of the adapter, which is on each layer's last map of attention and of the MLP.
+            trust_remote_code: Let code that comes with a model run.
+        """
+        super().__init__(**kwargs)
+        require_at_least(1, "model", lora_rank=lora_rank)
+        guides = [] if guides is None else guides if type(guides) is list else [guides]
+        if strays := (teacher or {}).keys() - ({field.name for field in fields(Arguments)} - _SET_BY_THE_RUN):
+            raise UserError(f"model.teacher takes keywords of `generate` that the run does not set, not {min(strays)}.")
+        self.ban = WordList("ban", banned(ban)) if ban else None
+        self.hold(lm, trust_remote_code)
+        if has_adapter(model := self.lm.model):
+            raise UserError(f"{self.lm.name} is an adapter itself. Merge it into its base first, and give that.")
+        self.teaching = {**(teacher or {}), "guides": guides, "system": system, "ban": self.ban}
+        self.teaching.update(trust_remote_code=trust_remote_code, progress=False)
+        names = (name for index in range(len(decoder_layers(model))) for name in residual_maps(model, index))
+        modules = {name: list(shape_of(model.get_submodule(name))) for name in names}
+        teachers = [without_path(spelled(one)) for one in guides] + ["a ban"] * bool(ban)
+        teachers += [name for name in teacher or () if name in GUIDES]
+        self.spec = DistilledSpec(
+            self.lm.name, self.lm.fingerprint, modules, lora_rank, stores_transposed(model), teachers, system
+        )
+        self.network, self.held_out = Adapter(self.spec), HeldOut(self._metrics)
+        self._teacher: Generator | None = None
+
+    @property
+    def teacher(self) -> Generator:
+        """It is loaded when first needed, so a checkpoint opens without it."""
+        if self._teacher is None:
+            self._teacher = generator(**self.teaching, lm=self.lm, device=str(self.lm.device), max_new_tokens=1)
+        return self._teacher
+
+    @property
+    def has_distribution(self) -> bool:
+        """Whether the teacher's texts are drawn token by token, with no choice among candidates."""
+        is_fed = any(has(one.guide, "feed", "compose") for one in self.teacher.guides)
+        return self.teacher.resampler.candidates == 1 and not is_fed
+
+    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        if not (self.spec.system or self.teacher.guides):
+            raise UserError("a student needs a teacher, as in --model.guides '[runs/mood:positive]' or --model.system.")
+        if self.spec.system and not self.uses_template(data):
+            raise UserError(f"model.system needs a chat model, and {self.lm.name} is not read as one.")
+        return {"chat": self.uses_template(data)}
+
+    def build(self, chat: bool = False, **_: Any) -> None:
+        self.spec = replace(self.spec, chat=chat)
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), "teacher": digest(self.teacher.fingerprints())}
+
+    def guide(self) -> Distilled:
+        return Distilled(self.network, self.spec)
+
+    def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
+        return data.collate(data.held_out["validation"][:count])["prompts"]
+
+    def forward(self, batch: dict[str, Any], changes: Changes) -> Tensor:
+        """Each token's loss."""
+        with changed(self.lm.model, changes):
+            student = next_log_probs(self.lm, batch["replies"])
+        if "teacher" in batch:
+            return divergence(batch["teacher"], student)
+        tokens = torch.tensor([token for reply in batch["replies"] for token in reply.ids], device=student.device)
+        return sampled_nats(student, tokens, self.teacher.resampler.sampling)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        """Dividing by a batch's own tokens would make the gradient depend on how the ranks share a step."""
+        with torch.autocast(self.device.type, enabled=False):
+            losses = self(batch, self.network.changes)
+        count = losses.new_tensor(len(losses))
+        return {"loss": losses.sum() / batch["most_tokens"], "nats": losses.detach().sum(), "tokens": count}
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        lengths = [len(reply.ids) for reply in batch["replies"]]
+        losses = (self(batch, changes).split(lengths) for changes in (self.network.changes, {}))
+        columns = [torch.stack([own.sum() for own in each]) for each in losses]
+        found = [[bool(self.ban and self.ban.pattern.search(x)) for x in texts] for texts in batch.get("samples", ())]
+        self.held_out.update(
+            batch.get("rows"), torch.stack([*columns, *map(columns[0].new_tensor, [lengths, *found])], 1)
+        )
+
+    def _metrics(self, values: Tensor) -> dict[str, Tensor]:
+        """On the teacher's texts, in nats a token. `kept` is the share of the plain LM's KL that the student closed."""
+        own, plain, tokens, *broke = values.sum(0)
+        metrics = {"loss": own / tokens, "loss_plain": plain / tokens}
+        metrics.update({"kept": 1 - own / plain.clamp(min=1e-12)} if self.has_distribution else {})
+        return {
+            **metrics,
+            **{name: x / len(values) for name, x in zip(("banned", "banned_plain"), broke, strict=False)},
+        }

@@ -1,0 +1,94 @@
+"""Guides that are linear in the LM's weights. They cost nothing to run, add up, and merge."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from torch import Tensor
+
+from steerlet.errors import UserError
+from steerlet.generation.cards import quoted
+from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
+from steerlet.generation.options import Options
+from steerlet.generation.saved import Guide
+from steerlet.lm.activations import Activations
+from steerlet.lm.decoding import DecodeState
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.low_rank import Changes, changed
+from steerlet.locations import without_path
+from steerlet.models.pretrained import weights_fingerprint, weights_of
+
+
+class LinearGuide(Guide):
+    """Its spec has `chat`: whether it learned in the LM's chat template."""
+
+    def times(self, weight: float) -> Self:
+        """The guide whose weight 1 is this one's `weight`."""
+        raise NotImplementedError
+
+    def changes(self, activations: Activations) -> Changes:
+        """Its low-rank changes, by module. Merged models, adapters and GGUF files are written from these alone."""
+        raise NotImplementedError
+
+    def hook(self, model: Any) -> AbstractContextManager[Any]:
+        """`hooked`, with no check of the model."""
+        raise NotImplementedError
+
+    @property
+    def about(self) -> str:
+        """What it learned from, for a cell of a merged file's card."""
+        return quoted(without_path(self.manifest.get("training", {}).get("data", "-")))
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(chat=self.spec.chat)
+
+    def _refuse(self, name: str) -> UserError:
+        return UserError(
+            f"this is {self.title} for {self.spec.lm}, and {name} is another model. Train one on that: "
+            f"steerlet train --config {self.kind} --model.lm {name}"
+        )
+
+    def attach(self, lm: FrozenLM, options: Options) -> None:
+        if lm.fingerprint != self.spec.fingerprint:
+            raise self._refuse(lm.name)
+        self.network.to(lm.device)
+
+    @contextmanager
+    def hooked(self, model: Any) -> Iterator[None]:
+        """Inside a live `transformers` model, for its own `generate`."""
+        if weights_fingerprint(weights_of(model)) != self.spec.fingerprint["weights"]:
+            raise self._refuse(model.name_or_path)
+        with self.hook(model):
+            yield
+
+
+class _Changed(Wrapper):
+    """The LM holds the changes only within its calls, so no other batch meets them."""
+
+    def __init__(self, changes: Changes, batch: Batch, start: Start) -> None:
+        self.changes, self.model = changes, batch.lm.model
+        with changed(self.model, changes):
+            super().__init__(start(replace(batch, _prefills=[])))
+
+    def logits(self) -> Tensor:
+        with changed(self.model, self.changes):  # PPLM runs the LM here.
+            return self.inner.logits()
+
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        with changed(self.model, self.changes):
+            self.inner.step(tokens, added)
+
+
+@dataclass(frozen=True)
+class LowRankSteering:
+    """Any changes, as a guide."""
+
+    changes: Changes
+
+    def steer(self, batch: Batch, start: Start) -> DecodeState:
+        return _Changed(self.changes, batch, start)
+
+    def hook(self, model: Any) -> AbstractContextManager[Any]:
+        return changed(model, self.changes)

@@ -1,0 +1,1 @@
+"""Distillation: any guides, and a system prompt, as an ordinary LoRA adapter."""

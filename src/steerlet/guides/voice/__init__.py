@@ -1,0 +1,1 @@
+"""The voice guide: a residual energy that sums over tokens, and so is applied as each is drawn."""

@@ -1,0 +1,1 @@
+"""Linear guides as files that inference engines load: a merged model, a PEFT adapter, or a GGUF adapter."""

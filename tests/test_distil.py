@@ -1,0 +1,123 @@
+"""The distil recipe: its student against the teacher's own samples, and its export against `peft`."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from jobs import assert_same_run, checkpoint, slurm
+from probes import callbacks
+from test_steering import WORDS
+from values import e_count, guided_logits, random_vector
+
+import steerlet
+from steerlet.guides.distil.learning import sampled_nats
+from steerlet.lightning_modules.language_model import LanguageModel
+from steerlet.models.settings import Sampling
+
+
+@pytest.fixture
+def given(models, corpus):
+    found = {"config": "distil", "model.lm": models["gpt2"], "data.source": corpus, "run_dir": "run", "model.lr": 0.02}
+    found.update({"data.prompt_tokens": 6, "rollouts.tokens": 4, "data.validation_examples": 8, "samples.prompts": 0})
+    return {**found, "data.test_examples": 16, "trainer.accelerator": "cpu", "trainer.max_steps": 30}
+
+
+def results():
+    return json.loads(Path("run/results.json").read_text())["test"]
+
+
+def test_a_student_learns_a_distribution_and_is_an_adapter_in_every_way(cli, given, models):
+    lm = steerlet.load_lm(models["gpt2"])
+    random_vector(lm).save("vector")
+    cli("train", *tiny.flags({**given, "model.guides": "[vector]"}))
+    prompt, tokens = lm.tokens.encode(["Police denied the", " old mill"])
+    teacher, student, plain = (guided_logits(lm, x, prompt, tokens).log_softmax(-1) for x in ("vector", "run", None))
+    assert (teacher.exp() * (teacher - student)).sum() < 0.4 * (teacher.exp() * (teacher - plain)).sum()
+    assert results()["kept"] > 0.6
+    steerlet.check_guide("run")
+    torch.testing.assert_close(guided_logits(lm, "run:0", prompt, tokens).log_softmax(-1), plain)
+
+    stock = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(lm.name), "run/export")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(steerlet.merge("run", "merged"))
+    for model in (stock, merged, steerlet.load_lm("run").model):
+        found = model(input_ids=torch.tensor([[0, *prompt, *tokens]])).logits[0, len(prompt) :].log_softmax(-1)
+        torch.testing.assert_close(found, student, atol=1e-3, rtol=0)
+
+
+def test_a_student_learns_from_the_texts_that_a_scorer_chose(given, models):
+    teacher = {"guides": [(e_count, 3)], "teacher": {"candidates": 8}}
+    run = steerlet.train(
+        given.pop("config"), **{**given, "run_dir": given["data.source"].parent / "chosen"}, model=teacher
+    )
+    texts = (steerlet.generate(tiny.SUBJECTS, guides=(run, x), samples=20, max_new_tokens=4) for x in (0, 1))
+    plain, learned = (sum(one.text.count("e") for one in samples) for samples in texts)
+    assert learned > 1.3 * plain and "kept" not in run.results["test"]
+
+
+def test_a_system_prompt_and_a_ban_teach_and_the_card_says_how_often_it_is_broken(cli, given, models):
+    texts = [
+        x.text for x in steerlet.generate(tiny.SUBJECTS, lm=models["chat"], chat=True, samples=8, max_new_tokens=4)
+    ]
+    words = [word for text in texts for word in text.split() if word.isascii() and word.isalpha()]
+    Path("ban.txt").write_text("\n".join(words))
+    tiny.write_rows(Path("asks.jsonl"), [{"prompt": f"{x} {y}"} for x in tiny.SUBJECTS for y in tiny.VERBS])
+    own = {"model.lm": models["chat"], "model.system": "Be brief", "model.ban": "ban.txt", "data.source": "asks.jsonl"}
+    cli("train", *tiny.flags({**given, **own, "data.test_share": 0.3, "trainer.max_steps": 12}))
+    assert results()["kept"] > 0.1 and results()["banned"] <= results()["banned_plain"] > 0
+    assert f"{results()['banned']:.1%} of its replies" in Path("run/export/README.md").read_text()
+    assert "of its replies" in (steerlet.merge("run", "out", format="adapter") / "README.md").read_text()
+
+
+def test_pplm_teaches_on_two_ranks_as_on_one_and_a_stopped_run_ends_as_an_unbroken_one(cli, given, tmp_path):
+    (tmp_path / "words.txt").write_text("\n".join(WORDS.words))
+    given.update({"model.guides": "[words.txt]", "trainer.max_steps": 3, "data.batch_size": 4, "data.test_examples": 0})
+    cli("train", *tiny.flags({**given, **callbacks(Signal={"step": 0})}), code=143)
+    cli("train", *tiny.flags(given))
+    cli("train", *tiny.flags({**given, "run_dir": "whole"}))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    slurm({**given, "data.batch_size": 2, "run_dir": "two"}, tmp_path, 2, 0)
+    one, two = (checkpoint(tmp_path / name)["state_dict"]["network.ups.1"] for name in ("run", "two"))
+    assert torch.cosine_similarity(one.flatten(), two.flatten(), 0) > 0.99
+    (tmp_path / "words.txt").write_text("the")
+    assert "the teacher changed" in cli("train", *tiny.flags({**given, "trainer.max_steps": 4}), code=2).err
+
+
+def test_an_encoders_plan_teaches(cli, given, encoder):
+    own = {"model.teacher": f"{{plan: {encoder}, sentences: 1, candidates: 2}}", "trainer.max_steps": 2}
+    cli("train", *tiny.flags({**given, **own, "data.batch_size": 4, "data.test_examples": 4}))
+    assert results()["loss"] != results()["loss_plain"] and "`plan`" in Path("run/export/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({}, "needs a teacher"),
+        ({"model.system": "Hi"}, "needs a chat model"),
+        ({"model.teacher": "{strenght: 2}"}, "not strenght"),
+        ({"model.guides": "[values:e_count]", "rollouts.tokens": 95}, "lower --rollouts.tokens"),
+    ],
+)
+def test_what_cannot_teach_is_refused(cli, given, changes, told):
+    assert told in cli("train", *tiny.flags({**given, **changes}), code=2).err
+
+
+def test_a_texts_likelihood_is_that_under_its_sampler():
+    log_p = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
+    found = sampled_nats(log_p, torch.tensor([1, 3]), Sampling(top_k=2)).neg().exp()
+    torch.testing.assert_close(found, torch.tensor([0.3 / 0.8, 0.05 / 0.85]))
+
+
+def test_a_language_model_trains_an_adapter_alone_and_exports_it(cli, models, corpus):
+    given = {"model.lm": models["gpt2"], "data.source": corpus, "data.max_tokens": 16, "model.lora_rank": 2}
+    flags = tiny.flags({**given, "run_dir": "run", "model.lr": 0.05, "trainer.accelerator": "cpu"})
+    cli("train", "--config=language_model", "--config=smoke", *flags)
+    assert all("lora_" in name for name in checkpoint(Path("run"))["state_dict"])
+    trained = LanguageModel.load_from_checkpoint("run/checkpoints/best.ckpt", weights_only=True).network.eval()
+    models = (trained, steerlet.load_lm("run").model, steerlet.load_lm(models["gpt2"]).model)
+    wanted, found, plain = (model(input_ids=torch.tensor([[0, 5, 9]])).logits for model in models)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    assert (plain - wanted).abs().max() > 0.1
