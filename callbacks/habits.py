@@ -9,6 +9,7 @@ from steerlet.callbacks.samples import SteeredSamples
 from steerlet.console import notice
 from steerlet.evaluation.report import Passage, Report, Table, Texts
 from steerlet.guides.voice.habits import Phrase, Usage
+from steerlet.locations import without_path
 from steerlet.storage import write_text
 
 REPORT, OVERUSED = "voice.html", "overused.txt"
@@ -50,7 +51,10 @@ class Habits(SteeredSamples):
         whole = Table("All overused phrases", totals, {"text": "", "rate": ".1f"}, note)
         pairs = zip(asked, plain, steered, strict=True)
         sides = [[Passage("plain", f"{x} ", [(y, 0)]), Passage("voice", f"{x} ", [(z, 0)])] for x, y, z in pairs]
-        facts, folder = {"LM": module.lm.name, "Step": trainer.global_step}, Path(trainer.default_root_dir)
+        facts, folder = (
+            {"LM": without_path(module.lm.name), "Step": trainer.global_step},
+            Path(trainer.default_root_dir),
+        )
         Report("A voice", facts, [whole, *tables.values(), Texts("Replies", sides[:8])]).write(folder / REPORT)
         write_text(folder / OVERUSED, "".join(f"{spacing.joined(phrase)}\n" for phrase in overused))
         for logger in media_loggers(trainer):

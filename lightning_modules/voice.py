@@ -38,7 +38,7 @@ from steerlet.tokenization.tokens import Ids
 _ALTERNATIVES, _TOKENS_AT_ONCE, _MOST_KEPT_REPLIES = 16, 256, 2048
 _COMMON = 5e-4  # A token with this share of the writing is no part of any subject.
 _TOKENS_FOR_A_VERDICT, _LEAST_GAP = 128, 0.02
-_MOST_GAIN = 1.5  # b is clipped, so it falls short of the residual. Far more than that would be a caricature.
+_MOST_GAIN = 1.1  # Far more than the residual would be a caricature.
 
 
 class VoiceModule(FrozenLmModule):

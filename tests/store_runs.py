@@ -21,6 +21,7 @@ RUNS = {
     "light": ("energy", {"model.network": "light", **_WINDOWS, **_STREAM}, "energy"),
     "attribute": ("attribute", {"data.max_tokens": 16}, "attribute"),
     "language_model": ("language_model", {"data.max_tokens": 16}, "lm"),
+    "lora": ("language_model", {"data.max_tokens": 16, "model.lora_rank": 2}, "lm"),
     "residual_lm": ("residual_lm", {"data.max_tokens": 16}, "residual"),
     "bridge_encoder": ("bridge_encoder", {"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
     "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),

@@ -87,7 +87,7 @@ def test_pplm_teaches_on_two_ranks_as_on_one_and_a_stopped_run_ends_as_an_unbrok
 
 
 def test_an_encoders_plan_teaches(cli, given, encoder):
-    own = {"model.teacher": f"{{plan: {encoder}, sentences: 1, candidates: 2}}", "trainer.max_steps": 2}
+    own = {"model.teacher": f"{{plan: {encoder}, sentences: 3, candidates: 2}}", "trainer.max_steps": 2}
     cli("train", *tiny.flags({**given, **own, "data.batch_size": 4, "data.test_examples": 4}))
     assert results()["loss"] != results()["loss_plain"] and "`plan`" in Path("run/export/README.md").read_text()
 

@@ -26,6 +26,8 @@ def shrunk(args, models):
         given.update({"model.encoder": models["roberta"], "data.prefix_tokens": 8, "data.continuation_tokens": 6})
     elif recipe == "vector":
         given.update({"model.lm": models["chat"], "data.max_tokens": 6})
+    elif recipe == "voice":
+        given.update({"model.lm": models["chat"], "data.max_tokens": 24, "negatives.tokens": 4})
     elif recipe == "value":
         given["rollouts.tokens"] = 4
     else:
@@ -45,6 +47,8 @@ def test_every_example_runs(cli, models, tmp_path, monkeypatch, capsys, page):
     for name in ("news/part.jsonl", "other.jsonl"):
         tiny.write_jsonl(tmp_path / name, texts)
     write_reviews(tmp_path, texts)
+    (tmp_path / "my_writing").mkdir()
+    (tmp_path / "my_writing/diary.md").write_text("\n\n".join(tiny.documents(100)))
     # The tiny LM stands in for the default one, and has no token for any word of a real topic.
     monkeypatch.setattr(assembly, "DEFAULT_LM", models["gpt2"])
     monkeypatch.setattr(choices, "read_words", lambda name: WordList(name, ("the",)))

@@ -26,6 +26,7 @@ from steerlet.callbacks.clock import Clock
 from steerlet.callbacks.curves import Curves
 from steerlet.callbacks.metrics_csv import MetricsCsv
 from steerlet.callbacks.negatives import Negatives
+from steerlet.callbacks.replies import ReplyWriter
 from steerlet.callbacks.samples import SampleTable
 from steerlet.callbacks.trajectories import Trajectories
 from steerlet.callbacks.wandb_logger import Wandb
@@ -46,10 +47,16 @@ def parts(models, corpus, encoder, tmp_path, monkeypatch):
     def build(recipe, model=None, data=None):
         own = {"energy": {"encoder": models["roberta"]}, "bridge_decoder": {"encoder": encoder, "lora_rank": 2}}
         given = {"source": None if recipe == "attribute" else corpus / "b.jsonl", "batch_size": 16}
-        given.update({"energy": WINDOWS, "value": {}}.get(recipe, {"max_tokens": 16}))
+        given.update(
+            {"energy": WINDOWS, "value": {}, "distil": {"validation_examples": 4}}.get(recipe, {"max_tokens": 16})
+        )
         if recipe == "vector":
             given.update(source=tiny.write_labelled(tmp_path / "labelled.jsonl"), max_tokens=4, validation_examples=4)
-        own["value"] = {"reward": "values:e_count"}
+        if recipe == "voice":
+            given.update(source=corpus / "c.jsonl", max_tokens=48, validation_examples=4)
+        own.update(value={"reward": "values:e_count"}, distil={"guides": ["words.txt"]})
+        Path("words.txt").write_text("the")
+        own["distil"]["teacher"] = {"method": "weighted"}
         torch.manual_seed(0)
         module = RECIPES[recipe].model(**{"lm": models["gpt2"], "lr": 0.01, **own.get(recipe, {}), **(model or {})})
         return module, RECIPES[recipe].data(**{**given, **(data or {})})
@@ -65,7 +72,8 @@ def logged(logger, name):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_module_fits_one_epoch_under_a_plain_trainer_and_loads_from_its_checkpoint_alone(parts, recipe, tmp_path):
     (module, data), saver, logger = parts(recipe), ModelCheckpoint(monitor="val/loss"), CSVLogger("logs")
-    trainer = Trainer(max_epochs=1, callbacks=[saver], logger=logger, **QUIET)
+    short = [ReplyWriter(tokens=4)] * (recipe == "voice")
+    trainer = Trainer(max_epochs=1, callbacks=[saver, *short], logger=logger, **QUIET)
     trainer.fit(module, datamodule=data)
     steps = math.ceil(data.epoch_examples / 16)
     assert trainer.global_step == len(logged(logger, "train/loss")) == module.total_steps == steps > 1
@@ -77,7 +85,9 @@ def test_a_module_fits_one_epoch_under_a_plain_trainer_and_loads_from_its_checkp
         one.export(tmp_path / name)
     for file in (tmp_path / "fitted").rglob("*.safetensors"):
         assert file.read_bytes() == (tmp_path / "loaded" / file.relative_to(tmp_path / "fitted")).read_bytes()
-    (found,) = Trainer(logger=False, **QUIET).validate(again, datamodule=parts(recipe)[1], verbose=False)
+    (found,) = Trainer(logger=False, callbacks=short, **QUIET).validate(
+        again, datamodule=parts(recipe)[1], verbose=False
+    )
     assert found["val/loss"] == pytest.approx(logged(logger, "val/loss")[-1])
 
 

@@ -39,7 +39,7 @@ def test_a_stored_run_opens_and_goes_on(cli, name):
     best = Path(name, "checkpoints/best.ckpt").read_bytes()
     assert "Resuming from step 4" in cli(*training(name), "--trainer.max_steps=5").err
     assert curve(Path(name))[:-1] == curve(HOME / name)
-    if name not in ("vector", "voice", "distil"):  # The others are of format 1.
+    if name not in ("vector", "voice", "distil", "lora"):  # The others are of format 1.
         assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
         assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
     assert written(name)["token_ids"]

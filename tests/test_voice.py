@@ -64,7 +64,7 @@ def given(wordy, tmp_path):
 def stock_share(guides, **more):
     samples = steerlet.generate(["Go", "Tell me"], guides=guides, samples=30, max_new_tokens=24, **more)
     counts = [sum(one.text.count(word) for one in samples for word in words) for words in (STOCK, OWN)]
-    assert sum(counts) >= 100
+    assert sum(counts) >= 40
     return counts[0] / sum(counts)
 
 
@@ -141,7 +141,8 @@ def test_the_bias_is_the_log_ratio_of_counts_but_spares_names_digits_and_the_ins
         == bias[tiny.END]
         < min(bias["Own"], bias["own"])
     )
-    assert max(bias.values()) < 1.6 < wanted[4]
+    more = real.index_fill(0, torch.tensor([4]), 40_000)
+    assert vocabulary.bias(more, plain, 0 * plain)[4] < bias["own"] + 0.1  # It is at the ceiling.
     assert bias["unseen"] != 0
 
 

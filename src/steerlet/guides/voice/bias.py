@@ -19,8 +19,9 @@ from torch import Tensor
 from steerlet.lm.frozen import FrozenLM
 
 _FLOOR, _CEILING = -2.5, 0.4
+_RARE = 0.5  # In 1,000 tokens. A rarer one goes down twice as far: a reader notices it, and the LM seldom needs it.
 _FLATTENING = 0.25  # Nats off a token for each nat of its frequency, past once in 1,000
-_PRECISION_OF_THE_PRIOR, _PRECISION_OF_A_TOKEN = 3.5, 1.0  # The first is for each coordinate of a row.
+_PRECISION_OF_THE_PRIOR, _PRECISION_OF_A_TOKEN = 1.0, 1.0  # The first is for each coordinate of a row.
 _MOST_WEIGHT = 20  # In the prior, a token counts for no more occurrences than this.
 _NEWTON_STEPS = (6, 30)
 _PART_OF_A_NUMBER_OR_CHARACTER = re.compile(r"[\d\ufffd]")
@@ -99,11 +100,13 @@ class Vocabulary:
         """From three counts of tokens. What the steered LM overuses in its turn is pushed down too."""
         first, second = self.log_ratio(real, plain), self.log_ratio(real, steered)
         b = (first.clamp(max=_CEILING) + second.clamp(max=0)).clamp(min=_FLOOR)
-        b = b - _FLATTENING * (1000 * (real + plain) / (real + plain).sum().clamp(min=1)).log1p()
+        frequency = 1000 * (real + plain) / (real + plain).sum().clamp(min=1)
+        b = b - _FLATTENING * frequency.log1p()
         usual = plain * self.is_free + 1e-9 * self.is_free
         b = b - ((usual * b.exp()).sum() / usual.sum()).log().nan_to_num(
             0
         )  # So that 0 leaves a token as likely as it was
+        b = b + b.clamp(max=0) * (frequency < _RARE)
         b = b.where(~self._are_names(real), b.clamp(max=0)) * self.is_free
         if self.learns_end:
             b[self.lm.stops] = (first + second)[self.lm.stops].clamp(_FLOOR, -_FLOOR)
