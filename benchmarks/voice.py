@@ -35,8 +35,9 @@ from steerlet.networks.text_models import Embedder
 TOKENS = 200
 _CLASSIFIED = slice(40, 140)  # In words. People's stories begin with their prompt.
 _LIST = re.compile(r"(?m)^\s*(?:[-*•]|\d+[.)])\s")
+_STOCK_OPENING = re.compile(r"\W*(?:here|sure|certainly|of course|absolutely|i'd|i'm (?:happy|glad|sorry))\b", re.I)
 _FORMATS = {"text": "", "prompts": "d", "listed": ".1f", "perplexity": ".1f", "subject": ".0%", "repetition": ".1%"}
-_FORMATS.update(told_apart=".0%", tokens=".0f", lists=".0%", ended=".0%", wording=".3f", names=".2f")
+_FORMATS.update(told_apart=".0%", tokens=".0f", lists=".0%", stock_openings=".0%", names=".2f")
 
 
 def documents(folder: Path, *splits: str) -> list[Document]:
@@ -80,10 +81,14 @@ class Bench:
             ]
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(samples, indent=1))
-        return json.loads(path.read_text())
+        return json.loads(path.read_text())[: len(prompts)]
 
     def cut(self, texts: list[str]) -> list[list[int]]:
         return self.lm.tokens.openings(texts, TOKENS)
+
+    def listed(self, texts: list[str]) -> dict[str, Any]:
+        listed = set((self.args.data / "story-prompts/slop_words.txt").read_text().split())
+        return rate("listed", [(sum(word in listed for word in words(x)), len(words(x))) for x in texts])
 
     def show(self, text: str, **measures: Any) -> None:
         table = Table("", [row := {"text": text, **measures}], _FORMATS)
@@ -107,7 +112,6 @@ class Bench:
     def stories(self) -> None:
         a = self.args
         every = read_prompts(a.data / "story-prompts/test.jsonl.gz")
-        listed = set((a.data / "story-prompts/slop_words.txt").read_text().split())
         people = [
             self.lm.tokens.decode(x)
             for x in self.cut([x.text for x in documents(a.data / "stories", "validation", "test")])
@@ -117,7 +121,7 @@ class Bench:
         def measures(texts: list[str]) -> dict[str, Any]:
             nats = [own[0] for own in surprise(judge, [""] * len(texts), [[text] for text in texts])]
             return {
-                **rate("listed", [(sum(word in listed for word in words(x)), len(words(x))) for x in texts]),
+                **self.listed(texts),
                 **with_intervals(enumerate(nats), lambda sums: {"perplexity": np.exp(sums[0] / sums[1])}),
                 **share("repetition", enumerate([1 - dist(ids, 2), 1] for ids in self.cut(texts))),
             }
@@ -133,28 +137,15 @@ class Bench:
             self.show(name, prompts=len(texts), **measures(texts), **subject, **told_apart(texts, people))
 
     def answers(self) -> None:
-        """`wording` is the Jensen-Shannon divergence from the words of people's training answers, in nats."""
-        folder = self.args.data / "instructions"
-        usual = Counter(word for one in documents(folder, "train") for word in words(one.parts["response"]))
-        frequent, rows = [word for word, _ in usual.most_common(100)], documents(folder, "test")[: self.args.prompts]
-        prompts = [one.parts["prompt"] for one in rows]
-
-        def bag(own: Counter[str]) -> list[int]:
-            return [*(own[word] for word in frequent), own.total() - sum(own[word] for word in frequent)]
-
-        def wording(sums: Any) -> dict[str, Any]:
-            p, q = (sums / sums.sum(0)).T + 1e-12, np.array(bag(usual)) / usual.total()
-            return {"wording": (p * np.log(2 * p / (p + q)) + q * np.log(2 * q / (p + q))).sum(-1) / 2}
-
-        found = {"people": [one.parts["response"] for one in rows]}
+        rows = documents(self.args.data / "instructions", "test")[: self.args.prompts]
+        prompts, found = [one.parts["prompt"] for one in rows], {"people": [one.parts["response"] for one in rows]}
         for name, arm in {"plain answers": {}, "voice's answers": {"guides": self.voice}}.items():
             found[name] = [one["text"] for one in self.replies(name, prompts, **arm)]
         for name, texts in found.items():
             lengths = share("tokens", enumerate([len(ids), 1] for ids in self.cut(texts)))
             lists = share("lists", enumerate([bool(_LIST.search(text)), 1] for text in texts))
-            self.show(
-                name, **lengths, **lists, **with_intervals(enumerate(bag(Counter(words(x))) for x in texts), wording)
-            )
+            openings = share("stock_openings", enumerate([bool(_STOCK_OPENING.match(text)), 1] for text in texts))
+            self.show(name, **lengths, **lists, **openings, **self.listed(texts))
 
     def names(self) -> None:
         """The corpus has a name only with a capital, and within a sentence. A request's own do not count."""
