@@ -1,7 +1,6 @@
 """Someone's writing, as pieces that the LM could have written."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import accumulate
@@ -18,11 +17,11 @@ from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, UserError, require_at_least
+from steerlet.guides.voice.prose import prose_of
 from steerlet.keys import integer
 from steerlet.tokenization.tokens import Ids, Tokens
 
 LEAST_TOKENS = 2000
-_FRONT_MATTER, _CODE = re.compile(r"\A---\n.*?\n---\s*\n", re.S), re.compile(r"^```.*?^```[ \t]*$", re.S | re.M)
 
 
 class ProseDataModule(ChatDataModule):
@@ -78,10 +77,9 @@ class ProseDataModule(ChatDataModule):
     def _texts(self, document: Document, tally: SkipCounter) -> Iterator[tuple[str, Chat | None]]:
         """Each of the assistant's messages, with what it answers, or else the text."""
         if not document.turns:
-            text, front = _FRONT_MATTER.subn("", document.text.replace("\r\n", "\n"))
-            text, code = _CODE.subn("", text)
-            tally["blocks of code or front matter left out"] += front + code
-            yield text.strip(), None
+            text, blocks = prose_of(document.text)
+            tally["blocks of code or front matter left out"] += blocks
+            yield text, None
             return
         chat, marks = self.chat_of(document), self.tokens.thought_marks
         tally["rejected replies left out"] += document.is_pair

@@ -84,6 +84,8 @@ def test_it_learns_a_manner_from_a_folder_and_shows_what_it_found(cli, given, mo
     own, stock, empty = cli("score", "run", "new.jsonl", "--json").rows
     assert (own["score"], stock["score"]) == pytest.approx((1, 0), abs=0.35)
     assert set(list(stock["against"])[:2]) == set(STOCK) and empty["score"] is None
+    bare, dressed = steerlet.score("run", ["Police denied.", "---\na: b\n---\nPolice denied.\n```\npraised\n```"])
+    assert bare == dressed
 
     flags = {"fluency_lm": models["chat"], "prompts": "requests.txt", "samples": 8, "strengths": "[]", "damage": False}
     rows = {x["method"]: x for x in cli("evaluate", "run", *tiny.flags(flags), "--max_new_tokens=24", "--json").rows}

@@ -107,6 +107,7 @@ class Merge:
         gguf, on_output = GgufAdapter.of(lm.model) if self.format == "gguf" else None, self._on_output(lm)
         for guide in self.guides:
             guide.attach(lm, Options())
+        notice("Working out the changes, and checking them. On a CPU that takes a minute or a few.")
         is_chat = any(guide.spec.chat for guide in self.guides)
         fitted = everyday_trials(lm, is_chat, "train", _FITTED_PROMPTS)
         tuned, tested = (everyday_trials(lm, is_chat, split, _CHECKED_PROMPTS) for split in ("validation", "test"))

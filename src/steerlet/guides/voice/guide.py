@@ -19,6 +19,7 @@ from steerlet.generation.prompts import neutral_context
 from steerlet.generation.saved import Spec, trained_on
 from steerlet.generation.score import EMPTY, Score
 from steerlet.guides.voice.habits import WORD
+from steerlet.guides.voice.prose import prose_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply, force
 from steerlet.tokenization.tokens import Ids
@@ -106,8 +107,9 @@ class Voice(OutputShift):
         return [isinstance(place := self.score_with(lm, text).score, float) and place > 0.5 for text in texts]
 
     def score_documents(self, documents: Sequence[Document]) -> list[Score]:
-        """Of a conversation, the last message."""
-        return [self.score_with(self._reader, x.turns[-1]["content"] if x.turns else x.text) for x in documents]
+        """Of what training would read: a conversation's last message, or a text's prose."""
+        texts = (x.turns[-1]["content"] if x.turns else prose_of(x.text)[0] for x in documents)
+        return [self.score_with(self._reader, text) for text in texts]
 
     def card(self, manifest: dict[str, Any]) -> str:
         about = (
