@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import steerlet
+from steerlet.generation.calibration import kl_divergence
 from steerlet.lm.low_rank import Factors
 from steerlet.shipping import merge
 
@@ -120,3 +121,8 @@ def test_a_lower_rank_is_the_nearest_one():
     u, sizes, v = torch.linalg.svd(up @ down.T)
     found = Factors(down, up).of_rank(2)
     torch.testing.assert_close(found.up @ found.down.T, u[:, :2] * sizes[:2] @ v[:2], atol=1e-4, rtol=0)
+
+
+def test_a_distribution_of_nan_is_not_near_any():
+    log_p = torch.zeros(2, 3).log_softmax(-1)
+    assert not kl_divergence(log_p, log_p * torch.nan) < 1

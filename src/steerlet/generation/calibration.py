@@ -48,7 +48,7 @@ Guides = Sequence[Any] | None
 
 def kl_divergence(log_q: Tensor, log_p: Tensor) -> float:
     """KL(q ‖ p), as a mean over rows."""
-    return float((log_q.exp() * (log_q - log_p)).nansum(-1).mean())
+    return float((log_q.exp() * (log_q - log_p)).sum(-1).mean())
 
 
 def most_kl(given: MostKl, is_chat: bool) -> float:
