@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import accumulate
 from typing import Any
 
 import datasets
@@ -67,7 +66,7 @@ class ProseDataModule(ChatDataModule):
         if tokens.limit and tokens.limit < 2 * self.max_tokens:
             raise UserError(f"the LM's context holds {tokens.limit:,} tokens. Lower --data.max_tokens to half of that.")
         super().prepare(tokens)
-        total = max(accumulate(len(one["tokens"]) for one in self.some_examples(LEAST_TOKENS)), default=0)
+        total = sum(len(one["tokens"]) for one in self.some_examples(LEAST_TOKENS))
         if total < LEAST_TOKENS:
             raise DataError(
                 f"{self.corpus.name} has {total:,} tokens to train on, which is too little to show a manner. A voice "

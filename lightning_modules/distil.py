@@ -15,7 +15,6 @@ from steerlet.callbacks.teacher import Teacher
 from steerlet.data.words import WordList
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.generation.contract import has
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.spelling import spelled
@@ -98,8 +97,7 @@ class DistilModule(FrozenLmModule):
     @property
     def has_distribution(self) -> bool:
         """Whether the teacher's texts are drawn token by token, with no choice among candidates."""
-        is_fed = any(has(one.guide, "feed", "compose") for one in self.teacher.guides)
-        return self.teacher.resampler.candidates == 1 and not is_fed
+        return self.teacher.resampler.candidates == 1 and self.teacher.has_token_law
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         if not (self.spec.system or self.teacher.guides):

@@ -23,6 +23,7 @@ from steerlet.generation.output_shift import LowRank
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.generation.whitened import WhitenedShift
+from steerlet.guides.vector.probe import auroc
 from steerlet.guides.voice.bias import Vocabulary
 from steerlet.guides.voice.guide import Voice, VoiceSpec, log_ratios
 from steerlet.keys import digest, uniforms
@@ -195,8 +196,9 @@ class VoiceModule(FrozenLmModule):
         sides = values.view(-1, 2, 4)
         tokens, total, squares, loss = sides.sum(0).T
         means, of_texts = total / tokens, sides[..., 1] / sides[..., 0]
-        auroc = ((of_texts[:, None, 1] - of_texts[:, 0]).sign().mean() + 1) / 2
-        metrics = {"loss": (loss / tokens).sum(), "gap": means[1] - means[0], "auroc": auroc}
+        is_real = torch.arange(of_texts.numel(), device=of_texts.device) % 2 == 1
+        metrics = {"loss": (loss / tokens).sum(), "gap": means[1] - means[0]}
+        metrics["auroc"] = auroc(of_texts.flatten(), is_real)
         if self.trainer.testing or self.trainer.sanity_checking:
             return metrics
         error = ((squares / tokens - means.square()) / tokens).sum().sqrt()

@@ -19,7 +19,6 @@ from steerlet.evaluation.measures import judged, on_subject
 from steerlet.evaluation.report import Table
 from steerlet.evaluation.settings import DamageSettings
 from steerlet.generation.chain import chained
-from steerlet.generation.contract import has
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
@@ -36,11 +35,6 @@ _FORMATS = {
 
 def _in_runs(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
-
-
-def _has_token_law(generator: Generator) -> bool:
-    """Whether a text's probability is a product over its tokens. A plan's is not: it is drawn with the text."""
-    return not any(has(one.guide, "feed", "compose", "prompt") for one in generator.guides)
 
 
 def kl_from_plain(generator: Generator, plain: Generator, samples: Sequence[Sample]) -> list[float]:
@@ -138,7 +132,7 @@ class Damage:
         if self.fluency.fingerprint == generator.lm.fingerprint:  # It cannot judge itself.
             del row["everyday_perplexity"], row["everyday_perplexity_interval"]
         is_comparable = generator.lm.tokens.fingerprint == self.plain.lm.tokens.fingerprint and given is not self.plain
-        if is_comparable and _has_token_law(generator) and generator.resampler.candidates == 1:
+        if is_comparable and generator.has_token_law and generator.resampler.candidates == 1:
             pairs = zip(samples, kl_from_plain(generator, self.plain, samples), strict=True)
             row.update(share("kl", ((one.prompt, [nats, len(one.token_ids)]) for one, nats in pairs)))
         return row
@@ -148,7 +142,7 @@ class Damage:
             notice("Everyday prompts have no gap to fill, so no damage is measured for infilling.")
             return {}
         row = self._of_replies(generator)
-        if _has_token_law(generator):
+        if generator.has_token_law:
             plain = self._plain_is_right
             own = plain if generator is self.plain else self._are_right(generator)
             row.update(share("accuracy", enumerate([hit, 1] for hit in own)))

@@ -127,6 +127,11 @@ class Generator:
         return bool(self._having(*DECODING)) and not self._having("feed", "compose")
 
     @property
+    def has_token_law(self) -> bool:
+        """Whether a text's probability is a product over its tokens. A plan's is not: it is drawn with the text."""
+        return not self._having("feed", "compose", "prompt")
+
+    @property
     def decodes_once(self) -> bool:
         """Whether a sample is one run of the loop, and is not put together from several."""
         return not self._having("compose")
