@@ -19,7 +19,7 @@ from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.spelling import spelled
 from steerlet.guides.distil.guide import Adapter, Distilled, DistilledSpec
-from steerlet.guides.distil.learning import divergence, sampled_nats
+from steerlet.guides.distil.learning import advantages, divergence, finite, reverse_divergence, sampled_nats
 from steerlet.keys import digest
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import Model
@@ -99,6 +99,13 @@ class DistilModule(FrozenLmModule):
         """Whether the teacher's texts are drawn token by token, with no choice among candidates."""
         return self.teacher.resampler.candidates == 1 and self.teacher.has_token_law
 
+    @property
+    def resamples(self) -> bool:
+        """Whether the teacher draws among such texts by their scores, as under an energy."""
+        resampler = self.teacher.resampler
+        is_drawn = resampler.candidates > 1 and bool(resampler.scorers) and not resampler.takes_best
+        return is_drawn and self.teacher.has_token_law
+
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         if not (self.spec.system or self.teacher.guides):
             raise UserError("a student needs a teacher, as in --model.guides '[runs/mood:positive]' or --model.system.")
@@ -120,35 +127,53 @@ class DistilModule(FrozenLmModule):
 
     def forward(self, batch: dict[str, Any], changes: Changes) -> Tensor:
         """Each token's loss."""
+        replies, count = batch["replies"], len(batch["replies"]) // len(batch["prompts"])
+        size = count if count > 1 else len(replies)  # A prompt's texts are read together, and their context once.
         with changed(self.lm.model, changes):
-            student = next_log_probs(self.lm, batch["replies"])
-        if "teacher" in batch:
+            student = torch.cat([next_log_probs(self.lm, replies[x : x + size]) for x in range(0, len(replies), size)])
+        if self.has_distribution:
             return divergence(batch["teacher"], student)
-        tokens = torch.tensor([token for reply in batch["replies"] for token in reply.ids], device=student.device)
-        return sampled_nats(student, tokens, self.teacher.resampler.sampling)
+        tokens = torch.tensor([token for reply in replies for token in reply.ids], device=student.device)
+        nats = sampled_nats(student, tokens, self.teacher.resampler.sampling)
+        if not self.resamples:
+            return nats
+        lengths = torch.tensor([len(reply.ids) for reply in replies])
+        each = advantages(batch["scores"]).flatten().repeat_interleave(lengths).to(nats)
+        return reverse_divergence(batch["teacher"], student) + each * (nats - nats.detach())
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         """Dividing by a batch's own tokens would make the gradient depend on how the ranks share a step."""
         with torch.autocast(self.device.type, enabled=False):
             losses = self(batch, self.network.changes)
         count = losses.new_tensor(len(losses))
-        return {"loss": losses.sum() / batch["most_tokens"], "nats": losses.detach().sum(), "tokens": count}
+        found = {"loss": losses.sum() / batch["most_tokens"], "nats": losses.detach().sum(), "tokens": count}
+        return {**found, **({"score": finite(batch["scores"]).mean().to(count)} if self.resamples else {})}
+
+    def _columns(self, batch: dict[str, Any]) -> list[Tensor]:
+        """For each prompt: the student's loss, the plain LM's, the tokens, and the two terms of the ratio `kept`."""
+        count = len(batch["replies"]) // len(batch["prompts"])
+        lengths = torch.tensor([len(reply.ids) for reply in batch["replies"]]).view(-1, count).sum(1)
+
+        def losses(changes: Changes) -> Tensor:
+            return torch.stack([own.sum() / count for own in self(batch, changes).split(lengths.tolist())])
+
+        own = losses(self.network.changes)
+        if not self.resamples:
+            return [own, plain := losses({}), lengths.to(own) / count, plain - own, plain]
+        scores = finite(torch.cat([batch["scores"], batch["other_scores"]], 1)).to(own)
+        learned, plain, taught = (part.mean(1) for part in scores.split(count, 1))
+        return [own - learned, -plain, lengths.to(own) / count, learned - plain, taught - plain]
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        lengths = [len(reply.ids) for reply in batch["replies"]]
-        losses = (self(batch, changes).split(lengths) for changes in (self.network.changes, {}))
-        columns = [torch.stack([own.sum() for own in each]) for each in losses]
+        columns = self._columns(batch)
         found = [[bool(self.ban and self.ban.pattern.search(x)) for x in texts] for texts in batch.get("samples", ())]
-        self.held_out.update(
-            batch.get("rows"), torch.stack([*columns, *map(columns[0].new_tensor, [lengths, *found])], 1)
-        )
+        self.held_out.update(batch.get("rows"), torch.stack([*columns, *map(columns[0].new_tensor, found)], 1))
 
     def _metrics(self, values: Tensor) -> dict[str, Tensor]:
-        """On the teacher's texts, in nats a token. `kept` is the share of the plain LM's KL that the student closed."""
-        own, plain, tokens, *broke = values.sum(0)
+        """In nats a token. `kept` is a share of the plain LM's KL from the teacher, or of the teacher's gain."""
+        own, plain, tokens, gain, most, *broke = values.sum(0)
         metrics = {"loss": own / tokens, "loss_plain": plain / tokens}
-        metrics.update({"kept": 1 - own / plain.clamp(min=1e-12)} if self.has_distribution else {})
-        return {
-            **metrics,
-            **{name: x / len(values) for name, x in zip(("banned", "banned_plain"), broke, strict=False)},
-        }
+        if self.has_distribution or self.resamples:
+            metrics["kept"] = gain / most.clamp(min=1e-12)
+        names = ("banned", "banned_plain")
+        return {**metrics, **{name: x / len(values) for name, x in zip(names, broke, strict=False)}}

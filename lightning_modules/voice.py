@@ -33,7 +33,6 @@ from steerlet.lm.loading import Model
 from steerlet.lm.replies import Reply, force
 from steerlet.lm.sampling import spread_draws
 from steerlet.models.settings import DEFAULT_LM, Precision
-from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Ids
 
 _ALTERNATIVES, _TOKENS_AT_ONCE, _MOST_KEPT_REPLIES = 16, 256, 2048
@@ -88,7 +87,7 @@ class VoiceModule(FrozenLmModule):
 
     def build(self, chat: bool = False, learns_end: bool = False, **_: Any) -> None:
         self.spec, self.kl, self.learns_end = replace(self.spec, chat=chat), most_kl(self.asked_kl, chat), learns_end
-        self.end: Ids = (ends_of_turn(self.tokens) if chat else []) or self.lm.stops[:1]
+        self.end: Ids = self.lm.reply_ending(chat)
 
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "prompts": digest(repr(self._requests))}

@@ -14,7 +14,7 @@ from test_steering import WORDS
 from values import e_count, guided_logits, random_vector
 
 import steerlet
-from steerlet.guides.distil.learning import sampled_nats
+from steerlet.guides.distil.learning import advantages, reverse_divergence, sampled_nats
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.models.settings import Sampling
 
@@ -48,14 +48,27 @@ def test_a_student_learns_a_distribution_and_is_an_adapter_in_every_way(cli, giv
         torch.testing.assert_close(found, student, atol=1e-3, rtol=0)
 
 
-def test_a_student_learns_from_the_texts_that_a_scorer_chose(given, models):
-    teacher = {"guides": [(e_count, 3)], "teacher": {"candidates": 8}}
-    run = steerlet.train(
-        given.pop("config"), **{**given, "run_dir": given["data.source"].parent / "chosen"}, model=teacher
-    )
+@pytest.mark.parametrize("pick", ["draw", "best"])
+def test_a_student_learns_from_the_texts_that_a_scorer_chose(given, models, pick):
+    teacher = {"guides": [(e_count, 3)], "teacher": {"candidates": 8, "pick": pick}}
+    run = steerlet.train(given.pop("config"), **{**given, "run_dir": given["data.source"].parent / pick}, model=teacher)
     texts = (steerlet.generate(tiny.SUBJECTS, guides=(run, x), samples=20, max_new_tokens=4) for x in (0, 1))
     plain, learned = (sum(one.text.count("e") for one in samples) for samples in texts)
-    assert learned > 1.3 * plain and "kept" not in run.results["test"]
+    assert learned > 1.3 * plain
+    assert run.results["test"]["kept"] > 0.3 if pick == "draw" else "kept" not in run.results["test"]
+
+
+def test_the_gradient_under_a_scorer_is_that_of_the_kl_from_the_resampled_law():
+    """Over all pairs of texts of one token."""
+    draw = torch.Generator().manual_seed(0)
+    logits, log_p, scores = torch.randn(3, 4, generator=draw, dtype=torch.float64)
+    log_q, log_p = logits.requires_grad_().log_softmax(-1), log_p.log_softmax(-1)
+    pairs = torch.cartesian_prod(torch.arange(4), torch.arange(4))
+    losses = reverse_divergence(log_p, log_q) - (advantages(scores[pairs]) * log_q[pairs]).mean(1)
+    (found,) = torch.autograd.grad(log_q[pairs].sum(1).exp().detach() @ losses, logits, retain_graph=True)
+    (wanted,) = torch.autograd.grad(log_q.exp() @ (log_q - (log_p + scores).log_softmax(-1)), logits)
+    torch.testing.assert_close(found, wanted)
+    assert advantages(torch.tensor([[0.0, -torch.inf], [-torch.inf, -torch.inf]])).tolist() == [[8, -8], [0, 0]]
 
 
 def test_a_system_prompt_and_a_ban_teach_and_the_card_says_how_often_it_is_broken(cli, given, models):

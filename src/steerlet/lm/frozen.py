@@ -95,6 +95,10 @@ class FrozenLM:
         twin.stops = sorted({*self.stops, *stops})
         return twin
 
+    def reply_ending(self, is_chat: bool) -> Ids:
+        """The token with which the LM ends a text, or a turn of a chat. It is empty if it has none."""
+        return ((ends_of_turn(self.tokens) if is_chat else []) or self.tokens.ending or self.stops)[:1]
+
     @property
     def device(self) -> torch.device:
         """Where its inputs go and its outputs arrive."""

@@ -23,8 +23,13 @@ _LEAST_KL = 1e-7  # Below it, there is only rounding to compare.
 
 
 def everyday_trials(lm: FrozenLM, is_chat: bool, split: Split, count: int) -> Budget:
-    """A prompt that is too long for the LM keeps its end."""
-    texts, tokens = islice(cycle(everyday_prompts(is_chat, split)), count), lm.tokens
+    """A prompt that is too long for the LM keeps its end.
+
+    Half of the held-out ones are of the kind that no change is fitted on: openings for a chat, and else requests.
+    """
+    kinds = [is_chat] if split == "train" else [is_chat, not is_chat]
+    texts = [text for kind in kinds for text in islice(cycle(everyday_prompts(kind, split)), count // len(kinds))]
+    tokens = lm.tokens
     prompts = [in_chat(tokens, conversation(x), thinks=False) if is_chat else in_plain(tokens, x) for x in texts]
     for prompt in prompts if lm.limit else ():
         prompt.ids[:] = tokens.last(prompt.ids, max((lm.limit or 0) - _TOKENS, (lm.limit or 0) // 2))

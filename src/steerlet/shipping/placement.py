@@ -50,6 +50,8 @@ def _trained(activations: Activations, guides: Sequence[LinearGuide], start: Cha
     lm, replies = activations.lm, activations.replies
     maps = [residual_maps(lm.model, index) for index in range(len(lm.forward.layers))]
     layers = {x for index, names in enumerate(maps) if start.keys() & set(names) for x in (max(index - 1, 0), index)}
+    if activations.output_name in start:  # A bias there needs a constant feature, which these can learn to give it.
+        layers |= {max(len(maps) - 2, 0), len(maps) - 1}
     names = [name for index in sorted(layers) for name in maps[index]]
     units, learned = dict[str, Factors](), dict[str, Factors]()
     for name, (length, entry) in _sizes(lm, names, replies[:_REPLIES_IN_A_STEP]).items():
@@ -97,7 +99,7 @@ def placed(
         if not on_output and (output := changes.pop(activations.output_name, None)):
             changes = summed([changes, activations.adding_to_last_state(_as_state_shift(activations, output))])
     kept = validation.kept_by_changes(activations.lm, first := within_rank(changes))
-    if kept >= _ENOUGH or changes.keys() == {activations.output_name}:
+    if kept >= _ENOUGH:
         return first
     second = within_rank(_trained(activations, guides, changes))
     return second if validation.kept_by_changes(activations.lm, second) > kept else first
