@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
+from torch.distributed.device_mesh import DeviceMesh
 
+from steerlet.callbacks.shards import damaged_shard, read_shards
 from steerlet.errors import UserError, first_line
 from steerlet.migrations import migrate_checkpoint
 from steerlet.storage import replacing
@@ -47,11 +49,16 @@ def load_checked(path: Path) -> dict[str, Any]:
         is_whole = False
     if not is_whole:
         raise DamagedCheckpoint(f"{path} is damaged: a checksum does not match.")
+    if shard := damaged_shard(checkpoint, path):
+        raise DamagedCheckpoint(f"{path} needs {shard}, which is missing or damaged. Copy shards/ with a checkpoint.")
     return checkpoint
 
 
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own stages files on another filesystem, and swallows some errors."""
+
+    #: Where sharded tensors are loaded to. With none they are loaded whole.
+    mesh: DeviceMesh | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with replacing(Path(path), (storage_options or {}).get("keep_old_as")) as partial, partial.open("wb") as file:
@@ -59,7 +66,7 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         # Not mapped: the optimiser would keep the file's pages as its state.
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return read_shards(torch.load(path, map_location="cpu", weights_only=True), Path(path), self.mesh)
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)

@@ -22,6 +22,7 @@ from steerlet.callbacks.checkpoint_files import FORMAT_VERSION, HEADER, AtomicCh
 from steerlet.callbacks.clock import Clock, ends_step, leave_signals_alone
 from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder
+from steerlet.callbacks.shards import local_part
 from steerlet.console import log, notice
 from steerlet.errors import DataError, SteerletError, Stopped, UserError, require_at_least
 from steerlet.processes import STOP_SIGNALS
@@ -80,7 +81,8 @@ class Checkpoints(Callback):
         )
 
     def _save(self, trainer: Trainer, is_best: bool = False) -> None:
-        if not all(parameter.isfinite().all() for parameter in trainer.lightning_module.parameters()):
+        trained = (local_part(x) for x in trainer.lightning_module.parameters() if x.requires_grad)
+        if self._pooled(trainer, not all(part.isfinite().all() for part in trained))[0]:
             self._refuse_non_finite(trainer, "the weights are")
         for logger in trainer.loggers:
             logger.save()
@@ -149,9 +151,11 @@ class Checkpoints(Callback):
         is_best = self.validation["loss"] <= self.best_loss  # Where validation cannot choose, the later weights win.
         self.best_loss = min(self.best_loss, self.validation["loss"])
         self._save(trainer, is_best)
-        if is_best and trainer.is_global_zero:  # So that a guide can be tried while it trains.
+        if is_best:  # So that a guide can be tried while it trains.
             best = {"best_step": trainer.global_step, "validation": self.validation}
-            pl_module.export(self.folder.export, {**self.provenance(pl_module.data), **best})
+            with pl_module.gathered():
+                if trainer.is_global_zero:
+                    pl_module.export(self.folder.export, {**self.provenance(pl_module.data), **best})
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save_if_new(trainer)

@@ -1,16 +1,19 @@
 """The generation callback: it adds the frozen LM's samples to each batch, just before the batch is used."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 
+from steerlet.callbacks.sampling import ServedCallback, together
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
+from steerlet.generation.parts import by_contexts, by_rows
 from steerlet.generation.prompts import of_prefix
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
@@ -18,7 +21,7 @@ from steerlet.lm.graphs import has_static_steps, without_capture
 from steerlet.lm.reading import Reading, Recorder, read
 from steerlet.lm.variants import in_precision
 from steerlet.models.devices import selected
-from steerlet.models.settings import Precision, Sampling
+from steerlet.models.settings import SERVER_PATIENCE, Precision, Sampling
 from steerlet.tokenization.tokens import Ids
 
 Window = tuple[int, int]
@@ -39,7 +42,7 @@ def _windows(batch: dict[str, Any]) -> list[Window]:
     return list(zip(batch["ids"], batch["refreshes"], strict=True))
 
 
-class Negatives(Callback):
+class Negatives(ServedCallback):
     """A negative is keyed by the seed, its window, its index and how often the window's negatives have been refreshed.
 
     So there is no state to save. The caches only spare work: what a resume finds missing is drawn again, the same.
@@ -55,6 +58,8 @@ class Negatives(Callback):
         precision: Precision | None = None,
         compile: bool | None = None,
         overlap: bool | None = None,
+        server: str | None = None,
+        patience: float = SERVER_PATIENCE,
     ) -> None:
         """The LM's samples that the energy learns to tell from real text.
 
@@ -70,11 +75,14 @@ class Negatives(Callback):
             compile: Compile the LM's decoding step.
             overlap: Sample the next batch's negatives while this one trains, with no CUDA graphs. By default on a GPU,
                 for an LM whose step cannot be such a graph.
+            server: The address of an inference server that runs the LM, to sample there.
+            patience: The seconds for which a server that fails is tried again.
         """
         require_at_least(1, "negatives", count=count)
         self.count, self.seed = count, seed
         self.sampling = Sampling(temperature, top_k, top_p)
         self.precision, self.compile, self.overlap = precision, compile, overlap
+        self.use_server("negatives", server, patience, precision=precision, compile=compile, overlap=overlap)
         self.training: Cache = {}
         self.validation: Cache = {}
         self.worker: ThreadPoolExecutor | None = None
@@ -83,23 +91,44 @@ class Negatives(Callback):
         self.draws_pairs = False
         self.second_half: tuple[list[Window], list[list[Ids]]] = ([], [])
 
+    def _rows(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int) -> Batch:
+        keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
+        prompts = (of_prefix(prefix, batch.get("is_templated", False)) for prefix in batch["prefixes"])
+        return Batch(lm, [prompt.context(lm.tokens) for prompt in prompts], keys, new_tokens)
+
     def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
         """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
-        keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
-        sampler = in_precision(lm, self.precision, bool(self.compile))
-        contexts = [
-            of_prefix(prefix, batch.get("is_templated", False)).context(lm.tokens) for prefix in batch["prefixes"]
-        ]
-        rows = Batch(sampler, contexts, keys, new_tokens)
-        if not (reads and sampler is lm):
-            return Drawn(decode(rows, self.sampling).tolist())
-        with lm.running():
-            recorder: Any = Recorder(unguided(rows))
-        written = decode(rows, self.sampling, lambda _: recorder)
+        rows = self._rows(in_precision(lm, self.precision, bool(self.compile)), batch, new_tokens)
+        if not (reads and rows.lm is lm):
+            return Drawn(by_rows(rows, lambda part: decode(part, self.sampling).tolist()))
         real = torch.tensor([[ids + [0] * (new_tokens - len(ids))] for ids in batch["real"]], device=lm.device)
-        with lm.running():
-            reading = read(rows.prefill(), real).beside(recorder.reading(written))
-        return Drawn(written.tolist(), reading)
+
+        def recorded(part: Batch, windows: Sequence[int]) -> tuple[torch.Tensor, ...]:
+            with lm.running():
+                recorder: Any = Recorder(unguided(part))
+                written = decode(part, self.sampling, lambda _: recorder)
+                reading = read(part.prefill(), real[list(windows)]).beside(recorder.reading(written))
+            return written, *vars(reading).values()
+
+        written, *reading = map(torch.cat, zip(*by_contexts(rows, recorded), strict=True))
+        return Drawn(written.tolist(), Reading(*reading))
+
+    def _fetch(self, module: Any, batches: list[dict[str, Any]], cache: Cache) -> None:
+        """From the server, what the cache lacks for the first batch. EOS ends a negative: no energy reads on."""
+        lm, length = module.lm, module.spec.continuation_tokens
+        if all(window in cache for window in _windows(batches[0])):
+            return
+        lacking = [self._rows(lm, x, length) for x in batches if any(window not in cache for window in _windows(x))]
+        stops = lm.for_chat.stops if module.spec.chat else {lm.tokens.eos}
+        for window, negatives in zip(
+            _windows(batches[0]), self.served(module, lacking, self.sampling, stops), strict=True
+        ):
+            cache.setdefault(window, negatives)
+
+    def _add(self, trainer: Trainer, module: Any, batches: list[dict[str, Any]], cache: Cache, reads: bool) -> None:
+        if self.server:
+            together(trainer, lambda: self._fetch(module, batches, cache))
+        self.add(module.lm, batches[0], module.spec.continuation_tokens, cache, reads)
 
     def _draw_aside(self, lm: FrozenLM, *arguments: Any) -> Drawn:
         with selected(lm.device), without_capture(), torch.cuda.stream(self.stream) if self.stream else nullcontext():
@@ -141,29 +170,34 @@ class Negatives(Callback):
         batch["negatives"] = [cache[window] for window in windows]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self.server:
+            return super().setup(trainer, pl_module, stage)
         device = trainer.strategy.root_device
         is_launch_bound = device.type == "cuda" and not has_static_steps(pl_module.lm.forward, device)
         if stage == "fit" and (is_launch_bound if self.overlap is None else self.overlap):
             if trainer.datamodule:
-                trainer.datamodule.looks_ahead = True
+                trainer.datamodule.batches_ahead = 1
             self.worker = ThreadPoolExecutor(1, "negatives")
             self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         elif stage == "fit" and device.type == "cpu" and hasattr(data := trainer.datamodule, "reuse"):
-            data.looks_ahead = self.draws_pairs = data.reuse == 1
+            self.draws_pairs = data.reuse == 1
+            data.batches_ahead = int(self.draws_pairs)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         if self.worker:
             self.worker.shutdown(cancel_futures=True)
         self.worker, self.coming = None, {}
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        data, following = trainer.datamodule, batch.pop("following", None)
+        data, ahead = trainer.datamodule, batch.pop("following", [])
+        following = ahead[0] if ahead else None
         is_reused, length = getattr(data, "reuse", 1) > 1, pl_module.spec.continuation_tokens
         # Readings are not cached, and a resumed run must round as an unbroken one does.
         reads = pl_module.takes_readings and not is_reused
         if self.draws_pairs and not reads:
             self._draw_in_pairs(trainer, pl_module, batch, following, batch_idx)
-        self.add(pl_module.lm, batch, length, self.training, reads)
+        self._add(trainer, pl_module, [batch, *ahead], self.training, reads)
         while len(self.training) > (data.reuse_span if is_reused else 0):
             del self.training[next(iter(self.training))]
         if self.worker and following and any(window not in self.training for window in _windows(following)):
@@ -173,9 +207,9 @@ class Negatives(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.add(pl_module.lm, batch, pl_module.spec.continuation_tokens, self.validation)
+        self._add(trainer, pl_module, [batch], self.validation, False)
 
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.add(pl_module.lm, batch, pl_module.spec.continuation_tokens, {}, pl_module.takes_readings)
+        self._add(trainer, pl_module, [batch], {}, pl_module.takes_readings)

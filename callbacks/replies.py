@@ -13,6 +13,7 @@ from steerlet.generation.contract import Batch, Weighted
 from steerlet.generation.generator import with_sampling
 from steerlet.generation.loop import decode
 from steerlet.generation.options import Options
+from steerlet.generation.parts import by_rows
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import conversation, neutral_context
 from steerlet.guides.voice.habits import WORD
@@ -73,9 +74,10 @@ class ReplyWriter(Callback):
         contexts, options = [self._context(module, x, self.tokens) for x in requests], with_sampling(lm, [], Options())
         for guide in guides:
             guide.attach(lm, options)
+        start = chained(list(map(Weighted, guides)))
         given = Batch(lm, contexts, [[(key,)] for key in keys], self.tokens)
-        written = decode(given, options.sampling(), chained(list(map(Weighted, guides))), for_users=True)[:, 0].tolist()
-        texts = [Text.of(ids, lm) for ids in written]
+        written = by_rows(given, lambda part: decode(part, options.sampling(), start, for_users=True).tolist())
+        texts = [Text.of(ids, lm) for (ids,) in written]
         return [Reply(x, text.ids + module.end * text.ended) for x, text in zip(contexts, texts, strict=True)]
 
     def _real(self, module: Any, batch: dict[str, Any]) -> list[Reply]:

@@ -1,17 +1,21 @@
 """The generation callback of a value guide: it adds the LM's rollouts and their rewards to each batch of prompts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+import torch
+from lightning.pytorch import Trainer
 
+from steerlet.callbacks.sampling import ServedCallback, together
 from steerlet.errors import DataError, require_at_least
 from steerlet.generation.chain import chained
 from steerlet.generation.contract import Batch, Weighted
 from steerlet.generation.options import Options
-from steerlet.generation.rollouts import roll_out
+from steerlet.generation.parts import by_contexts
+from steerlet.generation.rollouts import read_rollouts, roll_out
 from steerlet.lm.variants import in_precision
-from steerlet.models.settings import Precision
+from steerlet.models.settings import SERVER_PATIENCE, Precision, Sampling
 
 # A rare reward, such as a word list's, may be the same for a few batches.
 _PROMPTS_UNTIL_CONSTANT = 256
@@ -21,12 +25,20 @@ CONSTANT = (
 )
 
 
-class RolloutSampler(Callback):
+class RolloutSampler(ServedCallback):
     """A rollout is keyed by the seed, its prompt, its index and the epoch, and is used once. So there is no state to
     save, and only validation's are kept.
     """
 
-    def __init__(self, count: int = 2, tokens: int = 20, seed: int = 0, precision: Precision | None = None) -> None:
+    def __init__(
+        self,
+        count: int = 2,
+        tokens: int = 20,
+        seed: int = 0,
+        precision: Precision | None = None,
+        server: str | None = None,
+        patience: float = SERVER_PATIENCE,
+    ) -> None:
         """The LM's own continuations, from which the guide learns.
 
         Args:
@@ -34,10 +46,13 @@ class RolloutSampler(Callback):
             tokens: The length of a rollout.
             seed: Keys the draws.
             precision: Of the LM while it samples. By default fp32 on a CPU, and bf16 on a GPU.
+            server: The address of an inference server that runs the LM, to sample there. The LM here only reads.
+            patience: The seconds for which a server that fails is tried again.
         """
         require_at_least(2, "rollouts", count=count)
         require_at_least(1, "rollouts", tokens=tokens)
         self.count, self.tokens, self.seed, self.precision = count, tokens, seed, precision
+        self.use_server("rollouts", server, patience)
         self.validation: dict[tuple[int, ...], dict[str, Any]] = {}
         self.unvaried: int | None = 0  # Prompts so far, until one's rewards differ
 
@@ -54,30 +69,28 @@ class RolloutSampler(Callback):
         return Batch(lm, contexts, keys, self.tokens, batch["prompts"])
 
     def draw(self, module: Any, batch: dict[str, Any], steers: bool = False) -> dict[str, Any]:
-        """With `steers`, the guide also writes each rollout, from the same random numbers."""
-        rows = self._rows(module, batch)
-        with rows.lm.running():
-            rollouts = roll_out(rows)
+        """With `steers`, the guide also writes each rollout. With no server, from the same random numbers."""
+        rows, ahead = self._rows(module, batch), batch.pop("following", [])
+        if self.server:
+            texts = self.served(module, [rows, *(self._rows(module, x) for x in ahead)], Sampling(), rows.lm.stops)
+
+        def of_part(part: Batch, prompts: Sequence[int]) -> dict[str, Any]:
+            rollouts = read_rollouts(part, [texts[index] for index in prompts]) if self.server else roll_out(part)
             rewards, returns = module.reward.of(rollouts)
             drawn = {name: getattr(rollouts, name) for name in ("tokens", "is_written", "alternatives", "surprisals")}
             drawn.update(states=rollouts.states[:, :, :-1], rewards=rewards, returns=returns)
             if steers:
-                (guide := module.guide()).attach(rows.lm, Options())
-                steered = roll_out(rows, chained([Weighted(guide)]))
+                (guide := module.guide()).attach(part.lm, Options())
+                steered = roll_out(part, chained([Weighted(guide)]))
                 drawn["steered_rewards"] = replace(module.reward, shares=False).of(steered)[0]
-        return drawn
+            return drawn
+
+        with rows.lm.running():
+            parts = by_contexts(rows, of_part)
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _together(self, trainer: Trainer, *arguments: Any) -> dict[str, Any]:
-        """A reward that fails on one rank stops them all before the batch is used, so that they can save."""
-        drawn, failure = {}, None
-        try:
-            drawn = self.draw(*arguments)
-        except DataError as error:
-            failure = error
-        if trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
-            told = (trainer.strategy.broadcast(failure and str(failure), rank) for rank in range(trainer.world_size))
-            raise DataError(next(filter(None, list(told)))) from failure
-        return drawn
+        return together(trainer, lambda: self.draw(*arguments))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         batch.update(self._together(trainer, pl_module, batch))

@@ -9,11 +9,13 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from steerlet.callbacks.media import is_wandb, log_table, media_loggers
+from steerlet.callbacks.sampling import together
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import of_prefix
+from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.resampling import Resampler
 from steerlet.models.settings import Sampling
 from steerlet.storage import write_json
@@ -32,6 +34,10 @@ class SampleTable(Callback):
         require_at_least(0, "samples", prompts=prompts)
         require_at_least(1, "samples", candidates=candidates)
         self.prompts, self.candidates, self.seed, self.upload = prompts, candidates, seed, upload
+        self.negatives: Any = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.negatives = pl_module.generation_callback
 
     def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
         """The module must be in eval mode."""
@@ -39,6 +45,8 @@ class SampleTable(Callback):
         length, sampling = module.spec.continuation_tokens, Sampling(**module.spec.negatives)
         lm = module.lm.for_chat if module.spec.chat else module.lm
         plain = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
+        if url := getattr(self.negatives, "server", None):
+            plain = replace(plain, server=RemoteSampler(url, module.lm, self.negatives.patience))
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
         prefixes, decode = batch["prefixes"], module.tokens.decode
         prompts = [of_prefix(prefix, module.spec.chat) for prefix in prefixes]
@@ -87,9 +95,15 @@ class SteeredSamples(Callback):
 
 
 def _log(table: SampleTable | SteeredSamples, trainer: Any, module: Any) -> None:
-    if not table.prompts or trainer.sanity_checking or not trainer.is_global_zero:
+    if not table.prompts or trainer.sanity_checking:
         return
-    rows = table.rows(module, trainer.datamodule)
+
+    def written() -> list[dict[str, str]]:
+        with module.gathered():
+            return table.rows(module, trainer.datamodule) if trainer.is_global_zero else []
+
+    if not (rows := together(trainer, written)):
+        return
     write_json(Path(trainer.default_root_dir, "samples", f"step-{trainer.global_step}.json"), rows)
     for logger in media_loggers(trainer):
         if table.upload or not is_wandb(logger):

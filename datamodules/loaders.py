@@ -1,8 +1,9 @@
 """One rank's batches. Those for training are made here or in worker processes."""
 
 import signal
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from itertools import chain, islice, pairwise
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -46,10 +47,12 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _with_following(batches: Iterator[Batch]) -> Iterator[Batch]:
-    for batch, following in pairwise(chain(batches, [None])):
-        assert batch is not None
-        yield {**batch, "following": following} if following and "error" not in following else batch
+def _with_following(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    window = deque(islice(batches, count + 1))
+    while window:
+        batch = window.popleft()
+        yield {**batch, "following": [one for one in window if "error" not in one]}
+        window.extend(islice(batches, 1))
 
 
 class TrainLoader:
@@ -62,11 +65,11 @@ class TrainLoader:
         share: slice,
         in_step: Callable[[Iterator[Batch]], Generator[Batch]],
         workers: int,
-        looks_ahead: bool = False,
+        batches_ahead: int = 0,
     ) -> None:
         """`share` is this rank's visits of a batch. `in_step` is given the batches in the main process."""
         self.batches, self.in_step = _Batches(visits, collate, share), in_step
-        self.workers, self.looks_ahead = workers, looks_ahead
+        self.workers, self.batches_ahead = workers, batches_ahead
         self.running: list[Generator[Batch]] = []
 
     def _run(self) -> Generator[Batch]:
@@ -89,7 +92,7 @@ class TrainLoader:
         self.close()
         self.running.append(self._run())
         self.running.append(self.in_step(self.running[-1]))
-        return _with_following(self.running[-1]) if self.looks_ahead else self.running[-1]
+        return _with_following(self.running[-1], self.batches_ahead) if self.batches_ahead else self.running[-1]
 
     def close(self) -> None:
         """End the workers. They ignore SIGTERM, so Python's own clean-up at exit would wait for ever."""

@@ -30,8 +30,8 @@ class OrderedDataModule(LightningDataModule):
 
     #: The clock sets it.
     is_endless = False
-    #: Whether a training batch holds the next one, as `following`.
-    looks_ahead = False
+    #: How many of the next batches a training batch holds, as `following`.
+    batches_ahead = 0
     #: Whether rows are read as training goes, and whether they come over a network.
     streaming = is_remote = False
     reuse, reuse_span = 1, 1
@@ -148,7 +148,7 @@ class OrderedDataModule(LightningDataModule):
         count = math.ceil(self.epoch_examples / size) if self.epoch_examples and not self.is_endless else None
         # A strided share gives a reused example to the same rank each time, whose cache holds its negatives.
         own = (partial(self._visits, size, count), self.collate, slice(rank, None, ranks))
-        given = (*own, self._in_step, self.workers, self.looks_ahead)
+        given = (*own, self._in_step, self.workers, self.batches_ahead)
         self._feed = SizedTrainLoader(count, *given) if count else TrainLoader(*given)
         return self._feed
 

@@ -4,19 +4,26 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from contextlib import AbstractContextManager, nullcontext
+from io import BytesIO
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from steerlet import api  # noqa: F401  It makes the built-in kinds of guide known.
+from steerlet.callbacks.checkpoint_files import load_checked
 from steerlet.callbacks.curves import step_metrics
+from steerlet.callbacks.shards import SHARDS, read_shards
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.lightning_modules.sharding import Sharding
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.loading import Model, frozen_lm, name_of_model
+from steerlet.lm.loading import Model, frozen_lm, mapped_lm, name_of_model
 from steerlet.lm.variants import in_precision
 from steerlet.migrations import migrate_checkpoint
 from steerlet.models.adapters import has_adapter, scales_fingerprint
@@ -29,6 +36,8 @@ from steerlet.tokenization.tokens import Tokens
 __all__ = ["FrozenLmModule", "GuideModule", "HeldOut"]
 
 Schedule = Literal["cosine", "linear", "constant"]
+#: The keywords of a module that a run sets by itself
+PLACING = ("load_on", "has_server")
 _LR_MULTIPLIER_OF_NEW_PARAMETERS = 10
 _LARGE_LM = 20_000_000  # In bf16, a smaller one would spend on casts what its products save.
 
@@ -75,6 +84,9 @@ class GuideModule(LightningModule):
     logs_itself = True
     #: Whether the run leaves the precision of training to it.
     picks_precision = False
+    #: Whether it may train under FSDP. Each rank must then make the same passes, and use its weights only in its steps.
+    can_be_sharded = False
+    _sharding: Sharding | None = None
 
     def __init__(
         self,
@@ -83,6 +95,7 @@ class GuideModule(LightningModule):
         warmup_steps: int = 20,
         weight_decay: float = 0.01,
         load_on: str = "cpu",
+        has_server: bool = False,
     ) -> None:
         """The optimiser, AdamW.
 
@@ -92,14 +105,15 @@ class GuideModule(LightningModule):
             warmup_steps: Steps over which the rate rises. At most half of a run is warm-up.
             weight_decay: Applies to matrices, not to biases or norms.
             load_on: The device that pretrained weights are loaded onto. A trainer moves them if it has another.
+            has_server: Whether a server samples from the LM in its place.
         """
         super().__init__()
         # Those of the outermost constructor, which is the one that `load_from_checkpoint` calls.
         given = collect_init_args(sys._getframe(), [], classes=(GuideModule,))[-1]
-        self.save_hyperparameters({name: _plain(value) for name, value in given.items() if name != "load_on"})
+        self.save_hyperparameters({name: _plain(value) for name, value in given.items() if name not in PLACING})
         require_at_least(0, "model", lr=lr, warmup_steps=warmup_steps, weight_decay=weight_decay)
         self.lr, self.schedule, self.warmup_steps, self.weight_decay = lr, schedule, warmup_steps, weight_decay
-        self.load_on = load_on
+        self.load_on, self.has_server = load_on, has_server
         #: The Hub commit of each model that it loaded.
         self.commits: dict[str, str] = {}
         #: What it learns, as `task_of` found it.
@@ -159,6 +173,32 @@ class GuideModule(LightningModule):
         if self.task is None:
             self.connect(self.data, self.trainer.callbacks)  # type: ignore[attr-defined]
 
+    def unshardable(self) -> list[nn.Parameter]:
+        """Those of its parameters that must stay whole under FSDP."""
+        return []
+
+    def configure_model(self) -> None:
+        if self.device_mesh and not self._sharding:
+            self._sharding = Sharding(self, self.device_mesh, self.unshardable())
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """All ranks enter it before the first one uses the networks by itself, as for an export."""
+        return self._sharding.gathered() if self._sharding else nullcontext()
+
+    def unsharded(self) -> AbstractContextManager[None]:
+        """All ranks enter it to read, between two steps, weights that lie outside a transformer's layers."""
+        return self._sharding.unsharded() if self._sharding else nullcontext()
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """That of an FSDP run is put together first."""
+        path = Path(checkpoint_path) if isinstance(checkpoint_path, str | os.PathLike) else None
+        if path and (path.parent / SHARDS).is_dir():
+            whole = read_shards(load_checked(path), path, parts=["state_dict"])
+            torch.save({**whole, "optimizer_states": []}, checkpoint_path := BytesIO())
+            checkpoint_path.seek(0)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         """Write its guide. `training` says what it learned from, and how well."""
         raise NotImplementedError
@@ -201,7 +241,8 @@ class GuideModule(LightningModule):
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Lightning's own clipping neither gives the norm nor accepts a fused optimiser."""
-        self.gradient_norm = torch.nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val or math.inf)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val or math.inf)
+        self.gradient_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
 
     def _frozen(self) -> dict[str, torch.Tensor]:
         return {name: p for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
@@ -242,12 +283,17 @@ class FrozenLmModule(GuideModule):
     brings: type[Callback] | None = None
     #: Of `running_lm`. By default bf16 wherever that is quicker.
     lm_precision: Precision | None = None
+    is_mapped = False
 
-    def hold(self, lm: Model, trust_remote_code: bool = False) -> None:
-        """Load the LM as `self.lm`."""
-        self.lm = frozen_lm(lm, self.load_on, trust_remote_code)
+    def hold(self, lm: Model, trust_remote_code: bool = False, only_samples: bool = False) -> None:
+        """Load the LM as `self.lm`. One from which it `only_samples` takes no memory, if a server does that."""
+        self.is_mapped = only_samples and self.has_server
+        self.lm = mapped_lm(lm, trust_remote_code) if self.is_mapped else frozen_lm(lm, self.load_on, trust_remote_code)
         self.tokens = self.lm.tokens
         self.note_commit(lm)
+
+    def unshardable(self) -> list[nn.Parameter]:
+        return list(self.lm.model.parameters())
 
     @property
     def running_lm(self) -> FrozenLM:
@@ -285,4 +331,5 @@ class FrozenLmModule(GuideModule):
         return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"], **adapter}
 
     def place(self, device: torch.device) -> None:
-        self.lm.to(device)
+        if not self.is_mapped:
+            self.lm.to(device)

@@ -23,7 +23,8 @@ from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.forward import shifted
 from steerlet.lm.loading import Model, trainable_lm
 from steerlet.models.settings import DEFAULT_LM
-from steerlet.networks.backbones import set_dropout, with_lora
+from steerlet.networks.backbones import set_dropout
+from steerlet.networks.lora import LORA_LR, with_lora
 
 
 class BridgeDecoder(CausalModule):
@@ -84,8 +85,8 @@ class BridgeDecoder(CausalModule):
         table = self.network.get_input_embeddings().weight.detach()
         self.conditioning = Conditioning(self.kind, self.marks, self.latent_size, table.shape[1], float(table.std()))
         if self.lora_rank:
-            self.network = with_lora(self.network, self.lora_rank, list(range(known, len(self.tokens.tokenizer))))
-            self.default_lr = 5e-4
+            self.network = with_lora(self.network, self.lora_rank, range(known, len(self.tokens.tokenizer)))
+            self.default_lr = LORA_LR
 
     def new_parameters(self) -> list[nn.Parameter]:
         return list(self.conditioning.parameters())

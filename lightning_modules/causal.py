@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from steerlet.callbacks.shards import local_part
 from steerlet.errors import UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.base import GuideModule
@@ -27,13 +28,14 @@ class CausalModule(GuideModule):
 
     default_lr = 5e-5
     usage = 'generate --lm {} --prompt "Some text"'
-    is_pretrained = True
+    is_pretrained = can_be_sharded = True
     origin: dict[str, Any]
     _step_tokens: Tensor | None = None
 
-    def train_from(self, start: FrozenLM, gradient_checkpointing: bool) -> None:
+    def train_from(self, start: FrozenLM, gradient_checkpointing: bool, network: Any = None) -> None:
+        """`network` is what learns, if not all of `start`."""
         self.tokens, self.origin = start.tokens, {"lm": start.name, "fingerprint": start.fingerprint}
-        self.network: Any = fuse_activations(start.model).train().requires_grad_(True)
+        self.network: Any = (network or fuse_activations(start.model).requires_grad_(True)).train()
         self.limit = context_limit(self.network.config)
         self.held_out = HeldOut(_perplexity)
         if gradient_checkpointing:
@@ -92,7 +94,7 @@ class CausalModule(GuideModule):
         """Only now are the step's tokens known. Lightning and DDP have divided by its batches."""
         if self._step_tokens is not None:
             total: Any = self.trainer.strategy.reduce(self._step_tokens, reduce_op="sum")
-            gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+            gradients = [local_part(parameter.grad) for parameter in self.parameters() if parameter.grad is not None]
             torch._foreach_mul_(gradients, _STAND_IN_TOKENS * self._batches_in_a_step / total)
             self._step_tokens = None
 

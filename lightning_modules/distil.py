@@ -23,13 +23,12 @@ from steerlet.guides.distil.learning import advantages, divergence, finite, reve
 from steerlet.keys import digest
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.loading import Model
-from steerlet.lm.low_rank import Changes, changed, residual_maps, shape_of
+from steerlet.lm.low_rank import Changes, changed, residual_maps, shape_of, stores_transposed
 from steerlet.lm.replies import next_log_probs
 from steerlet.lm.residual import decoder_layers
 from steerlet.locations import without_path
 from steerlet.models.adapters import has_adapter
 from steerlet.models.settings import DEFAULT_LM
-from steerlet.shipping.adapter import stores_transposed
 
 if TYPE_CHECKING:
     Guides = Any
@@ -37,12 +36,13 @@ else:
     Guides = list[str]  # What the command line takes
 
 _SET_BY_THE_RUN = {"lm", "guides", "system", "ban", "chat", "samples", "seed", "device", "precision", "progress"}
-_SET_BY_THE_RUN |= {"max_new_tokens", "repetition_penalty", "trust_remote_code"}
+_SET_BY_THE_RUN |= {"max_new_tokens", "repetition_penalty", "server", "trust_remote_code"}
 
 
 class DistilModule(FrozenLmModule):
     default_lr = 1e-3
     brings = Teacher
+    can_be_sharded = True
 
     def __init__(
         self,
@@ -120,7 +120,10 @@ class DistilModule(FrozenLmModule):
         return {**super().fingerprint(), "teacher": digest(self.teacher.fingerprints())}
 
     def guide(self) -> Distilled:
-        return Distilled(self.network, self.spec)
+        """Under FSDP it is a copy, since the adapter is whole only for a moment."""
+        with self.unsharded():
+            guide = Distilled(self.network, self.spec)
+            return guide.times(1) if self.device_mesh else guide
 
     def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
         return data.collate(data.held_out["validation"][:count])["prompts"]

@@ -1,5 +1,6 @@
 """A residual energy, trained by NCE. It only scores: the DataModule brings real windows, and a callback negatives."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -33,6 +34,7 @@ from steerlet.networks.backbones import (
     set_dropout,
     standardise_states,
 )
+from steerlet.networks.lora import LORA_LR, with_lora
 from steerlet.storage import is_export
 from steerlet.tokenization.tokens import Ids
 
@@ -50,6 +52,7 @@ def _earlier_energy(name: str, trust_remote_code: bool) -> Any:
 
 class ResidualEnergy(FrozenLmModule):
     usage = 'generate --energy {} --prompt "Some text"'
+    brings = Negatives
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class ResidualEnergy(FrozenLmModule):
         trust_remote_code: bool = False,
         every_prefix: bool = False,
         for_writing: bool = False,
+        lora_rank: int = 0,
         **kwargs: Any,
     ) -> None:
         """The LM and its energy.
@@ -86,16 +90,22 @@ class ResidualEnergy(FrozenLmModule):
             every_prefix: Learn to score every prefix of a continuation, for resampling while writing.
             for_writing: Train it to choose text, and not for a perplexity: it is blind to formatting, learns by ranking
                 NCE, and has `generate` sample as its negatives were.
+            lora_rank: Train an adapter of this rank in place of a transformer network's weights. A causal network
+                then shares the frozen LM's.
         """
         super().__init__(**kwargs)
-        require_at_least(0, "model", context_tokens=context_tokens)
+        require_at_least(0, "model", context_tokens=context_tokens, lora_rank=lora_rank)
+        if lora_rank and (network in _ON_THE_LM or (network == "bidirectional" and not pretrained)):
+            raise UserError("model.lora_rank needs a pretrained network, causal or bidirectional. Leave it out.")
         if encoder_config and pretrained:
             raise UserError("model.encoder_config builds a new encoder, so it needs --model.pretrained false.")
         if every_prefix and (for_writing or network == "lexical"):
             raise UserError(
                 "an energy for writing, or a lexical one, scores whole texts. Leave out model.every_prefix."
             )
-        self.hold(lm, trust_remote_code)
+        self.shared_rank = lora_rank if network == "causal" else 0
+        self.hold(lm, trust_remote_code, only_samples=not (network in _ON_THE_LM or self.shared_rank))
+        self.can_be_sharded = network not in _ON_THE_LM
         self.kind, self.context_tokens = network, None if network in _ON_THE_LM else context_tokens
         self.every_prefix, self.for_writing = every_prefix, for_writing
         self.loss, self.metrics = (ranking_loss, ranking_metrics) if for_writing else (nce_loss, nce_metrics)
@@ -113,7 +123,10 @@ class ResidualEnergy(FrozenLmModule):
         start = (
             _earlier_energy(name, trust_remote_code) if network != "causal" and pretrained and is_export(name) else None
         )
-        if start:
+        if self.shared_rank:
+            self.network = CausalEnergy.on_lm(self.lm, lora_rank, context_tokens, every_prefix)
+            backbone = self.network.backbone
+        elif start:
             backbone, encoder_tokens = start.network.backbone.train(), start.network.input.target
             backbone.get_input_embeddings().requires_grad_(not freeze_embeddings)
         elif is_fresh:
@@ -126,19 +139,24 @@ class ResidualEnergy(FrozenLmModule):
             set_dropout(backbone, dropout)
         if gradient_checkpointing:
             save_activations(backbone, name)
-        self.default_lr = 2e-4 if is_fresh else 5e-5
-        if network == "causal":
-            standardise_states(backbone, self.tokens)
-            self.network = CausalEnergy(backbone, self.tokens, context_tokens, every_prefix)
-        else:
+        self.default_lr = LORA_LR if lora_rank else 2e-4 if is_fresh else 5e-5
+        if network == "bidirectional":
             self.network = BidirectionalEnergy(backbone, self.tokens, context_tokens, encoder_tokens, every_prefix)
             if start:
                 self.network.score_like(start.network, start.spec.continuation_tokens)
+            if lora_rank:
+                with_lora(backbone, lora_rank)
+        elif not lora_rank:
+            standardise_states(backbone, self.tokens)
+            self.network = CausalEnergy(backbone, self.tokens, context_tokens, every_prefix)
 
     def configure_callbacks(self) -> list[Callback]:
-        """It brings the callback that samples its negatives, unless the Trainer has been given one."""
-        has_one = any(isinstance(one, Negatives) for one in self.trainer.callbacks)  # type: ignore[attr-defined]
-        return [] if has_one else [Negatives(**(self.task or {}).get("negatives", {}))]
+        return [] if self.generation_callback else [Negatives(**(self.task or {}).get("negatives", {}))]
+
+    def configure_model(self) -> None:
+        if self.device_mesh and isinstance(self.network, CausalEnergy):  # All ranks must make the same passes.
+            self.network.least_sharing = math.inf
+        super().configure_model()
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         sampling = next((one.sampling for one in callbacks if isinstance(one, Negatives)), Sampling())
@@ -169,7 +187,8 @@ class ResidualEnergy(FrozenLmModule):
         window = (prefix_tokens, continuation_tokens, self.context_tokens)
         task = (negatives, self.every_prefix, SEPARATOR if is_conditional else "")
         self.usage += " --chat" * chat
-        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task, chat, self.for_writing)
+        kind = (chat, self.for_writing, self.shared_rank)
+        self.spec = EnergySpec(self.kind, self.lm.name, self.lm.fingerprint, *window, *task, *kind)
 
     @property
     def takes_readings(self) -> bool:

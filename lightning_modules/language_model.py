@@ -3,16 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.cards import card, generating
 from steerlet.generation.export import write_export, write_lm_export
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import Model, is_name, trainable_lm
+from steerlet.lm.low_rank import stores_transposed
 from steerlet.models.adapters import base_of, has_adapter
+from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import portable_name
 from steerlet.models.settings import DEFAULT_LM
-from steerlet.networks.backbones import fresh_lm, lora_changes, with_lora
-from steerlet.shipping.adapter import stores_transposed, write_adapter
+from steerlet.networks.backbones import fresh_lm
+from steerlet.networks.lora import LORA_LR, lora_changes, with_lora
+from steerlet.shipping.adapter import write_adapter
 
 
 class LanguageModel(CausalModule):
@@ -43,14 +48,21 @@ class LanguageModel(CausalModule):
         if lora_rank and not (pretrained and is_name(lm) and not base_of(portable_name(lm))):
             raise UserError("model.lora_rank needs a pretrained LM that is given by name, and is no adapter itself.")
         if pretrained:
-            start = trainable_lm(lm, self.load_on, trust_remote_code)
+            precision = usual_precision(pick_device(self.load_on)) if lora_rank else "fp32"
+            start = trainable_lm(lm, self.load_on, trust_remote_code, precision)
         else:
             start, self.default_lr = fresh_lm(lm, lm_config or {}, trust_remote_code), 6e-4
         self.is_pretrained = pretrained
         self.note_commit(lm)
         self.train_from(start, gradient_checkpointing)
         if lora_rank:
-            self.network, self.default_lr = with_lora(self.network, lora_rank, []), 5e-4
+            self.network, self.default_lr = with_lora(self.network, lora_rank), LORA_LR
+
+    def place(self, device: torch.device) -> None:
+        """The weights beneath an adapter are frozen, so on a GPU they are in bf16."""
+        if (dtype := dtype_of(usual_precision(device))) != torch.float32:
+            for parameter in (x for x in self.network.parameters() if not x.requires_grad and x.dtype != dtype):
+                parameter.data = parameter.data.to(dtype)
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         manifest = {"kind": "language_model", "language_model": self.origin, "training": training or {}}

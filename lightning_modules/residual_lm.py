@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerlet.generation.saved import Spec
-from steerlet.guides.energy.residual_lm import write_residual_lm
+from steerlet.errors import require_at_least
+from steerlet.guides.energy.residual_lm import ResidualSpec, adapted_residual, write_residual_lm, zero_output_layer
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import Model, trainable_lm
 from steerlet.models.settings import DEFAULT_LM
+from steerlet.networks.lora import LORA_LR
 
 
 class ResidualLanguageModel(CausalModule, FrozenLmModule):
@@ -26,6 +27,7 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
         lm: Model = DEFAULT_LM,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
+        lora_rank: int = 0,
         **kwargs: Any,
     ) -> None:
         """The frozen LM and its residual.
@@ -34,14 +36,18 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
             lm: The frozen causal LM: a Hugging Face id or a folder.
             gradient_checkpointing: Save memory by computing activations twice.
             trust_remote_code: Let code that comes with the model run.
+            lora_rank: Train an adapter of this rank, on the frozen LM's own weights and on the output layer of zeros.
         """
         super().__init__(**kwargs)
+        require_at_least(0, "model", lora_rank=lora_rank)
         self.hold(lm, trust_remote_code)
-        self.train_from(trainable_lm(lm, self.load_on, trust_remote_code), gradient_checkpointing)
-        self.network.config.tie_word_embeddings = False
-        head = self.network.get_output_embeddings()
-        for name, parameter in list(head.named_parameters()):
-            setattr(head, name, nn.Parameter(torch.zeros_like(parameter)))
+        self.spec = ResidualSpec(self.lm.name, self.lm.fingerprint, lora_rank)
+        if lora_rank:
+            self.train_from(self.lm, gradient_checkpointing, adapted_residual(self.lm, lora_rank))
+            self.default_lr = LORA_LR
+        else:
+            self.train_from(trainable_lm(lm, self.load_on, trust_remote_code), gradient_checkpointing)
+            zero_output_layer(self.network)
 
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
         with self.lm.running():
@@ -55,6 +61,4 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
         return frozen.float() + torch.where(lacks[..., None], own[:, 1:], own[:, :-1])
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
-        write_residual_lm(
-            Path(folder), self.network, self.tokens, Spec(self.lm.name, self.lm.fingerprint), training or {}
-        )
+        write_residual_lm(Path(folder), self.network, self.tokens, self.spec, training or {})

@@ -16,6 +16,7 @@ import tiny
 import torch
 
 TRAIN = str(Path(__file__).parent.parent / "train.py")
+IN_TURN = str(Path(__file__).with_name("in_turn.py"))
 PATIENCE = 240
 
 # Imports take far longer than a tiny run, so jobs are forked from a process that has made the slow ones. Lightning and

@@ -15,7 +15,6 @@ from values import e_count, guided_logits, random_vector
 
 import steerlet
 from steerlet.guides.distil.learning import advantages, reverse_divergence, sampled_nats
-from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.models.settings import Sampling
 
 
@@ -122,15 +121,3 @@ def test_a_texts_likelihood_is_that_under_its_sampler():
     log_p = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
     found = sampled_nats(log_p, torch.tensor([1, 3]), Sampling(top_k=2)).neg().exp()
     torch.testing.assert_close(found, torch.tensor([0.3 / 0.8, 0.05 / 0.85]))
-
-
-def test_a_language_model_trains_an_adapter_alone_and_exports_it(cli, models, corpus):
-    given = {"model.lm": models["gpt2"], "data.source": corpus, "data.max_tokens": 16, "model.lora_rank": 2}
-    flags = tiny.flags({**given, "run_dir": "run", "model.lr": 0.05, "trainer.accelerator": "cpu"})
-    cli("train", "--config=language_model", "--config=smoke", *flags)
-    assert all("lora_" in name for name in checkpoint(Path("run"))["state_dict"])
-    trained = LanguageModel.load_from_checkpoint("run/checkpoints/best.ckpt", weights_only=True).network.eval()
-    models = (trained, steerlet.load_lm("run").model, steerlet.load_lm(models["gpt2"]).model)
-    wanted, found, plain = (model(input_ids=torch.tensor([[0, 5, 9]])).logits for model in models)
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
-    assert (plain - wanted).abs().max() > 0.1

@@ -6,17 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 import tiny
-from jobs import Job, checkpoint, free_port
+from jobs import IN_TURN, Job, checkpoint, free_port
 
 from steerlet import configs
 from steerlet.training.settings import parse_settings
 
-NAMES = [name for name in configs.names() if name not in ("ddp", "full", "smoke")]
-# Starting a process takes longer than all its runs, so each rank does them one after another.
-IN_TURN = """import json, sys
-from steerlet.cli.main import run
-sys.exit(max(run(args) for args in json.loads(sys.argv[1])))
-"""
+NAMES = [name for name in configs.names() if name not in ("ddp", "fsdp", "full", "smoke")]
 
 
 def recipe_of(name):
@@ -56,14 +51,11 @@ def test_two_ranks_start_every_recipe_and_one_rank_resumes_and_uses_it(cli, comm
     ]
     runs = [command(name, 2, 2) for name in NAMES] + [command(name, 2, 2, more) for name, more in variants]
     runs += [command(name, 2, 3) for name in ("bridge_encoder", "bridge_decoder", "residual_lm")]
-    (tmp_path / "in_turn.py").write_text(IN_TURN)
     shared = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(
-                Job(
-                    [json.dumps(runs)], tmp_path / f"log{rank}", env={**shared, "LOCAL_RANK": rank}, script="in_turn.py"
-                )
+                Job([json.dumps(runs)], tmp_path / f"log{rank}", env={**shared, "LOCAL_RANK": rank}, script=IN_TURN)
             )
             for rank in "01"
         ]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from jobs import PATIENCE, Job, checkpoint, srun
+from jobs import IN_TURN, PATIENCE, Job, checkpoint, srun
 
 HERE = Path(__file__).parent
 REFUSALS = """import datetime, threading, pytest, simulated, torch, torch.distributed as dist
@@ -21,11 +21,6 @@ told = []
 thread = threading.Thread(target=lambda: told.append(pytest.raises(RuntimeError, there.neg).value))
 thread.start(), thread.join()
 assert "never selected" in str(told[0])
-"""
-IN_TURN = """import json, sys, simulated
-simulated.install()
-from steerlet.cli.main import run
-sys.exit(max(run(args) for args in json.loads(sys.argv[1])))
 """
 
 
@@ -74,8 +69,7 @@ def test_two_ranks_train_and_resume_every_recipe_on_it(models, sections, tmp_pat
     recipes["vector"].update({"samples.prompts": 0, "model.layer": 0})
     recipes["energy"].update({"negatives.overlap": True, "samples.prompts": 0})
     runs = [command(recipe, steps, own) for recipe, own in recipes.items() for steps in (1, 2)]
-    (tmp_path / "in_turn.py").write_text(IN_TURN)
-    said, _ = srun([json.dumps(runs)], tmp_path, 2, 0, script="in_turn.py")
+    said, _ = srun([json.dumps(runs)], tmp_path, 2, 0, script=IN_TURN)
     assert said.count("Resuming from step 1") == len(recipes)
     for recipe in recipes:
         assert checkpoint(tmp_path / recipe)["steerlet"]["ranks"] == 2

@@ -44,12 +44,12 @@ def _sync_entries(folder: Path) -> None:
         _fsync(folder, os.O_RDONLY)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     """A file, or a folder with all that is in it. Windows syncs only a file that is open for writing."""
     if not path.is_dir():
         return _fsync(path, os.O_RDWR)
     for inner in path.iterdir():
-        _sync(inner)
+        sync(inner)
     _sync_entries(path)
 
 
@@ -80,7 +80,7 @@ def replacing(target: Path, keep_old_as: Path | None = None, is_shared: bool = F
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        _sync(partial)
+        sync(partial)
         if keep_old_as and target.exists():
             target.replace(keep_old_as)
         partial.replace(target)
@@ -130,7 +130,7 @@ def build_once(name: str, build: Callable[[Path], object], waits: bool = True) -
                 partial.mkdir()
                 try:
                     build(partial)
-                    _sync(partial)
+                    sync(partial)
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)

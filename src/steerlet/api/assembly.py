@@ -27,7 +27,7 @@ from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.planner import Planner
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.loading import load_lm, sharing_lms
+from steerlet.lm.loading import load_lm, mapped_lm, sharing_lms
 from steerlet.lm.variants import in_precision
 from steerlet.models.settings import DEFAULT_LM
 
@@ -91,7 +91,10 @@ def assembled(a: Arguments) -> Generator:
         guides += [one.guide for one in (*own, *energies) if isinstance(one.guide, Guide)]
         guides += [one.guide.encoder for one in plans]
         lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
-    lm = lm if isinstance(lm, FrozenLM) else load_lm(lm, **loading, precision=precision)
+    if a.server and (a.precision or a.compile):
+        raise UserError("a server runs the LM in its own way, so it takes no precision or compile.")
+    if not isinstance(lm, FrozenLM):
+        lm = mapped_lm(lm, a.trust_remote_code) if a.server else load_lm(lm, **loading, precision=precision)
     a = with_sampling(lm, [*scorers, *own], a)
     can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, in_precision(lm, a.precision, bool(a.compile))
     options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.

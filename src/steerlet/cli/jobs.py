@@ -30,6 +30,7 @@ class Job:
     def __init__(self, prompts: list[Any], arguments: dict[str, Any], shard: str, path: Path | None) -> None:
         self.rows, self.path, self.samples = _shard(shard, len(prompts)), path, arguments["samples"]
         settings = {**arguments, "pplm": asdict(arguments["pplm"]), "batch_size": None, "compile": None}
+        settings.update({"server": True} if settings.pop("server", None) else {})  # It may move.
         settings["ban"] = [one.words for one in arguments.get("ban", ())]
         self.record = {"job": digest([[x if isinstance(x, str) else asdict(x) for x in prompts], settings, shard])}
         self.stack, self.written, self.kept_bytes = ExitStack(), 0, 0

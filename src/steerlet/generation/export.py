@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -135,9 +136,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load_weights(folder: Path, network: nn.Module, name: str = WEIGHTS) -> None:
+def load_weights(folder: Path, network: nn.Module, name: str = WEIGHTS, only: Collection[str] | None = None) -> None:
+    """`only` names what the file must hold, where that is not all of the network."""
     try:
-        network.load_state_dict(load_file(folder / name))
+        weights = load_file(folder / name)
+        if only is not None and (strays := weights.keys() ^ set(only)):
+            raise RuntimeError(f"it does not fit the network, at {min(strays)}")
+        network.load_state_dict(weights, strict=only is None)
     except (OSError, SafetensorError, RuntimeError) as error:
         raise damaged(folder / name, error) from error
 

@@ -16,6 +16,7 @@ from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.processors import sampler_processors
 from steerlet.generation.prompts import Prompt, Prompts, SamplingParams, checked, conversation, in_chat, in_plain
+from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.resampling import Candidate, Resampler
 from steerlet.generation.stopping import before_stop
 from steerlet.keys import integer
@@ -113,7 +114,22 @@ class Generator:
             min_dist=max((wish.min_dist for wish in wishes), default=0.0),
             method=o.resample,
             block_tokens=o.block_tokens,
+            server=self._server(o.server) if o.server else None,
         )
+
+    def _server(self, url: str) -> RemoteSampler:
+        if steering := self._having(*DECODING, "compose"):
+            raise UserError(
+                f"{name_of(steering[0])} takes part in decoding, which a server would do. Leave out server."
+            )
+        if self.options.resample != "whole":
+            raise UserError(f"a server writes whole texts, so it takes no resample {self.options.resample}.")
+        if sampler_processors(self.lm, self.options):
+            raise UserError(
+                "servers differ on penalties and on tokens that a generation config rules out, so none is sent. "
+                "Give repetition_penalty 1, or leave out server."
+            )
+        return RemoteSampler(url, self.lm)
 
     def _having(self, *methods: str) -> list[Any]:
         return [one.guide for one in self.guides if has(one.guide, *methods)]

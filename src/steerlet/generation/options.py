@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from steerlet.data.messages import is_text
 from steerlet.errors import UserError, require_at_least, require_choices
-from steerlet.models.settings import MinP, Precision, Sampling
+from steerlet.models.settings import MinP, Precision, Sampling, checked_address
 
 DEFAULT_NEW_TOKENS = 40
 PAPERS_SAMPLING = Sampling(top_k=10)
@@ -34,7 +34,7 @@ class Options:
         temperature: Divides the logits.
         greedy: Take the likeliest token every time.
         seed: The same seed gives the same text. With null a fresh one is drawn, which each sample reports.
-        batch_size: Candidates written at once, which sets the memory used. By default 64, or 512 on a GPU.
+        batch_size: The most candidates written at once. By default 64, or 512 on a GPU. Fewer, if memory is short.
         pick: Draw a candidate with probability softmax(s), or take the best. By default a draw with an energy or a
             scorer, and otherwise the best.
         resample: Choose among whole continuations, after each block of tokens, or by sequential Monte Carlo.
@@ -46,6 +46,8 @@ class Options:
         precision: Of the LM that writes. By default fp32 on a CPU, and bf16 on a GPU. A lower one tells its KL from
             fp32.
         compile: Compile the LM's steps with torch.compile.
+        server: The address of an inference server that runs the LM, to draw the candidates there. Guides must only
+            score whole texts.
     """
 
     samples: int = 1
@@ -68,6 +70,7 @@ class Options:
     chat_template_kwargs: dict[str, Any] | None = None
     precision: Precision | None = None
     compile: bool | None = None
+    server: str | None = None
 
     def __post_init__(self) -> None:
         counts = ("samples", "candidates", "max_new_tokens", "batch_size", "block_tokens")
@@ -81,6 +84,8 @@ class Options:
             raise UserError("a stop string must be text of one character or more, and a system prompt must be text.")
         if not isinstance(self.chat_template_kwargs, dict | None):
             raise UserError('chat_template_kwargs must be a mapping, such as {"enable_thinking": false}.')
+        if self.server is not None:
+            checked_address(self.server)
         self.sampling()
 
     @property

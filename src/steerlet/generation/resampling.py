@@ -9,13 +9,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from steerlet.generation.contract import Batch, Start, Weighted, unguided
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.loop import decode
 from steerlet.generation.particles import Method, Particles
+from steerlet.generation.parts import by_rows
 from steerlet.generation.pool import log_weights
 from steerlet.generation.prompts import Prompt
+from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.stopping import StoppingCriteria, stopped_text
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM
@@ -51,6 +54,7 @@ class Resampler:
     first_row: int = 0
     method: Method = "whole"
     block_tokens: int = 10
+    server: RemoteSampler | None = None
 
     def run(self, prompts: Sequence[Prompt]) -> Iterator[list[Candidate]]:
         """For each prompt in order, its samples."""
@@ -73,7 +77,8 @@ class Resampler:
             for start in range(0, total, step):
                 places = [divmod(i, self.candidates) for i in range(start, min(start + step, total))]
                 keys: list[list[Key]] = [[(*self._key(prompts[row], row), *place) for place in places] for row in rows]
-                pools = self._write(batch.with_keys(keys), [sample for sample, _ in places])
+                chunk, together = batch.with_keys(keys), 1 if self.method == "whole" else self.candidates
+                pools = self._write(chunk) if self.server else by_rows(chunk, self._write, together)
                 for row, row_keys, pool in zip(rows, keys, pools, strict=True):
                     for (sample, _), key, candidate in zip(places, row_keys, pool, strict=True):
                         gumbel = 0.0 if self.takes_best else -math.log(-math.log(uniforms((*key, "pick"), 1)[0]))
@@ -102,8 +107,9 @@ class Resampler:
         if prompts:
             yield range(start, len(prompts))
 
-    def _write(self, batch: Batch, samples: list[int]) -> Iterator[list[Candidate]]:
-        """Each prompt's candidates. `samples` says which one each copy is a candidate for."""
+    def _write(self, batch: Batch) -> list[list[Candidate]]:
+        """Each prompt's candidates."""
+        samples: list[Any] = [key[-2] for key in batch.keys[0]]  # The one that each copy is a candidate for
         particles, asked = None, [prompt.for_scorers for prompt in batch.prompts]
         if self.method != "whole":
             pairs = zip(batch.prompts, batch.keys, strict=True)
@@ -112,9 +118,10 @@ class Resampler:
             particles = Particles(pools, self.candidates, self.scorers, self.lm, *how)
         rows = [(prompt, sample if self.candidates == 1 else None) for prompt in batch.prompts for sample in samples]
         stopping = StoppingCriteria(self.lm, rows) if any(prompt.params for prompt in batch.prompts) else None
-        written = decode(
-            batch, self.sampling, self.start, for_users=True, ancestors=particles, is_done=stopping
-        ).tolist()
+        if self.server:
+            written = self.server.decode(batch, self.sampling)
+        else:
+            written = decode(batch, self.sampling, self.start, True, particles, stopping).tolist()
         texts = [
             [stopped_text(x, ids, self.lm) for ids in pool] for x, pool in zip(batch.prompts, written, strict=True)
         ]
@@ -129,4 +136,4 @@ class Resampler:
             weight = weights[row] if len(told) == len(named) else -math.inf  # One with a missing score comes last.
             return Candidate(flat[row].ids, flat[row].ended, told, weight, weights[row] == -math.inf)
 
-        return (list(map(candidate, range(row, row + batch.copies))) for row in range(0, batch.rows, batch.copies))
+        return [list(map(candidate, range(row, row + batch.copies))) for row in range(0, batch.rows, batch.copies)]

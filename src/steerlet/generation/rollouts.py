@@ -63,6 +63,12 @@ class Rollouts:
         return scorer.scores(self.batch.lm.tokens, self.prompts, cut).view(self.tokens.shape)
 
 
+def _alternatives(logits: Tensor, randomness: Tensor) -> tuple[Tensor, Tensor]:
+    p = logits.softmax(-1)
+    drawn = spread_draws(p, randomness, _ALTERNATIVES)
+    return drawn, -p.gather(1, drawn).log()
+
+
 class _RecordingState(Wrapper):
     def __init__(self, inner: DecodeState, untokenizable_ids: Tensor, randomness: Tensor) -> None:
         super().__init__(inner)
@@ -73,21 +79,42 @@ class _RecordingState(Wrapper):
 
     def logits(self) -> Tensor:
         logits = self.inner.logits().index_fill_(1, self.untokenizable_ids, -torch.inf)
-        p = logits.softmax(-1)
-        self.alternatives.append(spread_draws(p, self.randomness[:, len(self.states)], _ALTERNATIVES))
-        self.surprisals.append(-p.gather(1, self.alternatives[-1]).log())
+        drawn, surprisals = _alternatives(logits, self.randomness[:, len(self.states)])
+        self.alternatives.append(drawn)
+        self.surprisals.append(surprisals)
         self.states.append(self.inner.hidden().to(torch.float32, copy=True))
         return logits
 
 
+def _randomness(batch: Batch) -> Tensor:
+    found = [uniforms((*key, "alternatives"), batch.new_tokens) for row in batch.keys for key in row]
+    return torch.from_numpy(np.stack(found)).to(batch.lm.device)
+
+
+def _rollouts(batch: Batch, tokens: Tensor, *parts: Tensor) -> Rollouts:
+    texts = [[Text.of(ids, batch.lm).shown for ids in group] for group in tokens.tolist()]
+    return Rollouts(batch, texts, tokens, *(part.unflatten(0, tokens.shape[:2]) for part in parts))
+
+
 def roll_out(batch: Batch, start: Start = unguided) -> Rollouts:
     """Sample from the whole of the distribution, as p · exp r is defined by it."""
-    lm, keys = batch.lm, [key for row in batch.keys for key in row]
-    randomness = np.stack([uniforms((*key, "alternatives"), batch.new_tokens) for key in keys])
-    with lm.running():
-        noting = _RecordingState(start(batch), lm.untokenizable_ids, torch.from_numpy(randomness).to(lm.device))
+    with batch.lm.running():
+        noting = _RecordingState(start(batch), batch.lm.untokenizable_ids, _randomness(batch))
         tokens = decode(batch, Sampling(), lambda _: noting)
         noting.step(tokens[..., -1].flatten())
         steps = ([*noting.states, noting.hidden().float()], noting.alternatives, noting.surprisals)
-    texts = [[Text.of(ids, lm).shown for ids in group] for group in tokens.tolist()]
-    return Rollouts(batch, texts, tokens, *(torch.stack(part, 1).unflatten(0, tokens.shape[:2]) for part in steps))
+    return _rollouts(batch, tokens, *(torch.stack(part, 1) for part in steps))
+
+
+def read_rollouts(batch: Batch, texts: list[list[Ids]]) -> Rollouts:
+    """Those that a server sampled. The LM reads each in one pass, for its states."""
+    lm, randomness, rows = batch.lm, _randomness(batch), {}
+    tokens = torch.tensor(texts, device=lm.device)
+    with lm.running():
+        firsts = torch.stack(
+            [row[len(ids) - 1] for row, ids in zip(batch.prefill().states(), batch.contexts, strict=True)]
+        )
+        for row, states, logits in batch.prefill().teacher_force(tokens):
+            others = _alternatives(logits.index_fill_(1, lm.untokenizable_ids, -torch.inf), randomness[row])
+            rows[row] = (torch.cat([firsts[row // batch.copies, None], states]).float(), *others)
+    return _rollouts(batch, tokens, *map(torch.stack, zip(*(rows[row] for row in range(batch.rows)), strict=True)))

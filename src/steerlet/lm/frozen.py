@@ -1,7 +1,7 @@
 """The frozen LM that every method samples from."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import removing_new_hooks
 from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
+from steerlet.lm.memory import Footprint
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.lm.reading import Reading, read
 from steerlet.lm.residual import Vectors
@@ -23,7 +24,7 @@ from steerlet.models.pretrained import weights_fingerprint, weights_of
 from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Ids, Tokens
 
-_POOLED_TOKENS_AT_ONCE = 1024
+_POOLED_AT_ONCE_ON_A_CPU, _POOLED_AT_ONCE_ON_A_GPU = 1024, 16_384  # Tokens
 _OFFLOADED = ("weights_map", "tied_params_map")
 
 
@@ -69,6 +70,10 @@ class FrozenLM:
             pack(fuse_activations(self.model))
         (forward := Forward(self.model)).use_shared_attention()
         return forward
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint.of(self.model.config, self.model.dtype.itemsize)
 
     @property
     def has_keys_and_values(self) -> bool:
@@ -119,7 +124,7 @@ class FrozenLM:
     def forget(self) -> None:
         """Drop all that was built from the weights."""
         self.variants = {}
-        for built in ("forward", "expected_embedding", "output_layer", "untokenizable_ids", "for_chat"):
+        for built in ("forward", "expected_embedding", "output_layer", "untokenizable_ids", "for_chat", "footprint"):
             self.__dict__.pop(built, None)
 
     @property
@@ -173,12 +178,19 @@ class FrozenLM:
         """The mean of each context's last hidden states, from BOS or from its one of `starts`: what a head sees."""
         order = sorted(range(len(contexts)), key=lambda index: len(contexts[index]))
         means, batch = [], list[int]()
+        most = _POOLED_AT_ONCE_ON_A_CPU if self.device.type == "cpu" else _POOLED_AT_ONCE_ON_A_GPU
+
+        def cost(some: Sequence[int]) -> int:
+            return self.footprint.of_batch(len(some), len(contexts[some[-1]]))
+
+        def pooled(some: Sequence[int]) -> list[Tensor]:
+            return [self.prefill([contexts[i] for i in some]).mean_states(starts and [starts[i] for i in some])]
+
         with self.running():
             for index, following in zip(order, [*order[1:], None], strict=True):
                 batch.append(index)
-                if following is None or (len(batch) + 1) * len(contexts[following]) > _POOLED_TOKENS_AT_ONCE:
-                    prefill = self.prefill([contexts[i] for i in batch])
-                    means.append(prefill.mean_states(starts and [starts[i] for i in batch]))
+                if following is None or (len(batch) + 1) * len(contexts[following]) > most:
+                    means += self.footprint.in_parts(batch, self.device, cost, pooled)
                     batch = []
         return torch.cat(means)[torch.tensor(order).argsort()]
 
@@ -208,3 +220,8 @@ def sharing_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
         for one in getattr(hook, "hooks", [hook]):
             known.update({id(part): part for part in (getattr(one, name, None) for name in _OFFLOADED)})
     return unpack(copy.deepcopy(model, known))
+
+
+def on_same_parameters(model: Any) -> Any:
+    """New modules around the very same parameters, so that the two stay one when either moves."""
+    return unpack(copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()}))

@@ -162,14 +162,26 @@ def frozen_lm(model: Model, device: Device, trust_remote_code: bool) -> FrozenLM
     return _live(model)
 
 
-def trainable_lm(model: Model, device: Device, trust_remote_code: bool) -> FrozenLM:
-    """A copy of its own in fp32, for a module to thaw. It has the fingerprint that `load_lm` gives."""
+def trainable_lm(model: Model, device: Device, trust_remote_code: bool, precision: Precision = "fp32") -> FrozenLM:
+    """A copy of its own, for a module to thaw. It has the fingerprint that `load_lm` gives."""
     if is_name(model):
-        lm = _named(portable_name(model), device, "fp32", trust_remote_code)
+        lm = _named(portable_name(model), device, precision, trust_remote_code)
     else:
         lm = _live(model)
-        lm = FrozenLM(
-            copy.deepcopy(lm.model).to(device, torch.float32), Tokens(copy.deepcopy(lm.tokens.tokenizer)), lm.name
-        )
+        own = copy.deepcopy(lm.model).to(device, torch.float32)
+        lm = FrozenLM(own, Tokens(copy.deepcopy(lm.tokens.tokenizer)), lm.name)
     merged(lm.model)
     return lm
+
+
+def mapped_lm(model: Model, trust_remote_code: bool) -> FrozenLM:
+    """For an LM that a server runs. Its weights stay mapped from their files, as they are stored, on no device."""
+    if not is_name(model):
+        return _live(model)
+    name = portable_name(model)
+    stored: Any = "auto"
+    return FrozenLM(
+        _causal_model(name, trust_remote_code, stored, "cpu"),
+        Tokens.load(name, trust_remote_code),
+        split_revision(name)[0],
+    )

@@ -67,6 +67,11 @@ def shape_of(module: Any) -> tuple[int, int]:
     return (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
 
 
+def stores_transposed(model: nn.Module) -> bool:
+    """As GPT-2 does."""
+    return any(isinstance(module, Conv1D) for module in model.modules())
+
+
 def residual_maps(model: Any, index: int) -> list[str]:
     """The names of a layer's maps that write to the residual stream at every token. The MLP's comes last.
 

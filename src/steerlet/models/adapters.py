@@ -49,6 +49,19 @@ def scales_fingerprint(model: Any) -> str:
     )
 
 
+def fold_adapters(model: Any) -> None:
+    """Put plain layers in the place of the adapted ones."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if hasattr(child, "unload_and_optionally_merge_module"):
+                setattr(parent, name, child.unload_and_optionally_merge_module(True, False, None))
+            elif hasattr(child, "get_base_layer"):
+                child.merge()
+                setattr(parent, name, child.get_base_layer())
+    del model.peft_config
+    model._hf_peft_config_loaded = False
+
+
 def merged(model: Any) -> Any:
     """The model that `from_pretrained` gave, with its adapter folded into its weights, to be trained and exported.
 
@@ -60,20 +73,12 @@ def merged(model: Any) -> Any:
     output = getattr(output, "base_layer", output)
     if is_tied := output.weight is model.get_input_embeddings().weight:
         output.weight = torch.nn.Parameter(output.weight.detach().clone(), output.weight.requires_grad)
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if hasattr(child, "unload_and_optionally_merge_module"):
-                setattr(parent, name, child.unload_and_optionally_merge_module(True, False, None))
-            elif hasattr(child, "get_base_layer"):
-                child.merge()
-                setattr(parent, name, child.get_base_layer())
+    fold_adapters(model)
     table, output = model.get_input_embeddings().weight, model.get_output_embeddings()
     if not output.weight.equal(table):
         untie(model)
     elif is_tied:
         output.weight = table
-    del model.peft_config
-    model._hf_peft_config_loaded = False
     return model
 
 

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import urlsplit
 
 from steerlet.errors import UserError, require_at_least
 
+#: The variable that holds the key of an inference server, and the seconds for which one that fails is tried again
+SERVER_KEY, SERVER_PATIENCE = "STEERLET_SERVER_KEY", 300.0
 DEFAULT_LM = "distilbert/distilgpt2"
 
 Precision = Literal["fp32", "bf16", "int8"]
@@ -38,3 +41,18 @@ class MinP(Sampling):
     """Last of all, it keeps the tokens that are at least `min_p` times as likely as the likeliest."""
 
     min_p: float = 0.0
+
+
+def checked_address(url: str) -> str:
+    """A server's address, up to its routes. It is kept in a run's settings, so it must hold no secret."""
+    try:
+        parts = urlsplit(url)
+        is_plain = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_plain = False
+    if not is_plain or "@" in url or parts.query or parts.fragment:
+        raise UserError(
+            f"a server's address must be like http://HOST:8000/v1, with no user, password or query. "
+            f"Put a key in {SERVER_KEY}."
+        )
+    return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")

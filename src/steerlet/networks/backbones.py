@@ -9,15 +9,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrained
 from steerlet.errors import UserError, first_line
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.loading import is_name, trainable_lm
-from steerlet.lm.low_rank import Factors
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
-from steerlet.models.adapters import base_of, import_peft
+from steerlet.models.adapters import base_of
 from steerlet.models.names import portable_name, split_revision
 from steerlet.models.pretrained import BUILDING, pretrained, pretrained_weights
 from steerlet.tokenization.tokens import Tokens
-
-# Their kernels read these layers' weights directly, and would pass an adapter by.
-_MAMBAS, _NO_LORA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ["out_proj", "dt_proj"]
 
 
 def pretrained_backbone(given: Any, trust_remote_code: bool, device: str) -> tuple[Any, Tokens]:
@@ -66,6 +62,15 @@ def _built(auto_class: Any, config: Any, name: str, trust_remote_code: bool) -> 
         raise UserError(f"no model can be built from the config of {name!r}: {first_line(error)}") from error
 
 
+def probe_states(backbone: Any, tokens: Tokens) -> torch.Tensor:
+    """Its top layer over a short English text. It is left in training mode."""
+    ids = torch.tensor([probe(FITTING_TEXT, tokens, context_limit(backbone.config))], device=backbone.device)
+    with torch.no_grad():
+        states = backbone.eval()(input_ids=ids, use_cache=False).last_hidden_state[0, 1:]
+    backbone.train()
+    return states.float()
+
+
 def standardise_states(backbone: Any, tokens: Tokens) -> None:
     """Change the last norm so that each feature of the top layer has unit spread, over a short English text.
 
@@ -78,44 +83,14 @@ def standardise_states(backbone: Any, tokens: Tokens) -> None:
     )
     if norm is None:
         return
-    ids = probe(FITTING_TEXT, tokens, context_limit(backbone.config))
+    states = probe_states(backbone, tokens)
     with torch.no_grad():
-        states = backbone.eval()(
-            input_ids=torch.tensor([ids], device=backbone.device), use_cache=False
-        ).last_hidden_state[0, 1:]
         has_bias = getattr(norm, "bias", None) is not None
         spread = (states - has_bias * states.mean(0)).square().mean(0).sqrt()
         spread = spread.clamp(min=0.1 * spread.median())
         norm.weight /= spread
         if has_bias:
             norm.bias.sub_(states.mean(0)).div_(spread)
-    backbone.train()
-
-
-def with_lora(model: Any, rank: int, new_tokens: list[int]) -> Any:
-    """Only adapters on the linear layers learn, and the new tokens' rows of both embeddings."""
-    peft = import_peft("model.lora_rank")
-    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    names = [name for name, module in model.named_modules() if any(module is table for table in tables)]
-    is_tied = tables[0].weight is tables[1].weight
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="all-linear",
-        exclude_modules=_NO_LORA if model.config.model_type in _MAMBAS else None,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
-        trainable_token_indices=(new_tokens if is_tied else dict.fromkeys(names, new_tokens)) if new_tokens else None,
-    )
-    return peft.get_peft_model(model, config)
-
-
-def lora_changes(model: Any) -> dict[str, Factors]:
-    """What the adapters of `with_lora` hold, by the names of the bare model's modules."""
-    adapted = ((name, one) for name, one in model.get_base_model().named_modules() if hasattr(one, "lora_A"))
-    return {
-        name: Factors(one.lora_A["default"].weight.T, one.scaling["default"] * one.lora_B["default"].weight)
-        for name, one in adapted
-    }
 
 
 def set_dropout(backbone: torch.nn.Module, rate: float) -> None:

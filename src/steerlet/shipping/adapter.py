@@ -1,9 +1,6 @@
 """Changes as a PEFT folder. It has one rank, and a scale of 1, which every engine reads alike."""
 
 from pathlib import Path
-from typing import Any
-
-from transformers.pytorch_utils import Conv1D
 
 from steerlet.generation.export import save_weights
 from steerlet.lm.low_rank import Changes, of_one_rank
@@ -19,8 +16,3 @@ def write_adapter(folder: Path, changes: Changes, base: str, is_transposed: bool
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "bias": "none"}
     own = {"r": rank, "lora_alpha": rank, "target_modules": list(changes), "fan_in_fan_out": is_transposed}
     write_json(folder / "adapter_config.json", {**config, **own})
-
-
-def stores_transposed(model: Any) -> bool:
-    """As GPT-2 does."""
-    return any(isinstance(module, Conv1D) for module in model.modules())

@@ -18,14 +18,14 @@ from steerlet.generation.options import Options
 from steerlet.lm.activations import Activations
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.low_rank import Changes
+from steerlet.lm.low_rank import Changes, stores_transposed
 from steerlet.locations import without_path
 from steerlet.models.adapters import base_of, import_peft
 from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import split_revision
 from steerlet.models.pretrained import pretrained_weights
 from steerlet.shipping import engines
-from steerlet.shipping.adapter import stores_transposed, write_adapter
+from steerlet.shipping.adapter import write_adapter
 from steerlet.shipping.base_files import copy_base_files
 from steerlet.shipping.card import card
 from steerlet.shipping.engines import Format

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 
 from steerlet.datamodules.adopted import Adopted
 from steerlet.datamodules.ordered import OrderedDataModule
+from steerlet.errors import UserError
 from steerlet.keys import integer
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.models.names import pinned
@@ -32,8 +33,12 @@ def build_module(
         given = settings.group("model")
         names = {key: pinned(given[key], commits or {}) for key in ("lm", "encoder") if isinstance(given.get(key), str)}
         takes = inspect.signature(settings.parts.model).parameters.values()
-        placing = {"load_on": str(device)} if any(x.kind is x.VAR_KEYWORD or x.name == "load_on" for x in takes) else {}
-        module = settings.parts.model(**{**given, **names, **placing})
+        # Under FSDP no device ever holds the whole network.
+        placing = {"load_on": "cpu" if settings.is_sharded else str(device), "has_server": settings.has_server}
+        taken = {k: v for k, v in placing.items() if any(x.kind is x.VAR_KEYWORD or x.name == k for x in takes)}
+        module = settings.parts.model(**{**given, **names, **taken})
+    if settings.is_sharded and not module.can_be_sharded:
+        raise UserError(f"{type(module).__name__} trains no large network here, so it takes no FSDP. Use --config ddp.")
     module.picks_precision = settings.values["trainer.precision"] is None
     module.place(device)
     module.connect(data, list(callbacks.values()))

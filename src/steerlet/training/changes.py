@@ -12,6 +12,7 @@ _CIRCUMSTANCES = (
     *("wandb.*", "checkpoint.*", "samples.*", "plot.*", "trainer.*"),
     *("data.num_workers", "data.on_bad_row", "model.gradient_checkpointing", "model.trust_remote_code"),
     *("negatives.compile", "negatives.overlap"),
+    *(f"{group}.{name}" for group in ("negatives", "rollouts") for name in ("server", "patience")),
 )
 # These name a new default folder, as a sweep needs. Within one --run_dir they are applied from the next step on.
 _TUNING = (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import ParallelStrategy
 
 from steerlet.console import counted, notice
 from steerlet.errors import UserError
@@ -87,7 +87,7 @@ class Launch:
             )
         if (
             self.by
-            or not isinstance(strategy, DDPStrategy)
+            or not isinstance(strategy, ParallelStrategy)
             or type(strategy.cluster_environment) is not LightningEnvironment
         ):
             return

@@ -9,6 +9,7 @@ from typing import Any
 from steerlet.callbacks.checkpoint_files import load_checkpoint
 from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder, Saved
+from steerlet.callbacks.shards import read_shards
 from steerlet.console import notice
 from steerlet.data.corpus import describe
 from steerlet.datamodules.ordered import OrderedDataModule
@@ -102,20 +103,21 @@ def _finish(run: RunTrainer, module: GuideModule, data: OrderedDataModule, folde
     results: dict[str, Any] = {**run.checkpoints.provenance(data), "step": trainer.global_step}
     results["best_step"] = trainer.global_step
     if folder.best.exists():
-        best = load_checkpoint(folder.best)
+        best = read_shards(load_checkpoint(folder.best), folder.best, module.device_mesh, ["state_dict"])
         module.on_load_checkpoint(best)
-        module.load_state_dict(best["state_dict"])
+        trainer.strategy.load_model_state_dict(best)
         results.update(best_step=best["global_step"], validation=best["steerlet"]["validation"])
     if data.held_out["test"] and trainer.limit_test_batches:
         trainer.test(module, datamodule=data, verbose=False)
         results["test"] = held_out_metrics(trainer, "test")
     data.gather()
-    if trainer.is_global_zero:
-        _publish(run, module, data, folder, results)
-    trainer.strategy.barrier()  # A program may go on to use the export, on any rank.
-    if trainer.is_global_zero:
-        module.to(trainer.strategy.root_device).eval()
-        summary.show(folder, module.usage, results, samples.rows(module, data) if samples else [])
+    with module.gathered():
+        if trainer.is_global_zero:
+            _publish(run, module, data, folder, results)
+        trainer.strategy.barrier()  # A program may go on to use the export, on any rank.
+        if trainer.is_global_zero:
+            (module if module.device_mesh else module.to(trainer.strategy.root_device)).eval()
+            summary.show(folder, module.usage, results, samples.rows(module, data) if samples else [])
 
 
 def _publish(

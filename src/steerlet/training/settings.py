@@ -14,6 +14,7 @@ from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.imports import import_object, path_of
 from steerlet.keys import digest
+from steerlet.lightning_modules.base import PLACING
 from steerlet.parsing import Parser, new_parser
 from steerlet.storage import local_path
 from steerlet.training.changes import defines_run
@@ -63,6 +64,14 @@ class Settings:
     def seed(self) -> int:
         return self.values["seed"]
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.values["trainer.strategy"] == "fsdp"
+
+    @property
+    def has_server(self) -> bool:
+        return any(self.values.get(f"{group}.server") for group in self.parts.callbacks)
+
     def group(self, name: str) -> dict[str, Any]:
         own = {key.partition(".")[2]: value for key, value in self.live.items() if key.startswith(f"{name}.")}
         return {**vars(self.objects.get(name, Namespace())), **own}
@@ -80,7 +89,7 @@ def _parser(recipe: str, parts: Recipe, live: dict[str, Any], command: str, desc
     groups: dict[str, Any] = {"model": parts.model, "data": parts.data, **parts.callbacks}
     for name, kind in {**groups, "checkpoint": Checkpoints, "wandb": Wandb}.items():
         is_ours = name != "data" or issubclass(kind, OrderedDataModule)
-        skip = {"seed", "folder", "clock", "load_on", "as_prompts"} if is_ours else set()
+        skip = {"seed", "folder", "clock", "as_prompts", *PLACING} if is_ours else set()
         skip |= {key.partition(".")[2] for key in live if key.startswith(f"{name}.") and key not in _NAMED_IN_SETTINGS}
         if name not in live:
             parser.add_class_arguments(kind, name, instantiate=False, skip=skip, fail_untyped=False)

@@ -17,6 +17,7 @@ from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.errors import UserError, first_line, require_at_least
 from steerlet.models.devices import pick_device
 from steerlet.networks.backbones import has_unused_weights
+from steerlet.training.fsdp import FsdpStrategy
 from steerlet.training.launch import Launch, has_own_environment
 from steerlet.training.settings import Settings
 
@@ -49,10 +50,12 @@ def _check_strategy(given: Any) -> None:
         kind, method = StrategyRegistry[given]["strategy"], StrategyRegistry[given]["init_params"].get("start_method")
     else:
         kind, method = type(given), getattr(given, "_start_method", None)
+    if kind is FsdpStrategy:
+        return
     stock = next(one for one in kind.__mro__ if one.__module__.startswith("lightning."))
     if stock not in (DDPStrategy, SingleDeviceStrategy) or method not in (None, "popen"):
         raise UserError(
-            f"trainer.strategy is {given if isinstance(given, str) else kind.__name__}, but must be auto or ddp."
+            f"trainer.strategy is {given if isinstance(given, str) else kind.__name__}, but must be auto, ddp or fsdp."
         )
 
 
@@ -82,6 +85,8 @@ def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
     launch = None if has_own_environment(options) else Launch.found()
     if launch:
         launch.fit(options)
+    if settings.is_sharded:
+        options["strategy"] = FsdpStrategy()
     _check_strategy(options["strategy"])
     try:
         trainer = Trainer(**options, **ENDLESS)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import ParallelStrategy
 
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.cli.doctor import inputs, machine, trials
@@ -105,7 +105,7 @@ def examine(settings: Settings) -> None:
     findings.check("Versions", machine.versions)
     if findings.check("Launch", launch):
         trainer: Any = runs[0].trainer
-        if isinstance(trainer.strategy, DDPStrategy):
+        if isinstance(trainer.strategy, ParallelStrategy):
             trainer.strategy._timeout = _PATIENCE
             trainer.strategy.launcher.launch(lambda: None)  # type: ignore[union-attr]
         try:

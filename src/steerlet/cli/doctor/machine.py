@@ -119,7 +119,7 @@ def room(run_dir: Path, scratch: Path, needed: int | None) -> str:
     write_text(folder.config, "")
     folder.unlock()
     free = shutil.disk_usage(scratch).free
-    held = sum(path.stat().st_size for path in run_dir.glob("checkpoints/*.ckpt"))
+    held = sum(path.stat().st_size for path in run_dir.glob("checkpoints/**/*"))
     if needed and free + held < needed:
         raise UserError(
             f"{run_dir} has {gigabytes(free)} free, and the run needs about {gigabytes(needed)}. "

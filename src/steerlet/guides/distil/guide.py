@@ -54,7 +54,7 @@ class Distilled(LinearGuide):
 
     def times(self, weight: float) -> Self:
         network = self.build(self.spec).requires_grad_(False)
-        network.load_state_dict(self.network.state_dict())
+        network.load_state_dict(dict(self.network.named_parameters()))  # Under FSDP, `state_dict` would shard them.
         for up in network.ups:
             up *= weight
         twin = type(self)(network, self.spec)

@@ -1,5 +1,6 @@
 """A residual energy as a guide: P_joint(y | c) ∝ P(y | c) · exp s(c, y), with s = −E."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -26,9 +27,11 @@ from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import prompt_and_response
 from steerlet.lm.frozen import FrozenLM
+from steerlet.models.adapters import fold_adapters, has_adapter
 from steerlet.models.devices import pick_device
 from steerlet.models.pretrained import BUILDING, pretrained
 from steerlet.models.settings import Sampling
+from steerlet.networks.lora import without_base
 from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Ids, Tokens
 
@@ -50,6 +53,7 @@ class EnergySpec:
     separator: str = ""  # What follows each prompt, in a conditional task
     chat: bool = False  # Its prompts were in the LM's template.
     for_writing: bool = False  # It reads normalised text, and asks for the sampler of its negatives.
+    lora_rank: int = 0  # Of a causal energy that is an adapter on its LM, whose weights the export then lacks
 
 
 class Energy(Guide):
@@ -201,13 +205,17 @@ class Energy(Guide):
         return card(manifest, "A residual energy", about, facts, [generating("--energy THIS_FOLDER"), SCORE_COMMAND])
 
     def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
-        parts: dict[str, list[Any]] = {}
-        if isinstance(self.network, BidirectionalEnergy | CausalEnergy):
-            parts = {"tokenizer": [self.tokens.tokenizer], "backbone": [self.network.backbone.config]}
-        if isinstance(self.network, BidirectionalEnergy):
-            parts["backbone"].append(self.network.input.target.tokenizer)
+        network, parts = self.network, dict[str, list[Any]]()
+        if isinstance(network, BidirectionalEnergy) and has_adapter(network):  # Its export needs no other model.
+            network = copy.deepcopy(network, {id(self.tokens): self.tokens}).cpu()
+            fold_adapters(network.backbone)
+        if isinstance(network, BidirectionalEnergy | CausalEnergy) and not self.spec.lora_rank:
+            parts = {"tokenizer": [self.tokens.tokenizer], "backbone": [network.backbone.config]}
+        if isinstance(network, BidirectionalEnergy):
+            parts["backbone"].append(network.input.target.tokenizer)
         manifest = self.describe(training or {})
-        export.write_export(Path(folder), manifest, self.network.state_dict(), self.card(manifest), parts)
+        weights = without_base(network, "backbone.") if self.spec.lora_rank else network.state_dict()
+        export.write_export(Path(folder), manifest, weights, self.card(manifest), parts)
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
@@ -218,6 +226,11 @@ class Energy(Guide):
             lm = trained_on(spec, manifest, **loading)
             network = LightEnergy(lm) if spec.network == "light" else LexicalEnergy(lm, spec.continuation_tokens)
             device = lm.device
+        elif spec.lora_rank:
+            lm = trained_on(spec, manifest, **loading)
+            network = CausalEnergy.on_lm(lm, spec.lora_rank, spec.context_tokens, spec.every_prefix)
+            export.load_weights(folder, network, only=without_base(network, "backbone."))
+            return cls(network.eval(), spec)
         else:
             tokens = Tokens.load(str(folder.resolve() / "tokenizer"), trust_remote_code)
             home = str(folder.resolve() / "backbone")

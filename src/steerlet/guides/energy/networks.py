@@ -7,7 +7,7 @@ continuation counts up to its first EOS: past that point real text has nothing t
 Each starts with s = 0, which is the LM itself.
 """
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.guides.energy.encoder_input import EncoderInput
 from steerlet.guides.energy.lexical import LexicalEnergy
+from steerlet.guides.standardised import Standardised
 from steerlet.lm.forward import Forward
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.linear import fuse_activations
 from steerlet.lm.reading import Reading
+from steerlet.networks.backbones import probe_states
+from steerlet.networks.lora import sharing_lm, with_lora
 from steerlet.tokenization.tokens import Ids, Tokens
 
 
@@ -27,6 +30,16 @@ def _zero_projection(width: int) -> nn.Linear:
     nn.init.zeros_(projection.weight)
     nn.init.zeros_(projection.bias)
     return projection
+
+
+class _StandardisedProjection(nn.Linear):
+    def __init__(self, states: Tensor) -> None:
+        super().__init__(states.shape[1], 1, device=states.device)
+        self.load_state_dict(_zero_projection(states.shape[1]).state_dict())
+        self.standardised = Standardised(states.shape[1]).to(states.device).fit(states)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return super().forward(self.standardised(states))
 
 
 class TransformerEnergy(nn.Module):
@@ -106,18 +119,27 @@ class BidirectionalEnergy(TransformerEnergy):
 class CausalEnergy(TransformerEnergy):
     """The paper's UniT: a copy of the LM, without its output layer."""
 
-    _LEAST_SHARING = 4
+    #: The fewest candidates whose prefix is read once. The number of passes then depends on the texts.
+    least_sharing: float = 4
 
     def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, sums: bool = False) -> None:
         backbone.config.use_cache = False
         super().__init__(fuse_activations(backbone), tokens, context_tokens, sums)
+
+    @classmethod
+    def on_lm(cls, lm: FrozenLM, rank: int, context_tokens: int | None, sums: bool) -> Self:
+        """An adapter on the frozen LM's own weights. Its last norm is shared too, so the projection standardises."""
+        network = cls(sharing_lm(lm).base_model, lm.tokens, context_tokens, sums)
+        network.projection = _StandardisedProjection(probe_states(network.backbone, lm.tokens))
+        with_lora(network.backbone, rank)
+        return network
 
     def layout(self, prefix: Ids, continuations: list[Ids]) -> list[tuple[Ids, Ids]]:
         return [(self.tokens.after_bos(prefix), ids) for ids in continuations]
 
     def _top_layer(self, ids: Tensor, present: Tensor, group_size: int) -> Tensor:
         """In scoring, what a prefix's candidates all start with is read once. Padding comes last, and is never seen."""
-        if torch.is_grad_enabled() or group_size < self._LEAST_SHARING:
+        if torch.is_grad_enabled() or group_size < self.least_sharing:
             return super()._top_layer(ids, present, group_size)
         groups, forward = [], Forward(self.backbone)
         for rows in ids.split(group_size):

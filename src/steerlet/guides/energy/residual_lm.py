@@ -1,21 +1,43 @@
 """RALM, the energy paper's locally normalised baseline: a second LM whose logits are added to the frozen LM's."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating
 from steerlet.generation.contract import Batch, Start, Wrapper
-from steerlet.generation.export import write_lm_export
+from steerlet.generation.export import load_weights, write_export, write_lm_export
 from steerlet.generation.options import Options
-from steerlet.generation.saved import Guide, Spec
+from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
+from steerlet.networks.lora import sharing_lm, with_lora, without_base
 from steerlet.tokenization.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class ResidualSpec(Spec):
+    """With a rank, the export holds an adapter alone."""
+
+    lora_rank: int = 0
+
+
+def zero_output_layer(model: Any) -> None:
+    model.config.tie_word_embeddings = False
+    head = model.get_output_embeddings()
+    for name, parameter in list(head.named_parameters()):
+        setattr(head, name, torch.nn.Parameter(torch.zeros_like(parameter)))
+
+
+def adapted_residual(lm: FrozenLM, rank: int) -> Any:
+    """A second LM on the first one's weights. Its logits are all the adapter's."""
+    zero_output_layer(model := sharing_lm(lm))
+    return with_lora(model, rank, on_output=True).get_base_model()
 
 
 class _Summed(Wrapper):
@@ -35,9 +57,9 @@ class _Summed(Wrapper):
 
 
 class ResidualLM(Guide):
-    kind, title, flag = "residual_lm", "a residual LM", "--residual"
+    kind, title, flag, spec_type = "residual_lm", "a residual LM", "--residual", ResidualSpec
 
-    def __init__(self, second: FrozenLM, spec: Spec) -> None:
+    def __init__(self, second: FrozenLM, spec: ResidualSpec) -> None:
         super().__init__(second.model, spec)
         self.second = second
 
@@ -66,11 +88,17 @@ class ResidualLM(Guide):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], lm: FrozenLM | None = None, **loading: Any) -> Self:
-        return cls(load_lm(folder, **loading), cls.read_spec(folder, manifest))
+        if not (spec := cls.read_spec(folder, manifest)).lora_rank:
+            return cls(load_lm(folder, **loading), spec)
+        model = adapted_residual(lm := trained_on(spec, manifest, lm, **loading), spec.lora_rank)
+        load_weights(folder, model, only=without_base(model))
+        return cls(FrozenLM(model, lm.tokens, str(folder)), spec)
 
 
-def write_residual_lm(folder: Path, model: Any, tokens: Tokens, spec: Spec, training: dict[str, Any]) -> None:
+def write_residual_lm(folder: Path, model: Any, tokens: Tokens, spec: ResidualSpec, training: dict[str, Any]) -> None:
     manifest = {"kind": ResidualLM.kind, ResidualLM.kind: asdict(spec), "training": training}
     about = "A second causal LM, whose logits are added to those of the frozen LM below. Alone it means nothing."
     text = card(manifest, "A residual LM", about, {}, [generating("--residual THIS_FOLDER")])
+    if spec.lora_rank:
+        return write_export(folder, manifest, without_base(model), text, {})
     write_lm_export(folder, model, tokens.tokenizer, manifest, text)

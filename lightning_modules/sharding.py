@@ -1,0 +1,87 @@
+"""A module's weights under FSDP2: each transformer layer is gathered while it runs, and all else for a whole step."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from steerlet.lm.linear import unpack
+
+_STEPS = ("training_step", "validation_step", "test_step")
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """The members of a transformer's stacks of layers, whatever its family calls them."""
+    stacks = (
+        stack
+        for model in module.modules()
+        if isinstance(model, PreTrainedModel)
+        for stack in model.modules()
+        if isinstance(stack, nn.ModuleList) and len(stack) == _depth(model)
+    )
+    layers = list(dict.fromkeys(layer for stack in stacks for layer in stack if any(layer.children())))
+    inner = {part for layer in layers for part in layer.modules() if part is not layer}
+    return [layer for layer in layers if layer not in inner]
+
+
+def _depth(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "num_hidden_layers", None)
+
+
+class Sharding:
+    """It shards `module`, but for the `whole` parameters, which it shares with a frozen LM that samples."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, whole: Sequence[nn.Parameter]) -> None:
+        self.module, self.is_first = unpack(module), mesh.get_local_rank() == 0
+        ignored = set(whole) & set(module.parameters())
+        self.device = next(iter(ignored)).device if ignored else torch.device("cpu")
+        shapes = {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in module.parameters()}
+        self.plain = copy.deepcopy(nn.ModuleDict(dict(module.named_children())), shapes)
+        for part in (*_layers(module), module):
+            fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        for name in _STEPS:
+            register_fsdp_forward_method(module, name)
+        self.is_gathered = False
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """All ranks enter. Meanwhile the first one's module holds plain networks, which it may use by itself."""
+        values = {}
+        for name, shape in self.plain.named_parameters():
+            value = self.module.get_parameter(name).detach()
+            value = value.full_tensor() if isinstance(value, DTensor) else value
+            if self.is_first:
+                values[id(shape)] = nn.Parameter(value.to(self.device), shape.requires_grad)
+        if not self.is_first:
+            yield
+            return
+        values.update({id(x): self.module.get_buffer(name).to(self.device) for name, x in self.plain.named_buffers()})
+        sharded = {name: self.module._modules[name] for name, x in self.plain.items() if list(x.parameters())}
+        plain = copy.deepcopy(self.plain, values).train(self.module.training)
+        self.module._modules.update({name: plain[name] for name in sharded})
+        self.is_gathered = True
+        try:
+            yield
+        finally:
+            self.is_gathered = False
+            self.module._modules.update(sharded)
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """All ranks enter, unless it is gathered. Meanwhile what lies outside the layers is whole on each."""
+        root: Any = self.module
+        if self.is_gathered:
+            yield
+            return
+        root.unshard()
+        try:
+            yield
+        finally:
+            root.reshard()

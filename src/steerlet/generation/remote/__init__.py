@@ -1,0 +1,1 @@
+"""Sampling from an inference server, by OpenAI's completions route and by token ids."""

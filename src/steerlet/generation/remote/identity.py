@@ -1,0 +1,83 @@
+"""Whether a server runs the LM: the same tokenizer, the same distribution, and no sampler of its own."""
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from steerlet.generation.remote.client import Client, Completion
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.probe_texts import FITTING_TEXT, JUDGING_TEXT, probe
+from steerlet.lm.upcast import Upcast
+from steerlet.models.settings import Sampling
+from steerlet.tokenization.tokens import Ids
+
+#: KL(server ‖ LM), in nats a token. bf16 and 8 bits stay well below it, and a fine-tune or 4 bits lie above.
+MOST_KL = 0.02
+_PROBES, _PROMPT_TOKENS, _NEW_TOKENS = 12, 8, 24
+_MOST_DEVIATIONS = 5.0
+
+
+def _letters(text: str) -> str:
+    return re.sub("[^A-Za-z0-9]", "", text)
+
+
+def _check_tokenizer(client: Client, lm: FrozenLM, prompts: list[Ids], replies: list[Completion]) -> None:
+    text = JUDGING_TEXT[: (lm.limit or 2**20) // 2]
+    ours, theirs = len(lm.tokens.encode([text])[0]), client.complete(text, 1, Sampling(), ("probe",)).prompt_tokens
+    known, pairs = set(lm.tokens.ids), zip(prompts, replies, strict=True)
+    spelled_alike = sum(
+        _letters(lm.tokens.decode([x for x in reply.ids if x in known], ids)) == _letters(reply.text)
+        for ids, reply in pairs
+    )
+    is_in_range = max(max(reply.ids) for reply in replies) < len(lm.model.get_input_embeddings().weight)
+    if not (ours <= theirs <= ours + 2 and is_in_range and 2 * spelled_alike > len(replies)):
+        raise client.error(
+            f"has another tokenizer than {lm.name}: it reads a text of {ours} tokens as {theirs}, and spells "
+            f"{spelled_alike} of {len(replies)} replies as that does. Serve {lm.name}."
+        )
+
+
+def _check_distribution(client: Client, lm: FrozenLM, prompts: list[Ids], replies: list[Completion]) -> None:
+    """A plain sample's log p has the mean −H. Any truncation raises it."""
+    rows = pad_sequence([torch.tensor(ids + reply.ids) for ids, reply in zip(prompts, replies, strict=True)], True)
+    with lm.running(), Upcast() if lm.device.type == "cpu" and lm.precision == "bf16" else nullcontext():
+        every = lm.model(input_ids=rows.to(lm.device), use_cache=False).logits
+    gaps, excess, variance = [], 0.0, 1e-9
+    for ids, reply, logits in zip(prompts, replies, every, strict=True):
+        log_p = logits[len(ids) - 1 :][: len(reply.ids)].float().log_softmax(-1).cpu().clamp(min=-1e4)
+        own, mean = log_p[range(len(reply.ids)), reply.ids], (log_p.exp() * log_p).sum(-1)
+        gaps += (torch.tensor(reply.log_probs) - own).tolist() if reply.log_probs else []
+        excess += float((own - mean).sum())
+        variance += float((log_p.exp() * (log_p - mean[:, None]).square()).sum())
+    if not gaps:
+        raise client.error("gives no log-probabilities, so its model cannot be checked.")
+    if not (kl := float(torch.tensor(gaps).square().mean() / 2)) <= MOST_KL:
+        raise client.error(
+            f"runs another model than {lm.name}: its {client.model!r} is {kl:.2g} nats a token from that, where "
+            f"{MOST_KL} would be rounding. Serve {lm.name}, in 8 bits or more."
+        )
+    if abs(excess) > _MOST_DEVIATIONS * variance**0.5:
+        raise client.error("does not sample as it is asked to. Start it with no sampler or penalty of its own.")
+
+
+def check_identity(client: Client, lm: FrozenLM, each: Callable[..., Any] = map) -> None:
+    """`each` is a `map`, which may run its calls at once."""
+    client.choose_model(lm.name)
+    client.is_suspect, limit = False, lm.limit or 2**20
+    ids, size = probe(f"{FITTING_TEXT} {JUDGING_TEXT}", lm.tokens, None)[1:], min(_PROMPT_TOKENS, limit // 3)
+    prompts = [lm.tokens.context(ids[len(ids) * row // _PROBES :][:size]) for row in range(_PROBES)]
+
+    def complete(row: int) -> Completion:
+        return client.complete(prompts[row], min(_NEW_TOKENS, limit // 2), Sampling(), ("probe", row), logprobs=1)
+
+    try:
+        replies = list(each(complete, range(_PROBES)))
+        _check_tokenizer(client, lm, prompts, replies)
+        _check_distribution(client, lm, prompts, replies)
+    except BaseException:
+        client.is_suspect = True
+        raise
