@@ -1,67 +1,109 @@
-"""A real server on loopback: the tokens a second of 16 clients against one's, and its memory over many requests."""
+"""A real server on loopback. Other flags go to `steerlet serve`.
+
+latency: a request for 16 tokens, alone and beside one for 500.
+throughput: one client, and 32 with equal requests or with mixed lengths and settings.
+memory: over many mixed requests, a fifth of which leave after their first piece.
+"""
 
 import argparse
+import random
 import re
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
 
 import psutil
 from openai import OpenAI
 
-CLIENTS = 16
+from steerlet.data.everyday import everyday_prompts
+
+CLIENTS = 32
+_OPENINGS = everyday_prompts(False, "train")
 
 
-def rate(client: OpenAI, clients: int, tokens: int) -> float:
-    def ask(seed: int) -> int:
-        reply = client.completions.create(model="steerlet", prompt="The senator said", max_tokens=tokens, seed=seed)
-        return reply.usage.completion_tokens
+@contextmanager
+def serving(flags: list[str]) -> Iterator[tuple[OpenAI, psutil.Process]]:
+    command = [sys.executable, "-m", "steerlet", "serve", "--port=0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://\S+/v1", server.stdout.readline())[0]
+            (client := OpenAI(base_url=url, api_key="none", max_retries=0)).completions.create(**equal(0), n=2)
+            yield client, psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
+def equal(number: int) -> dict[str, Any]:
+    return {"model": "steerlet", "prompt": "The senator said", "max_tokens": 32, "seed": number}
+
+
+def mixed(number: int, lengths: tuple[int, ...] = (8, 16, 32, 96), words: int = 8) -> dict[str, Any]:
+    draw = random.Random(number)
+    own = {"temperature": draw.choice([0.7, 1.0]), "top_p": draw.choice([0.9, 1.0]), "max_tokens": draw.choice(lengths)}
+    return {**equal(number), **own, "prompt": " ".join(draw.choices(_OPENINGS, k=draw.randint(1, words)))}
+
+
+def rate(client: OpenAI, clients: int, request: Callable[[int], dict[str, Any]]) -> str:
+    def ask(number: int) -> tuple[int, float]:
+        started = time.perf_counter()
+        return client.completions.create(**request(number)).usage.completion_tokens, time.perf_counter() - started
 
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as threads:
-        return sum(threads.map(ask, range(2 * clients))) / (time.perf_counter() - started)
+        tokens, waits = zip(*threads.map(ask, range(max(3 * clients, 6))), strict=True)
+    seconds = time.perf_counter() - started
+    return f"{sum(tokens) / seconds:.0f} tokens a second, median wait {statistics.median(waits):.1f} s"
 
 
-def soak(client: OpenAI, server: psutil.Process, requests: int, tokens: int) -> None:
-    """Every fifth client leaves after its first piece. Any other that fails raises."""
+def throughput(client: OpenAI, _: psutil.Process, __: int) -> None:
+    for clients, request in ((1, equal), (CLIENTS, equal), (CLIENTS, mixed)):
+        print(f"{clients} clients, {request.__name__}: {rate(client, clients, request)}.", flush=True)
 
+
+def latency(client: OpenAI, _: psutil.Process, __: int) -> None:
+    def short(seed: int) -> float:
+        started = time.perf_counter()
+        client.completions.create(**{**equal(seed), "max_tokens": 16, "temperature": 0.7})
+        return time.perf_counter() - started
+
+    alone = statistics.median(map(short, range(7)))
+    with client.completions.create(**{**equal(0), "max_tokens": 500, "temperature": 0}, stream=True) as long:
+        next(long)
+        beside = statistics.median(map(short, range(7)))
+        if not client.get(str(client.base_url).replace("/v1/", "/health"), cast_to=object)["requests"]:
+            print("The long reply ended before the last short one.")
+    print(f"Medians of 7: {alone:.2f} s alone, and {beside:.2f} s beside a long reply: {beside / alone:.2f} times.")
+
+
+def memory(client: OpenAI, server: psutil.Process, requests: int) -> None:
     def ask(number: int) -> None:
-        prompt = "The senator said" + " again" * (number % 7)
-        with client.completions.create(model="steerlet", prompt=prompt, max_tokens=tokens, stream=True) as stream:
+        given = {**mixed(number, (1, 2, 4, 8), 16), "n": 1 + number % 3 // 2, "temperature": 0.5 + number % 97 / 100}
+        with client.completions.create(**given, stream=True) as stream:
             if number % 5 == 0:
                 next(stream)
             elif not list(stream)[-1].choices[0].finish_reason:
                 raise RuntimeError(f"request {number} was cut short")
 
     with ThreadPoolExecutor(CLIENTS) as threads:
-        for start in range(0, requests, size := max(requests // 5, 1)):
+        for start in range(0, requests, size := max(requests // 10, 1)):
             list(threads.map(ask, range(start, start + size)))
-            print(f"After {start + size:,} requests: {server.memory_info().rss / 2**20:,.0f} MiB")
+            print(f"After {start + size:,} requests: {server.memory_info().rss / 2**20:,.0f} MiB", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `steerlet serve`.")
-    parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=1000)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    trials = {one.__name__: one for one in (latency, throughput, memory)}
+    parser.add_argument("what", nargs="+", choices=trials)
+    parser.add_argument("--requests", type=int, default=20_000, help="For memory.")
     args, flags = parser.parse_known_args()
-    command = [sys.executable, "-m", "steerlet", "serve", "--port=0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            client = OpenAI(
-                base_url=re.search(r"http://\S+/v1", server.stdout.readline())[0], api_key="none", max_retries=0
-            )
-            rate(client, 1, 2)
-            pairs = [(rate(client, 1, args.tokens), rate(client, CLIENTS, args.tokens)) for _ in range(args.repeats)]
-            for one, many in pairs:
-                print(f"One client: {one:.1f} tokens a second. {CLIENTS}: {many:.1f}.")
-            if pairs:
-                print(f"Median ratio: {statistics.median(many / one for one, many in pairs):.1f}")
-            soak(client, psutil.Process(server.pid), args.requests, args.tokens)
-        finally:
-            server.terminate()
+    with serving(flags) as (client, server):
+        for name in args.what:
+            trials[name](client, server, args.requests)
 
 
 if __name__ == "__main__":

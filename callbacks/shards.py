@@ -57,7 +57,7 @@ def _checksum(path: Path) -> int:
 
 def take_shards(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
     """Leave their shapes in it."""
-    taken = {}
+    taken: dict[str, Tensor] = {}
 
     def take(name: str, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):

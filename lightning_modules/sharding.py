@@ -17,7 +17,7 @@ from steerlet.lm.linear import unpack
 _STEPS = ("training_step", "validation_step", "test_step")
 
 
-def _layers(module: nn.Module) -> list[nn.Module]:
+def transformer_layers(module: nn.Module) -> list[nn.Module]:
     """The members of a transformer's stacks of layers, whatever its family calls them."""
     stacks = (
         stack
@@ -44,7 +44,7 @@ class Sharding:
         self.device = next(iter(ignored)).device if ignored else torch.device("cpu")
         shapes = {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in module.parameters()}
         self.plain = copy.deepcopy(nn.ModuleDict(dict(module.named_children())), shapes)
-        for part in (*_layers(module), module):
+        for part in (*transformer_layers(module), module):
             fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         for name in _STEPS:
             register_fsdp_forward_method(module, name)

@@ -3,32 +3,41 @@
 import http.client
 import json
 import re
+import shutil
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import openai
 import pytest
+import torch
+import transformers
 from jobs import Job
 from test_chat import TALK
-from values import random_head, random_value
+from values import guided_logits, random_head, random_value
 
 import steerlet
+from steerlet.serving.messages import Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of the route for completions.
 
 KEY = "a key of this test's"
+GUIDES = ["--guide=tone:2", "--attribute=mood:b:0", "--guide=endless.py:Endless", "--ban=banned.txt"]
 MAIN = "from steerlet.cli.main import main\nmain()\n"
-# It never ends a text, and writes down the rows of each batch, and whether any got far.
-ENDLESS = """import torch
+# It never ends a text, and writes down whether any got far. After "Say", the LM writes the file `script`.
+ENDLESS = """import json, pathlib, torch
+from steerlet.generation.contract import Wrapper
+class Scripted(Wrapper):
+    def logits(self):
+        self.ids = getattr(self, "ids", None) or json.loads(pathlib.Path("script").read_text())
+        return torch.full_like(self.inner.logits(), -torch.inf).index_fill(1, torch.tensor(self.ids.pop(0)), 0)
 class Endless:
     def constrain(self, batch, start):
-        with open("batches", "a") as file:
-            print(batch.rows, file=file)
         if any(prompt.text == "Fail" for prompt in batch.prompts):
             raise KeyError("a secret")
-        return start(batch)
+        return Scripted(start(batch)) if any(x.text == "Say" for x in batch.prompts) else start(batch)
     def adjust(self, logits, tokens, hidden):
         if tokens.shape[1] > 1500:
             open("far", "w").close()
@@ -47,8 +56,7 @@ def home(models, tmp_path_factory):
 
 
 @contextmanager
-def running(home, name, *flags):
-    guides = ["--guide=tone:2", "--attribute=mood:b:0", "--guide=endless.py:Endless", "--ban=banned.txt"]
+def running(home, name, *flags, guides=GUIDES):
     args = ["serve", "--port=0", "--device=cpu", "--max_request_tokens=2000", *guides, *flags]
     with Job(args, home / name, env={"STEERLET_API_KEY": KEY}, script="main.py") as job:
         job.wait_until(lambda: "Serving" in job.output)
@@ -123,32 +131,55 @@ def test_chats_are_generates_and_a_request_sets_weights_by_name(server, written)
     assert server.client.chat.completions.create(**{**given, "seed": one.seed}).choices == one.choices
 
 
-def test_waiting_requests_share_a_batch_and_a_client_that_leaves_frees_its_rows(server, written, home):
-    def ask(seed):
-        given = {"prompt": "Police" + " again" * seed, "seed": seed, "max_tokens": 3 + seed, "stop": "eor"[seed % 3]}
-        return server.client.completions.create(model="steerlet", **given).choices[0].text
+def test_short_requests_overtake_a_long_one_and_a_client_that_leaves_frees_its_rows(server, written, home):
+    def options(seed):
+        return {"seed": seed, "stop": "eor"[seed % 3], "temperature": 0.5 + seed / 10}
 
-    def wait_for(requests):
-        server.wait_until(lambda: asked(server, "/health")[1]["requests"] == requests)
+    def ask(seed):
+        given = {"prompt": "Police" + " again" * seed, "max_tokens": 3 + seed, "extra_body": {"guides": {"tone": seed}}}
+        return server.client.completions.create(model="steerlet", **given, **options(seed)).choices[0].text
 
     long = server.client.completions.create(model="steerlet", prompt="A", max_tokens=2000, n=16, stream=True)
     next(long)
     with ThreadPoolExecutor(6) as threads:
-        replies = threads.map(ask, range(6))
-        wait_for(7)
-        long.close()
-        found = list(replies)
-    assert (home / "batches").read_text().split()[-2:] == ["16", "6"]
+        failing = threads.submit(server.client.completions.create, model="steerlet", prompt="Fail")
+        found = list(threads.map(ask, range(6)))
+    assert failing.exception().status_code == 500 and asked(server, "/health")[1]["requests"] == 1
+    long.close()
     for seed, text in enumerate(found):
-        assert (
-            text
-            == written("Police" + " again" * seed, seed=seed, max_new_tokens=3 + seed, stop="eor"[seed % 3])[0].text
-        )
+        assert text == written("Police" + " again" * seed, seed, max_new_tokens=3 + seed, **options(seed))[0].text
     with pytest.raises(openai.APITimeoutError):
         server.client.completions.create(model="steerlet", prompt="A", max_tokens=2000, n=16, timeout=0.3)
-    wait_for(0)
-    server.wait_until(lambda: not asked(server, "/health")[1]["writing"])
+    server.wait_until(lambda: asked(server, "/health")[1]["requests"] == 0)
     assert not (home / "far").exists()
+
+
+def test_log_probabilities_are_those_under_the_guides(server, models, home):
+    lm, ids = steerlet.load_lm(models["chat"]), [0, 40, 41, 42]
+    given = {"model": "steerlet", "max_tokens": 1, "logprobs": 2, "echo": True, "top_p": 0, "store": False}
+    first, _ = server.client.completions.create(prompt=[ids, ids[:2]], extra_body=given, model="steerlet").choices
+    wanted = guided_logits(lm, [(home / "tone", 2)], [], ids[1:])
+    wanted = wanted.index_fill(1, torch.tensor([0, 1]), -torch.inf).log_softmax(-1)
+    found, tokens = first.logprobs, [*ids[1:], int(wanted[-1].argmax())]
+    assert found.token_logprobs == pytest.approx([None, *wanted[range(4), tokens].tolist()], abs=0.02)  # Less the ban's
+    assert first.text == lm.tokens.decode([*ids, tokens[-1]]) and found.top_logprobs[0] is None
+    assert max(found.top_logprobs[-1].values()) == found.token_logprobs[-1]
+    reply = server.client.chat.completions.create(
+        model="steerlet", messages=TALK, max_tokens=3, top_logprobs=2, logprobs=True
+    )
+    assert [len(one.top_logprobs) for one in reply.choices[0].logprobs.content] == [2, 2, 2]
+
+
+def test_a_bias_and_penalties_follow_the_spec(server, models):
+    tokens = steerlet.load_lm(models["chat"]).tokens
+    (x,), (y,), (banned,) = tokens.encode(["x", "y", " the"])
+
+    def text(**given):
+        return server.client.completions.create(model="steerlet", prompt="A", temperature=0, **given).choices[0].text
+
+    assert text(logit_bias={x: 100}) == "x" * 16 and "the" not in text(logit_bias={banned: 100}).split()
+    assert text(logit_bias={x: 100, y: 85}, max_tokens=40, presence_penalty=2).count("y") == 0
+    assert 5 < text(logit_bias={x: 100, y: 85}, max_tokens=40, frequency_penalty=2).count("y") < 20
 
 
 @pytest.mark.parametrize(
@@ -159,12 +190,15 @@ def test_waiting_requests_share_a_batch_and_a_client_that_leaves_frees_its_rows(
         ({"n": 0}, 400, "n"),
         ({"max_tokens": 2001}, 400, "max_tokens"),
         ({"max_tokens": 2000, "prompt": "A " * 100}, 400, None),
-        ({"prompt": [1, 2]}, 400, "prompt"),
+        ({"prompt": [1, 10**6]}, 400, "prompt"),
+        ({"prompt": [[1], []]}, 400, "prompt"),
+        ({"prompt": [1] * 2048}, 400, "prompt"),
         ({"prompt": "A" * 2**18}, 413, None),
         ({"temperature": -1}, 400, "temperature"),
         ({"stop": [""]}, 400, "stop"),
-        ({"logprobs": 0}, 400, "logprobs"),
-        ({"presence_penalty": 1}, 400, "presence_penalty"),
+        ({"best_of": 2}, 400, "best_of"),
+        ({"suffix": "end"}, 400, "suffix"),
+        ({"logit_bias": {"99999": 1}}, 400, "logit_bias"),
         ({"extra_body": {"guides": {"os:getcwd": 1}}}, 400, "guides"),
         ({"extra_body": {"lm": "other"}}, 400, "lm"),
         ({"extra_headers": {"Authorization": "Bearer wrong"}}, 401, None),
@@ -201,18 +235,71 @@ def test_other_mistakes_and_a_failing_guide_leave_it_serving(server):
     assert asked(server, "/v1/completions", json.dumps(good))[1]["usage"]["completion_tokens"] == 16
 
 
-def test_a_full_queue_is_refused_and_sigterm_lets_a_reply_finish(home, cli):
-    with running(home, "other log", "--max_queue=1") as job:
+@pytest.fixture
+def reasoning(models, home):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["chat"])
+    thinking = (Path(__file__).parent / "inputs/chat/thinking.jinja").read_text()
+    tokenizer.chat_template = "{{ tools[0].function.name if tools else '' }}" + thinking
+    shutil.copytree(models["chat"], home / "reasoning", dirs_exist_ok=True)
+    tokenizer.save_pretrained(home / "reasoning")
+    return tokenizer
+
+
+def test_thoughts_and_calls_come_apart_and_every_request_gets_an_end(home, cli, reasoning):
+    flags = ["--lm=reasoning", "--max_queue=1", "--max_upload_seconds=1", "--grace_seconds=0.2"]
+    call = '<tool_call>{"name": "find", "arguments": {"city": "Oslo"}}</tool_call>'
+    (home / "script").write_text(json.dumps([*reasoning.encode(f"Hm.\n</think>\n\nWait. {call}"), 0]))
+    given = {"model": "steerlet", "messages": [{"role": "user", "content": "Say"}]}
+    tools = [{"type": "function", "function": {"name": "find", "strict": True}}]
+    with running(home, "other log", *flags, guides=["--guide=endless.py:Endless"]) as job:
         assert "cannot listen" in cli("serve", f"--port={job.port}", code=2).err
-        stream = job.client.completions.create(model="steerlet", prompt="A", max_tokens=200, stream=True)
-        job.signal_group(signal.SIGSTOP)  # So that the next request finds this one under way.
-        with closing(http.client.HTTPConnection("127.0.0.1", job.port)) as link:
-            link.request("POST", "/v1/completions", "{}", {"Authorization": f"Bearer {KEY}"})
-            job.signal_group(signal.SIGCONT)
-            assert link.getresponse().status == 429
+        stalled = socket.create_connection(("127.0.0.1", job.port))
+        head = f"Authorization: Bearer {KEY}\r\nContent-Type: application/json\r\nContent-Length: 9"
+        stalled.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: here\r\n{head}\r\n\r\n{{".encode())
+        plain, whole = (job.client.chat.completions.create(**given, tools=own) for own in ([], tools))
+        assert (
+            plain.choices[0].message.content == f"Wait. {call}"
+            and plain.usage.prompt_tokens < whole.usage.prompt_tokens
+        )
+        with job.client.chat.completions.stream(**given, tools=tools) as stream:
+            streamed = stream.get_final_completion()
+        for choice in (whole.choices[0], streamed.choices[0]):
+            message, (made,) = choice.message, choice.message.tool_calls
+            assert (message.reasoning_content, message.content, choice.finish_reason) == ("Hm.", "Wait.", "tool_calls")
+            assert (made.function.name, made.function.arguments) == ("find", '{"city": "Oslo"}')
+        with pytest.raises(openai.BadRequestError, match="tool_choice"):
+            job.client.chat.completions.create(**given, tools=tools, tool_choice="required")
+        with closing(stalled):
+            assert b" 408 " in stalled.recv(100)
+
+        stream = job.client.completions.create(model="steerlet", prompt="A", max_tokens=2000, n=16, stream=True)
+        with pytest.raises(openai.RateLimitError):
+            job.client.completions.create(model="steerlet", prompt="A")
         job.signal_group(signal.SIGTERM)
-        assert list(stream)[-1].choices[0].finish_reason == "length"
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
         job.expect(0)
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "arguments"),
+    [
+        (
+            "<tool_call><function=f><parameter=n>\n2\n</parameter><parameter=s>2</parameter></function></tool_call>",
+            None,
+            [{"n": 2, "s": "2"}],
+        ),
+        ('<tool_call>{"name": "other"}</tool_call>', ..., []),
+        ('A <tool_call>{"name": "f"', ..., []),
+        ("A <tool ", ..., []),
+    ],
+)
+def test_what_is_no_whole_call_stays_text(models, text, content, arguments):
+    tool = {"function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}}}
+    message = Message(steerlet.load_lm(models["chat"]).tokens, False, [tool])
+    streamed = "".join(message.add(piece, not piece)["content"] for piece in [*text, ""])
+    assert (streamed or None) == message.whole["content"] == (text if content is ... else content)
+    assert [json.loads(call["function"]["arguments"]) for call in message.calls] == arguments
 
 
 def test_no_reply_tells_where_the_lm_is(server, models):

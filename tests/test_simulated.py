@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import tiny
-from jobs import IN_TURN, PATIENCE, Job, checkpoint, srun
+import torch
+from jobs import IN_TURN, PATIENCE, Job, checkpoint, curve, srun
 
 HERE = Path(__file__).parent
 REFUSALS = """import datetime, threading, pytest, simulated, torch, torch.distributed as dist
@@ -69,7 +70,10 @@ def test_two_ranks_train_and_resume_every_recipe_on_it(models, sections, tmp_pat
     recipes["vector"].update({"samples.prompts": 0, "model.layer": 0})
     recipes["energy"].update({"negatives.overlap": True, "samples.prompts": 0})
     runs = [command(recipe, steps, own) for recipe, own in recipes.items() for steps in (1, 2)]
+    sharded = {**pieces, "trainer.strategy": "fsdp", "run_dir": "sharded"}
+    runs += [command("language_model", steps, sharded) for steps in (1, 2)]
     said, _ = srun([json.dumps(runs)], tmp_path, 2, 0, script=IN_TURN)
-    assert said.count("Resuming from step 1") == len(recipes)
+    assert said.count("Resuming from step 1") == len(recipes) + 1
+    torch.testing.assert_close(*(curve(tmp_path / x) for x in ("sharded", "language_model")), atol=1e-5, rtol=0)
     for recipe in recipes:
         assert checkpoint(tmp_path / recipe)["steerlet"]["ranks"] == 2

@@ -20,8 +20,12 @@ def command(args: list[str]) -> None:
     arguments, settings = generation_arguments(flags), Serving(**{x.name: flags[x.name] for x in fields(Serving)})
     if flags.seed != 0 or flags.samples != 1:
         raise UserError("each request gives its own seed and n. Leave out --seed and --samples.")
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError('serving needs FastAPI and uvicorn. In steerlet\'s folder, run: pip install ".[serve]"')
+    if flags.server:
+        raise UserError("`serve` runs the LM itself. Leave out --server.")
+    if not all(map(find_spec, ("fastapi", "uvicorn", "greenlet"))):
+        raise UserError(
+            'serving needs FastAPI, uvicorn and greenlet. In steerlet\'s folder, run: pip install ".[serve]"'
+        )
 
     from steerlet.serving.server import serve
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Start, unguided
 from steerlet.keys import uniforms
+from steerlet.lm.decoding import end_turn
 from steerlet.lm.graphs import has_static_steps
 from steerlet.lm.sampling import UNIFORMS_PER_DRAW, draw
 from steerlet.models.devices import is_on_host
@@ -80,6 +81,7 @@ def decode(
                 written = written[chosen]
                 state.select(chosen)
             state.step(written[live, length - 1].clamp_(min=0))
+            end_turn()
     if is_guided and ((written == _BROKEN) & (torch.isin(written, stops).cumsum(1) == 1)).any():
         raise UserError("a guide gave logits of NaN or +inf. Give numbers, or -inf to rule a token out.")
     return written[:, :length].unflatten(0, (-1, batch.copies))

@@ -85,6 +85,13 @@ class Prompt:
         return self.ids if self.is_chat and self.ids else tokens.context(self.ids)
 
 
+class ExactPrompt(Prompt):
+    """One that was given as token ids, to which nothing is added."""
+
+    def context(self, tokens: Tokens) -> Ids:
+        return self.ids
+
+
 def checked(prompts: Prompts) -> list[Any]:
     """Texts and `Chat`s. A list of messages is one conversation."""
     given: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from steerlet.generation.contract import Batch, Start
 from steerlet.generation.prompts import Prompt
+from steerlet.lm.decoding import end_turn
 from steerlet.lm.frozen import FrozenLM
 from steerlet.tokenization.tokens import Ids
 
@@ -31,3 +32,4 @@ def replayed(
                 state.select(torch.tensor(going, device=lm.device))
             live = [live[index] for index in going]
             state.step(torch.tensor([rows[row][place] for row in live], device=lm.device))
+            end_turn()

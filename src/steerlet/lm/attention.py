@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from steerlet.lm.cache import KVCache
+from steerlet.lm.cache import JointCache, KVCache
 
 IMPLEMENTATION = "steerlet"
 _CUDA_ALIGNMENT = 16
@@ -28,6 +28,8 @@ class _Running(threading.local):
         self.cache: KVCache | None = None
         self.states: Any = None
         self.vectors: dict[int, Tensor] = {}
+        #: A server's, by which several requests take turns
+        self.scheduler: Any = None
 
 
 running = _Running()
@@ -73,6 +75,19 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Queries are [rows, heads, T, D], and the result is [rows, T, heads, D]."""
     cache: Any = running.cache
+    if not isinstance(cache, JointCache):
+        return _attend(cache, module, query, key, value, attention_mask, options)
+    outputs = []
+    for own, *parts in zip(cache.members, *(x.split(cache.sizes) for x in (query, key, value)), strict=True):
+        # All texts end in the last slot, so the end of the longest one's mask is that of each.
+        mask = attention_mask if attention_mask is None else attention_mask[: len(parts[0]), ..., -own.length - 1 :]
+        outputs.append(_attend(own, module, parts[0], parts[1], parts[2], mask, options)[0])
+    return torch.cat(outputs), None
+
+
+def _attend(
+    cache: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, options: Any
+) -> tuple[Tensor, None]:
     key, value, shared = (key, value, None) if cache is None else cache.append(key, value)
     cap, sinks, mask = options.get("softcap"), options.get("s_aux"), attention_mask
     (rows, heads, count, size), is_plain = query.shape, cap is None and sinks is None

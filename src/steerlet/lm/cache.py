@@ -138,6 +138,10 @@ class KVCache(DynamicCache):
         self.slot, self.positions = self.positions.new_full((), self.length), self.positions.clone()
         self.own_slot = self.slot[None] - self.shared_length
 
+    def free_shapes(self) -> None:
+        if self.slot is not None:
+            self.length, self.slot = int(self.slot), None
+
     def advance(self, count: int) -> None:
         """Every layer has appended so many tokens."""
         if self.slot is None:
@@ -173,6 +177,33 @@ class KVCache(DynamicCache):
             self.places = None if len(rows) == len(kept) * self.copies else places
         self.own = _rows_of(self.own, rows)
         self._take(rows)
+
+
+class JointCache(KVCache):
+    """Several caches with no padding, for one step. Each keeps its own keys and values, so none is copied."""
+
+    def __init__(self, members: list[KVCache]) -> None:
+        self.__dict__.update(vars(first := members[0]), shared=[], own=[])
+        self.members, self.sizes = members, [len(one.positions) for one in members]
+        self.length, self.positions = max(x.length for x in members), torch.cat([x.positions for x in members])
+        self.vectors = {}
+        for layer, like in {layer: x[:1] for one in members for layer, x in one.vectors.items()}.items():
+            zeros = (torch.zeros_like(like).expand(size, -1) for size in self.sizes)
+            self.vectors[layer] = torch.cat(
+                [x.vectors.get(layer, none) for x, none in zip(members, zeros, strict=True)]
+            )
+        if any(True for _ in first.recurrent_states()):
+            states = zip(*(one.recurrent_states() for one in members), strict=True)
+            self.layers = copy.deepcopy(first.layers, {id(same[0]): torch.cat(same) for same in states})
+        for one in members:
+            one.next_layer = 0
+
+    def advance(self, count: int) -> None:
+        for joint, *own in zip(*(one.recurrent_states() for one in (self, *self.members)), strict=True):
+            for state, part in zip(own, joint.split(self.sizes), strict=True):
+                state.copy_(part)
+        for one in self.members:
+            one.advance(count)
 
 
 def _empty(like: Tensor, copies: int, slots: int) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from steerlet.lm.cache import KVCache
+from steerlet.lm.attention import running
+from steerlet.lm.cache import JointCache, KVCache
 from steerlet.lm.forward import Forward
 from steerlet.lm.graphs import StaticStep, has_static_steps
 from steerlet.lm.residual import Vectors
@@ -48,7 +49,18 @@ class Rows:
     def hidden(self) -> Tensor:
         return self.states
 
+    @property
+    def can_join(self) -> bool:
+        """Whether its step can share a pass with those of other texts."""
+        forward = self.forward
+        is_plain = forward.shares_contexts and forward.allows_padding and not forward.has_chunks
+        return is_plain and self.cache.padding_mask is None
+
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        if not (running.scheduler and added is None and self.can_join and running.scheduler.join(self, tokens)):
+            self.step_alone(tokens, added)
+
+    def step_alone(self, tokens: Tensor, added: Tensor | None = None) -> None:
         given = (tokens[:, None], None if added is None else added[:, None])
         if self.static:
             logits, states = self.static(*given)
@@ -61,6 +73,27 @@ class Rows:
         self.cache.select(rows)
         if self.static:
             self.static.forget()
+
+
+def step_together(steps: Sequence[tuple[Rows, Tensor]]) -> None:
+    """Append tokens to several batches of one LM, with one read of its weights."""
+    if len(steps) == 1:
+        return steps[0][0].step_alone(steps[0][1])
+    batches, tokens = zip(*steps, strict=True)
+    for rows in batches:
+        rows.static = None
+        rows.cache.free_shapes()
+    with torch.inference_mode():
+        cache = JointCache([rows.cache for rows in batches])
+        found = batches[0].forward(cache, torch.cat(tokens)[:, None])
+    for rows, logits, states in zip(batches, *(part[:, 0].split(cache.sizes) for part in found), strict=True):
+        rows.next_logits, rows.states = logits, states.clone()
+
+
+def end_turn() -> None:
+    """Call it after each token. In a server, other requests then get a token too."""
+    if running.scheduler:
+        running.scheduler.end_turn()
 
 
 class Grouped:

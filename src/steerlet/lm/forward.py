@@ -55,6 +55,7 @@ class Forward:
         self.takes_our_cache = bool(self.keyword) and kinds <= _ATTENTION_LAYERS | _OTHER_LAYERS
         self.has_keys_and_values = self.takes_our_cache and bool(kinds & _ATTENTION_LAYERS)
         self.is_recurrent = bool(kinds - _PURE_ATTENTION)
+        self.has_chunks = "chunked_attention" in kinds
         rope = getattr(self.config, "rope_parameters", None) or {}
         self.short_rope = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         # These rotate by the batch's longest row, and RoBERTa counts its positions from its padding token.

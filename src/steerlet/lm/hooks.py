@@ -23,6 +23,10 @@ def has_hooks(model: Any) -> bool:
     return any(_hooks(model))
 
 
+def hooks_since(model: Any, first: int) -> list[tuple[dict[int, Any], int]]:
+    return [(table, key) for table, key in _hooks(model) if key >= first] if RemovableHandle.next_id > first else []
+
+
 @contextmanager
 def removing_new_hooks(model: Any) -> Iterator[list[int]]:
     """What a guide puts on the LM for one batch must not reach the next. It yields a list, to hold the ids removed."""
@@ -30,7 +34,6 @@ def removing_new_hooks(model: Any) -> Iterator[list[int]]:
     try:
         yield removed
     finally:
-        for table, key in _hooks(model) if RemovableHandle.next_id > first else ():
-            if key >= first:
-                removed.append(key)
-                del table[key]
+        for table, key in hooks_since(model, first):
+            removed.append(key)
+            del table[key]

@@ -13,7 +13,8 @@ import torch
 
 from steerlet.console import notice
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 _SHARE_OF_FREE_MEMORY = 0.8
 _LOGITS_HELD = 6  # The LM's, a copy for the guides, and the sampler's sorted values and sums
 _ALWAYS_FITS = 2**26  # Bytes, below which the device is not asked

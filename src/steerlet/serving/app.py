@@ -4,35 +4,39 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from threading import Event
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from steerlet.generation.streaming import Piece
+from steerlet.console import log
 from steerlet.serving.admission import Admission
-from steerlet.serving.engine import Engine, PendingRequest
+from steerlet.serving.engine import Engine, Job, ShuttingDown
 from steerlet.serving.replies import Refusal, Reply
-from steerlet.serving.requests import ChatRequest, TextRequest
+from steerlet.serving.requests import Body, ChatRequest, TextRequest
+from steerlet.serving.settings import Serving
 
-Body = TextRequest | ChatRequest
 
-
-async def _read(request: Request, kind: type[Body], most: int) -> Body:
+async def _read(request: Request, kind: type[Body], limits: Serving) -> Body:
     # A web page can post any other type to a server on its reader's machine.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "Send the body as application/json.")
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if max(len(data), int(request.headers.get("content-length", 0))) > most:
-            raise Refusal(413, f"A request may hold {most:,} bytes.")
+    data, most = bytearray(), limits.max_body_bytes
+    try:
+        async with asyncio.timeout(limits.max_upload_seconds):
+            async for chunk in request.stream():
+                data += chunk
+                if max(len(data), int(request.headers.get("content-length", 0))) > most:
+                    raise Refusal(413, f"A request may hold {most:,} bytes.")
+    except TimeoutError:
+        raise Refusal(408, f"A request must arrive within {limits.max_upload_seconds} seconds.") from None
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:
@@ -42,13 +46,42 @@ async def _read(request: Request, kind: type[Body], most: int) -> Body:
         raise Refusal(400, f"{param or 'The body'}: {problem}.", param) from None
 
 
-async def _chunks(reply: Reply, waiting: asyncio.Queue[Piece | Exception]) -> AsyncIterator[dict[str, Any]]:
+class _Mailbox:
+    """What the engine's thread has for one request."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.loop, self.dropped = engine, asyncio.get_running_loop(), Event()
+        self.queue, self.unfinished = asyncio.Queue[Any](), set[object]()
+
+    def put(self, item: Any) -> None:
+        with suppress(RuntimeError):  # The server has stopped.
+            self.loop.call_soon_threadsafe(self.queue.put_nowait, item)
+
+    def submit(self, work: Callable[[], Any], size: int = 0) -> None:
+        def end(error: BaseException | None) -> None:
+            self.unfinished.discard(work)
+            if isinstance(error, ShuttingDown):
+                self.put(Refusal(503, "The server is shutting down."))
+            elif isinstance(error, Refusal):
+                self.put(error)
+            elif error:
+                log.error("A request failed.", exc_info=error)
+                self.put(Refusal(500, "Generation failed. The server's log says why."))
+
+        self.unfinished.add(work)
+        self.engine.submit(Job(work, end, self.dropped, size))
+
+    async def get(self) -> Any:
+        if isinstance(item := await self.queue.get(), Refusal):
+            raise item
+        return item
+
+
+async def _chunks(reply: Reply, mailbox: _Mailbox) -> AsyncIterator[dict[str, Any]]:
     for opening in reply.openings():
         yield opening
     while not reply.is_whole:
-        if isinstance(piece := await waiting.get(), Exception):
-            raise Refusal(500, "Generation failed. The server's log says why.")
-        yield reply.add(piece)
+        yield reply.add(await mailbox.get())
 
 
 async def _events(reply: Reply, chunks: AsyncIterator[dict[str, Any]], with_usage: bool) -> AsyncIterator[str]:
@@ -83,51 +116,53 @@ def build_app(admission: Admission, engine: Engine, api_key: str | None) -> Fast
     app, settings = FastAPI(openapi_url=None), admission.settings
     model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "steerlet"}
     model["guides"] = admission.guides.weights
-    under_way: set[object] = set()
+    mailboxes: set[_Mailbox] = set()
+
+    def under_way() -> int:
+        """A client that is slow to send or to read holds no place."""
+        return sum(bool(mailbox.unfinished) for mailbox in mailboxes)
 
     async def check_key(request: Request) -> None:
         given = request.headers.get("authorization", "")
         if api_key and not secrets.compare_digest(given.encode("latin-1"), f"Bearer {api_key}".encode()):
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
 
-    async def held_place() -> AsyncIterator[list[PendingRequest]]:
+    async def own_mailbox() -> AsyncIterator[_Mailbox]:
         """It lasts until the response has been sent, or its client has left."""
-        if len(under_way) >= settings.max_queue:
-            raise Refusal(429, f"{settings.max_queue} requests are waiting. Try again.", code="rate_limit_exceeded")
-        under_way.add(place := object())
-        orders: list[PendingRequest] = []
+        mailboxes.add(mailbox := _Mailbox(engine))
         try:
-            yield orders
+            yield mailbox
         finally:
-            under_way.remove(place)
-            for pending in orders:
-                pending.dropped.set()
+            mailboxes.remove(mailbox)
+            mailbox.dropped.set()
 
-    async def complete(request: Request, kind: type[Body], orders: list[PendingRequest]) -> Response:
-        body = await _read(request, kind, settings.max_body_bytes)
-        generator, prompts, reply = await run_in_threadpool(admission.admit, body)
-        loop, waiting = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
+    async def complete(request: Request, kind: type[Body], mailbox: _Mailbox) -> Response:
+        body = await _read(request, kind, settings)
+        if under_way() >= settings.max_queue:
+            raise Refusal(429, f"{settings.max_queue} requests are waiting. Try again.", code="rate_limit_exceeded")
 
-        def emit(piece: Piece | Exception) -> None:
-            with suppress(RuntimeError):  # The server has stopped.
-                loop.call_soon_threadsafe(waiting.put_nowait, piece)
+        def admit() -> None:
+            completions, reply = admission.admit(body)
+            mailbox.put(reply)
+            for one in completions:
+                mailbox.submit(partial(one.write, mailbox.put, body.stream), one.bytes)
 
-        orders.append(PendingRequest(generator, prompts, emit))
-        engine.submit(orders[0])
+        mailbox.submit(admit)
+        reply = await mailbox.get()
         if not body.stream:
-            return await _unless_it_leaves(request, _whole(reply, _chunks(reply, waiting)))
-        events = _events(reply, _chunks(reply, waiting), body.stream_options.include_usage)
+            return await _unless_it_leaves(request, _whole(reply, _chunks(reply, mailbox)))
+        events = _events(reply, _chunks(reply, mailbox), body.stream_options.include_usage)
         return StreamingResponse(events, media_type="text/event-stream")
 
-    v1, place = APIRouter(prefix="/v1", dependencies=[Depends(check_key)]), Depends(held_place)
+    v1, own = APIRouter(prefix="/v1", dependencies=[Depends(check_key)]), Depends(own_mailbox)
 
     @v1.post("/completions")
-    async def completions(request: Request, orders: list[PendingRequest] = place) -> Response:
-        return await complete(request, TextRequest, orders)
+    async def completions(request: Request, mailbox: _Mailbox = own) -> Response:
+        return await complete(request, TextRequest, mailbox)
 
     @v1.post("/chat/completions")
-    async def chat(request: Request, orders: list[PendingRequest] = place) -> Response:
-        return await complete(request, ChatRequest, orders)
+    async def chat(request: Request, mailbox: _Mailbox = own) -> Response:
+        return await complete(request, ChatRequest, mailbox)
 
     @v1.get("/models")
     async def models() -> dict[str, Any]:
@@ -141,12 +176,12 @@ def build_app(admission: Admission, engine: Engine, api_key: str | None) -> Fast
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "requests": len(under_way), "writing": len(engine.writing)}
+        return {"status": "ok", "requests": under_way(), "writing": len(engine.tasks)}
 
     async def refuse(_: Request, error: Any) -> Response:
         if not isinstance(error, Refusal):
             error = Refusal(getattr(error, "status_code", 400), getattr(error, "detail", "The client left."))
-        return JSONResponse(error.body, error.status)
+        return JSONResponse(error.body, error.status, {"Connection": "close"} if error.status == 408 else None)
 
     for kind in (Refusal, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)

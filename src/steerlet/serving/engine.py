@@ -1,92 +1,165 @@
-"""One thread writes for all requests. Those that are waiting and can share a generator go in one batch."""
+"""Continuous batching. Each job is an ordinary call of `generate`, which gives way to the others after each token.
 
-import time
+Jobs are greenlets on one thread, so guides need no locks. Each round, the steps that they wait for go through the LM in
+one pass. A job whose step is its own, as under PPLM or hooks, takes it in its turn.
+"""
+
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
+from typing import Any
 
-from steerlet.console import log
-from steerlet.generation.generator import Generator
-from steerlet.generation.prompts import Prompt
-from steerlet.generation.streaming import Piece, Streamer, generate_streamed
+import torch
+from greenlet import greenlet
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from steerlet.lm.attention import running
+from steerlet.lm.decoding import Rows, step_together
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.hooks import hooks_since
 from steerlet.models.devices import selected
 
-# Clients that were answered together come back together, a few milliseconds apart.
-_SECONDS_TO_GATHER, _MOST_GATHERINGS = 0.01, 5
+
+class ShuttingDown(Exception):
+    pass
 
 
 @dataclass(eq=False)
-class PendingRequest:
-    """A request's prompts, with their params. `emit` gets its pieces, or what went wrong, on the engine's thread."""
+class Job:
+    """`work` runs on the engine's thread, as does `end`, which is then given what went wrong, if anything did.
 
-    generator: Generator
-    prompts: list[Prompt]
-    emit: Callable[[Piece | Exception], None]
+    Attributes:
+        dropped: Once it is set, no one waits for the job.
+        bytes: An estimate of the memory that it will take. One that takes none never waits for room.
+    """
+
+    work: Callable[[], Any]
+    end: Callable[[BaseException | None], Any]
     dropped: Event = field(default_factory=Event)
+    bytes: int = 0
 
 
-def _fit_together(requests: list[PendingRequest]) -> bool:
-    """Every row of a batch has room for the longest continuation in it."""
-    generator, prompts = requests[0].generator, [prompt for request in requests for prompt in request.prompts]
-    resampler = generator.resampler
-    new_tokens = max(prompt.params.new_tokens for prompt in prompts if prompt.params)
-    rows = len(prompts) * resampler.samples * resampler.candidates
-    is_alike = all(request.generator is generator for request in requests) and len({x.is_chat for x in prompts}) == 1
-    return is_alike and rows <= resampler.batch_size and new_tokens <= generator.room_after(prompts)
+class _Task(greenlet):
+    """A job that has begun. Its hooks on the LM are off while it waits, or they would steer the other jobs."""
+
+    def __init__(self, job: Job, model: Any) -> None:
+        super().__init__(job.work)
+        self.job, self.model, self.first_hook = job, model, RemovableHandle.next_id
+        self.hooks: list[tuple[dict[int, Any], int]] = []
+        self.step: tuple[Rows, Tensor] | None = None
+        self.has_joined, self.looked_at = False, self.first_hook
+        self.error: Exception | None = None
+
+    def _own_hooks(self) -> list[tuple[dict[int, Any], int]]:
+        if self.hooks or self.looked_at != RemovableHandle.next_id:
+            self.hooks, self.looked_at = hooks_since(self.model, self.first_hook), RemovableHandle.next_id
+        return self.hooks
+
+    def _wait(self) -> None:
+        taken = [(table, key, table.pop(key)) for table, key in self._own_hooks()]
+        has_gradients = torch.is_grad_enabled()
+        try:
+            self.parent.switch()  # type: ignore[union-attr]
+        finally:
+            torch.set_grad_enabled(has_gradients)
+            for table, key, hook in taken:
+                table[key] = hook
+
+    def join(self, rows: Rows, tokens: Tensor) -> bool:
+        """Whether the step has been taken, with those of other jobs."""
+        is_plain = not (torch.is_inference_mode_enabled() or torch.is_autocast_enabled(tokens.device.type))
+        if not is_plain or rows.forward.model is not self.model or self._own_hooks():
+            return False
+        self.step, self.has_joined = (rows, tokens), True
+        self._wait()
+        return True
+
+    def end_turn(self) -> None:
+        if not self.has_joined:
+            self._wait()
+        self.has_joined = False
+
+    def resume(self) -> None:
+        error, self.error, self.step = self.error, None, None
+        self.looked_at, running.scheduler = RemovableHandle.next_id, self
+        torch.set_grad_enabled(True)
+        try:
+            self.throw() if self.job.dropped.is_set() else self.throw(error) if error else self.switch()
+        except BaseException as failure:  # Not even a guide's `exit()` may end the engine.
+            return self.job.end(failure)
+        finally:
+            running.scheduler = None
+        if self.dead:
+            self.job.end(None)
 
 
 class Engine:
-    def __init__(self) -> None:
-        self.waiting: list[PendingRequest] = []
-        self.writing: list[PendingRequest] = []
+    """At most `most_jobs` are under way, or fewer where memory is short. The others start in the order they came."""
+
+    def __init__(self, lm: FrozenLM, most_jobs: int) -> None:
+        self.lm, self.most_jobs = lm, most_jobs
+        self.waiting: deque[Job] = deque()
+        self.tasks: list[_Task] = []
         self.changed, self.is_open = Condition(), True
         self.thread = Thread(target=self._work, name="engine", daemon=True)
         self.thread.start()
 
-    def submit(self, request: PendingRequest) -> None:
+    def submit(self, job: Job) -> None:
         with self.changed:
-            self.waiting = [*(one for one in self.waiting if not one.dropped.is_set()), request]
+            if not self.is_open:
+                return job.end(ShuttingDown())
+            (self.waiting.append if job.bytes else self.waiting.appendleft)(job)
+            self.changed.notify()
+
+    def stop(self) -> None:
+        """Each job that is left ends with `ShuttingDown`."""
+        with self.changed:
+            self.is_open = False
             self.changed.notify()
 
     def close(self) -> None:
-        with self.changed:
-            self.is_open = False
-            for request in (*self.waiting, *self.writing):
-                request.dropped.set()
-            self.changed.notify()
+        self.stop()
         self.thread.join()
 
-    def _take(self) -> None:
+    def _next(self) -> Job | None:
         with self.changed:
-            self.changed.wait_for(lambda: self.waiting or not self.is_open)
-        for _ in range(_MOST_GATHERINGS):
-            count = len(self.waiting)
-            time.sleep(_SECONDS_TO_GATHER)
-            if len(self.waiting) == count:
-                break
-        with self.changed:
-            wanted, self.waiting = [request for request in self.waiting if not request.dropped.is_set()], []
-            for request in wanted:
-                joins = not self.writing or _fit_together([*self.writing, request])
-                (self.writing if joins else self.waiting).append(request)
+            if not self.waiting:
+                return None
+            job, is_full = self.waiting[0], len(self.tasks) >= self.most_jobs
+            needs_room = job.bytes and self.tasks and not job.dropped.is_set()
+            if needs_room and (is_full or not self.lm.footprint.fits(job.bytes, self.lm.device)):
+                return None
+            return self.waiting.popleft()
 
-    def _write(self, requests: list[PendingRequest]) -> None:
-        generator, streamers, prompts = requests[0].generator, list[Streamer](), []
-        for request in requests:
-            for row, prompt in enumerate(request.prompts):
-                streamers.append(Streamer(generator, request.emit, row * generator.options.samples))
-                prompts.append(streamers[-1].subscribed(prompt, request.dropped.is_set))
-        with selected(generator.lm.device):
-            generate_streamed(generator, prompts, streamers)
+    def _resume(self, task: _Task) -> None:
+        task.resume()
+        self.tasks += [] if task.dead else [task]
+
+    def _round(self) -> None:
+        tasks, self.tasks = self.tasks, []
+        for task in tasks:
+            self._resume(task)
+        for _ in range(len(self.waiting)):  # No more, or a stream of short jobs would starve those under way.
+            if job := self._next():
+                self._resume(_Task(job, self.lm.model))
+        if stepping := [task for task in self.tasks if task.step]:
+            try:
+                with torch.no_grad():
+                    step_together([task.step for task in stepping if task.step])
+            except Exception as error:
+                for task in stepping:
+                    task.error = error
 
     def _work(self) -> None:
-        while self.is_open:
-            self._take()
-            try:
-                if self.writing:
-                    self._write(self.writing)
-            except Exception as error:
-                log.exception("A batch of requests failed.")
-                for request in self.writing:
-                    request.emit(error)
-            self.writing = []
+        with selected(self.lm.device):
+            while self.is_open:
+                with self.changed:
+                    self.changed.wait_for(lambda: self.waiting or self.tasks or not self.is_open)
+                self._round()
+            for task in self.tasks:
+                task.error = ShuttingDown()
+                task.resume()
+            for job in self.waiting:
+                job.end(ShuttingDown())

@@ -7,6 +7,9 @@ from typing import Any
 
 from steerlet.generation.generator import Sample
 from steerlet.generation.streaming import Piece
+from steerlet.serving import log_probs
+from steerlet.serving.log_probs import Scored
+from steerlet.serving.messages import Message
 
 
 class Refusal(Exception):
@@ -16,26 +19,46 @@ class Refusal(Exception):
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def _finish_reason(sample: Sample) -> str:
-    return "content_filter" if "ruled_out" in vars(sample) else "stop" if sample.ended else "length"
+@dataclass(frozen=True)
+class ScoredPiece(Piece):
+    """A sample's last piece, with the log-probabilities of all its tokens."""
+
+    tokens: list[Scored] = field(default_factory=list)
 
 
 @dataclass
 class Reply:
-    """It gathers the samples of one request."""
+    """It gathers the samples of one request. A chat has `messages`, and a completion `echoes`: one for each choice."""
 
     model: str
-    is_chat: bool
     seed: int
     prompt_tokens: int
-    choices: int
-    samples: dict[int, Sample] = field(default_factory=dict)
+    messages: list[Message]
+    echoes: list[str]
+    last_pieces: dict[int, Piece] = field(default_factory=dict)
     key: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
+    def is_chat(self) -> bool:
+        return bool(self.messages)
+
+    @property
+    def samples(self) -> dict[int, Sample]:
+        return {index: piece.sample for index, piece in self.last_pieces.items() if piece.sample}
+
+    @property
     def is_whole(self) -> bool:
-        return len(self.samples) == self.choices
+        return len(self.last_pieces) == len(self.messages or self.echoes)
+
+    def _choice(self, piece: Piece, **text: Any) -> dict[str, Any]:
+        reason = found = None
+        if sample := piece.sample:
+            reason = "content_filter" if "ruled_out" in vars(sample) else "stop" if sample.ended else "length"
+            reason = "tool_calls" if self.is_chat and self.messages[piece.index].calls else reason
+        if isinstance(piece, ScoredPiece):
+            found = (log_probs.of_chat if self.is_chat else log_probs.of_completion)(piece.tokens)
+        return {"index": piece.index, **text, "logprobs": found, "finish_reason": reason}
 
     def _around(self, choices: list[dict[str, Any]], is_chunk: bool) -> dict[str, Any]:
         kind = f"chat.completion{'.chunk' * is_chunk}" if self.is_chat else "text_completion"
@@ -48,16 +71,19 @@ class Reply:
         return {**counts, "total_tokens": self.prompt_tokens + written}
 
     def openings(self) -> list[dict[str, Any]]:
-        """A chat's first chunks. OpenAI's client needs to meet the choices in order, whichever has text first."""
-        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._around([{"index": index, **choice}], True) for index in range(self.choices * self.is_chat)]
+        """The first chunks. OpenAI's client needs to meet a chat's choices in order, whichever has text first."""
+        delta = {"role": "assistant", "content": ""}
+        choices = [self._choice(Piece(index, ""), delta=delta) for index in range(len(self.messages))]
+        choices += [self._choice(Piece(index, ""), text=text) for index, text in enumerate(self.echoes) if text]
+        return [self._around([choice], True) for choice in choices]
 
     def add(self, piece: Piece) -> dict[str, Any]:
         """Give its chunk."""
-        self.samples.update({piece.index: piece.sample} if piece.sample else {})
-        text = {"delta": {"content": piece.text}} if self.is_chat else {"text": piece.text}
-        reason = _finish_reason(piece.sample) if piece.sample else None
-        return self._around([{"index": piece.index, **text, "logprobs": None, "finish_reason": reason}], True)
+        self.last_pieces.update({piece.index: piece} if piece.sample else {})
+        if not self.is_chat:
+            return self._around([self._choice(piece, text=piece.text)], True)
+        delta = self.messages[piece.index].add(piece.text, bool(piece.sample))
+        return self._around([self._choice(piece, delta=delta)], True)
 
     def usage_chunk(self) -> dict[str, Any]:
         return {**self._around([], True), "usage": self._usage()}
@@ -65,7 +91,8 @@ class Reply:
     def whole(self) -> dict[str, Any]:
         choices = []
         for index, sample in sorted(self.samples.items()):
-            message = {"role": "assistant", "content": sample.text, "refusal": None}
-            text = {"message": message} if self.is_chat else {"text": sample.text}
-            choices.append({"index": index, **text, "logprobs": None, "finish_reason": _finish_reason(sample)})
+            text = (
+                {"message": self.messages[index].whole} if self.is_chat else {"text": self.echoes[index] + sample.text}
+            )
+            choices.append(self._choice(self.last_pieces[index], **text))
         return {**self._around(choices, False), "usage": self._usage()}

@@ -1,6 +1,8 @@
 """Loading, listening, and stopping."""
 
+import asyncio
 import ipaddress
+import math
 import os
 import socket
 from contextlib import closing, suppress
@@ -16,7 +18,20 @@ from steerlet.serving.app import build_app
 from steerlet.serving.engine import Engine
 from steerlet.serving.settings import API_KEY, Serving
 
-_SECONDS_TO_FINISH = 10
+_SECONDS_TO_SAY_SO = 5
+
+
+class _Server(uvicorn.Server):
+    """After the grace period each open request gets an error, so that no stream is left without an end."""
+
+    def __init__(self, app: Any, engine: Engine, grace_seconds: float) -> None:
+        patience = math.ceil(grace_seconds) + _SECONDS_TO_SAY_SO
+        super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=patience))
+        self.engine, self.grace_seconds = engine, grace_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self.grace_seconds, self.engine.stop)
+        await super().shutdown(sockets)
 
 
 def _listening(settings: Serving) -> socket.socket:
@@ -31,13 +46,13 @@ def _listening(settings: Serving) -> socket.socket:
 
 def serve(arguments: dict[str, Any], settings: Serving) -> None:
     """`arguments` are those of `generate`. A signal lets the requests that are under way finish, for a while."""
-    with _listening(settings) as listener, closing(Engine()) as engine, quiet_repeats(), suppress(Stopped):
+    with _listening(settings) as listener, quiet_repeats(), suppress(Stopped):
         admission, api_key = (
             Admission(Reweighable(**{**arguments, "chat": bool(arguments.get("chat"))}), settings),
             os.environ.get(API_KEY),
         )
-        lm = admission.generator({}, {"samples": 1}).lm
-        lm.warm_up()
+        usual = admission.generator({}, {"samples": 1})
+        (lm := usual.lm).warm_up()
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             notice(f"Anyone who can reach {address} can use this server. Set {API_KEY}.")
@@ -45,7 +60,5 @@ def serve(arguments: dict[str, Any], settings: Serving) -> None:
         host = f"[{address}]" if ":" in address else address
         told = f"Serving {lm.name} as {settings.name!r} at http://{host}:{port}/v1. Guides: {guides}."
         print(printable(told), flush=True)
-        app = build_app(admission, engine, api_key)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH)).run(
-            [listener]
-        )
+        with closing(Engine(lm, usual.resampler.batch_size)) as engine:
+            _Server(build_app(admission, engine, api_key), engine, settings.grace_seconds).run([listener])

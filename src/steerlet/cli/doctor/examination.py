@@ -79,6 +79,8 @@ def _among_ranks(settings: Settings, run: RunTrainer, findings: Findings, cleanu
     findings.check("Run", lambda: inputs.data_and_folder(settings))
     findings.check("LM", models)
     findings.check("Memory", lambda: estimate.memory(machine.capacity(run.trainer)))
+    if settings.has_server:
+        findings.check("Server", lambda: inputs.server(settings))
 
     def folder() -> str:
         made.append(machine.shared_scratch(settings.run_dir, cleanup))
@@ -106,7 +108,7 @@ def examine(settings: Settings) -> None:
     if findings.check("Launch", launch):
         trainer: Any = runs[0].trainer
         if isinstance(trainer.strategy, ParallelStrategy):
-            trainer.strategy._timeout = _PATIENCE
+            trainer.strategy._timeout = _PATIENCE  # type: ignore[attr-defined]
             trainer.strategy.launcher.launch(lambda: None)  # type: ignore[union-attr]
         try:
             with ExitStack() as cleanup:

@@ -9,7 +9,9 @@ from steerlet.cli.doctor.memory import Unknown
 from steerlet.data.corpus import is_hub_id
 from steerlet.data.files import find_files
 from steerlet.errors import UserError
-from steerlet.lm.loading import check_is_causal
+from steerlet.generation.remote.client import Client
+from steerlet.generation.remote.identity import check_identity
+from steerlet.lm.loading import check_is_causal, mapped_lm
 from steerlet.models.adapters import base_of
 from steerlet.models.names import local_file, portable_name
 from steerlet.models.pretrained import pretrained
@@ -18,6 +20,8 @@ from steerlet.tokenization.tokens import Tokens
 from steerlet.training.building import build_data
 from steerlet.training.resuming import Resumption
 from steerlet.training.settings import Settings
+
+_SERVER_PATIENCE = 10.0
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -47,3 +51,11 @@ def check_models(values: dict[str, Any]) -> None:
     Tokens.load(given, is_trusted, local_files_only=True)
     if values.get("model.conditioning") == "bridge" and not is_export(values["model.encoder"]):
         raise UserError("give --model.encoder the folder of a finished run of: steerlet train --config bridge_encoder")
+
+
+def server(settings: Settings) -> str:
+    values = settings.values
+    url = next(filter(None, (values.get(f"{group}.server") for group in settings.parts.callbacks)))
+    lm, client = mapped_lm(values["model.lm"], values["model.trust_remote_code"]), Client(url, _SERVER_PATIENCE)
+    check_identity(client, lm)
+    return f"{client.url} runs {lm.name} as {client.model!r}, and samples as it is asked to."

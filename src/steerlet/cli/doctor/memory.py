@@ -9,7 +9,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError
 from steerlet.generation.calibration import KL_TEXTS, KL_TOKENS
+from steerlet.lightning_modules.sharding import transformer_layers
 from steerlet.lm.forward import Forward
+from steerlet.lm.memory import size_in
 from steerlet.models.adapters import base_of
 from steerlet.models.devices import usual_precision
 from steerlet.models.names import local_file, portable_name
@@ -48,12 +50,7 @@ class Shapes:
             return cls(auto_class.from_config(config, trust_remote_code=is_trusted))
 
     def __getitem__(self, name: str) -> int:
-        """A size from its config, or the usual one."""
-        config = self.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 1)
-        usual = {"intermediate_size": 4 * config.hidden_size, "head_dim": config.hidden_size // heads}
-        found = getattr(config, name, None)
-        return found if isinstance(found, int) else {**usual, "num_key_value_heads": heads}[name]
+        return size_in(self.model.config, name)
 
     @property
     def parameters(self) -> int:
@@ -64,6 +61,12 @@ class Shapes:
         return self.model.get_input_embeddings().weight.numel()
 
     @property
+    def gathered(self) -> int:
+        """The parameters that FSDP holds whole at once: all outside the layers, and two layers."""
+        layers = [sum(x.numel() for x in layer.parameters()) for layer in transformer_layers(self.model)]
+        return self.parameters - sum(layers) + 2 * max(layers, default=0)
+
+    @property
     def cached_per_token(self) -> int:
         return 2 * self["num_hidden_layers"] * self["num_key_value_heads"] * self["head_dim"]
 
@@ -71,10 +74,11 @@ class Shapes:
         matrices = (p for p in self.model.parameters() if p.ndim == 2 and p.numel() != self.embeddings)
         return rank * sum(sum(matrix.shape) for matrix in matrices)
 
-    def activations(self, tokens: int, size: int, is_checkpointed: bool) -> int:
+    def activations(self, tokens: int, size: int, is_checkpointed: bool, has_lora: bool = False) -> int:
         """Bytes kept for the way back: in each layer, its norms in fp32, and attention and the MLP at `size` bytes."""
         hidden, layers = self["hidden_size"], self["num_hidden_layers"]
         one_layer = 2 * 4 * hidden + size * (7 * hidden + 3 * self["intermediate_size"])
+        one_layer += 4 * (6 * hidden + self["intermediate_size"]) * has_lora  # Each adapter keeps its input, in fp32.
         return tokens * (one_layer + 4 * hidden * layers if is_checkpointed else one_layer * layers)
 
 
@@ -113,6 +117,12 @@ class Estimate:
         return _UNKNOWN.format(self.values.get("model.encoder" if self.lm else "model.lm", "The LM"))
 
     @property
+    def shares_weights(self) -> bool:
+        """Whether the network is an adapter on the frozen LM's own weights."""
+        v = self.values
+        return bool(v.get("model.lora_rank")) and (v["recipe"] == "residual_lm" or v.get("model.network") == "causal")
+
+    @property
     def trained(self) -> int:
         """How many parameters learn. Heads and small MLPs are too few to count."""
         v, network = self.values, self.network
@@ -135,6 +145,8 @@ class Estimate:
         size, rows = 2 if is_bf16 else 4, v["data.batch_size"]
         is_packed = self.device.type == "cpu" and not is_bf16 and v["recipe"] != "residual_lm"
         parts = {"frozen LM": size * lm.parameters * (1 + is_packed)}
+        if v.get("negatives.server"):
+            return dict(parts) if self.shares_weights or not self.network else {}
         if v["recipe"] == "energy":
             samples, prefix = rows * v["negatives.count"], v["data.prefix_tokens"]
             tokens = rows * prefix + samples * v["data.continuation_tokens"]
@@ -167,12 +179,22 @@ class Estimate:
         else:
             tokens = v["data.batch_size"] * (v["data.max_tokens"] or 128)
             logits = 3 * 4 * tokens * network["vocab_size"]
+        is_on_frozen_lm = self.shares_weights or (v.get("model.lora_rank") and v["recipe"] == "language_model")
+        is_bf16 = is_on_frozen_lm and usual_precision(self.device) == "bf16"
+        size, shards = 2 if is_bf16 else 4, self.ranks if v["trainer.strategy"] == "fsdp" else 1
+        # A residual LM has an output layer of its own, and autocast keeps a copy of fp32 weights.
+        own = network.embeddings * (v["recipe"] == "residual_lm") if self.shares_weights else network.parameters
+        adapter = 4 * self.trained if v.get("model.lora_rank") else 0
+        copies = 2 * network.parameters if is_mixed and not is_bf16 else 0
+        # Gradients, AdamW's two moments, and DDP's buckets
+        parts = {"trained network": (size * own + adapter) / shards + copies}
+        parts["gradients and optimiser"] = (16 if self.ranks > shards else 12) * self.trained / shards
+        if v["trainer.strategy"] == "fsdp" and not self.shares_weights:  # Weights, their gradients, and a buffer
+            parts["gathered layers"] = (2 if adapter else 3) * size * network.gathered
+        checkpoints, is_halved = v["model.gradient_checkpointing"], is_mixed or is_bf16
         return {
-            "trained network": (6 if is_mixed else 4) * network.parameters,
-            # Gradients, AdamW's two moments, and DDP's buckets
-            "gradients and optimiser": (16 if self.ranks > 1 else 12) * self.trained,
-            "activations": network.activations(tokens, 2 if is_mixed else 4, v["model.gradient_checkpointing"])
-            + logits,
+            **parts,
+            "activations": network.activations(tokens, 2 if is_halved else 4, checkpoints, adapter > 0) + logits,
         }
 
     def parts(self) -> dict[str, float]:
@@ -191,18 +213,18 @@ class Estimate:
             f"an estimate from shapes: {gigabytes(sum(parts.values()))} for each rank, of {gigabytes(capacity)}\n"
             f"({', '.join(f'{name} {gigabytes(count)}' for name, count in parts.items())})"
         )
-        if sum(parts.values()) > capacity:
+        if sum(parts.values()) - parts.get("sampling", 0) > capacity:
             raise UserError(
-                f"too little, by {told}\nLower --data.batch_size, add --trainer.precision bf16-mixed or "
-                "--model.gradient_checkpointing true, or give a smaller model."
+                f"too little, by {told}\nLower --data.batch_size, or add --trainer.precision bf16-mixed, "
+                "--model.gradient_checkpointing true, --model.lora_rank 16, --config fsdp or --negatives.server."
             )
-        return f"Enough, by {told}"
+        return f"Enough{' if it samples in parts' * (sum(parts.values()) > capacity)}, by {told}"
 
     def disk_bytes(self) -> int | None:
         """Three checkpoints and one being written, each with AdamW's moments, and the export."""
         try:
             return (
-                4 * 12 * self.trained + 4 * self.network.parameters
+                4 * 12 * self.trained + 4 * (self.trained if self.shares_weights else self.network.parameters)
                 if self.network and not self.values["model.class"]
                 else None
             )

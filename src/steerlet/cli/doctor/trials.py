@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from steerlet.callbacks.checkpoint_files import load_checkpoint
 from steerlet.callbacks.run_folder import RunFolder
+from steerlet.callbacks.shards import read_shards
 from steerlet.cli.doctor.machine import from_all_ranks
 from steerlet.console import log
 from steerlet.errors import SteerletError
@@ -105,7 +106,8 @@ def training(settings: Settings, folder: Path) -> str:
             from_all_ranks(None)  # The first rank has written its files.
             args = ["--config=smoke", *flags, f"--run_dir={folder / run}", f"--trainer.max_steps={steps}"]
             run_training(parse_settings(args, "doctor", None))
-    one, other = (load_checkpoint(RunFolder(folder / run).last)["state_dict"] for run in ("unbroken", "resumed"))
+    paths = (RunFolder(folder / run).last for run in ("unbroken", "resumed"))
+    one, other = (read_shards(load_checkpoint(path), path)["state_dict"] for path in paths)
     gap = float(torch.stack([(one[name] - other[name]).abs().mean() for name in one]).max())
     if not gap < 1e-3:
         raise SteerletError(

@@ -46,7 +46,7 @@ def _check_distribution(client: Client, lm: FrozenLM, prompts: list[Ids], replie
     rows = pad_sequence([torch.tensor(ids + reply.ids) for ids, reply in zip(prompts, replies, strict=True)], True)
     with lm.running(), Upcast() if lm.device.type == "cpu" and lm.precision == "bf16" else nullcontext():
         every = lm.model(input_ids=rows.to(lm.device), use_cache=False).logits
-    gaps, excess, variance = [], 0.0, 1e-9
+    gaps, excess, variance = list[float](), 0.0, 1e-9
     for ids, reply, logits in zip(prompts, replies, every, strict=True):
         log_p = logits[len(ids) - 1 :][: len(reply.ids)].float().log_softmax(-1).cpu().clamp(min=-1e4)
         own, mean = log_p[range(len(reply.ids)), reply.ids], (log_p.exp() * log_p).sum(-1)
