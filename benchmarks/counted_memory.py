@@ -1,7 +1,7 @@
 """What an LM of Qwen3-8B's shape would take on an 80 GB card, counted and not measured.
 
-The code runs on tensors that have shapes and no data, and the bytes of those that are alive are added up. That leaves out
-the allocator's waste and the kernels' scratch space.
+The code runs on tensors that have shapes and no data, and the bytes of those that are alive are added up. That leaves
+out the allocator's waste and the kernels' scratch space.
 """
 
 import weakref
@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 from steerlet.lm import memory
 from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
-from steerlet.lm.frozen import on_same_parameters
 from steerlet.lm.sampling import draw
 from steerlet.models.settings import Sampling
 from steerlet.networks.backbones import save_activations
@@ -89,7 +88,7 @@ def energy() -> str:
 
 
 def causal_energy() -> str:
-    save_activations(backbone := on_same_parameters(lm := built("qwen3_8b")).base_model, "the LM")
+    save_activations(backbone := (lm := built("qwen3_8b")).base_model, "the LM")
     train(with_lora(backbone, 16), 24 * 5, 161, lambda: sample(lm, 24, 120, 4, 40))
     return "the same with a causal network, LoRA and gradient checkpointing"
 

@@ -1,6 +1,6 @@
 """Distilled adapters beside their teacher, the plain LM, and plain LoRA fine-tuning, for a sentiment.
 
-benchmarks/writing.py does the same for an energy, with the student as --tuned.
+benchmarks/writing.py does the same for an energy, with the students as --tuned.
 """
 
 import argparse

@@ -23,7 +23,7 @@ from steerlet.guides.energy.pools import Pools, choose_windows, token_log_probs
 from steerlet.keys import uniforms
 from steerlet.networks.text_models import Embedder
 
-CANDIDATES = 32
+CANDIDATES, SAMPLES = 32, 6  # Of an energy, and of each other system
 FIRST_TRIES = {"top-p 0.9": {"top_k": 0, "top_p": 0.9}, "repetition penalty 1.2": {"repetition_penalty": 1.2}}
 
 
@@ -46,7 +46,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source")
     parser.add_argument("energies", nargs="+")
-    parser.add_argument("--tuned", help="A fine-tuned LM.")
+    parser.add_argument("--tuned", nargs="*", default=[], help="Fine-tuned or distilled LMs.")
+    parser.add_argument("--first_tries", nargs="*", choices=FIRST_TRIES, default=FIRST_TRIES)
     parser.add_argument("--split", default="test")
     parser.add_argument("--prefixes", type=int, default=190)
     parser.add_argument("--fluency_lm", default="openai-community/gpt2")
@@ -65,10 +66,14 @@ def main() -> None:
         systems[name] = [(texts, scores[1:]) for texts, scores in found]
     for row in accuracy(Pools(lm, first, 0), windows, CANDIDATES).rows:
         print(row["judge"], shown(row))
-    for name, options in {**FIRST_TRIES, **({"fine-tuned": {"lm": args.tuned}} if args.tuned else {})}.items():
-        writer = generator(**{"lm": lm, **options}, max_new_tokens=length)
+    others = {**{name: FIRST_TRIES[name] for name in args.first_tries}, **{name: {"lm": name} for name in args.tuned}}
+    for name, options in others.items():
+        writer = generator(**{"lm": lm, **options}, max_new_tokens=length, samples=SAMPLES)
         samples = writer.generate_encoded([Prompt("", window.prefix) for window in windows])
-        systems[name] = [([x.token_ids + [lm.tokens.eos] * x.ended], torch.zeros(1)) for x in samples]
+        texts = [x.token_ids + [lm.tokens.eos] * x.ended for x in samples]
+        systems[name] = [
+            (texts[start : start + SAMPLES], torch.zeros(SAMPLES)) for start in range(0, len(texts), SAMPLES)
+        ]
 
     fluency, embedder = steerlet.load_lm(args.fluency_lm), Embedder(TOPIC_JUDGE, None)
     assert fluency.tokens.fingerprint == lm.tokens.fingerprint, "The judge of fluency needs the LM's tokenizer."

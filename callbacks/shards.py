@@ -74,8 +74,8 @@ def write_shards(tensors: dict[str, Tensor], beside: Path, step: int) -> dict[st
     names = [f"step-{step}-{secrets.token_hex(4)}"]
     dist.broadcast_object_list(names)
     folder = beside.parent / SHARDS / names[0]
-    try:
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
+    try:  # Copying ahead would pin host memory.
+        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0))
     except dcp.CheckpointException as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise SteerletError(

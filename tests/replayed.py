@@ -74,8 +74,15 @@ class Graph(TorchDispatchMode):
 
 
 class Stream:
-    def __init__(self, device=None):
+    """Work is done as it is given, so there is nothing to wait for. It also stands for an event."""
+
+    def __init__(self, *_, **__):
         pass
 
-    def wait_stream(self, other):
+    def record_event(self):
+        return self
+
+    def wait_stream(self, *_):
         pass
+
+    wait_event = record = wait = synchronize = wait_stream

@@ -146,6 +146,7 @@ class _Runtime(backend_registration._DummyBackendModule):
     """What `torch.cuda` is to CUDA."""
 
     CUDAGraph, Stream, current_stream, stream = replayed.Graph, replayed.Stream, replayed.Stream, nullcontext
+    Event = replayed.Stream
 
     def set_device(self, device):
         _thread.has_device = True
@@ -176,6 +177,14 @@ class _Collectives(dist.ProcessGroup):
     def getBackendName(self):
         return NAME
 
+    def setGroupName(self, name):
+        self.named = name
+
+    def getGroupName(self):
+        return self.named
+
+    _set_group_name, group_name = setGroupName, property(getGroupName)
+
     def _get_backend(self, device):
         return self.gloo
 
@@ -195,6 +204,27 @@ class _Collectives(dist.ProcessGroup):
 
     def allgather(self, outputs, tensors, *options):
         return self._run("allgather", outputs, tensors, options=options)
+
+    def all_gather_single(self, output, tensor, *_):
+        return self._run("allgather", [list(output.view(self.size(), -1))], [tensor.flatten()], options=())
+
+    def allgather_into_tensor_coalesced(self, outputs, tensors, *_):
+        return [self.all_gather_single(*pair) for pair in zip(outputs, tensors, strict=True)][-1]
+
+    def reduce_scatter_single(self, output, tensor, options):
+        done = self._run("allreduce", [total := tensor.clone()], options=())
+        is_mean = options.reduceOp == dist.ReduceOp.AVG
+        output.copy_(total.view(self.size(), -1)[self.rank()] / (self.size() if is_mean else 1))
+        return done
+
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+
+    def gather(self, outputs, tensors, *options):
+        return self._run("gather", outputs, tensors, options=options)
+
+    def scatter(self, outputs, tensors, *options):
+        return self._run("scatter", outputs, tensors, options=options)
 
     def alltoall(self, outputs, tensors, *options):
         return self._run("alltoall", outputs, tensors, options=options)
@@ -227,6 +257,8 @@ def install():
     torch.autograd.set_multithreading_enabled(False)
     clone = torch.UntypedStorage.clone  # deepcopy needs it, and the device has no allocator.
     torch.UntypedStorage.clone = lambda own: _storage_over(own.memory.clone()) if hasattr(own, "memory") else clone(own)
+    resize = torch.UntypedStorage.resize_  # FSDP frees weights so. Here they turn to NaN, for any that reads them.
+    torch.UntypedStorage.resize_ = lambda own, n: own.memory.fill_(255) if hasattr(own, "memory") else resize(own, n)
     dist.Backend.register_backend(NAME, _Collectives, devices=[NAME])
     dist.Backend.default_device_backend_map[NAME] = NAME
     dist.distributed_c10d._get_object_coll_device = lambda group=None: NAME
