@@ -81,7 +81,7 @@ def main() -> None:
     for place, (window, uniform) in enumerate(zip(windows, uniforms(("writing",), len(windows)), strict=True)):
         pools = [(texts, scores.double().softmax(0).numpy()) for texts, scores in (x[place] for x in systems.values())]
         drawn = [texts[np.searchsorted(chances.cumsum(), uniform)] for texts, chances in pools]
-        log_probs = token_log_probs(fluency, window.prefix, drawn)
+        log_probs = token_log_probs(fluency, window, drawn)
         embedded = normalize(embedder.pooled([lm.tokens.decode(ids, window.prefix) for ids in drawn]), dim=-1)
         for name, (texts, chances), row, near in zip(systems, pools, log_probs, embedded @ embedded[0], strict=True):
             repeats = chances @ [[repeated(window.prefix, ids), len(ids)] for ids in texts]

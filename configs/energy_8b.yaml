@@ -1,5 +1,5 @@
 # A residual energy against an LM of 8B, for a node of eight 80 GB GPUs. Give the corpus with --data.source.
-# Each rank holds its own frozen LM in bf16. docs/cluster.md has the memory, and `steerlet doctor` estimates it for
+# Each rank holds its own frozen LM in bf16. docs/results.md has the memory, and `steerlet doctor` estimates it for
 # other sizes. These settings are not tuned, and have not been run with the real LM or on eight GPUs.
 recipe: energy
 model:

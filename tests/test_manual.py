@@ -18,7 +18,7 @@ from steerlet.training.settings import parse_settings
 ROOT = Path(__file__).parent.parent
 PAGES = {
     path.name: path.read_text("utf-8").replace("\\\n", " ")
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "examples/slurm.sbatch"]
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.sbatch")]
 }
 _COMMAND = re.compile(
     r"(?:steerlet (?=[a-z-]+ )|python (?=train\.py|benchmarks/)|torchrun .*?(?=train\.py))([^`&>\n]*)"
@@ -27,7 +27,8 @@ _TRAINING = re.compile(r"(?:train\.py|steerlet train|steerlet prepare) (--[^`#&|
 # Of pip, torchrun, SLURM and inference engines
 LAUNCHERS_FLAGS = """--config-settings --nnodes --node-rank --nproc-per-node --master-addr --master-port --no-python
     --job-name --nodes --ntasks --ntasks-per-node --gpus-per-node --gpus-per-task --cpus-per-task --time --signal
-    --requeue --open-mode --kill-on-bad-exit --lora --enable-lora --lora-modules"""
+    --requeue --open-mode --kill-on-bad-exit --lora --enable-lora --lora-modules --nodelist --exclude
+    --data-parallel-size --max-model-len"""
 
 
 class ParsedError(Exception):
@@ -87,7 +88,11 @@ def test_every_flag_exists():
     ours = set().union(*known.values(), re.findall(r'"(--\w+)"', scripts))
     for page, whole in PAGES.items():
         # The first column of one table holds the authors' flags.
-        text = re.sub(r"^\| `--[^|]*\|", "", whole, flags=re.MULTILINE) if page == "pplm.md" else whole
+        text = (
+            re.sub(r"^\| `--[^|]*\|(?=.*(?:--lm|--words`|--samples|--pplm))", "", whole, flags=re.MULTILINE)
+            if page == "methods.md"
+            else whole
+        )
         parsed = {arg for program, args in commands(text) if program.startswith("benchmarks/") for arg in args}
         assert flags_in(text) <= ours | parsed | flags_in(LAUNCHERS_FLAGS), page
         for command, line in re.findall(rf"steerlet ({'|'.join(COMMANDS)}) ([^`|#\n]*)", text):

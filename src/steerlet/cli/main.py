@@ -18,7 +18,7 @@ COMMANDS = {
     "score": "score each text of a source with a guide",
     "evaluate": "run the experiments of a guide's paper, and write a report",
     "compare": "compare ways of generating on the same prompts, and write a report",
-    "merge": "fold value guides into their LM, as a stock Hugging Face model",
+    "merge": "write guides as a merged model, an adapter or a GGUF file",
     "push": "upload an export to the Hugging Face Hub",
     "sheet": "write two sets of samples as a blind A/B sheet",
     "tally": "give the preference rate of a filled-in sheet",
