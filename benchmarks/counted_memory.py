@@ -21,7 +21,7 @@ from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
 from steerlet.lm.sampling import draw
 from steerlet.models.settings import Sampling
-from steerlet.networks.backbones import save_activations
+from steerlet.networks.backbones import save_activations, set_dropout
 from steerlet.networks.lora import with_lora
 
 CARD, HOST = 80e9, torch.device("cpu")
@@ -83,6 +83,7 @@ def language_model() -> str:
 
 def energy() -> str:
     lm, encoder = built("qwen3_8b"), built("roberta_large", transformers.AutoModel, torch.float32)
+    set_dropout(encoder, 0)
     train(encoder, 24 * 5, 162, lambda: sample(lm, 24, 120, 4, 40))
     return "energy_8b"
 

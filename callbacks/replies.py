@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from steerlet.console import Once
 from steerlet.data.messages import Chat
 from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError, require_at_least
@@ -47,6 +48,7 @@ class ReplyWriter(Callback):
         require_at_least(1, "negatives", tokens=tokens, plain_steps=plain_steps)
         self.prompts = read_prompts(Path(prompts).expanduser(), takes_conversations=True) if prompts else None
         self.tokens, self.plain_steps, self.seed = tokens, plain_steps, seed
+        self.tell = Once()
         self.held_out: dict[tuple[int, ...], list[Reply]] = {}
 
     def _context(self, module: Any, request: str | Chat, length: int) -> Ids:
@@ -55,9 +57,13 @@ class ReplyWriter(Callback):
         if (room := min((tokens.limit or 2**30) - length - 1, _MOST_CONTEXT_TOKENS)) < 1:
             raise UserError(f"the LM's context holds {tokens.limit:,} tokens. Lower --negatives.tokens.")
         if isinstance(request, str) and not is_chat:
-            return tokens.last(tokens.context(tokens.encode([request])[0]), room)
-        chat = conversation(request, None, module.data.chat_template_kwargs)
-        return tokens.last(template_of(tokens, is_chat, chat.variables).before_answer(chat.turns), room)
+            context = tokens.context(tokens.encode([request])[0])
+        else:
+            chat = conversation(request, None, module.data.chat_template_kwargs)
+            context = template_of(tokens, is_chat, chat.variables).before_answer(chat.turns)
+        if len(context) > room:
+            self.tell(f"Some prompts have over {room} tokens. The LM is given the end of each.")
+        return tokens.last(context, room)
 
     def _request(self, module: Any, key: int, text: Ids, own: Chat | None) -> str | Chat:
         if self.prompts or own:

@@ -17,6 +17,7 @@ import tiny
 import torch
 
 from steerlet.cli.main import run
+from steerlet.training import settings as training_settings
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
@@ -45,6 +46,18 @@ def pytest_runtest_setup(item):
 def _own_folders(tmp_path_factory):
     for name in ("STEERLET_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_parser_once():
+    """Reading the signatures behind a recipe's flags takes a tenth of the time of a tiny run."""
+    build, built = training_settings._parser, {}
+
+    def parser(recipe, parts, live, *command):
+        key = (recipe, parts.model, parts.data, *live, *command)
+        return built.get(key) or built.setdefault(key, build(recipe, parts, live, *command))
+
+    training_settings._parser = parser
 
 
 @pytest.fixture(autouse=True)

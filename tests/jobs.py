@@ -1,6 +1,7 @@
 """Real `train.py` processes, and what they leave in a run's folder."""
 
 import csv
+import gc
 import multiprocessing
 import os
 import runpy
@@ -14,16 +15,16 @@ from pathlib import Path
 import psutil
 import tiny
 import torch
+from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 
 TRAIN = str(Path(__file__).parent.parent / "train.py")
 IN_TURN = str(Path(__file__).with_name("in_turn.py"))
 PATIENCE = 240
 
-# Imports take far longer than a tiny run, so jobs are forked from a process that has made the slow ones. Lightning and
-# steerlet are not among them, since those read a rank's variables as they are imported.
+# Imports take far longer than a tiny run, so jobs are forked from a process that has made them.
 _FORKS = multiprocessing.get_context("forkserver")
-_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "roberta")]
-_FORKS.set_forkserver_preload(["torchmetrics", "datasets", "wandb", "matplotlib.figure", *_MODELS])
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "llama", "roberta")]
+_FORKS.set_forkserver_preload(["steerlet.training.entry", "peft", "wandb", "matplotlib.figure", "jobs", *_MODELS])
 
 
 def free_port():
@@ -42,6 +43,8 @@ def _become(command, env, log):
             os.dup2(out.fileno(), stream)
     if command[0] == sys.executable:
         os.execv(sys.executable, command)
+    rank_zero_only.rank = _get_rank() or 0  # Lightning read it as it was imported.
+    gc.freeze()
     multiprocessing.set_start_method(None, force=True)
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")

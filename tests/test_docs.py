@@ -182,6 +182,7 @@ def test_a_page_works_from_top_to_bottom(cli, home, tmp_path, monkeypatch, capsy
                 assert capsys.readouterr().out
             for line in re.split(r"\n|&&", block) if language == "sh" else ():
                 reader.type(line, monkeypatch)
+    assert page != "docs/shipping.md" or "toward `positive`" in Path("steered/README.md").read_text()
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.sbatch")), ids=lambda path: path.stem)

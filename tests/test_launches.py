@@ -83,9 +83,9 @@ class Installed(DeepSpeedStrategy):
 @pytest.mark.parametrize(
     ("changes", "told"),
     [
-        ({"trainer.strategy": "deepspeed_stage_2"}, "must be auto or ddp"),
-        ({"trainer.strategy": '{"class_path": "test_launches.Installed"}'}, "must be auto or ddp"),
-        ({"trainer.strategy": "fsdp"}, "must be auto or ddp"),
+        ({"trainer.strategy": "deepspeed_stage_2"}, "must be auto, ddp or fsdp"),
+        ({"trainer.strategy": '{"class_path": "test_launches.Installed"}'}, "must be auto, ddp or fsdp"),
+        ({"trainer.strategy": "fsdp_cpu_offload"}, "must be auto, ddp or fsdp"),
         ({"trainer.accelerator": "mps"}, "MPS has no 64-bit floats"),
         ({"run_dir": "s3://bucket/run"}, "must be a path on this machine"),
         ({"ckpt_path": "https://host/last.ckpt"}, "must be a path on this machine"),
@@ -155,6 +155,15 @@ def test_the_8b_recipe_fits_an_80_gb_card_by_its_shapes(tmp_path, monkeypatch):
     assert estimate.lm.parameters == 8_190_735_360
     parts = estimate.parts()
     assert 2 * estimate.lm.parameters == parts["frozen LM"] < sum(parts.values()) < 60e9
+
+    def with_flags(*more):
+        return Estimate(parse_settings([*flags, *more], "train", None).values, torch.device("cuda"), ranks=8).parts()
+
+    assert not with_flags("--negatives.server=http://127.0.0.1:1").keys() & {"frozen LM", "sampling"}
+    whole, sharded = (with_flags("--model.network=causal", f"--config={name}") for name in ("ddp", "fsdp"))
+    learned = 6_946_075_648  # All but the two tables of tokens
+    assert (whole["gradients and optimiser"], sharded["gradients and optimiser"]) == (16 * learned, 12 * learned / 8)
+    assert with_flags("--model.network=causal", "--model.lora_rank=16")["trained network"] == 4 * 43_646_976
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,14 @@ import torch
 from jobs import checkpoint, free_port
 from launches import per_step
 from probes import callbacks
+from test_batching import assert_as_alone
 from test_steering import PROMPTS, WORDS, sine_head
 from values import e_count
 
 import steerlet
 from steerlet import Pplm
+from steerlet.callbacks.checkpoint_files import load_checkpoint
+from steerlet.callbacks.shards import read_shards
 from steerlet.cli.main import run
 from steerlet.lm import graphs, loading
 from steerlet.models import devices
@@ -31,6 +34,8 @@ RUNS = {
     "light": ("energy", {**WINDOWS, "model.network": "light", "model.lm": "{llama}", "samples.prompts": 0}),
     "head": ("attribute", {**PIECES, "data.source": "null", "model.class_weights": "balanced"}),
     "lm": ("language_model", {**PIECES, "model.gradient_checkpointing": True}),
+    "sharded lora": ("language_model", {**PIECES, "model.lora_rank": 2, "trainer.strategy": "fsdp"}),
+    "shared lora": ("energy", {**WINDOWS, "model.network": "causal", "model.lora_rank": 2, "samples.prompts": 0}),
     "residual": ("residual_lm", PIECES),
     "encoder": ("bridge_encoder", PIECES),
     "implicit": ("bridge_encoder", {**PIECES, "model.objective": "implicit"}),
@@ -101,10 +106,14 @@ FAMILIES = ("qwen3", "gemma2", "mixtral", "lfm2")
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_recipe_trains_stops_and_resumes_to_the_same_weights(runs, name, tmp_path):
+def test_a_recipe_trains_stops_and_resumes_to_the_same_weights(runs, device, name, tmp_path):
+    if device == "sim" and name not in ("energy", "decoder", "voice", "distil"):  # test_simulated.py resumes the rest.
+        assert checkpoint(runs.root / runs[name])["global_step"] == 3
+        return
     assert runs.train(name, tmp_path, callbacks(Signal={"step": 0})) == 143
     assert runs.train(name, tmp_path) == 0
-    resumed, unbroken = (checkpoint(folder) for folder in (tmp_path, runs.root / runs[name]))
+    paths = (folder / "checkpoints/last.ckpt" for folder in (tmp_path, runs.root / runs[name]))
+    resumed, unbroken = (read_shards(load_checkpoint(path), path) for path in paths)
     assert resumed["global_step"] == 3
     torch.testing.assert_close(resumed["state_dict"], unbroken["state_dict"], rtol=0, atol=0)
 
@@ -229,6 +238,11 @@ def test_replayed_steps_write_what_the_cpu_does(device, name, options, monkeypat
     assert here == there
     assert captures
     assert "could not be captured" not in caplog.text
+
+
+def test_a_servers_jobs_leave_their_graphs_to_share_a_pass(device, models, monkeypatch):
+    monkeypatch.setattr(devices, "has_bf16", lambda _: False)
+    assert_as_alone(steerlet.load_lm(models["llama"], device=device), [{}, {"samples": 2}, {"top_p": 0.8}])
 
 
 def test_a_hook_is_called_at_every_step(device):

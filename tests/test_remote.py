@@ -16,6 +16,7 @@ from probes import Keep, callbacks
 from values import e_count
 
 import steerlet
+from steerlet.cli.doctor import trials
 from steerlet.generation.contract import Batch
 from steerlet.generation.remote import identity
 from steerlet.generation.remote.sampler import RemoteSampler
@@ -122,6 +123,14 @@ def test_a_run_outlasts_failures_and_saves_when_they_last(train, server, models,
 
     server.fault = after(20, replaced)
     assert "runs another model" in train("other", given, code=2).err
+
+
+def test_doctor_checks_the_server(cli, settings, server, models, monkeypatch):
+    monkeypatch.setattr(trials, "training", lambda *_: "")
+    flags = tiny.flags({**settings, "negatives.server": server.url})
+    assert "samples as it is asked" in cli("doctor", *flags).out
+    server.load(models["other_gpt2"])
+    assert "runs another model" in cli("doctor", *flags, code=2).out
 
 
 def test_all_ranks_stop_and_save_when_one_gets_no_answer(settings, server, tmp_path):

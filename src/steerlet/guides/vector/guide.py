@@ -60,6 +60,8 @@ class Directions(nn.Module):
 
 class Vector(LinearGuide):
     kind, title, spec_type = "vector", "a steering vector", VectorSpec
+    #: The one that `toward` chose
+    label: str | None = None
 
     @classmethod
     def build(cls, spec: VectorSpec) -> Directions:
@@ -85,9 +87,11 @@ class Vector(LinearGuide):
             raise UserError(f"name a label, as in DIR:LABEL. This vector's labels are: {', '.join(spec.labels)}.")
         if label is not None and not spec.labels:
             raise UserError(f"this vector has no labels, so it takes no {label!r}. Give it as DIR or DIR:WEIGHT.")
-        return (
-            self if label is None else self._one(*spec.poles[label_index(label, spec.labels, spec.numbered, "vector")])
-        )
+        if label is None:
+            return self
+        twin = self._one(*spec.poles[index := label_index(label, spec.labels, spec.numbered, "vector")])
+        twin.label = spec.labels[index]
+        return twin
 
     def times(self, weight: float) -> Self:
         """Each sign has a strength of its own."""
@@ -117,7 +121,8 @@ class Vector(LinearGuide):
 
     @property
     def about(self) -> str:
-        return quoted(self.spec.instruction) if self.spec.instruction else super().about
+        source = quoted(self.spec.instruction) if self.spec.instruction else super().about
+        return source + (f", toward {quoted(self.label)}" if self.label else "")
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["vector"]
