@@ -52,7 +52,7 @@ def commands(text):
 def test_commands_are_found():
     programs = [program for text in PAGES.values() for program, _ in commands(text)]
     assert programs.count("train") > 5
-    assert {"generate", "evaluate", "benchmarks/speed.py"} <= set(programs)
+    assert {"generate", "evaluate", "benchmarks/tone.py"} <= set(programs)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

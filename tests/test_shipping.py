@@ -46,7 +46,7 @@ def test_an_adapter_keeps_the_effect_on_modules_that_vllm_takes(tmp_path, family
     assert kept > 0.6 and found["kept"] == pytest.approx(kept, abs=0.12)
     assert f"{found['kept']:.1%}" in (card := (out / "README.md").read_text()) and "vllm serve" in card
     modules = {name.rpartition(".")[2] for name in config["target_modules"]}
-    assert config["r"] <= 16 and modules <= ({"lm_head"} if is_on_output else {"o_proj", "down_proj"})
+    assert config["r"] <= 16 and modules - {"o_proj", "down_proj"} == ({"lm_head"} if is_on_output else set())
 
 
 @needs_llama_cpp
