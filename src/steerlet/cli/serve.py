@@ -1,5 +1,6 @@
 """Serve an LM with its guides, by OpenAI's routes for completions and chat. Flags of `generate` are the defaults."""
 
+import os
 from dataclasses import fields
 from importlib.util import find_spec
 
@@ -26,6 +27,10 @@ def command(args: list[str]) -> None:
         raise UserError(
             'serving needs FastAPI, uvicorn and greenlet. In steerlet\'s folder, run: pip install ".[serve]"'
         )
+
+    # On a CPU, oneDNN and torch each keep a kernel of half a megabyte for the last 1,024 shapes that they have met.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
     from steerlet.serving.server import serve
 
