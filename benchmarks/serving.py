@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -96,6 +97,7 @@ def memory(client: OpenAI, server: psutil.Process, requests: int) -> None:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "deprecated")  # The client says so of the route for completions.
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     trials = {one.__name__: one for one in (latency, throughput, memory)}
     parser.add_argument("what", nargs="+", choices=trials)

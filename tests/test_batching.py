@@ -1,8 +1,5 @@
 """The server's engine: jobs that share the LM's passes give what each gives alone."""
 
-from contextlib import closing
-from queue import SimpleQueue
-
 import families
 import pytest
 import torch
@@ -36,12 +33,18 @@ def family(models, name):
 
 
 def at_once(lm, calls):
-    found, ended = [None] * len(calls), SimpleQueue()
-    with closing(Engine(lm, 64)) as engine:
-        with engine.changed:
-            for index, call in enumerate(calls):
-                engine.submit(Job(lambda i=index, c=call: found.__setitem__(i, c()), ended.put, bytes=1))
-        assert [ended.get(timeout=60) for _ in calls] == [None] * len(calls)
+    found, ended, engine = [None] * len(calls), [], Engine(lm, 64)
+
+    def end(error):
+        ended.append(error)
+        if len(ended) == len(calls):
+            engine.stop()
+
+    for index, call in enumerate(calls):
+        engine.submit(Job(lambda i=index, c=call: found.__setitem__(i, c()), end, bytes=1))
+    with torch.enable_grad():
+        engine.run()
+    assert ended == [None] * len(calls)
     return found
 
 

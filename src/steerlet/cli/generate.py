@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,12 @@ from steerlet.storage import local_path
 
 
 def _print_as_written(generator: Any, prompts: list[Any], opening: str) -> None:
-    from steerlet.generation.streaming import pieces_of
+    from steerlet.generation.streaming import Streamer, generate_streamed
 
     generator.progress = False
     print(printable(opening), end="", flush=True)
-    with closing(pieces_of(generator, prompts)) as pieces:
-        for piece in pieces:
-            print(printable(piece.text), end="\n" if piece.sample else "", flush=True)
+    streamer = Streamer(generator, lambda x: print(printable(x.text), end="\n" if x.sample else "", flush=True))
+    generate_streamed(generator, list(map(streamer.subscribed, generator.with_params(prompts))), [streamer])
 
 
 def command(args: list[str]) -> None:

@@ -7,7 +7,7 @@ one pass. A job whose step is its own, as under PPLM or hooks, takes it in its t
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from threading import Condition, Event, Thread
+from threading import Condition, Event
 from typing import Any
 
 import torch
@@ -103,8 +103,6 @@ class Engine:
         self.waiting: deque[Job] = deque()
         self.tasks: list[_Task] = []
         self.changed, self.is_open = Condition(), True
-        self.thread = Thread(target=self._work, name="engine", daemon=True)
-        self.thread.start()
 
     def submit(self, job: Job) -> None:
         with self.changed:
@@ -118,10 +116,6 @@ class Engine:
         with self.changed:
             self.is_open = False
             self.changed.notify()
-
-    def close(self) -> None:
-        self.stop()
-        self.thread.join()
 
     def _next(self) -> Job | None:
         with self.changed:
@@ -152,7 +146,8 @@ class Engine:
                 for task in stepping:
                     task.error = error
 
-    def _work(self) -> None:
+    def run(self) -> None:
+        """Until `stop`, on the thread that loaded the LM: a second pool of OpenMP threads would halve the speed."""
         with selected(self.lm.device):
             while self.is_open:
                 with self.changed:

@@ -4,8 +4,10 @@ import asyncio
 import ipaddress
 import math
 import os
+import signal
 import socket
-from contextlib import closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
@@ -13,6 +15,7 @@ import uvicorn
 from steerlet.api.reweighing import Reweighable
 from steerlet.console import notice, printable, quiet_repeats
 from steerlet.errors import Stopped, UserError, first_line
+from steerlet.processes import STOP_SIGNALS
 from steerlet.serving.admission import Admission
 from steerlet.serving.app import build_app
 from steerlet.serving.engine import Engine
@@ -32,6 +35,18 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self.grace_seconds, self.engine.stop)
         await super().shutdown(sockets)
+
+    def run_with_engine(self, listener: socket.socket) -> None:
+        """The engine takes this thread, and HTTP another."""
+        for signum in STOP_SIGNALS:
+            signal.signal(signum, self.handle_exit)
+        with ThreadPoolExecutor(1, "http") as thread:
+            (done := thread.submit(self.run, [listener])).add_done_callback(lambda _: self.engine.stop())
+            try:
+                self.engine.run()
+            finally:
+                self.should_exit = True
+        done.result()
 
 
 def _listening(settings: Serving) -> socket.socket:
@@ -60,5 +75,5 @@ def serve(arguments: dict[str, Any], settings: Serving) -> None:
         host = f"[{address}]" if ":" in address else address
         told = f"Serving {lm.name} as {settings.name!r} at http://{host}:{port}/v1. Guides: {guides}."
         print(printable(told), flush=True)
-        with closing(Engine(lm, usual.resampler.batch_size)) as engine:
-            _Server(build_app(admission, engine, api_key), engine, settings.grace_seconds).run([listener])
+        engine = Engine(lm, usual.resampler.batch_size)
+        _Server(build_app(admission, engine, api_key), engine, settings.grace_seconds).run_with_engine(listener)
