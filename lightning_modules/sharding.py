@@ -43,7 +43,8 @@ class Sharding:
         ignored = set(whole) & set(module.parameters())
         self.device = next(iter(ignored)).device if ignored else torch.device("cpu")
         shapes = {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in module.parameters()}
-        self.plain = copy.deepcopy(nn.ModuleDict(dict(module.named_children())), shapes)
+        networks = {name: child for name, child in module.named_children() if list(child.parameters())}
+        self.plain = copy.deepcopy(nn.ModuleDict(networks), shapes)
         for part in (*transformer_layers(module), module):
             fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         for name in _STEPS:
@@ -63,7 +64,7 @@ class Sharding:
             yield
             return
         values.update({id(x): self.module.get_buffer(name).to(self.device) for name, x in self.plain.named_buffers()})
-        sharded = {name: self.module._modules[name] for name, x in self.plain.items() if list(x.parameters())}
+        sharded = {name: self.module._modules[name] for name in self.plain}
         plain = copy.deepcopy(self.plain, values).train(self.module.training)
         self.module._modules.update({name: plain[name] for name in sharded})
         self.is_gathered = True

@@ -23,6 +23,8 @@ RUNS = {
     "language_model": ("language_model", {"data.max_tokens": 16}, "lm"),
     "lora": ("language_model", {"data.max_tokens": 16, "model.lora_rank": 2}, "lm"),
     "residual_lm": ("residual_lm", {"data.max_tokens": 16}, "residual"),
+    "residual_lora": ("residual_lm", {"data.max_tokens": 16, "model.lora_rank": 2}, "residual"),
+    "sharded": ("energy", {"model.network": "causal", "model.lora_rank": 2, **_WINDOWS}, "energy"),
     "bridge_encoder": ("bridge_encoder", {"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
     "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
     "value": ("value", {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
@@ -55,7 +57,7 @@ def tidy(folder):
 
 
 def store(name):
-    assert run(training(name)) == 0
+    assert run([*training(name), *["--trainer.strategy=fsdp"] * (name == "sharded")]) == 0
     tidy(Path(name))
     Path(f"{name}.json").write_text(json.dumps(written(name)) + "\n")
 

@@ -39,13 +39,13 @@ def test_a_stored_run_opens_and_goes_on(cli, name):
     best = Path(name, "checkpoints/best.ckpt").read_bytes()
     assert "Resuming from step 4" in cli(*training(name), "--trainer.max_steps=5").err
     assert curve(Path(name))[:-1] == curve(HOME / name)
-    if name not in ("vector", "voice", "distil", "lora"):  # The others are of format 1.
+    if name not in ("vector", "voice", "distil", "lora", "residual_lora", "sharded"):  # The others are of format 1.
         assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
         assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
     assert written(name)["token_ids"]
 
 
-@pytest.mark.parametrize("name", ["energy", "light", "attribute", "bridge_encoder"])
+@pytest.mark.parametrize("name", ["energy", "light", "sharded", "attribute", "bridge_encoder"])
 def test_a_stored_guide_gives_a_text_the_score_that_it_gave(cli, name):
     then = json.loads((HOME / f"{name}.json").read_text())
     writer = generator(guides=f"{name}:odd" if name == "attribute" else name, lm="lm", device="cpu")
