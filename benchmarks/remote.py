@@ -1,7 +1,7 @@
 """An energy whose negatives come from llama.cpp's server, beside one that samples in process.
 
 The server is killed in mid-run, and started again. Both energies then rank held-out text against samples that were
-drawn in process. In the null control, the "real" text is sampled in process and the negatives by the server.
+drawn in process. As a null control, three judges try to tell those samples from the server's.
 """
 
 import argparse

@@ -51,7 +51,7 @@ class Checkpoints(Callback):
         self.validation: dict[str, float] | None = None
         self.best_loss = math.inf
         self.keeps_best_as: Path | None = None
-        self.signum = 0
+        self.signum, self.has_begun = 0, False
         self.is_broken = torch.tensor(False)
         self.saved_step, self.saved_at = 0, time.monotonic()
         self.former_handlers: dict[int, Any] = {}
@@ -61,6 +61,8 @@ class Checkpoints(Callback):
         return {**data.provenance, **({"commits": self.header["commits"]} if "commits" in self.header else {})}
 
     def _flag(self, signum: int, _: FrameType | None) -> None:
+        if not self.has_begun:  # What comes before a new run's first step may take minutes, and leaves nothing to save.
+            raise Stopped(signum, "No step was taken. Run the same command to start again.")
         if not self.signum and log.isEnabledFor(logging.WARNING):
             with suppress(OSError):  # Not through logging, whose lock the interrupted code may hold.
                 os.write(2, b"Finishing this step and saving.\n")
@@ -119,9 +121,12 @@ class Checkpoints(Callback):
         self.best_loss = trainer.strategy.broadcast(loss)
         if trainer.is_global_zero:
             self.folder.set_damaged_aside()
-        self.saved_step, self.saved_at = step, time.monotonic()
+        self.saved_step, self.saved_at, self.has_begun = step, time.monotonic(), step > 0
         if threading.current_thread() is threading.main_thread():  # No other is told of signals.
             self.former_handlers = {signum: signal.signal(signum, self._flag) for signum in STOP_SIGNALS}
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.has_begun = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.is_broken = ~outputs["loss"].isfinite() | self.is_broken

@@ -31,6 +31,11 @@ class Signal(Callback):
         self._send(trainer, True)
 
 
+class SignalAtStart(Callback):
+    def on_fit_start(self, *_):
+        os.kill(os.getpid(), 15)
+
+
 class Hold(Callback):
     """After `step`, creates `path` and waits until the test deletes it."""
 

@@ -70,6 +70,7 @@ def test_a_scorer_chooses_among_the_servers_candidates(server, models):
         (lambda reply: (200, {**reply, "usage": {"prompt_tokens": 1}}), "changed or cut"),
         (lambda reply: (200, json.dumps(reply).encode()[:40]), "is cut, or is no JSON"),
         (lambda reply: (200, []), "no completion"),
+        (lambda reply: (400, {"error": "invalid tokens"}), "may have another tokenizer"),
         (lambda reply: (401, {"error": "no"}), "Set STEERLET_SERVER_KEY"),
     ],
 )

@@ -221,3 +221,9 @@ def test_an_edit_of_the_same_size_in_a_large_file_is_noticed(train, tmp_path, mo
     text = source.read_text()
     source.write_text(text[:40_000] + text[40_000:].replace("Police", "POLICE", 1))
     assert "the data changed" in train("run", streamed, code=2).err
+
+
+def test_a_signal_before_the_first_step_ends_a_run_at_once(train, tmp_path):
+    assert "No step was taken" in train("run", callbacks(SignalAtStart={}), code=143).err
+    assert not (tmp_path / "run/checkpoints").exists()
+    assert "Try it" in train("run").out

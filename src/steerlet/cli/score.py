@@ -1,6 +1,7 @@
 """Score each text of a source with a guide: one line for each row, in order."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import tee
@@ -28,17 +29,18 @@ def command(args: list[str]) -> None:
         raise UserError(f"the guide comes first: steerlet score {flags.source} {flags.guide}")
     corpus, splits = open_source(flags, keep_empty=True)
 
-    def documents(tally: SkipCounter) -> Iterator[Document | None]:
-        """None for a broken row that is skipped, which keeps its line in the output."""
+    def documents(tally: SkipCounter) -> Iterator[tuple[str, Document | None]]:
+        """Each with its file's name. None is a broken row that is skipped, which keeps its line in the output."""
         for shard in (shard for shards in splits.values() for shard in shards):
             for row in shard.rows(corpus.settings):
                 document = corpus.document(shard, row, tally, keep_empty=True)
                 if not isinstance(row.content, Skipped):
-                    yield document
+                    yield shard.name, document
 
     # Reading costs little beside scoring, and finds a broken row before any model loads.
     tally = SkipCounter()
-    total = sum(1 for _ in documents(tally))
+    files = Counter(name for name, _ in documents(tally))
+    total, is_by_file = files.total(), len(files) == files.total() > 1
     if tally:
         notice(f"{corpus.name}: {describe(tally)}.")
 
@@ -47,8 +49,8 @@ def command(args: list[str]) -> None:
 
     guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code, lm=flags.lm)
     shown, scored = tee(documents(SkipCounter()))
-    results = scores_of(guide, (document or Document("") for document in scored), total)
-    for result, document in zip(results, shown, strict=True):
+    results = scores_of(guide, (document or Document("") for _, document in scored), total)
+    for result, (name, document) in zip(results, shown, strict=True):
         value, reason = result.score, result.reason if document else "the row is broken"
         if flags.json:
             details: dict[str, Any] = {"against": dict(result.against)} if result.against else {}
@@ -63,7 +65,7 @@ def command(args: list[str]) -> None:
                 f"jump of {j.score:.1f} into sentence {j.sentence + 1}: {_short(j.after)}" for j in result.jumps[:1]
             ]
             against = [f"against it: {', '.join(word for word, _ in result.against[:5])}"] * bool(result.against)
-            print(printable("\t".join([told, _short(document.text), *jumps, *against])))
+            print(printable("\t".join([told, name if is_by_file else _short(document.text), *jumps, *against])))
 
 
 def _short(text: str) -> str:

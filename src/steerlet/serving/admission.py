@@ -45,9 +45,14 @@ class Admission:
         if prompts * body.n > limits.max_n:
             raise Refusal(400, f"A request may have {limits.max_n} choices, over all of its prompts.", "n")
         if (tokens or 0) > limits.max_request_tokens:
-            raise Refusal(400, f"A request may ask for {limits.max_request_tokens} tokens.", "max_tokens")
-        if body.guides.keys() - self.guides.weights.keys():
-            raise Refusal(400, f"The guides here are: {', '.join(self.guides.weights) or 'none'}.", "guides")
+            raise Refusal(
+                400,
+                f"A request may ask for at most {limits.max_request_tokens} tokens, by --max_request_tokens.",
+                "max_tokens",
+            )
+        if unknown := body.guides.keys() - self.guides.weights.keys():
+            known = ", ".join(self.guides.weights) or "none"
+            raise Refusal(400, f"There is no guide {min(unknown)!r:.100}. The guides here are: {known}.", "guides")
 
     def _for_clients(self, message: str) -> str:
         """Clients know the LM by the name that it is served as, and learn no path of this machine."""

@@ -29,6 +29,9 @@ class _NotUtf8(Exception):
 class ServerError(DataError):
     """As at a broken row, a run saves its last step before it stops."""
 
+    #: Of the HTTP reply, where that was the fault
+    status: int | None = None
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -96,7 +99,9 @@ class Client:
                     raise _NotUtf8 from None
                 if status < 500 and status not in _RETRIED:
                     fix = f" Set {SERVER_KEY}." if status in (401, 403) else ""
-                    raise self.error(f"answered {route} with {status}: {cause:.200}{fix}") from None
+                    refusal = self.error(f"refused a request: {cause:.200}{fix}")
+                    refusal.status = status
+                    raise refusal from None
                 self.is_suspect |= status != 429
                 deadline = deadline or time.monotonic() + self.patience
                 if status != 429 and not self.closed.is_set():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from steerlet.generation.remote.client import Client, Completion
+from steerlet.generation.remote.client import Client, Completion, ServerError
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.probe_texts import FITTING_TEXT, JUDGING_TEXT, probe
 from steerlet.lm.upcast import Upcast
@@ -19,6 +19,10 @@ from steerlet.tokenization.tokens import Ids
 MOST_KL = 0.02
 _PROBES, _PROMPT_TOKENS, _NEW_TOKENS = 12, 8, 24
 _MOST_DEVIATIONS = 5.0
+
+
+def _cure(lm: FrozenLM) -> str:
+    return f"Serve {lm.name} in 8 bits or more, or give the server's model as the LM."
 
 
 def _letters(text: str) -> str:
@@ -37,7 +41,7 @@ def _check_tokenizer(client: Client, lm: FrozenLM, prompts: list[Ids], replies: 
     if not (ours <= theirs <= ours + 2 and is_in_range and 2 * spelled_alike > len(replies)):
         raise client.error(
             f"has another tokenizer than {lm.name}: it reads a text of {ours} tokens as {theirs}, and spells "
-            f"{spelled_alike} of {len(replies)} replies as that does. Serve {lm.name}."
+            f"{spelled_alike} of {len(replies)} replies as that does. {_cure(lm)}"
         )
 
 
@@ -58,7 +62,7 @@ def _check_distribution(client: Client, lm: FrozenLM, prompts: list[Ids], replie
     if not (kl := float(torch.tensor(gaps).square().mean() / 2)) <= MOST_KL:
         raise client.error(
             f"runs another model than {lm.name}: its {client.model!r} is {kl:.2g} nats a token from that, where "
-            f"{MOST_KL} would be rounding. Serve {lm.name}, in 8 bits or more."
+            f"{MOST_KL} would be rounding. {_cure(lm)}"
         )
     if abs(excess) > _MOST_DEVIATIONS * variance**0.5:
         raise client.error("does not sample as it is asked to. Start it with no sampler or penalty of its own.")
@@ -72,7 +76,12 @@ def check_identity(client: Client, lm: FrozenLM, each: Callable[..., Any] = map)
     prompts = [lm.tokens.context(ids[len(ids) * row // _PROBES :][:size]) for row in range(_PROBES)]
 
     def complete(row: int) -> Completion:
-        return client.complete(prompts[row], min(_NEW_TOKENS, limit // 2), Sampling(), ("probe", row), logprobs=1)
+        try:
+            return client.complete(prompts[row], min(_NEW_TOKENS, limit // 2), Sampling(), ("probe", row), logprobs=1)
+        except ServerError as error:
+            if error.status != 400:
+                raise
+            raise ServerError(f"{error}\nIt may have another tokenizer than {lm.name}. {_cure(lm)}") from None
 
     try:
         replies = list(each(complete, range(_PROBES)))
