@@ -269,6 +269,9 @@ def test_thoughts_and_calls_come_apart_and_every_request_gets_an_end(home, cli, 
             assert (made.function.name, made.function.arguments) == ("find", '{"city": "Oslo"}')
         with pytest.raises(openai.BadRequestError, match="tool_choice"):
             job.client.chat.completions.create(**given, tools=tools, tool_choice="required")
+        (home / "script").write_text("[0]")
+        ended = job.client.completions.create(model="steerlet", prompt="Say", logprobs=0).choices[0]
+        assert (ended.text, ended.logprobs.tokens) == ("", [reasoning.eos_token])
         with closing(stalled):
             assert b" 408 " in stalled.recv(100)
 

@@ -257,6 +257,9 @@ class Generator:
         sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
         for guide in self._having("finish"):
             sample = guide.finish(sample, prompt)
+        is_kept = prompt.params and prompt.params.keeps_stop_token and sample.token_ids == winner.ids
+        if is_kept and winner.stop_token is not None:
+            sample.token_ids.append(winner.stop_token)
         return self._with_seed(self._with_answer(sample, prompt))
 
     def _with_answer(self, sample: Sample, prompt: Prompt) -> Sample:

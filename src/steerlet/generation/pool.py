@@ -19,6 +19,7 @@ class Text:
     shown: Ids
     ended: bool
     is_cut_off: bool  # Guides left it no token to go on with
+    stop_token: int | None = None
 
     @classmethod
     def of(cls, written: Ids, lm: FrozenLM) -> "Text":
@@ -26,7 +27,13 @@ class Text:
         if stop is None:
             return cls(written, written, False, False)
         last, ids = written[stop], written[:stop]
-        return cls(ids, [*ids, max(last, 0) if lm.tokens.eos is None else lm.tokens.eos], last >= 0, last < 0)
+        return cls(
+            ids,
+            [*ids, max(last, 0) if lm.tokens.eos is None else lm.tokens.eos],
+            last >= 0,
+            last < 0,
+            last if last >= 0 else None,
+        )
 
 
 def log_weights(texts: Sequence[Text], scored: Sequence[tuple[Weighted, Tensor]]) -> Tensor:

@@ -23,6 +23,7 @@ class SamplingParams:
         stop: Strings that end a text.
         on_text: It is told each sample's index and its text so far, after every token.
         is_dropped: Whether no one waits for it any more.
+        keeps_stop_token: Whether a sample's `token_ids` hold the EOS that ended it.
     """
 
     seed: int
@@ -31,6 +32,7 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     on_text: Callable[[int, str], None] | None = None
     is_dropped: Callable[[], bool] | None = None
+    keeps_stop_token: bool = False
 
 
 class Asked(list[int]):

@@ -36,6 +36,7 @@ class Candidate:
     scores: dict[str, float]
     log_weight: float
     is_ruled_out: bool
+    stop_token: int | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,8 @@ class Resampler:
         def candidate(row: int) -> Candidate:
             told = {name: scores[row] for name, scores in named if math.isfinite(scores[row])}
             weight = weights[row] if len(told) == len(named) else -math.inf  # One with a missing score comes last.
-            return Candidate(flat[row].ids, flat[row].ended, told, weight, weights[row] == -math.inf)
+            return Candidate(
+                flat[row].ids, flat[row].ended, told, weight, weights[row] == -math.inf, flat[row].stop_token
+            )
 
         return [list(map(candidate, range(row, row + batch.copies))) for row in range(0, batch.rows, batch.copies)]

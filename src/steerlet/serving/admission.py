@@ -77,7 +77,9 @@ class Admission:
             tokens = int(min(generator.options.max_new_tokens or usual, most))
         seed = secrets.randbits(31) if body.seed is None else body.seed
         stop = (*generator.options.stops, *([body.stop] if isinstance(body.stop, str) else body.stop))
-        prompts = [replace(x, params=SamplingParams(seed, row, tokens, stop)) for row, x in enumerate(prompts)]
+        # A harness takes the last log-probability for that of a new token, even where that token is EOS.
+        params = SamplingParams(seed, 0, tokens, stop, keeps_stop_token=body.alternatives is not None)
+        prompts = [replace(x, params=replace(params, row=row)) for row, x in enumerate(prompts)]
         echoes = isinstance(body, TextRequest) and body.echo
         completions = [
             Completion(generator, x, row * body.n, body.alternatives, echoes) for row, x in enumerate(prompts)
