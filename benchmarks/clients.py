@@ -10,14 +10,14 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-import lm_eval
-from langchain_openai import ChatOpenAI
 from serving import serving
 
 from steerlet.data.everyday import read_questions
 
 
 def langchain(url: str) -> None:
+    from langchain_openai import ChatOpenAI
+
     chat = ChatOpenAI(base_url=url, model="steerlet", api_key="none", max_tokens=16, seed=0, presence_penalty=0.5)
     whole, streamed = chat.invoke("Name a river.").content, "".join(x.content for x in chat.stream("Name a river."))
     scored = chat.bind(logprobs=True).invoke("Name a river.").response_metadata["logprobs"]["content"]
@@ -26,6 +26,8 @@ def langchain(url: str) -> None:
 
 
 def harness(url: str, lm: str, questions: Path | None, count: int, root: Path) -> None:
+    import lm_eval
+
     rows = (vars(question) for question in islice(read_questions(questions), count))
     (root / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(root / "questions.jsonl")}}}
