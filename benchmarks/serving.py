@@ -2,6 +2,7 @@
 
 latency: a request for 16 tokens, alone and beside one for 500.
 throughput: one client, and 32 with equal requests or with mixed lengths and settings.
+seeds: 32 mixed requests at once, against `generate` for each alone. It needs --lm.
 memory: over many mixed requests, a fifth of which leave after their first piece.
 """
 
@@ -81,6 +82,23 @@ def latency(client: OpenAI, _: psutil.Process, __: int) -> None:
     print(f"Medians of 7: {alone:.2f} s alone, and {beside:.2f} s beside a long reply: {beside / alone:.2f} times.")
 
 
+def seeds(client: OpenAI, server: psutil.Process, _: int) -> None:
+    import steerlet
+
+    lm, requests = (
+        steerlet.load_lm(server.cmdline()[server.cmdline().index("--lm") + 1]),
+        list(map(mixed, range(CLIENTS))),
+    )
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        served = list(threads.map(lambda x: client.completions.create(**x).choices[0].text, requests))
+    settings = ({name: x[name] for name in ("seed", "temperature", "top_p")} for x in requests)
+    alone = [
+        steerlet.generate(x["prompt"], lm=lm, max_new_tokens=x["max_tokens"], **own)[0].text
+        for x, own in zip(requests, settings, strict=True)
+    ]
+    print(f"{sum(map(str.__eq__, served, alone))} of {CLIENTS} replies that were served at once are those of generate.")
+
+
 def memory(client: OpenAI, server: psutil.Process, requests: int) -> None:
     def ask(number: int) -> None:
         given = {**mixed(number, (1, 2, 4, 8), 16), "n": 1 + number % 3 // 2, "temperature": 0.5 + number % 97 / 100}
@@ -99,7 +117,7 @@ def memory(client: OpenAI, server: psutil.Process, requests: int) -> None:
 def main() -> None:
     warnings.filterwarnings("ignore", "deprecated")  # The client says so of the route for completions.
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    trials = {one.__name__: one for one in (latency, throughput, memory)}
+    trials = {one.__name__: one for one in (latency, throughput, seeds, memory)}
     parser.add_argument("what", nargs="+", choices=trials)
     parser.add_argument("--requests", type=int, default=20_000, help="For memory.")
     args, flags = parser.parse_known_args()
