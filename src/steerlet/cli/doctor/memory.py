@@ -11,7 +11,7 @@ from steerlet.errors import UserError
 from steerlet.generation.calibration import KL_TEXTS, KL_TOKENS
 from steerlet.lightning_modules.sharding import transformer_layers
 from steerlet.lm.forward import Forward
-from steerlet.lm.memory import size_in
+from steerlet.lm.memory import Footprint, size_in
 from steerlet.models.adapters import base_of
 from steerlet.models.devices import usual_precision
 from steerlet.models.names import local_file, portable_name
@@ -68,7 +68,7 @@ class Shapes:
 
     @property
     def cached_per_token(self) -> int:
-        return 2 * self["num_hidden_layers"] * self["num_key_value_heads"] * self["head_dim"]
+        return Footprint.of(self.model.config, 1).cached_per_token
 
     def lora_parameters(self, rank: int) -> int:
         matrices = (p for p in self.model.parameters() if p.ndim == 2 and p.numel() != self.embeddings)
@@ -77,7 +77,7 @@ class Shapes:
     def activations(self, tokens: int, size: int, is_checkpointed: bool, has_lora: bool = False) -> int:
         """Bytes kept for the way back: in each layer, its norms in fp32, and attention and the MLP at `size` bytes."""
         hidden, layers = self["hidden_size"], self["num_hidden_layers"]
-        one_layer = 2 * 4 * hidden + size * (7 * hidden + 3 * self["intermediate_size"])
+        one_layer = Footprint.of(self.model.config, size).working_per_token
         one_layer += 4 * (6 * hidden + self["intermediate_size"]) * has_lora  # Each adapter keeps its input, in fp32.
         return tokens * (one_layer + 4 * hidden * layers if is_checkpointed else one_layer * layers)
 
