@@ -1,0 +1,59 @@
+"""`merge`: from the names of guides to one checked file."""
+
+from pathlib import Path
+from typing import Any
+
+from steerlet.api.naming import Name, sorted_arguments, trained_steering
+from steerlet.arguments import Arguments
+from steerlet.console import notice
+from steerlet.errors import UserError
+from steerlet.generation.linear import LinearGuide
+from steerlet.models.names import portable_name
+from steerlet.shipping.card import commands, findings
+from steerlet.shipping.engines import Format
+from steerlet.shipping.merge import Merge
+from steerlet.shipping.model import Dtype
+from steerlet.storage import local_path
+
+
+def linear_arguments(guides: Any) -> Arguments:
+    given = Arguments(guides=guides, device="cpu")
+    a = sorted_arguments(given)
+    if not 0 < len(given.listed("guides")) == sum(isinstance(guide, LinearGuide) for guide, _ in a.guides):
+        raise UserError(
+            "give vectors, voices, value guides or distilled adapters. Any other guide needs steerlet's own "
+            "`generate`, or must first be made an adapter by: steerlet train --config distil"
+        )
+    return a
+
+
+def merge(
+    guides: Any,
+    out: Name,
+    *,
+    format: Format = "model",
+    lm: Name | None = None,
+    dtype: Dtype | None = None,
+    output_layer: bool | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write vectors, voices, value guides and distilled adapters as one file that needs no steerlet, and check it.
+
+    Args:
+        guides: One or a list. Each is "DIR[:LABEL][:WEIGHT]", what `load` gave, or a tuple of those.
+        out: A new or empty folder, or for gguf a new file. An earlier merge is replaced.
+        format: `model` is a whole Hugging Face model, `adapter` a PEFT folder, and `gguf` an adapter for llama.cpp.
+        lm: Where the guides' LM is, if it has moved.
+        dtype: Of a model: float32, bfloat16 or float16. By default, the one that the LM is stored in.
+        output_layer: Whether the file may change the output layer. By default, only where engines keep that.
+        device: Where the LM runs meanwhile. By default, a CUDA GPU if there is one.
+        trust_remote_code: Let code that comes with the model run.
+    """
+    path, a = local_path(out, "--out"), linear_arguments(guides)
+    parts = [{"kind": guide.kind, "about": guide.about, "weight": weight} for guide, weight in a.guides]
+    name = portable_name(lm or a.guides[0][0].lm_name)
+    record = Merge(trained_steering(a), parts, name, format, dtype, output_layer, device, trust_remote_code).write(path)
+    notice("\n".join(f"{what}: {found}" for what, found in findings(record).items()))
+    notice("\n".join(f"{engine}: {line}" for engine, line in commands(format, record["lm"], str(path)).items()))
+    return path
