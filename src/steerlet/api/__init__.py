@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from transformers import LogitsProcessor
@@ -17,13 +16,11 @@ from steerlet.api.merging import linear_arguments
 from steerlet.api.merging import merge as merge
 from steerlet.api.naming import Name, banned, sorted_arguments, trained_steering
 from steerlet.arguments import Arguments
-from steerlet.console import notice
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
 from steerlet.generation.checks import check_in_use, check_text_scores
 from steerlet.generation.contract import DECODING, Weighted, has
 from steerlet.generation.generator import Sample
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.prompts import Prompts
 from steerlet.generation.saved import Guide, load_guide
 from steerlet.generation.score import Score, scores_of
@@ -32,13 +29,7 @@ from steerlet.generation.streaming import Piece, pieces_of
 from steerlet.guides.bans.guide import BanProcessor
 from steerlet.guides.foreign import text_scorer
 from steerlet.lm.frozen import FrozenLM
-from steerlet.models.names import portable_name
 from steerlet.models.settings import Precision
-from steerlet.shipping.card import commands, findings
-from steerlet.shipping.engines import Format
-from steerlet.shipping.merge import Merge
-from steerlet.shipping.model import Dtype
-from steerlet.storage import local_path
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
