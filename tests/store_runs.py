@@ -42,10 +42,10 @@ def training(name):
     return ["train", "--config", recipe, "--config=smoke", *quiet, *tiny.flags(given)]
 
 
-def written(name, **more):
+def written(name, prompt=PROMPT):
     guide = {RUNS[name][2]: {"attribute": "attribute:odd", "vector": "vector:denied"}.get(name, name)}
     guide.update({"lm": "lm"} if name == "bridge_encoder" else {"strength": 0} if name == "attribute" else {})
-    (sample,) = steerlet.generate(PROMPT, **guide, **more, max_new_tokens=4, device="cpu")
+    (sample,) = steerlet.generate(prompt, **guide, max_new_tokens=4, device="cpu")
     return {"token_ids": sample.token_ids, "scores": sample.scores}
 
 

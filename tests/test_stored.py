@@ -19,6 +19,7 @@ from steerlet.migrations import migrate_labels
 from steerlet.training.recipes import RECIPES
 
 LINEAR = ("value", "vector", "voice", "distil")
+OF_FORMAT_2 = ("vector", "voice", "distil", "lora", "residual_lora", "sharded")
 
 
 @pytest.fixture(autouse=True)
@@ -31,15 +32,24 @@ def test_every_recipe_has_a_stored_run():
     assert {recipe for recipe, *_ in RUNS.values()} == set(RECIPES), "Add it to store_runs.py, and run that."
 
 
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "streamed"])  # That one has no stored text.
+def test_a_stored_run_writes_what_it_wrote(name):
+    """The release of format 1 put a BOS before each prompt. A plan's decoder still does."""
+    needs_bos = name not in (*OF_FORMAT_2, "bridge_decoder")
+    then = json.loads((HOME / f"{name}.json").read_text())
+    now = written(name, tiny.END * needs_bos + PROMPT)
+    assert now["token_ids"] == then["token_ids"]
+    assert now["scores"] == pytest.approx(then["scores"], rel=1e-3, abs=1e-4)
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_opens_and_goes_on(cli, name):
-    assert written(name)["token_ids"]
     assert "is finished" in cli(*training(name)).err
     assert "is finished" in cli("train", "--config", f"{name}/config.yaml").err
     best = Path(name, "checkpoints/best.ckpt").read_bytes()
     assert "Resuming from step 4" in cli(*training(name), "--trainer.max_steps=5").err
     assert curve(Path(name))[:-1] == curve(HOME / name)
-    if name not in ("vector", "voice", "distil", "lora", "residual_lora", "sharded"):  # The others are of format 1.
+    if name not in OF_FORMAT_2:
         assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
         assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
     assert written(name)["token_ids"]
