@@ -23,6 +23,7 @@ from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.sharding import Sharding
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import Fingerprint
 from steerlet.lm.loading import Model, frozen_lm, mapped_lm, name_of_model
 from steerlet.lm.variants import in_precision
 from steerlet.migrations import migrate_checkpoint
@@ -51,6 +52,15 @@ def rate_factor(step: int, warmup_steps: int, total_steps: int | None, schedule:
         return 1.0
     done = min((step - warmup) / (total_steps - warmup), 1.0)
     return 1 - done if schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+
+
+def parts_of_lm(fingerprint: Fingerprint) -> dict[str, str]:
+    """An LM's fingerprint, under the names by which a checkpoint's header and a refusal to resume know its parts."""
+    parts = {"LM": fingerprint["weights"]}
+    for part, value in fingerprint.items():
+        if part not in ("weights", "tokenizer"):
+            parts[f"LM's {part}"] = value
+    return parts
 
 
 def _plain(value: Any) -> Any:
@@ -328,7 +338,7 @@ class FrozenLmModule(GuideModule):
 
     def fingerprint(self) -> dict[str, str]:
         adapter = {"adapter": scales_fingerprint(self.lm.model)} if has_adapter(self.lm.model) else {}
-        return {**super().fingerprint(), "LM": self.lm.fingerprint["weights"], **adapter}
+        return {**super().fingerprint(), **parts_of_lm(self.lm.fingerprint), **adapter}
 
     def place(self, device: torch.device) -> None:
         if not self.is_mapped:

@@ -10,7 +10,7 @@ from torch import Tensor
 from steerlet.callbacks.shards import local_part
 from steerlet.errors import UserError
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.lightning_modules.base import GuideModule
+from steerlet.lightning_modules.base import GuideModule, parts_of_lm
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.linear import fuse_activations
 from steerlet.networks.backbones import save_activations
@@ -45,7 +45,7 @@ class CausalModule(GuideModule):
         """Its export names the LM that it started from."""
         return {
             **super().fingerprint(),
-            **({"LM": self.origin["fingerprint"]["weights"]} if self.is_pretrained else {}),
+            **(parts_of_lm(self.origin["fingerprint"]) if self.is_pretrained else {}),
         }
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:

@@ -88,3 +88,12 @@ def migrate_reward_fingerprint(header: dict[str, Any], module: Any) -> None:
         own = [None if hasattr(x.guide, "function") else getattr(x.guide, "fingerprint", None) for x in reward.scorers]
         if header["fingerprints"].get("reward") == digest(own):
             header["fingerprints"]["reward"] = digest(reward.fingerprint)
+
+
+def migrate_teacher_fingerprint(header: dict[str, Any], module: Any) -> None:
+    """The same for a student's teacher, whose LM was known by its weights and its tokenizer alone."""
+    if "teacher" in header["fingerprints"]:
+        today = module.teacher.fingerprints()
+        former = {**today, "lm": {part: today["lm"][part] for part in ("weights", "tokenizer")}}
+        if header["fingerprints"]["teacher"] == digest(former):
+            header["fingerprints"]["teacher"] = digest(today)

@@ -15,9 +15,9 @@ from steerlet.generation.saved import Guide
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import Fingerprint, difference, model_fingerprint
 from steerlet.lm.low_rank import Changes, changed
 from steerlet.locations import without_path
-from steerlet.models.pretrained import weights_fingerprint, weights_of
 
 
 class LinearGuide(Guide):
@@ -44,22 +44,21 @@ class LinearGuide(Guide):
     def preferences(self) -> Preferences:
         return Preferences(chat=self.spec.chat)
 
-    def _refuse(self, name: str) -> UserError:
-        return UserError(
-            f"this is {self.title} for {self.spec.lm}, and {name} is another model. Train one on that: "
-            f"steerlet train --config {self.kind} --model.lm {name}"
-        )
+    def _check_model(self, name: str, fingerprint: Fingerprint) -> None:
+        if part := difference(self.spec.fingerprint, fingerprint):
+            raise UserError(
+                f"this is {self.title} for {self.spec.lm}, and {name} is another model: it differs in its {part}. "
+                f"Train one on that: steerlet train --config {self.kind} --model.lm {name}"
+            )
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
-        if lm.fingerprint != self.spec.fingerprint:
-            raise self._refuse(lm.name)
+        self._check_model(lm.name, lm.fingerprint)
         self.network.to(lm.device)
 
     @contextmanager
     def hooked(self, model: Any) -> Iterator[None]:
         """Inside a live `transformers` model, for its own `generate`."""
-        if weights_fingerprint(weights_of(model)) != self.spec.fingerprint["weights"]:
-            raise self._refuse(model.name_or_path)
+        self._check_model(model.name_or_path, model_fingerprint(model))
         with self.hook(model):
             yield
 

@@ -17,6 +17,7 @@ from steerlet.generation.options import Options
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import difference
 from steerlet.lm.low_rank import Changes, Factors, summed
 from steerlet.lm.output_layer import OutputLayer, output_weights
 
@@ -64,7 +65,7 @@ class OutputShift(LinearGuide):
         """As one guide. Under a cap, shifts one after another would not add up as they do in a merged model."""
         first = next((one for one, _ in guides if one.network.bias is not None), guides[0][0])
         for other, _ in guides:
-            if other.spec.fingerprint != first.spec.fingerprint:
+            if difference(other.spec.fingerprint, first.spec.fingerprint):
                 raise UserError(f"these guides are for two LMs, {first.spec.lm} and {other.spec.lm}. Give one's.")
         down = torch.cat([one.network.down.cpu() for one, _ in guides], dim=1)
         up = torch.cat([weight * one.network.up.cpu() for one, weight in guides], dim=1)

@@ -16,6 +16,7 @@ from steerlet.generation.cards import card, generating
 from steerlet.generation.options import Options
 from steerlet.imports import import_object, path_of
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import difference
 from steerlet.lm.loading import load_lm
 from steerlet.models.devices import pick_device
 from steerlet.models.names import pinned
@@ -41,7 +42,7 @@ def lm_name(spec: Any, manifest: Mapping[str, Any]) -> str:
 def trained_on(spec: Any, manifest: Mapping[str, Any], lm: Any = None, **loading: Any) -> FrozenLM:
     """The LM whose states a guide reads. It is loaded by the guide's name for it unless `lm` is or names that one."""
     given = lm = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, **loading)
-    if lm is None or lm.fingerprint != spec.fingerprint:
+    if lm is None or difference(spec.fingerprint, lm.fingerprint):
         try:
             lm = load_lm(lm_name(spec, manifest), **loading)
         except UserError as error:
@@ -49,10 +50,10 @@ def trained_on(spec: Any, manifest: Mapping[str, Any], lm: Any = None, **loading
             raise UserError(
                 f"this guide reads the states of {spec.lm}. Say where that is with --lm.{other}\n{error}"
             ) from error
-    if lm.fingerprint != spec.fingerprint:
+    if part := difference(spec.fingerprint, lm.fingerprint):
         raise UserError(
-            f"this guide reads the states of {spec.lm} as it was in training ({spec.fingerprint}), but that name now "
-            f"holds another model ({lm.fingerprint}). Put the first one back, give it as --lm, or train a new guide."
+            f"this guide reads the states of {spec.lm} as it was in training, but that name now holds another model, "
+            f"which differs in its {part}. Put the first one back, give it as --lm, or train a new guide."
         )
     return lm
 
@@ -99,8 +100,11 @@ class Guide:
         return lm_name(self.spec, self.manifest)
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
-        if lm.fingerprint != self.spec.fingerprint:
-            raise UserError(f"the guide {self.name} was trained on {self.spec.lm}, and {lm.name} is another model.")
+        if part := difference(self.spec.fingerprint, lm.fingerprint):
+            raise UserError(
+                f"the guide {self.name} was trained on {self.spec.lm}, and {lm.name} is another model: it differs in "
+                f"its {part}."
+            )
         self.network.to(lm.device)
 
     def serves_as(self, kind: type[G]) -> G | None:

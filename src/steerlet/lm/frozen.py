@@ -13,6 +13,7 @@ from steerlet.errors import UserError
 from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import removing_new_hooks
+from steerlet.lm.identity import lm_fingerprint
 from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
 from steerlet.lm.memory import Footprint
 from steerlet.lm.output_layer import OutputLayer
@@ -20,7 +21,6 @@ from steerlet.lm.reading import Reading, read
 from steerlet.lm.residual import Vectors
 from steerlet.models.adapters import has_adapter, scales_fingerprint
 from steerlet.models.devices import dtype_of, is_spread, usual_precision
-from steerlet.models.pretrained import weights_fingerprint, weights_of
 from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Ids, Tokens
 
@@ -53,7 +53,9 @@ class FrozenLM:
         self.model = model.eval().requires_grad_(False)
         self.name, self.limit = name, context_limit(model.config)
         self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight), self.limit)
-        self.fingerprint = {"weights": weights_fingerprint(weights_of(model)), "tokenizer": tokens.fingerprint}
+        self.fingerprint = lm_fingerprint(model, tokens)
+        #: Whether it was trained here on chats, so that a prompt is meant as a user's turn.
+        self.learned_from_chats = False
         self.is_int8 = self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None

@@ -94,14 +94,16 @@ def weights_of(model: torch.nn.Module) -> Iterator[Tensor]:
             yield parameter
 
 
-def weights_fingerprint(tensors: Iterable[Tensor]) -> str:
-    """Names weights by a spread of values from each tensor, whatever their names, order and device.
+def tensor_digest(tensor: Tensor) -> str:
+    """Names a tensor by a spread of its values, on whichever device it lies.
 
     Values are rounded to bf16 first, so that a model has one fingerprint in fp32 and in bf16.
     """
-    parts = []
-    for tensor in tensors:
-        flat = tensor.detach().flatten()
-        spread = flat[:: (len(flat) // 1024) | 1].to("cpu", torch.bfloat16).contiguous()
-        parts.append(hashlib.sha256(spread.view(torch.int16).numpy().tobytes()).hexdigest())
-    return digest(sorted(parts))
+    flat = tensor.detach().flatten()
+    spread = flat[:: (len(flat) // 1024) | 1].to("cpu", torch.bfloat16).contiguous()
+    return hashlib.sha256(spread.view(torch.int16).numpy().tobytes()).hexdigest()
+
+
+def weights_fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Names a set of tensors, whatever their names and order."""
+    return digest(sorted(map(tensor_digest, tensors)))

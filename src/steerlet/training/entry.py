@@ -79,7 +79,11 @@ def _stand_in(name: str, value: Any) -> str | None:
     model = value[0] if isinstance(value, tuple) else value
     if not (hasattr(model, "fingerprint") or isinstance(model, nn.Module)):
         raise UserError(f"{name} must be a name, a transformers model or what load_lm gave, not {model!r:.80}.")
-    weights = getattr(model, "fingerprint", None) or weights_fingerprint(weights_of(model))
+    # Any other change of the LM finds the same folder, whose run then refuses to go on, and says why.
+    if isinstance(model, nn.Module):
+        weights: Any = weights_fingerprint(weights_of(model))
+    else:
+        weights = {part: model.fingerprint[part] for part in ("weights", "tokenizer")}
     return f"{name_of_model(value)} ({digest(weights)})"
 
 

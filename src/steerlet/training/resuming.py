@@ -9,7 +9,7 @@ from steerlet.console import notice
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
-from steerlet.migrations import migrate_data_fingerprint, migrate_reward_fingerprint
+from steerlet.migrations import migrate_data_fingerprint, migrate_reward_fingerprint, migrate_teacher_fingerprint
 from steerlet.models.names import split_revision
 from steerlet.training import changes
 from steerlet.training.settings import Settings
@@ -84,6 +84,7 @@ class Resumption:
         if not self.saved:
             return
         migrate_reward_fingerprint(self.saved.header, module)
+        migrate_teacher_fingerprint(self.saved.header, module)
         self.check_fingerprints(fingerprints)
         checkpoint = load_checkpoint(self.saved.path)
         module.on_load_checkpoint(checkpoint)

@@ -27,6 +27,7 @@ from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
 from steerlet.guides.energy.windows import prompt_and_response
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import difference
 from steerlet.models.adapters import fold_adapters, has_adapter
 from steerlet.models.devices import pick_device
 from steerlet.models.pretrained import BUILDING, pretrained
@@ -75,7 +76,7 @@ class Energy(Guide):
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
         size = self.spec.continuation_tokens
-        if self.spec.fingerprint != lm.fingerprint:
+        if difference(self.spec.fingerprint, lm.fingerprint):
             notice(
                 f"This energy was trained against {self.spec.lm}, and {lm.name} is another model. "
                 "It scores the text all the same; one trained against this LM would do better."

@@ -15,6 +15,7 @@ from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import difference
 from steerlet.lm.loading import load_lm
 from steerlet.networks.lora import sharing_lm, with_lora, without_base
 from steerlet.tokenization.tokens import Tokens
@@ -65,10 +66,10 @@ class ResidualLM(Guide):
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        return self.second.fingerprint
+        return {part: self.second.fingerprint[part] for part in ("weights", "tokenizer")}
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
-        if self.spec.fingerprint != lm.fingerprint:
+        if difference(self.spec.fingerprint, lm.fingerprint):
             raise UserError(
                 f"this residual LM was trained beside {self.spec.lm}, and {lm.name} is another model. Train one: "
                 f"steerlet train --config residual_lm --model.lm {lm.name} --data.source YOUR_TEXTS"

@@ -17,6 +17,7 @@ from steerlet.generation.saved import Guide, Spec, trained_on
 from steerlet.generation.score import EMPTY, Score
 from steerlet.guides.pplm.pooling import answer_given, pooled
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import difference
 from steerlet.tokenization.tokens import Ids
 
 #: Those of a head that learned from preference pairs. Its reward is the second's logit less the first's.
@@ -62,7 +63,7 @@ class Attribute(Guide):
         return lm
 
     def serve(self, lm: FrozenLM) -> None:
-        if lm.fingerprint != self.spec.fingerprint:
+        if difference(self.spec.fingerprint, lm.fingerprint):
             raise UserError(
                 f"this head reads the states of {self.spec.lm}, and {lm.name} is another model. It can rank that one's "
                 "text with --candidates 10. To steer, train a head on it: "

@@ -17,6 +17,7 @@ from steerlet.guides.pplm.settings import Pplm, SteeringOptions
 from steerlet.guides.pplm.weighted import WeightedHeads, WeightedWords
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.identity import difference
 
 # Each row has caches of its own, so long texts get smaller batches.
 _TOKENS_PER_ROW = 96
@@ -77,7 +78,7 @@ def _own_heads(targets: list[Target], lm: FrozenLM, can_rank: bool) -> list[Targ
     """A head reads one LM's states. It can still rank another's candidates, through their text."""
     own = []
     for target in targets:
-        if target.attribute.spec.fingerprint == lm.fingerprint or not can_rank:
+        if not difference(target.attribute.spec.fingerprint, lm.fingerprint) or not can_rank:
             target.attribute.serve(lm)
             own.append(target)
         else:

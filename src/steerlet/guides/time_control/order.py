@@ -25,6 +25,7 @@ from steerlet.guides.time_control.probes import Sentences, probe
 from steerlet.guides.time_control.sentence_features import Featured, each_once
 from steerlet.guides.time_control.settings import EncoderProtocol
 from steerlet.keys import integer, permutation
+from steerlet.lm.identity import difference
 from steerlet.models.pretrained import weights_fingerprint
 from steerlet.networks.feature_store import FeatureStore
 from steerlet.networks.text_models import Embedder
@@ -125,9 +126,8 @@ def evaluate_encoders(first: Encoder, request: Request) -> Report:
         name: load_as(one, Encoder, device=device, lm=request.lm) for name, one in request.compared(first).items()
     }
     for name, other in encoders.items():
-        if any(
-            getattr(other.spec, x) != getattr(first.spec, x) for x in ("fingerprint", "unit", "language", "max_tokens")
-        ):
+        reads_alike = all(getattr(other.spec, x) == getattr(first.spec, x) for x in ("unit", "language", "max_tokens"))
+        if not reads_alike or difference(first.spec.fingerprint, other.spec.fingerprint):
             raise UserError(f"{name} reads other sentences or another LM's states. Evaluate it by itself.")
     splits = _splits(first, source, protocol)
     named = {f"{_OBJECTIVES[encoder.spec.objective]} ({name})": encoder for name, encoder in encoders.items()}
