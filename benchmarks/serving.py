@@ -93,7 +93,7 @@ def seeds(client: OpenAI, server: psutil.Process, _: int) -> None:
         served = list(threads.map(lambda x: client.completions.create(**x).choices[0].text, requests))
     settings = ({name: x[name] for name in ("seed", "temperature", "top_p")} for x in requests)
     alone = [
-        steerlet.generate(x["prompt"], lm=lm, max_new_tokens=x["max_tokens"], **own)[0].text
+        steerlet.generate(x["prompt"], lm=lm, max_new_tokens=x["max_tokens"], top_k=0, **own)[0].text
         for x, own in zip(requests, settings, strict=True)
     ]
     print(f"{sum(map(str.__eq__, served, alone))} of {CLIENTS} replies that were served at once are those of generate.")

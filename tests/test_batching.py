@@ -1,7 +1,10 @@
 """The server's engine: jobs that share the LM's passes give what each gives alone."""
 
+from functools import partial
+
 import families
 import pytest
+import tiny
 import torch
 from test_steering import WORDS
 from values import e_count, random_vector
@@ -77,3 +80,37 @@ def test_plain_log_probabilities_are_those_of_transformers(models, monkeypatch):
     monkeypatch.setattr(log_probs, "_TOKENS_AT_ONCE", 4)
     found = log_probs.scored(generator(lm=lm), ExactPrompt("", ids[:1]), ids[1:], 1)
     assert [one.log_prob for one in found] == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("build", [lambda: tiny.byte_tokenizer([tiny.END]), tiny.piece_tokenizer])
+def test_tokens_that_split_a_character_give_its_bytes_and_its_offset(build):
+    tokens = Tokens(build())
+    lm = FrozenLM(tiny.causal_model("gpt2", len(tokens.tokenizer)), tokens, "tiny")
+    text = " café 天气 at dawn"
+    (ids,) = tokens.continuations([text])
+    found = log_probs.scored(generator(lm=lm), ExactPrompt("", tokens.encode(["The"])[0]), ids, 20)
+
+    content = log_probs.of_chat(found)["content"]
+    assert b"".join(bytes(token["bytes"]) for token in content) == text.encode()
+    assert all(other["bytes"] for other in content[0]["top_logprobs"])
+    completion = log_probs.of_completion(found)
+    assert "bytes:\\xe5" in completion["tokens"]
+    assert text[completion["text_offset"][-1] :] == completion["tokens"][-1]
+
+
+def test_requests_are_admitted_and_begun_in_the_order_they_came(models):
+    engine = Engine(family(models, "llama"), most_jobs=1)
+    begun = []
+
+    def end(_):
+        if len(begun) == 3:
+            engine.stop()
+
+    def admit(number):
+        engine.submit(Job(partial(begun.append, number), end, bytes=1))
+
+    for number in range(3):
+        engine.submit(Job(partial(admit, number), end))
+    with torch.enable_grad():
+        engine.run()
+    assert begun == [0, 1, 2]

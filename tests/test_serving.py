@@ -19,7 +19,10 @@ from test_chat import TALK
 from values import guided_logits, random_head, random_value
 
 import steerlet
+from steerlet.serving.admission import Admission
 from steerlet.serving.messages import Message
+from steerlet.serving.requests import TextRequest
+from steerlet.serving.settings import Serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of the route for completions.
 
@@ -97,7 +100,8 @@ def test_completions_are_generates_streamed_or_not(server, written):
         "max_tokens": 12,
         "stop": ["e", "o"],
     }
-    wanted = written(given["prompt"], samples=2, seed=3, max_new_tokens=12, stop=["e", "o"], temperature=0.7, top_p=0.9)
+    sampler = {"temperature": 0.7, "top_p": 0.9, "top_k": 0}
+    wanted = written(given["prompt"], samples=2, seed=3, max_new_tokens=12, stop=["e", "o"], **sampler)
     reply = server.client.completions.create(**given, temperature=0.7, top_p=0.9)
     reasons = ["stop" if sample.ended else "length" for sample in wanted]
     assert [(x.index, x.text, x.finish_reason) for x in reply.choices] == [
@@ -147,7 +151,8 @@ def test_short_requests_overtake_a_long_one_and_a_client_that_leaves_frees_its_r
     assert failing.exception().status_code == 500 and asked(server, "/health")[1]["requests"] == 1
     long.close()
     for seed, text in enumerate(found):
-        assert text == written("Police" + " again" * seed, seed, max_new_tokens=3 + seed, **options(seed))[0].text
+        (wanted,) = written("Police" + " again" * seed, seed, max_new_tokens=3 + seed, top_k=0, **options(seed))
+        assert text == wanted.text
     with pytest.raises(openai.APITimeoutError):
         server.client.completions.create(model="steerlet", prompt="A", max_tokens=2000, n=16, timeout=0.3)
     server.wait_until(lambda: asked(server, "/health")[1]["requests"] == 0)
@@ -168,6 +173,33 @@ def test_log_probabilities_are_those_under_the_guides(server, models, home):
         model="steerlet", messages=TALK, max_tokens=3, top_logprobs=2, logprobs=True
     )
     assert [len(one.top_logprobs) for one in reply.choices[0].logprobs.content] == [2, 2, 2]
+
+
+def test_temperature_1_and_top_p_1_draw_from_the_whole_vocabulary(server, written):
+    reply = server.client.completions.create(model="steerlet", prompt="A", seed=0, temperature=1, top_p=1)
+    (whole,) = written("A", max_new_tokens=16, top_k=0)
+    (cut,) = written("A", max_new_tokens=16)
+    assert reply.choices[0].text == whole.text != cut.text
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "fields", "top_k"),
+    [
+        ({}, {}, {"temperature": 1.0}, 0),
+        ({}, {}, {"top_p": 0.9}, 0),
+        ({"temperature": 0.6}, {}, {"temperature": 1.0, "top_p": 1.0}, 0),
+        ({"top_k": 20}, {}, {"temperature": 1.0, "top_p": 1.0}, 20),
+        ({}, {"top_k": 5}, {"temperature": 1.0}, 5),
+        ({}, {}, {"temperature": 1.0, "top_k": 7}, 7),
+        ({}, {}, {}, 10),
+    ],
+)
+def test_a_request_that_sets_the_sampler_is_cut_only_where_that_is_asked(models, config, flags, fields, top_k):
+    lm = steerlet.load_lm(models["gpt2"], device="cpu")
+    lm.generation_config.update(config)
+    admission = Admission({"lm": lm, **flags}, Serving())
+    (completion,), _ = admission.admit(TextRequest(model="steerlet", prompt="A", **fields))
+    assert completion.generator.resampler.sampling.top_k == top_k
 
 
 def test_a_bias_and_penalties_follow_the_spec(server, models):

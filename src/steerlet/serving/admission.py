@@ -28,15 +28,30 @@ _TOKENS_OF_A_COMPLETION = 16  # The spec's default
 class Admission:
     """It runs on the engine's thread, as building a generator may run the LM."""
 
-    def __init__(self, guides: Reweighable, settings: Serving) -> None:
-        self.guides, self.settings = guides, settings
+    def __init__(self, arguments: dict[str, Any], settings: Serving) -> None:
+        """`arguments` are those of `generate`."""
+        self.settings = settings
+        self.guides = Reweighable(**{**arguments, "chat": bool(arguments.get("chat"))})
         self._built = lru_cache(_GENERATORS_KEPT)(self._build)
+        #: What writes a request that sets nothing.
+        self.usual = self.generator({}, {"samples": 1})
+        is_asked_by_lm = self.usual.lm.generation_config.get("top_k") is not None
+        is_asked_by_guide = any(wish.sampling for wish in self.usual.preferences)
+        self._is_top_k_asked = arguments.get("top_k") is not None or is_asked_by_lm or is_asked_by_guide
 
     def _build(self, weights: tuple[Any, ...], sampling: tuple[Any, ...]) -> Generator:
         return self.guides.generator(dict(weights), **dict(sampling))
 
     def generator(self, weights: dict[str, float], sampling: dict[str, Any]) -> Generator:
         return self._built(tuple(sorted(weights.items())), tuple(sorted(sampling.items())))
+
+    def _sampling(self, body: Body) -> dict[str, Any]:
+        """A request that sets the sampler gets that one, without the top-k that `generate` falls back on."""
+        sampling = body.sampling
+        sets_sampler = sampling.keys() & {"temperature", "top_p", "min_p"}
+        if sets_sampler and not self._is_top_k_asked:
+            sampling.setdefault("top_k", 0)
+        return sampling
 
     def _check(self, body: Body, prompts: int, tokens: int | None) -> None:
         limits = self.settings
@@ -56,8 +71,7 @@ class Admission:
 
     def _for_clients(self, message: str) -> str:
         """Clients know the LM by the name that it is served as, and learn no path of this machine."""
-        lm = self.generator({}, {"samples": 1}).lm
-        return _PATH.sub("", message.replace(lm.name, self.settings.name))
+        return _PATH.sub("", message.replace(self.usual.lm.name, self.settings.name))
 
     def admit(self, body: Body) -> tuple[list[Completion], Reply]:
         if isinstance(body, ChatRequest):
@@ -66,7 +80,7 @@ class Admission:
             count, tokens, usual = len(body.prompts), body.max_tokens, _TOKENS_OF_A_COMPLETION
         self._check(body, count, tokens)
         try:
-            generator = _with_penalties(self.generator(body.guides, body.sampling), body)
+            generator = _with_penalties(self.generator(body.guides, self._sampling(body)), body)
             prompts = _prompts(generator, body, tokens or 1)
         except UserError as error:
             raise Refusal(400, self._for_clients(str(error))) from error

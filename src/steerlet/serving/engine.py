@@ -96,10 +96,14 @@ class _Task(greenlet):
 
 
 class Engine:
-    """At most `most_jobs` are under way, or fewer where memory is short. The others start in the order they came."""
+    """At most `most_jobs` are under way, or fewer where memory is short. The others start in the order they came.
+
+    Jobs that take no memory, such as checking a request, have a queue of their own, so that a refusal never waits.
+    """
 
     def __init__(self, lm: FrozenLM, most_jobs: int) -> None:
         self.lm, self.most_jobs = lm, most_jobs
+        self.weightless: deque[Job] = deque()
         self.waiting: deque[Job] = deque()
         self.tasks: list[_Task] = []
         self.changed, self.is_open = Condition(), True
@@ -108,7 +112,8 @@ class Engine:
         with self.changed:
             if not self.is_open:
                 return job.end(ShuttingDown())
-            (self.waiting.append if job.bytes else self.waiting.appendleft)(job)
+            queue = self.waiting if job.bytes else self.weightless
+            queue.append(job)
             self.changed.notify()
 
     def stop(self) -> None:
@@ -121,8 +126,9 @@ class Engine:
         with self.changed:
             if not self.waiting:
                 return None
-            job, is_full = self.waiting[0], len(self.tasks) >= self.most_jobs
-            needs_room = job.bytes and self.tasks and not job.dropped.is_set()
+            job = self.waiting[0]
+            is_full = len(self.tasks) >= self.most_jobs
+            needs_room = self.tasks and not job.dropped.is_set()
             if needs_room and (is_full or not self.lm.footprint.fits(job.bytes, self.lm.device)):
                 return None
             return self.waiting.popleft()
@@ -135,7 +141,10 @@ class Engine:
         tasks, self.tasks = self.tasks, []
         for task in tasks:
             self._resume(task)
-        for _ in range(len(self.waiting)):  # No more, or a stream of short jobs would starve those under way.
+        # Each loop takes only the jobs that were there as it began, or a stream of them would starve those under way.
+        for _ in range(len(self.weightless)):
+            self._resume(_Task(self.weightless.popleft(), self.lm.model))
+        for _ in range(len(self.waiting)):
             if job := self._next():
                 self._resume(_Task(job, self.lm.model))
         if stepping := [task for task in self.tasks if task.step]:
@@ -151,10 +160,10 @@ class Engine:
         with selected(self.lm.device):
             while self.is_open:
                 with self.changed:
-                    self.changed.wait_for(lambda: self.waiting or self.tasks or not self.is_open)
+                    self.changed.wait_for(lambda: self.weightless or self.waiting or self.tasks or not self.is_open)
                 self._round()
             for task in self.tasks:
                 task.error = ShuttingDown()
                 task.resume()
-            for job in self.waiting:
+            for job in (*self.weightless, *self.waiting):
                 job.end(ShuttingDown())

@@ -1,11 +1,12 @@
 """Each token's log-probability under the LM and the guides that steer it, before any setting of the sampler."""
 
+import codecs
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from steerlet.generation.chain import chained
 from steerlet.generation.contract import unguided
@@ -18,14 +19,16 @@ from steerlet.tokenization.tokens import Ids, Tokens
 
 _TOKENS_AT_ONCE = 256
 _IMPOSSIBLE = -9999.0  # As OpenAI has it. JSON has no infinity.
+# A byte-level tokenizer names each byte by a printable character.
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Scored(NamedTuple):
     """A token, and the likeliest ones in its place. The first of a prompt has no log-probability."""
 
-    text: str
+    utf8: bytes
     log_prob: float | None
-    likeliest: list[tuple[str, float]]
+    likeliest: list[tuple[bytes, float]]
 
 
 def _plain(lm: FrozenLM, context: Ids, ids: Ids) -> Iterator[Tensor]:
@@ -36,8 +39,15 @@ def _plain(lm: FrozenLM, context: Ids, ids: Ids) -> Iterator[Tensor]:
         end_turn()
 
 
-def spelling(tokens: Tokens, token: int, before: Ids) -> str:
-    return tokens.decode([token], before[-1:]) or tokens.tokenizer.decode([token])
+def spelling(tokens: Tokens, token: int, before: Ids) -> bytes:
+    """The bytes that a token adds to a text. They may be only part of a character, which decoding would lose."""
+    if token in tokens.bytes:
+        return bytes([tokens.bytes[token]])
+    alone = tokens.tokenizer.decode([token])
+    name = tokens.tokenizer.convert_ids_to_tokens(token)
+    if "\ufffd" in alone and _BYTE_OF.keys() >= set(name):
+        return bytes(_BYTE_OF[character] for character in name)
+    return (tokens.decode([token], before[-1:]) or alone).encode()
 
 
 def scored(generator: Generator, prompt: Prompt, ids: Ids, alternatives: int) -> list[Scored]:
@@ -55,21 +65,49 @@ def scored(generator: Generator, prompt: Prompt, ids: Ids, alternatives: int) ->
     return found
 
 
+def _text(utf8: bytes) -> str:
+    """A token's name in a reply. Bytes that are no text are spelled out as OpenAI does, so no two look alike."""
+    try:
+        return utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
+
+
+def _offsets(tokens: list[Scored]) -> list[int]:
+    """The character in which each token starts."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    offsets = []
+    characters = 0
+    for token in tokens:
+        offsets.append(characters)
+        characters += len(decoder.decode(token.utf8))
+    return offsets
+
+
+def _top_log_probs(token: Scored) -> dict[str, float] | None:
+    if token.log_prob is None:
+        return None
+    # Where two tokens are spelled alike, the likelier comes last, and so is given.
+    pairs = [(token.utf8, token.log_prob), *reversed(token.likeliest)]
+    return {_text(utf8): log_prob for utf8, log_prob in pairs}
+
+
 def of_completion(tokens: list[Scored]) -> dict[str, Any]:
     return {
-        "tokens": [one.text for one in tokens],
-        "token_logprobs": [one.log_prob for one in tokens],
-        # Where two tokens are spelled alike, the likelier is given.
-        "top_logprobs": [
-            None if x.log_prob is None else dict([(x.text, x.log_prob), *reversed(x.likeliest)]) for x in tokens
-        ],
-        "text_offset": list(accumulate((len(one.text) for one in tokens), initial=0))[:-1],
+        "tokens": [_text(token.utf8) for token in tokens],
+        "token_logprobs": [token.log_prob for token in tokens],
+        "top_logprobs": [_top_log_probs(token) for token in tokens],
+        "text_offset": _offsets(tokens),
     }
 
 
-def of_chat(tokens: list[Scored]) -> dict[str, Any]:
-    def entry(text: str, log_prob: float | None) -> dict[str, Any]:
-        return {"token": text, "logprob": log_prob, "bytes": None if "\ufffd" in text else list(text.encode())}
+def _chat_entry(utf8: bytes, log_prob: float | None) -> dict[str, Any]:
+    return {"token": _text(utf8), "logprob": log_prob, "bytes": list(utf8)}
 
-    content = [{**entry(x.text, x.log_prob), "top_logprobs": [entry(*one) for one in x.likeliest]} for x in tokens]
+
+def of_chat(tokens: list[Scored]) -> dict[str, Any]:
+    content = []
+    for token in tokens:
+        likeliest = [_chat_entry(utf8, log_prob) for utf8, log_prob in token.likeliest]
+        content.append({**_chat_entry(token.utf8, token.log_prob), "top_logprobs": likeliest})
     return {"content": content, "refusal": None}

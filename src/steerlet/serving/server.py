@@ -12,7 +12,6 @@ from typing import Any
 
 import uvicorn
 
-from steerlet.api.reweighing import Reweighable
 from steerlet.console import notice, printable, quiet_repeats
 from steerlet.errors import Stopped, UserError, first_line
 from steerlet.processes import STOP_SIGNALS
@@ -62,12 +61,10 @@ def _listening(settings: Serving) -> socket.socket:
 def serve(arguments: dict[str, Any], settings: Serving) -> None:
     """`arguments` are those of `generate`. A signal lets the requests that are under way finish, for a while."""
     with _listening(settings) as listener, quiet_repeats(), suppress(Stopped):
-        admission, api_key = (
-            Admission(Reweighable(**{**arguments, "chat": bool(arguments.get("chat"))}), settings),
-            os.environ.get(API_KEY),
-        )
-        usual = admission.generator({}, {"samples": 1})
-        (lm := usual.lm).warm_up()
+        admission = Admission(arguments, settings)
+        api_key = os.environ.get(API_KEY)
+        lm = admission.usual.lm
+        lm.warm_up()
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             notice(f"Anyone who can reach {address} can use this server. Set {API_KEY}.")
@@ -75,5 +72,5 @@ def serve(arguments: dict[str, Any], settings: Serving) -> None:
         host = f"[{address}]" if ":" in address else address
         told = f"Serving {lm.name} as {settings.name!r} at http://{host}:{port}/v1. Guides: {guides}."
         print(printable(told), flush=True)
-        engine = Engine(lm, usual.resampler.batch_size)
+        engine = Engine(lm, admission.usual.resampler.batch_size)
         _Server(build_app(admission, engine, api_key), engine, settings.grace_seconds).run_with_engine(listener)
