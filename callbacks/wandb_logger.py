@@ -13,12 +13,15 @@ from lightning.pytorch.utilities import rank_zero_only
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.console import notice
 from steerlet.errors import first_line
+from steerlet.private import public_settings
 from steerlet.storage import write_text
 
 # W&B's own step starts again with every offline restart, and it drops a row whose step is lower than the last.
 _STEP = "trainer/global_step"
 # Left alone, W&B waits for ever for a network that is down, and the job holds its nodes.
 _FINISH_SECONDS = 600
+# Left alone, W&B also sends the command line with its prompts, the program's paths, and git's remote.
+_NOT_COLLECTED: dict[str, Any] = {"x_disable_meta": True, "disable_git": True, "disable_code": True, "save_code": False}
 
 
 class Wandb(Logger):
@@ -72,9 +75,9 @@ class Wandb(Logger):
             resume="allow",  # Offline too, or each start's folder would overwrite the one before when they are synced.
             mode=mode,
             dir=self.folder.path,
-            config=config,
+            config=public_settings(config),
             allow_val_change=True,
-            settings=wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS),
+            settings=wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS, **_NOT_COLLECTED),
             **self.options,
         )
         self.run.define_metric(_STEP)

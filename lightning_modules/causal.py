@@ -30,6 +30,7 @@ class CausalModule(GuideModule):
     usage = 'generate --lm {} --prompt "Some text"'
     is_pretrained = can_be_sharded = True
     origin: dict[str, Any]
+    learns_from_chats = False
     _step_tokens: Tensor | None = None
 
     def train_from(self, start: FrozenLM, gradient_checkpointing: bool, network: Any = None) -> None:
@@ -54,7 +55,15 @@ class CausalModule(GuideModule):
 
     def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
         super().connect(data, callbacks)
-        self.usage = type(self).usage + " --chat" * self.uses_template(data)
+        self.learns_from_chats = self.uses_template(data)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["chat"] = self.learns_from_chats
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.learns_from_chats = checkpoint.get("chat", self.learns_from_chats)
 
     def check_room(self, max_tokens: int) -> None:
         if self.limit and (self.tokens.bos is not None) + max_tokens > self.limit:

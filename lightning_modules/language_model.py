@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from steerlet import private
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.cards import card, generating
 from steerlet.generation.export import write_export, write_lm_export
@@ -65,11 +66,13 @@ class LanguageModel(CausalModule):
                 parameter.data = parameter.data.to(dtype)
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
-        manifest = {"kind": "language_model", "language_model": self.origin, "training": training or {}}
+        spec = {**self.origin, "chat": self.learns_from_chats}
+        manifest = {"kind": "language_model", "language_model": spec, "training": training or {}}
         about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
         text = card(manifest, "A language model", about, {}, uses)
         if not has_adapter(self.network):
             return write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)
         changes = lora_changes(self.network)
-        write_adapter(Path(folder), changes, self.origin["lm"], stores_transposed(self.network))
+        base = private.withheld(self.origin["lm"], Path(folder))
+        write_adapter(Path(folder), changes, base, stores_transposed(self.network))
         write_export(Path(folder), manifest, {}, text, {})

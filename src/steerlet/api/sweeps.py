@@ -75,10 +75,7 @@ def evaluate_sweep(guide: LinearGuide, request: Request, damage: DamageSettings)
         asked = p.instruction and p.instruction.replace("{}", name)
         usual = name and instruction_for(name.removeprefix("not "), False, name.startswith("not "))
         instruction = (
-            asked
-            or getattr(guide.spec, "instruction", None)
-            or usual
-            or (NO_CLICHES if isinstance(guide, Voice) else None)
+            asked or getattr(guide, "instruction", None) or usual or (NO_CLICHES if isinstance(guide, Voice) else None)
         )
         strengths = sorted({p.strength, *p.strengths})
         report = comparison(prompts, arms, strengths=strengths, instruction=instruction, **judging, **shared)

@@ -14,9 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from steerlet import private
 from steerlet.errors import UserError, first_line
 from steerlet.locations import relocated
 from steerlet.migrations import migrate_manifest
+from steerlet.models.names import located_model
 from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
 from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Tokens
@@ -56,7 +58,7 @@ def write_export(
                     member.save_pretrained(partial)
     save_weights(folder / WEIGHTS, weights)
     write_text(folder / "README.md", card)
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **private.withheld(manifest, folder)})
 
 
 def stopping_config(model: Any, tokenizer: Any) -> Any:
@@ -123,14 +125,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise UserError(
                 f"{folder} has format {manifest['format_version']}, from a newer steerlet. Upgrade steerlet."
             )
+        manifest = private.recalled(manifest, folder)
         migrate_manifest(manifest)
         spec, training = manifest.get(manifest.get("kind"), {}), manifest.get("training", {})
         if "lm" in spec and spec["lm"] not in training.get("commits", {}):
-            spec["lm"] = relocated(spec["lm"], folder)
+            spec["lm"] = located_model(spec["lm"], folder)
         if "reading" in training:
-            training["data"] = relocated(training["data"], folder)
-        if (file := manifest.get("class_path", "").rpartition(":"))[0].endswith(".py"):
-            manifest["class_path"] = f"{relocated(file[0], folder)}:{file[2]}"
+            training["data"] = relocated(private.shown(training["data"]), folder)
+        file, _, class_name = private.shown(manifest.get("class_path", "")).rpartition(":")
+        if file.endswith(".py"):
+            manifest["class_path"] = f"{relocated(file, folder)}:{class_name}"
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(folder / MANIFEST, error) from error
     return manifest

@@ -1,45 +1,52 @@
-"""An export as other people may see it: with no path of the machine that it was trained on."""
+"""A copy of an export for other people. An export of an earlier release holds paths and prompts, and the copy none."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+from steerlet import private
 from steerlet.console import printable
-from steerlet.locations import is_local, without_path
-from steerlet.models.names import UNNAMED
+from steerlet.generation.cards import quoted
 from steerlet.storage import MANIFEST
 
-# The fields of a manifest that may hold a path
-_NAMING = ("lm", "data", "reward", "against", "class_path")
+
+def _replaced(stored: Any, public: Any) -> dict[str, str]:
+    """Each value that was withheld, and what may be shown of it."""
+    if not isinstance(stored, dict):
+        return {} if stored == public else {stored: private.shown(public)}
+    replaced = {}
+    for name in stored:
+        replaced.update(_replaced(stored[name], public[name]))
+    return replaced
 
 
-def _without_paths(value: Any, found: dict[str, str], name: str = "") -> Any:
-    """`found` hears of each path, and of what stands for it."""
-    if isinstance(value, dict):
-        return {key: _without_paths(one, found, key) for key, one in value.items()}
-    if not (isinstance(value, str) and (name in _NAMING or name.endswith(("_path", "_file"))) and is_local(value)):
-        return value
-    found[value] = without_path(value)
-    return UNNAMED if name == "lm" else found[value]
+def _rewrite(link: Path, text: str) -> None:
+    link.unlink()  # Or the text would go to the export itself.
+    link.write_text(text, "utf-8")
 
 
 def public_copy(export: Path, target: Path) -> bool:
-    """Fill the new folder `target`. Return whether the guide's LM was a local one, which others must be given."""
-    found: dict[str, str] = {}
+    """Fill the new folder `target`. Return whether the guide's LM is a local one, which others must be given."""
     shutil.copytree(export.resolve(), target, ignore=shutil.ignore_patterns(".*", "report.html"), copy_function=_linked)
+    replaced: dict[str, str] = {}
     for path in [*target.rglob(MANIFEST), *target.rglob("*config.json")]:
-        if (public := _without_paths(stored := json.loads(path.read_bytes()), found)) != stored:
-            path.unlink()
-            path.write_text(json.dumps(public, indent=2) + "\n")
-    paths = re.compile("|".join(map(re.escape, sorted(found, key=len, reverse=True))) or "(?!)")
+        stored = json.loads(path.read_bytes())
+        public = private.withheld(stored, target)
+        if public != stored:
+            replaced.update(_replaced(stored, public))
+            _rewrite(path, json.dumps(public, indent=2) + "\n")
+
     for path in list(target.rglob("README.md")):
-        text = printable(paths.sub(lambda one: found[one[0]], path.read_text("utf-8")))
-        path.unlink()
-        path.write_text(text, "utf-8")
+        card = path.read_text("utf-8")
+        for value in sorted(replaced, key=len, reverse=True):  # One path may begin another.
+            card = card.replace(quoted(value), quoted(replaced[value]))
+            if Path(value).is_absolute():
+                card = card.replace(value, replaced[value])
+        _rewrite(path, printable(card))
+
     manifest = json.loads((target / MANIFEST).read_bytes())
-    return manifest[manifest["kind"]].get("lm") == UNNAMED
+    return private.is_reference(manifest[manifest["kind"]].get("lm", ""))
 
 
 def _linked(source: str, target: str) -> None:

@@ -8,8 +8,7 @@ import torch
 
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
-from steerlet.locations import relocated
-from steerlet.models.names import adapter_config
+from steerlet.models.names import UNNAMED, adapter_config, exported_manifest, located_model, pinned
 
 
 def import_peft(what: str) -> Any:
@@ -28,8 +27,17 @@ def _stored_base(path: Path) -> str:
 
 
 def base_of(name: str) -> str | None:
-    """The model that `name` adapts, if it is an adapter."""
-    return relocated(_stored_base(path), path.parent) if (path := adapter_config(name)) else None
+    """The model that `name` adapts, if it is an adapter. One that was trained here keeps its base's Hub commit."""
+    config = adapter_config(name)
+    if config is None:
+        return None
+    base = located_model(_stored_base(config), config.parent)
+    if base == UNNAMED:
+        raise UserError(
+            f"the adapter {name} was trained on a model in a folder of another machine. Say where that model is here, "
+            f"as base_model_name_or_path in {config}."
+        )
+    return pinned(base, exported_manifest(name).get("training", {}).get("commits", {}))
 
 
 def moved_base(name: str) -> str | None:

@@ -1,11 +1,18 @@
 """What a model is called: a folder, a Hub id, or `ID@REVISION` for one commit, branch or tag of it."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
+
+from steerlet import private
+from steerlet.errors import UserError, first_line
+from steerlet.locations import relocated
+from steerlet.storage import MANIFEST
 
 #: What a live model is called where it has no name.
 UNNAMED = "your model"
@@ -19,6 +26,25 @@ def portable_name(name: str | os.PathLike[str]) -> str:
     if any((path / "export" / file).exists() for file in (_CONFIG, _ADAPTER_CONFIG)) and not (path / _CONFIG).exists():
         path = path / "export"
     return str(path.resolve()) if str(name) and path.exists() else str(name)
+
+
+def located_model(name: str, export: Path) -> str:
+    """Where the model is that an export names. One that lay on another machine is `UNNAMED`, unless it came along."""
+    name = private.recalled(name, export)
+    if not private.is_reference(name):
+        return relocated(name, export)
+    # Its last name alone must not be taken for the Hub id of someone else's model.
+    found = relocated(private.shown(name), export)
+    return found if Path(found).exists() else UNNAMED
+
+
+def exported_manifest(name: str) -> dict[str, Any]:
+    """The steerlet.json of an LM that was trained here, as it is stored. It is empty for any other LM."""
+    path = local_file(name, MANIFEST)
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Copy the export again.") from error
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

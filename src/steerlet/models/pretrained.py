@@ -30,8 +30,8 @@ def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **op
     """`auto_class.from_pretrained`. Code that comes with a model runs only when asked for, and nothing prompts."""
     if name == UNNAMED:
         raise UserError(
-            "this guide does not say where its LM is: that was a live model with no name, or a folder of whoever "
-            "pushed the guide. Give it as --lm, or as lm=steerlet.load_lm(model, tokenizer=tokenizer)."
+            "this guide does not say where its LM is: that was a live model with no name, or a folder on the "
+            "machine that trained it. Give it as --lm, or as lm=steerlet.load_lm(model, tokenizer=tokenizer)."
         )
     if name.startswith((".", os.sep, "~")) and not Path(name).exists():
         raise UserError(f"the model folder {name} does not exist. Give a folder or a Hugging Face id.")

@@ -15,6 +15,7 @@ from steerlet.data.corpus import describe
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.generation.export import WEIGHTS
 from steerlet.lightning_modules.base import GuideModule
+from steerlet.locations import without_path
 from steerlet.storage import MANIFEST, write_json, write_text
 from steerlet.training import changes, summary
 from steerlet.training.building import build_data, build_module
@@ -133,5 +134,5 @@ def _publish(
     if data.streaming and results["skipped"]:
         notice(f"In what was streamed: {describe(data.tally)}.")
     module.export(folder.export, results)
-    write_json(folder.results, results)
+    write_json(folder.results, {**results, "data": without_path(results["data"])})
     run.wandb.log_artifact(folder.export)

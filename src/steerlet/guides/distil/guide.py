@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from steerlet import private
 from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch, Start
 from steerlet.generation.linear import LinearGuide, LowRankSteering
@@ -88,7 +89,8 @@ class Distilled(LinearGuide):
         return f"{self._taught_by()}. {self._ban(self.manifest.get('training', {}))}".strip()
 
     def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
-        write_adapter(Path(folder), self.network.changes, self.spec.lm, self.spec.is_transposed)
+        base = private.withheld(self.spec.lm, Path(folder))
+        write_adapter(Path(folder), self.network.changes, base, self.spec.is_transposed)
         super().save(folder, training)
 
     def card(self, manifest: dict[str, Any]) -> str:

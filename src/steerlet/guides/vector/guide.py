@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from steerlet import private
 from steerlet.data.labels import label_index
 from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating, quoted
@@ -69,6 +70,12 @@ class Vector(LinearGuide):
         empty = torch.zeros(count, 2, spec.width)
         return Directions(empty, empty, torch.zeros(count, spec.width + 1))
 
+    @property
+    def instruction(self) -> str | None:
+        """The one that it learned from, if any, and if this is the machine or the run's folder that has it."""
+        instruction = self.spec.instruction
+        return None if instruction and private.is_reference(instruction) else instruction
+
     def _like(self, vectors: Tensor, means: Tensor, probes: Tensor, **changes: Any) -> Self:
         twin = type(self)(Directions(vectors, means, probes), replace(self.spec, **changes))
         twin.manifest = self.manifest
@@ -121,7 +128,7 @@ class Vector(LinearGuide):
 
     @property
     def about(self) -> str:
-        source = quoted(self.spec.instruction) if self.spec.instruction else super().about
+        source = "an instruction" if self.spec.instruction else super().about
         return source + (f", toward {quoted(self.label)}" if self.label else "")
 
     def card(self, manifest: dict[str, Any]) -> str:
@@ -132,7 +139,8 @@ class Vector(LinearGuide):
             "the guide's own probe, which is no outside judge."
         )
         facts = {"Labels": ", ".join(map(quoted, spec["labels"]))} if spec["labels"] else {}
-        facts.update({name.capitalize(): quoted(spec[name]) for name in ("instruction", "opposite") if spec[name]})
+        if spec["instruction"]:
+            facts["Learned from"] = "an instruction, which is not part of this folder"
         facts["After layer"] = ", ".join(map(str, spec["layers"]))
         name = "THIS_FOLDER" + ":LABEL" * bool(spec["labels"])
         return card(
