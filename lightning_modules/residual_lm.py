@@ -1,5 +1,6 @@
 """RALM: a second causal LM, trained so that its logits and the frozen LM's together predict the corpus."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,4 +62,5 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
         return frozen.float() + torch.where(lacks[..., None], own[:, 1:], own[:, :-1])
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
-        write_residual_lm(Path(folder), self.network, self.tokens, self.spec, training or {})
+        spec = replace(self.spec, chat=self.learns_from_chats)
+        write_residual_lm(Path(folder), self.network, self.tokens, spec, training or {})

@@ -174,11 +174,12 @@ class Generator:
         return self.lm.limit - max(len(prompt.context(self.lm.tokens)) for prompt in prompts) - lookahead
 
     def is_chat(self, prompts: Sequence[Any]) -> bool:
-        """A guide that learned from chats asks for the template, unless the prompts hold its tokens already."""
+        """What learned from chats, guide or LM, asks for the template, unless the prompts hold its tokens."""
         o, tokens = self.options, self.lm.tokens
         if o.is_chat or not all(isinstance(one, str) for one in prompts):
             return True
-        is_asked_for = o.chat is None and self._first("chat") and tokens.tokenizer.chat_template
+        learned_from_chats = self._first("chat") or self.lm.learned_from_chats
+        is_asked_for = o.chat is None and learned_from_chats and tokens.tokenizer.chat_template
         return bool(is_asked_for) and not any(map(tokens.special_pattern.search, prompts))
 
     def prompts(self, given: Prompts, first_row: int = 0, new_tokens: int | None = None) -> list[Prompt]:

@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM, sharing_weights
+from steerlet.lm.identity import difference, lm_fingerprint
 from steerlet.lm.variants import in_precision, tell_kl
 from steerlet.models.adapters import base_of, merged
 from steerlet.models.devices import Device, dtype_of, pick_device, usual_precision
-from steerlet.models.names import UNNAMED, commit_of, local_file, portable_name, split_revision
+from steerlet.models.names import UNNAMED, commit_of, exported_manifest, local_file, portable_name, split_revision
 from steerlet.models.pretrained import pretrained, pretrained_weights
 from steerlet.models.settings import DEFAULT_LM, Precision
-from steerlet.storage import is_export
+from steerlet.storage import MANIFEST, is_export
 from steerlet.tokenization.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -91,9 +94,29 @@ def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
     return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or UNNAMED)
 
 
+def _as_it_was_trained(lm: FrozenLM, name: str) -> None:
+    """An LM that was trained here knows whether it learned from chats, and an adapter knows its base."""
+    base = base_of(name)
+    if base and not Path(name).exists():
+        repository, revision = split_revision(name)
+        with suppress(EntryNotFoundError):  # transformers fetches only its own files.
+            hf_hub_download(repository, MANIFEST, revision=revision)
+    manifest = exported_manifest(name)
+    spec = manifest.get(manifest.get("kind", ""), {})
+    lm.learned_from_chats = bool(spec.get("chat"))
+    if base and "fingerprint" in spec:
+        base_fingerprint = lm_fingerprint(lm.model, lm.tokens, with_adapter=False)
+        if part := difference(spec["fingerprint"], base_fingerprint):
+            raise UserError(
+                f"the adapter {name} was trained on {base}, which now holds another model: it differs in its {part}. "
+                "Put the first one back, or train the adapter again."
+            )
+
+
 def _named(name: str, device: Device, precision: Precision, trust_remote_code: bool) -> FrozenLM:
     model = _causal_model(name, trust_remote_code, dtype_of(precision), device)
     lm = FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
+    _as_it_was_trained(lm, name)
     lm.reload = partial(_causal_model, name, trust_remote_code, torch.float32, device)
     if precision == "bf16" != usual_precision(pick_device(device)):
         is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
@@ -180,8 +203,7 @@ def mapped_lm(model: Model, trust_remote_code: bool) -> FrozenLM:
         return _live(model)
     name = portable_name(model)
     stored: Any = "auto"
-    return FrozenLM(
-        _causal_model(name, trust_remote_code, stored, "cpu"),
-        Tokens.load(name, trust_remote_code),
-        split_revision(name)[0],
-    )
+    model = _causal_model(name, trust_remote_code, stored, "cpu")
+    lm = FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
+    _as_it_was_trained(lm, name)
+    return lm

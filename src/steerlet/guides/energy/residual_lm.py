@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating
-from steerlet.generation.contract import Batch, Start, Wrapper
+from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
 from steerlet.generation.export import load_weights, write_export, write_lm_export
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide, Spec, trained_on
@@ -26,6 +26,7 @@ class ResidualSpec(Spec):
     """With a rank, the export holds an adapter alone."""
 
     lora_rank: int = 0
+    chat: bool = False
 
 
 def zero_output_layer(model: Any) -> None:
@@ -67,6 +68,10 @@ class ResidualLM(Guide):
     @property
     def fingerprint(self) -> dict[str, str]:
         return {part: self.second.fingerprint[part] for part in ("weights", "tokenizer")}
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(chat=self.spec.chat)
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
         if difference(self.spec.fingerprint, lm.fingerprint):
