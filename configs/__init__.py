@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
+from steerlet.data.outputs import CONFIG_HEADING as CONFIG_HEADING
 from steerlet.errors import UserError
 
-#: The first line of a run's config.yaml.
-CONFIG_HEADING = "# The settings of a steerlet run.\n"
 _HOME = Path(__file__).parent
 
 

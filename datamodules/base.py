@@ -141,13 +141,13 @@ class CorpusDataModule(OrderedDataModule):
         if self.held_out:
             return
         self.tokens = tokens
+        for note in self.corpus.notes:  # First, since a file that was not read may be why there is too little.
+            notice(note)
         self._blocks = self._prepare_streamed() if self.streaming else self._prepare_indexed()
         if not self.held_out["validation"]:
             raise self._too_short(self._indexed_tally, "validation split")
         trained = "streamed" if self.epoch_examples is None else f"{self.epoch_examples // self.reuse:,}"
         held_out = ", ".join(f"{split} {len(examples):,}" for split, examples in self.held_out.items())
-        for note in self.corpus.notes:
-            notice(note)
         notice(f"{self.corpus.name}, in {self.noun}: training {trained}, {held_out}. {describe(self.tally)}".strip())
 
     def _too_short(self, tally: SkipCounter, part: str = "training split") -> DataError:

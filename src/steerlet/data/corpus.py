@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.console import counted, progress
-from steerlet.data.documents import BadRow, Document, SkipCounter
+from steerlet.data.documents import BadEncoding, BadRow, Document, SkipCounter
 from steerlet.data.files import WORKBOOKS, find_files, is_saved_dataset
 from steerlet.data.formats import FORMATS, parse_json_row, stem_and_format
 from steerlet.data.forms import to_document
@@ -60,8 +60,8 @@ class Corpus:
             self.name, local.splits = memory_splits(source)
         elif source and is_saved_dataset(folder := Path(source).expanduser()):
             local.add_saved(folder)
-        elif source and (found := find_files(source, settings.markdown)):
-            local.add_files(*found)
+        elif source and (found := find_files(source)):
+            local.add_files(source, found)
         elif is_hub_id(source):
             self.is_on_hub, local.splits = True, hub_splits(source, settings)
         else:
@@ -114,7 +114,11 @@ class Corpus:
     @property
     def _last_problem(self) -> str:
         shard, row, problem = self._problem
-        return f"{shard.name}, {row.place}: {problem}."
+        advice = ""
+        # The flag holds for every file of a source, so for the sake of one it would garble the others.
+        if isinstance(problem, BadEncoding) and sum(map(len, self.splits.values())) == 1:
+            advice = ", or, if all of it is in another encoding, name that, as in --data.encoding cp1252"
+        return f"{shard.name}, {row.place}: {problem}{advice}."
 
     @cached_property
     def is_large(self) -> bool:

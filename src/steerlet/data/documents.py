@@ -15,6 +15,10 @@ class BadRow(Exception):
     """What is wrong with one row. Whoever knows its file and line adds them."""
 
 
+class BadEncoding(BadRow):
+    """A row that holds bytes which its file's encoding does not give a meaning to."""
+
+
 @dataclass(frozen=True)
 class Document:
     """`text` is always the whole of it. `parts` is the row's own form, where that is not plain text.

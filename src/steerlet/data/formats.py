@@ -15,7 +15,7 @@ from typing import Any
 from steerlet.data.delimited import delimited_rows
 from steerlet.data.documents import BadRow
 from steerlet.data.forms import needed_columns
-from steerlet.data.lines import COMPRESSIONS, open_text, read_lines, too_long
+from steerlet.data.lines import COMPRESSIONS, is_undecoded, open_text, read_lines, too_long
 from steerlet.data.parquet import parquet_rows
 from steerlet.data.rows import BLANK, Row
 from steerlet.data.settings import MAX_JSON_CHARACTERS, MAX_JSON_VALUES, MAX_NESTING, MAX_ROW_CHARACTERS, ReadSettings
@@ -130,7 +130,9 @@ def _text_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
                 raise too_long(path, start)
             parts.append(line)
         if not is_gap:
-            yield Row(f"line {start}", {settings.text_column: "".join(parts).strip()})
+            # A message about a bad byte names that byte's line, and not the document's first.
+            place = next((number for number, line in enumerate(parts, start) if is_undecoded(line)), start)
+            yield Row(f"line {place}", {settings.text_column: "".join(parts).strip()})
 
 
 def _markdown_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
@@ -164,4 +166,4 @@ def stem_and_format(path: Path) -> tuple[str, str]:
         name = Path(name.stem)
         if not name.suffix[1:2].isalpha():  # As in news.gz, or news.2024.gz
             return name.name, BARE
-    return name.stem, name.suffix
+    return name.stem, MARKDOWN if name.suffix == ".markdown" else name.suffix

@@ -1,16 +1,15 @@
 """The forms that a row may take, and how each becomes a document."""
 
-import re
 from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
 from steerlet import spacing
-from steerlet.data.documents import BadRow, Document
+from steerlet.data.documents import BadEncoding, BadRow, Document
+from steerlet.data.lines import is_undecoded
 from steerlet.data.messages import Conversation, joined, message_of, parsed
 from steerlet.data.settings import PromptSettings, ReadSettings
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # The first form whose columns are all there is taken. One that ends in ? may be missing.
 _FORMS = (
     *("text", "sections", "sentences", "prompt response"),
@@ -79,11 +78,8 @@ def _string(value: object, column: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise BadRow(f"{column!r} holds a {type(value).__name__} where text belongs")
     text = str(value).lower() if isinstance(value, bool) else str(value)
-    if not text.isascii() and _SURROGATE.search(text):
-        raise BadRow(
-            f"{column!r} holds bytes or escapes that are not valid text. Save the file as UTF-8, "
-            "or name its encoding, as in --data.encoding cp1252"
-        )
+    if is_undecoded(text):
+        raise BadEncoding(f"{column!r} holds bytes or escapes that are not valid text. Save this file as UTF-8")
     return text
 
 

@@ -10,8 +10,8 @@ import fsspec
 
 from steerlet.console import notice, progress
 from steerlet.data.documents import BadRow
-from steerlet.data.files import split_named
 from steerlet.data.forms import needed_columns
+from steerlet.data.layout import split_named
 from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard

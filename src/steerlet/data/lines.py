@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ Line = tuple[int, str]
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
@@ -40,6 +42,11 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             yield text
 
 
+def is_undecoded(text: str) -> bool:
+    """Whether it holds bytes that `open_text` could not decode, or half of a pair of JSON's escapes."""
+    return not text.isascii() and bool(_SURROGATE.search(text))
+
+
 def too_long(path: Path, line: int) -> DataError:
     return DataError(f"{path}, line {line}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split this one up.")
 
@@ -59,6 +66,6 @@ def read_lines(path: Path, encoding: str) -> Iterator[Line]:
 def read_utf8_lines(path: Path) -> Iterator[str]:
     """Lines without their ends, for small files that come with no setting for their encoding."""
     for number, line in read_lines(path, "utf-8"):
-        if line.encode(errors="replace").decode() != line:
+        if is_undecoded(line):
             raise DataError(f"{path}, line {number}: it is not UTF-8. Save the file as UTF-8.")
         yield line.removesuffix("\n")

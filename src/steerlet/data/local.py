@@ -4,18 +4,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from steerlet.data.files import WORKBOOKS, class_folders, is_folder_of_articles, sort_into_splits, split_named
+from steerlet.data.files import READABLE, WORKBOOKS, Found
 from steerlet.data.formats import stem_and_format
+from steerlet.data.kinds import are_notes, data_files, is_folder_of_articles, listed, listed_by_kind
+from steerlet.data.layout import class_folders, sort_into_splits, split_named
 from steerlet.data.memory import MemoryShard
 from steerlet.data.settings import SPLITS, ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard
 from steerlet.data.workbooks import sheets_of
 from steerlet.errors import DataError, first_line
-
-
-def _listed(names: list[Any]) -> str:
-    shown = ", ".join(getattr(name, "name", name) for name in names[:3])
-    return shown + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 @dataclass
@@ -24,8 +21,9 @@ class Local:
     splits: dict[Split, list[Shard]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def _note(self, why: str, names: list[Any]) -> None:
-        self.notes += [f"{why}, and not read: {_listed(names)}."] if names else []
+    def _note(self, why: str, names: list[Path] | list[str]) -> None:
+        if names:
+            self.notes.append(f"{why}, and not read: {listed(names)}.")
 
     def _take_named(self, named: dict[str, Shard]) -> None:
         """By their names' splits, if one is named for training. Otherwise those named for none are for training."""
@@ -58,21 +56,42 @@ class Local:
         self._note(f"Sheets of {file.name} that are hidden or lack the columns", others)
         return sheets
 
-    def add_files(self, files: list[Path], passed_over: list[Path]) -> None:
-        splits, left_out = sort_into_splits(files)
-        self._note("Not data", passed_over)
-        self._note("Named for no split", left_out)
+    def _choose(self, source: str, found: Found) -> list[Path]:
+        """The files to read. Each of the others is noted."""
+        if Path(source).expanduser().is_file():
+            return found.files
+        files = data_files(found.files, self.settings)
+        self._note("Runs, models or the cache", found.outputs)
+        if others := sorted(set(found.files) - set(files)):
+            self.notes.append(f"Not data, and not read: {listed_by_kind(others)}.")
+        if not files:
+            raise DataError(" ".join([f"{source} holds no data files. They end in {READABLE}.", *self.notes]))
+        for file in files:
+            if not file.is_file():
+                raise DataError(f"{file} is a broken link, or no ordinary file. Fix it or remove it.")
+        return files
+
+    def add_files(self, source: str, found: Found) -> None:
+        files = self._choose(source, found)
+        layout = sort_into_splits(files, are_notes(files, self.settings))
+        self._note("Named for no split", layout.left_out)
+        if layout.titles:
+            self.notes.append(
+                f"Read like the other files, and not as splits: {listed(layout.titles)}. For splits of your own, put "
+                "every file under train/, validation/ or test/."
+            )
         if self.settings.text_unit == "auto" and is_folder_of_articles(files):
             self.settings = replace(self.settings, text_unit="file")
             self.notes.append("Each .txt file is read as one document. For one a line, add --data.text_unit line.")
-        if labels := class_folders([file for own in splits.values() for file in own]):
-            self.notes.append(f"Each folder's name is read as a label: {_listed(sorted(set(labels.values())))}.")
-        found = {
-            x: [one for file in splits[x] for one in self._shards(file, labels.get(file))]
-            for x in SPLITS
-            if x in splits
-        }
+        labels = class_folders(layout)
+        if labels:
+            self.notes.append(f"Each folder's name is read as a label: {listed(sorted(set(labels.values())))}.")
+
+        shards: dict[Split, list[Any]] = {}
+        for split in SPLITS:
+            for file in layout.splits.get(split, []):
+                shards.setdefault(split, []).extend(self._shards(file, labels.get(file)))
         if len(files) == 1 and stem_and_format(files[0])[1] in WORKBOOKS:
-            self._take_named({sheet.title: sheet for sheet in found["train"]})
+            self._take_named({sheet.title: sheet for sheet in shards["train"]})
         else:
-            self.splits = found
+            self.splits = shards

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from steerlet.data.files import split_named
 from steerlet.data.hub import dataset_classes, dataset_rows
+from steerlet.data.layout import split_named
 from steerlet.data.rows import Row
 from steerlet.data.settings import ReadSettings, Split
 from steerlet.data.shards import Shard

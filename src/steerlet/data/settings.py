@@ -38,10 +38,10 @@ class ReadSettings:
     Args:
         text_column: The column that holds the text. A dotted name, as in review.body, reaches into a nested one.
         label_column: The column that holds the label, where there is one.
-        encoding: The encoding of files that have no BOM, such as cp1252.
+        encoding: The encoding of all files that have no BOM, such as cp1252.
         text_unit: What one document is in a .txt file. `auto` takes each file in a folder of many small ones, and
             otherwise each line.
-        markdown: Read the .md files that lie beside .txt files too. With no other data they are always read.
+        markdown: Read the .md files that lie beside other data too. Where they are most of a folder, they always are.
         on_bad_row: Refuse a row that cannot be read, or skip and count it.
         subset: The configuration of a Hub dataset that has several.
     """
