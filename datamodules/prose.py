@@ -16,7 +16,7 @@ from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, UserError, require_at_least
-from steerlet.guides.voice.prose import prose_of
+from steerlet.guides.voice.prose import PROSE_VERSION, prose_of
 from steerlet.keys import integer
 from steerlet.tokenization.tokens import Ids, Tokens
 
@@ -44,7 +44,7 @@ class ProseDataModule(ChatDataModule):
         Args:
             max_tokens: The longest piece.
             chat: Read each text as a reply, in the LM's chat template. By default, wherever the LM has one.
-            markdown: Read the .md files that lie beside .txt files too.
+            markdown: Read the .md files that lie beside other data too.
             text_unit: What one text is in those files.
         """
         require_at_least(2, "data", max_tokens=max_tokens)
@@ -57,7 +57,12 @@ class ProseDataModule(ChatDataModule):
         return bool(tokens.tokenizer.chat_template) if self.wants_template is None else self.wants_template
 
     def cut_settings(self) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens, "variables": self.chat_template_kwargs, "columns": list(self.features)}
+        return {
+            "max_tokens": self.max_tokens,
+            "variables": self.chat_template_kwargs,
+            "columns": list(self.features),
+            "prose": PROSE_VERSION,
+        }
 
     def fix_too_short(self) -> str:
         return "Give about twenty pages of prose."
@@ -76,9 +81,9 @@ class ProseDataModule(ChatDataModule):
     def _texts(self, document: Document, tally: SkipCounter) -> Iterator[tuple[str, Chat | None]]:
         """Each of the assistant's messages, with what it answers, or else the text."""
         if not document.turns:
-            text, blocks = prose_of(document.text)
-            tally["blocks of code or front matter left out"] += blocks
-            yield text, None
+            prose = prose_of(document.text)
+            tally.update(prose.left_out)
+            yield prose.text, None
             return
         chat, marks = self.chat_of(document), self.tokens.thought_marks
         tally["rejected replies left out"] += document.is_pair
