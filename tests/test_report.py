@@ -1,13 +1,17 @@
-"""report.html in a real browser."""
+"""The pages and sheets that steerlet writes, and report.html in a real browser."""
 
+import base64
+import csv
 import html
 import json
 import os
 import re
 import shutil
 import subprocess
+from xml.etree import ElementTree
 
 import pytest
+import tiny
 
 from steerlet.evaluation import plots
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
@@ -52,3 +56,33 @@ def test_the_report_fits_narrow_and_wide_windows_and_text_stays_text(tmp_path):
     assert (narrow["rows"], wide["rows"]) == (3, 1)
     assert (narrow["hidden"][1], wide["hidden"][1]) == (True, False)
     assert wide["text"].count("50.0% (25.0%–75.0%)") == 8
+
+
+# ESC drives a terminal, and U+202E turns the text after it around.
+CONTROLS = "red \x1b[31m and \u202eturned"
+ESCAPED = r"red \x1b[31m and \u202eturned"
+
+
+def test_a_page_shows_control_characters_escaped(tmp_path):
+    parts = [
+        Table(CONTROLS, [{CONTROLS: CONTROLS}], {CONTROLS: ""}),
+        Plot("A plot", plots.lines({CONTROLS: ([1, 2], [3, 4])}, "x", "y"), ""),
+        Texts("Replies", [[Passage(CONTROLS, CONTROLS, [(CONTROLS, 0), (CONTROLS, 2.0)])]]),
+    ]
+    Report("Title", {"Source": "caf\udce9.txt"}, parts, [CONTROLS]).write(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count(ESCAPED) == 8
+    assert r"caf\udce9.txt" in page  # A file's name that is not UTF-8
+    image = base64.b64decode(re.search(r'base64,([^"]*)', page)[1])
+    assert ESCAPED in image.decode()
+    ElementTree.fromstring(image)  # A browser shows no image that holds an ESC.
+
+
+def test_a_sheet_shows_control_characters_escaped(cli, tmp_path):
+    for name in ("ours", "theirs"):
+        tiny.write_rows(tmp_path / f"{name}.jsonl", [{"prompt": CONTROLS, "text": f"{CONTROLS}\r\n{name}"}])
+    cli("sheet", "ours.jsonl", "theirs.jsonl")
+    with (tmp_path / "sheet.csv").open(encoding="utf-8-sig", newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert row["prompt"] == ESCAPED
+    assert {row["A"], row["B"]} == {f"{ESCAPED}\nours", f"{ESCAPED}\ntheirs"}

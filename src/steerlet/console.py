@@ -14,9 +14,8 @@ log = logging.getLogger("steerlet")
 
 _SECONDS_BETWEEN_LINES = 15
 _PLURAL = re.compile(r"(?<=x)es\b|s\b")
-_CONTROL_CHARACTERS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-)  # With those that turn text around
+# With those that turn text around, and the surrogates that stand for a file name's undecodable bytes.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def notice(message: str) -> None:
@@ -42,7 +41,7 @@ def quiet_repeats() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that it cannot drive a terminal."""
+    """Text with its control characters spelled out, so that it cannot drive a terminal or reorder a page."""
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from steerlet.console import notice
+from steerlet.console import notice, printable
 from steerlet.storage import local_path, write_text
 
 
@@ -47,6 +47,10 @@ class Plot:
 
     @property
     def url(self) -> str:
+        from matplotlib.text import Text  # Here, so that a report with no plot need not import it.
+
+        for label in self.figure.findobj(Text):
+            label.set_text(printable(label.get_text()))
         image = io.BytesIO()
         self.figure.savefig(image, format="svg")
         return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
@@ -88,9 +92,9 @@ class Report:
         return [{**row, "table": x.title} for x in self.tables if firsts[id(x.rows)] is x for row in x.rows]
 
     def write(self, path: Path) -> None:
-        """All text is escaped."""
+        """All text is escaped: its markup, and its control characters."""
         template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
-        write_text(path, template.render(report=self))
+        write_text(path, printable(template.render(report=self)))
 
 
 def rows_of(found: Report | None, report: str | os.PathLike[str] | None) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from steerlet.console import notice
+from steerlet.console import notice, printable
 from steerlet.data.corpus import Corpus
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.settings import ReadSettings
@@ -24,8 +24,11 @@ def _rows(path: Path, encoding: str = "utf-8", **columns: str) -> list[Document]
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") or text[:1] in ("\t", "\r") else text
+    """A cell that a rater sees as it is. A spreadsheet would run one that starts like a formula."""
+    text = printable(text.replace("\r\n", "\n"))
+    if text.startswith("\t") or text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    return text
 
 
 def key_of(sheet: Path) -> Path:
