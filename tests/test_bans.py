@@ -10,10 +10,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_chat import Spelling
+from test_reader import INPUTS
 from test_steering import WORDS
 from values import random_head, random_value
 
 import steerlet
+from steerlet.data.words import read_words
 from steerlet.guides.bans.guide import Ban
 
 BANNED = ("the", "café", "old mill", "a", "ß", "雷雨", "re-do", "C++")
@@ -161,3 +163,99 @@ def test_it_holds_under_a_plan_and_from_files(cli, decoder, tmp_path):
     assert not any(holds_one(row["document"], words) for row in cli(*command, "--ban=one.txt", "--ban=other.txt").rows)
     assert "is no file" in cli(*command, "--ban=missing.txt", code=2).err
     steerlet.check_guide(Ban(words), lm=lm_with("bytes"))
+
+
+def forced(text, ban, kind="bytes", prompt=""):
+    """What `generate` writes under the ban, when a guide spells out the text."""
+    lm = lm_with(kind)
+    ids = spelled(lm, [(text, "usual")])
+    (sample,) = steerlet.generate(prompt, lm=lm, guides=Spelling(ids), ban=ban, max_new_tokens=len(ids))
+    return sample.text
+
+
+def processor_allows(text, ban):
+    lm = lm_with("bytes")
+    ids = [0, *spelled(lm, [(text, "usual")])]
+    banning = steerlet.ban_processor(ban, lm.tokens.tokenizer)
+    logits = torch.zeros(1, len(lm.tokens.tokenizer))
+    return all(banning(torch.tensor([ids[:end]]), logits)[0, ids[end]].isfinite() for end in range(1, len(ids)))
+
+
+DISGUISES = [
+    *(f"cutting{dash}edge" for dash in "\u2010\u2011\u2012\u2013\u2014\u2212\uff0d"),
+    *(f"a {mark}testament{mark} to" for mark in ("**", "*", "__", "`", "~~", "***")),
+    *(f"a testa{invisible}ment to" for invisible in "\u00ad\u200b\u200d\u2060\ufeff\ufe0f"),
+    *(f"a{space}testament to" for space in "\u00a0\u202f\u2800"),
+    "**cutting**\u2011_edge_",
+    "cutting--edge",
+    "**A** **T**estament to",
+    "a 𝐭𝐞𝐬𝐭𝐚𝐦𝐞𝐧𝐭 ｔｏ",
+]
+
+
+@pytest.mark.parametrize("written", DISGUISES, ids=ascii)
+def test_a_phrase_is_banned_however_it_is_set(written):
+    ban = INPUTS / "field/ban_phrases.txt"
+    text = f"It is {written}."
+    for kind in ("bytes", "pieces"):
+        found = forced(text, ban, kind)
+        assert found.startswith(f"It is {written[0]}")
+        assert text not in found
+    assert not processor_allows(text, ban)
+
+
+def test_no_run_of_marks_hides_a_phrases_start_from_the_processor():
+    assert processor_allows("a" + "*" * 40 + " too", ["a b"])
+    assert not processor_allows("a" + "*" * 40 + " b", ["a b"])
+
+
+def test_a_phrase_that_the_prompt_began_is_banned_in_bold_too():
+    assert not forced(" to.", ["a testament to"], prompt="It is a **testament**").startswith(" to.")
+
+
+@pytest.mark.parametrize(
+    ("listed", "written"),
+    [
+        ("cutting\u2011edge", "cutting-edge"),
+        ("cutting–edge", "cutting-edge"),
+        ("it's", "itʼs"),
+        ("snake_case", "snake_case"),
+        ("**", "**"),
+        ("—", "―"),
+        ("می\u200cروم", "میروم"),
+    ],
+)
+def test_the_list_may_be_set_otherwise_than_the_text(listed, written):
+    assert f"{written}." not in forced(f"So {written}.", [listed])
+
+
+def test_a_line_that_holds_only_an_em_dash_bans_it_and_no_other_dash():
+    ban = INPUTS / "field/ban_dash.txt"
+    assert read_words(str(ban)).words == ("delve", "—", "tapestry")
+    assert "—" not in forced("Yes—no — yes.", ban)
+    assert forced("A well-known 1–2.", ban) == "A well-known 1–2."
+
+
+def test_marks_that_make_no_banned_phrase_may_appear():
+    text = "A **testament**, to cutting edges; snakecase *"
+    assert forced(text, ["a testament to", "cutting-edge", "snake_case", "**a**"]) == text
+
+
+@pytest.mark.parametrize("mark", ["—", "–", "--", ";", ":", "...", "**", "→", "“"])
+@pytest.mark.parametrize("line", ["{}", "- {}", "—\t{}", "2. {}  # a mark", '"{}"'])
+def test_a_mark_is_read_as_a_phrase(tmp_path, mark, line):
+    (tmp_path / "list.txt").write_text(f"delve\n\t\n3.\n,\n---\n{line.format(mark)}\n", "utf-8")
+    assert read_words(str(tmp_path / "list.txt")).words == ("delve", mark)
+
+
+@pytest.mark.parametrize("phrase", ["not just — but", "here's the thing:", "we're #1", "sure, here", "-ish", "etc."])
+def test_a_phrase_in_quotes_is_read_as_it_stands(tmp_path, phrase):
+    (tmp_path / "list.txt").write_text(f'"{phrase}"\n- “{phrase}” - a cliché  # worn\n', "utf-8")
+    assert read_words(str(tmp_path / "list.txt")).words == (phrase,)
+
+
+def test_each_line_that_may_have_been_meant_otherwise_is_told(tmp_path, caplog):
+    (tmp_path / "list.txt").write_text("# Slop\n- delve\nHere's the thing:\nnot just — but\n*\nsure, here", "utf-8")
+    assert read_words(str(tmp_path / "list.txt")).words == ("delve", "not just", "sure", "here")
+    assert "several phrases: line 6 ('sure, here')" in caplog.text
+    assert """line 3 ("Here's the thing:"), line 4 ('— but'), line 5 ('*')""" in caplog.text

@@ -4,7 +4,7 @@ import ast
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,27 +13,12 @@ from typing import Any
 from steerlet import spacing
 from steerlet.console import counted, notice
 from steerlet.data.lines import read_utf8_lines
+from steerlet.data.pasted import NUMBER, phrases_in, visible
 from steerlet.errors import DataError
 
 _TOPICS = Path(__file__).parent / "topics"
-_NUMBER = re.compile(r"-?\d*\.?\d+")
 MAX_WORDS, MAX_PHRASE_CHARACTERS, MAX_LIST_CHARACTERS = 100_000, 200, 2_000_000
 _PHRASES_SHOWN = 5
-_JOINERS = "\u200c\u200d"
-_IDLE_JOINER = re.compile(rf"(?<![^\x00-\u024f])[{_JOINERS}]|[{_JOINERS}](?![^\x00-\u024f])")
-# A line of one word after # is a hashtag, and one that ends with a colon is a heading.
-_COMMENT = re.compile(r"(?:^(?!#\w+$)|[ ;])(?:#|//).*|(?<=\w\w)# .*|^[^,;]*[:：]$")
-_GLOSS = re.compile(r"(?<=\S)(?: [-–—]|:) (?![-\d]).*")
-_HEADERS = ("word", "words", "phrase", "phrases", "term", "terms")
-_BULLET = re.compile(
-    r"^(?:[-*+–—>] |[•◦▪‣·●・] ?|-(?=[^\W\d])|\(?\d{1,6}(?:[.)](?: |(?=[^\W\d]))|[、．]| - )"
-    r"|\[[ xX]\] |\(?(?:[a-z]|[ivx]+)[.)] |\(?[A-Z]\) )+"
-)
-# A quoted phrase may hold a separator, and a number its commas.
-_CELL = re.compile(r"""[ \[]*(?:"[^"]*"|“[^”]*”|'[^']*')[ \]]*(?=[,;，；、､]|$)|(?:[^,;，；、､]|(?<=\d),(?=\d{3}))+""")
-_REMARK = re.compile(r"(?<=\S) \(.*\)$")
-_WRAPPED = re.compile(r"""\*(.+)\*|_(.+)_|`(.+)`|'(.+)'|‘(.+)’|"(.+)"|«(.+)»""")
-_TABLE = re.compile(rf"[{{|]|[:=] ?{_NUMBER.pattern}$(?<!\d:\d\d)")
 _ASSIGNMENT = re.compile(r"^\w+ *= *")
 
 
@@ -55,33 +40,6 @@ class WordList:
 
 def topics() -> list[str]:
     return sorted(path.stem for path in _TOPICS.glob("*.txt"))
-
-
-def _visible(text: str) -> str:
-    """Without the invisible characters that come with pasted text. A joiner within Persian or an emoji stays."""
-    text = _IDLE_JOINER.sub("", text)
-    return " ".join("".join(x for x in text if unicodedata.category(x) != "Cf" or x in _JOINERS).split())
-
-
-def _bare(cell: str) -> str:
-    cell = _REMARK.sub("", cell.strip().strip("[]").strip()).rstrip("。")
-    while wrapped := _WRAPPED.fullmatch(cell):
-        cell = wrapped[wrapped.lastindex or 0].strip()
-    return cell.strip(' "“”「」『』').removesuffix(".") if cell.count(".") < 2 else cell.strip(' "“”「」『』')
-
-
-def _from_lines(path: Path, lines: list[str]) -> Iterator[str]:
-    header = [cell.casefold() for cell in re.split(r"\W+", lines[0].strip('"')) if cell] if lines else []
-    is_table = path.suffix.casefold() in (".csv", ".tsv") and bool(header) and header[0] in _HEADERS
-    for number, line in enumerate(lines[is_table:], 1 + is_table):
-        line = ";".join(_BULLET.sub("", f"{_visible(cell)} ").strip() for cell in line.split("\t"))
-        line = _COMMENT.sub("", line)
-        if line.startswith("```") or (not any(map(str.isalnum, line)) and set(line) <= set("-=*_[],; ")):
-            continue
-        cells = list(filter(None, map(_bare, _CELL.findall(line))))
-        if _TABLE.search(line) or (len(cells) > 1 and any(map(_NUMBER.fullmatch, cells))):
-            raise DataError(f"{path}, line {number}: this is a table, or has weights. Give the words alone.")
-        yield from cells[:1] if is_table else filter(None, map(_bare, _CELL.findall(_GLOSS.sub("", line))))
 
 
 def _from_literal(path: Path, text: str) -> list[str] | None:
@@ -122,7 +80,7 @@ def read_words(name: str) -> WordList:
         if (size := size + len(line) + 1) > MAX_LIST_CHARACTERS:
             raise DataError(f"{path} has more than {MAX_LIST_CHARACTERS:,} characters, the most that a list may hold.")
     words = _from_literal(path, "\n".join(lines))
-    return plain_words(_from_lines(path, lines) if words is None else words, path.stem, str(path))
+    return plain_words(phrases_in(path, lines) if words is None else words, path.stem, str(path))
 
 
 def read_ban(name: str) -> tuple[str, ...]:
@@ -139,13 +97,13 @@ def are_plain_words(given: Any) -> bool:
     """Whether a list holds words themselves. It does not if all are files or topics, or if any looks like a file."""
     if not (isinstance(given, list) and given and all(isinstance(one, str) for one in given)):
         return False
-    names = [re.sub(rf":{_NUMBER.pattern}$", "", one) for one in given]
+    names = [re.sub(rf":{NUMBER.pattern}$", "", one) for one in given]
     are_lists = [name.casefold() in topics() or os.path.isfile(os.path.expanduser(name)) for name in names]  # noqa: PTH111, PTH113
     return not all(are_lists) and not any(name.endswith(".txt") for name in names) and names == list(given)
 
 
 def plain_words(words: Iterable[str], name: str = "words", what: str = "the list") -> WordList:
-    found = tuple(dict.fromkeys(filter(None, map(_visible, words))))
+    found = tuple(dict.fromkeys(filter(None, map(visible, words))))
     if not found:
         raise DataError(f"{what} holds no words. Write one on each line.")
     if len(found) > MAX_WORDS:

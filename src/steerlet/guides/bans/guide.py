@@ -43,8 +43,13 @@ def _masked(logits: Tensor, vocabulary: Vocabulary, states: Sequence[State], nat
 
 
 def _open_after(phrases: Phrases, tokens: Tokens, context: Ids) -> frozenset[str]:
-    """A phrase may have a token for each of its bytes, and runs of spaces."""
-    return phrases.left_open(tokens.decode(context[-4 * phrases.longest - 8 :]))
+    """Only the context's end is read. It may take more tokens where spaces and marks stretch a phrase."""
+    count = 4 * phrases.longest + 8  # A token for each byte
+    text = tokens.decode(context[-count:])
+    while count < len(context) and not phrases.spans_longest(text):
+        count *= 2
+        text = tokens.decode(context[-count:])
+    return phrases.left_open(text)
 
 
 class _Banning(Wrapper):
