@@ -1,7 +1,8 @@
 """When checkpoints are saved: by steps, by time, after validation, and before any orderly stop.
 
 Every save holds the state at the end of an optimiser step. A signal handler only sets a flag, which the ranks pool at
-the next step's end, so all of them save and stop together, whichever was signalled.
+the next step's end, so all of them save and stop together, whichever was signalled. They also pool it while one of
+them waits for a sampling server, which may be down: see `sampling.together`.
 """
 
 import logging
@@ -26,6 +27,17 @@ from steerlet.callbacks.shards import local_part
 from steerlet.console import log, notice
 from steerlet.errors import DataError, SteerletError, Stopped, UserError, require_at_least
 from steerlet.processes import STOP_SIGNALS
+
+_NO_STEP = "No step was taken. Run the same command to start again."
+
+
+def pooled(trainer: Trainer, *values: Any) -> list[int]:
+    """The largest of each value over the ranks."""
+    device = trainer.strategy.root_device
+    largest = torch.stack([torch.as_tensor(value, device=device).long() for value in values])
+    if trainer.world_size > 1:
+        torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
+    return largest.tolist()
 
 
 class Checkpoints(Callback):
@@ -62,19 +74,11 @@ class Checkpoints(Callback):
 
     def _flag(self, signum: int, _: FrameType | None) -> None:
         if not self.has_begun:  # What comes before a new run's first step may take minutes, and leaves nothing to save.
-            raise Stopped(signum, "No step was taken. Run the same command to start again.")
+            raise Stopped(signum, _NO_STEP)
         if not self.signum and log.isEnabledFor(logging.WARNING):
             with suppress(OSError):  # Not through logging, whose lock the interrupted code may hold.
                 os.write(2, b"Finishing this step and saving.\n")
         self.signum = self.signum or signum
-
-    def _pooled(self, trainer: Trainer, *values: Any) -> list[int]:
-        """The largest of each value over the ranks."""
-        device = trainer.strategy.root_device
-        pooled = torch.stack([torch.as_tensor(value, device=device).long() for value in values])
-        if trainer.world_size > 1:
-            torch.distributed.all_reduce(pooled, torch.distributed.ReduceOp.MAX)
-        return pooled.tolist()
 
     def _refuse_non_finite(self, trainer: Trainer, what: str) -> None:
         kept = f"{self.folder.last} is from step {self.saved_step}" if self.saved_step else "No checkpoint was saved"
@@ -84,7 +88,7 @@ class Checkpoints(Callback):
 
     def _save(self, trainer: Trainer, is_best: bool = False) -> None:
         trained = (local_part(x) for x in trainer.lightning_module.parameters() if x.requires_grad)
-        if self._pooled(trainer, not all(part.isfinite().all() for part in trained))[0]:
+        if pooled(trainer, not all(part.isfinite().all() for part in trained))[0]:
             self._refuse_non_finite(trainer, "the weights are")
         for logger in trainer.loggers:
             logger.save()
@@ -100,10 +104,14 @@ class Checkpoints(Callback):
         if trainer.global_step != self.saved_step:
             self._save(trainer)
 
-    def _stop_on(self, trainer: Trainer, signum: int) -> None:
-        if signum:
-            self._save_if_new(trainer)
-            raise Stopped(signum, f"Step {trainer.global_step} is saved. Run the same command to go on.")
+    def stop_on(self, trainer: Trainer, signum: int) -> None:
+        """All ranks call it with the pooled signal, or with 0. Batches since the last step's end are done again."""
+        if not signum:
+            return
+        if trainer.global_step == 0:
+            raise Stopped(signum, _NO_STEP)
+        self._save_if_new(trainer)
+        raise Stopped(signum, f"Step {trainer.global_step} is saved. Run the same command to go on.")
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         leave_signals_alone(trainer)
@@ -111,7 +119,7 @@ class Checkpoints(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         step = trainer.global_step
-        if self._pooled(trainer, step, -step) != [step, -step]:
+        if pooled(trainer, step, -step) != [step, -step]:
             raise UserError(f"the ranks found different checkpoints. Put {self.folder.path} on a shared filesystem.")
         best = self.folder.best_saved() if trainer.is_global_zero else None
         # A loss from another format was taken on other examples or tokens, so the next validation's replaces it.
@@ -135,17 +143,17 @@ class Checkpoints(Callback):
         self.validation = None
         is_time = time.monotonic() - self.saved_at >= self.every_seconds
         is_broken = ~pl_module.gradient_norm.isfinite() | self.is_broken
-        signum, is_broken, is_due = self._pooled(trainer, self.signum, is_broken, is_time)
+        signum, is_broken, is_due = pooled(trainer, self.signum, is_broken, is_time)
         if is_broken:
             self._refuse_non_finite(trainer, "the loss or its gradient is")
-        self._stop_on(trainer, signum)
+        self.stop_on(trainer, signum)
         is_multiple = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
         if (is_due or is_multiple) and not self.clock.owes_validation:
             self._save(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """A long validation must not outlast the grace period. The clock makes up for it on the resume."""
-        self._stop_on(trainer, *self._pooled(trainer, self.signum))
+        self.stop_on(trainer, *pooled(trainer, self.signum))
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
@@ -164,7 +172,7 @@ class Checkpoints(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save_if_new(trainer)
-        self._stop_on(trainer, *self._pooled(trainer, self.signum))
+        self.stop_on(trainer, *pooled(trainer, self.signum))
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         """All ranks meet a broken row in one batch, before it is used."""

@@ -1,13 +1,16 @@
-"""What the generation callbacks share: a server that samples ahead of training, and failing on all ranks together."""
+"""What the generation callbacks share: a server that samples ahead of training, and stopping on all ranks together."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
 
+from steerlet.callbacks.checkpoints import Checkpoints, pooled
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.generation.contract import Batch
 from steerlet.generation.remote.sampler import Pending, RemoteSampler
+from steerlet.generation.remote.waiting import polling
 from steerlet.models.settings import Sampling, checked_address
 from steerlet.tokenization.tokens import Ids
 
@@ -15,17 +18,65 @@ T = TypeVar("T")
 _BATCHES_AHEAD = 3
 
 
+class _Abandoned(BaseException):
+    """It unwinds the work of a rank that was waiting for a server."""
+
+
+class _Agreement:
+    """What the ranks know of each other while they work. Each call of `_pool` meets one call on every other rank."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.checkpoints = next((one for one in trainer.callbacks if isinstance(one, Checkpoints)), None)
+        self.is_any_waiting = False
+        self.has_any_failed = False
+        self.signum = 0
+
+    def _pool(self, is_waiting: bool, has_failed: bool) -> None:
+        own_signum = self.checkpoints.signum if self.checkpoints else 0
+        is_any_waiting, has_any_failed, signum = pooled(self.trainer, is_waiting, has_failed, own_signum)
+        self.is_any_waiting = bool(is_any_waiting)
+        self.has_any_failed = bool(has_any_failed)
+        # Where no rank waits, a signal is left for the step's end, so that the step is not lost.
+        self.signum = signum if is_any_waiting else 0
+
+    @property
+    def must_stop(self) -> bool:
+        return self.has_any_failed or bool(self.signum)
+
+    def poll(self) -> None:
+        """For a rank that waits for a server."""
+        self._pool(is_waiting=True, has_failed=False)
+        if self.must_stop:
+            raise _Abandoned
+
+    def finish(self, has_failed: bool) -> None:
+        """For a rank whose work has ended. It answers the others' polls until theirs has too."""
+        while not self.must_stop:
+            self._pool(is_waiting=False, has_failed=has_failed)
+            if not self.is_any_waiting:
+                return
+
+
 def together(trainer: Trainer, work: Callable[[], T]) -> T:
-    """What fails on one rank stops them all before the batch is used, so that they can save."""
+    """What fails on one rank stops them all before the batch is used, so that they can save.
+
+    So does a signal to any rank while one waits for a server. After such a wait, `work` must call no other rank.
+    """
+    agreement = _Agreement(trainer)
     found: Any = None
     failure = None
     try:
-        found = work()
+        with suppress(_Abandoned), polling(agreement.poll):
+            found = work()
     except DataError as error:
         failure = error
-    if trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
-        told = (trainer.strategy.broadcast(failure and str(failure), rank) for rank in range(trainer.world_size))
-        raise DataError(next(filter(None, list(told)))) from failure
+    agreement.finish(has_failed=failure is not None)
+    if agreement.checkpoints:
+        agreement.checkpoints.stop_on(trainer, agreement.signum)
+    if agreement.has_any_failed:
+        told = [trainer.strategy.broadcast(failure and str(failure), rank) for rank in range(trainer.world_size)]
+        raise DataError(next(filter(None, told))) from failure
     return found
 
 

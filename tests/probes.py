@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import socket
 import time
 from pathlib import Path
 
@@ -34,6 +35,34 @@ class Signal(Callback):
 class SignalAtStart(Callback):
     def on_fit_start(self, *_):
         os.kill(os.getpid(), 15)
+
+
+class Outage(Callback):
+    """At the `calls`th call of `hook` in `step`, one rank loses its sampling server, and the first gets SIGTERM.
+
+    The server then refuses connections, or takes them and `hangs`.
+    """
+
+    def __init__(self, hook: str, step: int, calls: int = 1, rank: int = 0, hangs: bool = False):
+        self.step, self.calls, self.rank, self.hangs = step, calls, rank, hangs
+        self.socket = socket.socket()
+        setattr(self, hook, self._count)
+
+    def _count(self, trainer, module, *_):
+        if trainer.global_step != self.step:
+            return
+        self.calls -= 1
+        if self.calls == 0 and trainer.global_rank == self.rank:
+            self._lose_server(trainer, module)
+        if self.calls == 0 and trainer.is_global_zero:
+            os.kill(os.getpid(), 15)
+
+    def _lose_server(self, trainer, module):
+        self.socket.bind(("127.0.0.1", 0))
+        if self.hangs:
+            self.socket.listen()
+        module.generation_callback.teardown(trainer, module, "fit")  # It forgets what it has asked for ahead.
+        module.generation_callback.server = f"http://127.0.0.1:{self.socket.getsockname()[1]}/v1"
 
 
 class Hold(Callback):

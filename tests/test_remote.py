@@ -11,7 +11,7 @@ import llama_server
 import pytest
 import tiny
 import torch
-from jobs import assert_same_run, checkpoint, slurm
+from jobs import IN_TURN, assert_same_run, checkpoint, slurm, srun
 from probes import Keep, callbacks
 from values import e_count
 
@@ -65,6 +65,9 @@ def test_a_scorer_chooses_among_the_servers_candidates(server, models):
         (with_choice(token_ids=[5], finish_reason="length"), "cut a reply at 1 tokens"),
         (with_choice(token_ids=None), "no token ids"),
         (with_choice(logprobs=None), "no log-probabilities"),
+        (with_choice(logprobs={"token_logprobs": [None]}), "None as the log-probability"),
+        (with_choice(logprobs={"token_logprobs": [2.0]}), "2.0 as the log-probability"),
+        (with_choice(text=None), "None as a reply's text"),
         (with_choice(index=1), "out of order"),
         (with_choice(prompt_token_ids=[1, 2]), "out of order"),
         (lambda reply: (200, {**reply, "usage": {"prompt_tokens": 1}}), "changed or cut"),
@@ -81,6 +84,17 @@ def test_a_wrong_server_is_refused_with_the_cause(server, models, change, told):
         server.fault = change
     with pytest.raises(steerlet.UserError, match=told):
         generate(server, models)
+
+
+@pytest.mark.parametrize("token", [-1, 99999, 5.5, True, "5", None])
+def test_an_id_that_the_lm_lacks_is_refused_long_after_the_first_check(server, models, token):
+    lm = steerlet.load_lm(models["gpt2"])
+    batch = Batch(lm, [[5, 6]], [[(0,)]], 1)
+    sampler = RemoteSampler(server.url, lm)
+    sampler.decode(batch, Sampling())
+    server.fault = with_choice(token_ids=[token])
+    with pytest.raises(steerlet.UserError, match=f"gave the token id {token!r}"):
+        sampler.decode(batch, Sampling())
 
 
 def test_only_the_given_address_is_asked_and_only_with_its_own_key(server, models, monkeypatch):
@@ -140,6 +154,37 @@ def test_all_ranks_stop_and_save_when_one_gets_no_answer(settings, server, tmp_p
     given = {"negatives.server": server.url, "trainer.val_check_interval": 100, "trainer.max_steps": 20}
     said = slurm({**settings, **given, "data.batch_size": 1, "run_dir": "run"}, tmp_path, 2, 2)
     assert "out of order" in said and f"Step {checkpoint(tmp_path / 'run')['global_step']} is saved" in said
+
+
+SERVED = {"trainer.max_steps": 3, "trainer.val_check_interval": 4, "trainer.accumulate_grad_batches": 2}
+SERVED.update({"data.batch_size": 1, "data.validation_examples": 2, "data.test_examples": 2})
+SERVED.update({"data.continuation_tokens": 2, "negatives.count": 1})
+
+
+def test_sigterm_saves_while_the_server_is_down_and_the_resume_is_exact(train, server, tmp_path):
+    given = {**SERVED, "negatives.server": server.url, "negatives.patience": 20}
+    train("whole", given)
+
+    # With no first step; between a step's two batches; in a validation; and while the table of samples is written
+    outages = {
+        "No step was taken": {"hook": "on_train_batch_end", "step": 0},
+        "Step 1 is saved": {"hook": "on_train_batch_end", "step": 1, "calls": 2},
+        "Step 2 is saved": {"hook": "on_validation_start", "step": 2},
+        "Step 3 is saved": {"hook": "on_validation_batch_end", "step": 3, "calls": 2},
+    }
+    for told, outage in outages.items():
+        assert told in train("run", {**given, **callbacks(Outage=outage)}, code=143).err
+    train("run", given)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_sigterm_to_one_rank_saves_while_another_waits_for_a_server_that_hangs(settings, server, tmp_path):
+    given = {**settings, **SERVED, "negatives.server": server.url, "negatives.patience": 1000, "samples.prompts": 0}
+    outage = callbacks(Outage={"hook": "on_train_batch_end", "step": 1, "calls": 2, "rank": 1, "hangs": True})
+    assert "Step 1 is saved" in slurm({**given, **outage, "run_dir": "run"}, tmp_path, 2, 143)
+    runs = [["train", "--config=ddp", *tiny.flags({**given, "run_dir": name})] for name in ("run", "whole")]
+    srun([json.dumps(runs)], tmp_path, 2, 0, script=IN_TURN)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
 def test_rollouts_that_are_read_are_those_that_were_written(cli, server, models, corpus):

@@ -1,5 +1,6 @@
 """Requests to the one address that the user gave: no proxy, no redirect, and no key but that which is meant for it."""
 
+import math
 import os
 import ssl
 import time
@@ -20,6 +21,8 @@ _OF_LLAMA_CPP: dict[str, Any] = {"repeat_penalty": 1, "mirostat": 0, "dynatemp_r
 _OF_LLAMA_CPP.update(samplers=["top_k", "temperature", "top_p", "min_p"], ignore_eos=False)
 # llama.cpp answers so where a sample's bytes are not UTF-8 (llama.cpp#27543), and would again for the same seed.
 _NOT_UTF8, _MOST_REDRAWS = ("Failed to parse input", "does not match the expected"), 16
+
+_ROUNDING = 1e-3  # A certain token's log-probability may come out just above 0.
 
 
 class _NotUtf8(Exception):
@@ -52,6 +55,10 @@ def _as_openai(reply: dict[str, Any]) -> dict[str, Any]:
     return {"model": reply["model"], "choices": [choice], "usage": usage}
 
 
+def _is_log_prob(value: Any) -> bool:
+    return type(value) in (int, float) and -math.inf < value <= _ROUNDING
+
+
 class Client:
     """`is_suspect` says that the server may have been replaced since it was last checked."""
 
@@ -66,6 +73,7 @@ class Client:
         self.openai, self.closed, self.tell = openai, Event(), Once()
         self.model, self.signature, self.is_suspect = "", None, True
         self.is_llama_cpp = False
+        self.vocabulary_size = 0
         self.api = openai.OpenAI(
             base_url=self.url,
             api_key=self.key or "none",
@@ -113,13 +121,14 @@ class Client:
             except ValueError as error:
                 raise self.error(f"gave a reply that is cut, or is no JSON: {first_line(error)}.") from None
 
-    def choose_model(self, name: str) -> None:
+    def choose_model(self, name: str, vocabulary_size: int) -> None:
         """The one that is named as the LM is, or else the first. Engines list a base before its adapters."""
+        self.vocabulary_size = vocabulary_size
         try:
             served = {one["id"]: one for one in self._ask("/models")["data"]}
             self.model, self.signature = name if name in served else next(iter(served)), None
             self.is_llama_cpp = served[self.model].get("owned_by") == "llamacpp"
-        except (KeyError, StopIteration, TypeError):
+        except (KeyError, StopIteration, TypeError, AttributeError):
             raise self.error("lists no models. Give its address up to /v1.") from None
 
     def _reply(self, body: dict[str, Any]) -> Any:
@@ -141,29 +150,53 @@ class Client:
                 raise self.error(f"gave a reply that is no completion ({type(error).__name__}: {error}).") from None
         raise self.error(f"failed on {_MOST_REDRAWS} samples in a row, whose bytes are not UTF-8. Upgrade it.")
 
-    def _parsed(self, reply: dict[str, Any], prompt: Ids | str, tokens: int) -> Completion:
-        choice, usage = reply["choices"][0], reply["usage"]
-        signature = (reply.get("model"), reply.get("system_fingerprint"))
-        self.is_suspect |= self.signature not in (None, signature)
-        self.signature = self.signature or signature  # type: ignore[assignment]
-        if (ids := choice.get("token_ids")) is None:
+    def _checked_ids(self, ids: Any) -> Ids:
+        """Torch would read an id of -1 as the last token, and an encoder would skip one that it does not know."""
+        if not isinstance(ids, list):
             raise self.error("gives no token ids. Upgrade it to a version that knows return_token_ids.")
+        for token in ids:
+            if type(token) is not int or not 0 <= token < self.vocabulary_size:
+                raise self.error(
+                    f"gave the token id {token!r:.40}, but the LM's are from 0 to {self.vocabulary_size - 1}. "
+                    "It is faulty, or has another tokenizer."
+                )
+        return ids
+
+    def _checked_log_probs(self, choice: dict[str, Any], tokens: int) -> list[float] | None:
+        log_probs = (choice.get("logprobs") or {}).get("token_logprobs") or []
+        for value in log_probs:
+            if not _is_log_prob(value):
+                raise self.error(f"gave {value!r:.40} as the log-probability of a token that it drew.")
+        return log_probs if len(log_probs) == tokens else None
+
+    def _check_prompt(self, reply: dict[str, Any], prompt: Ids | str) -> None:
+        """That the reply is to this prompt, and to all of it."""
+        choice = reply["choices"][0]
         is_ours = isinstance(prompt, str) or (choice.get("prompt_token_ids") or prompt) == prompt
         if len(reply["choices"]) > 1 or choice["index"] != 0 or not is_ours:
             raise self.error("gave a reply out of order: it belongs to another prompt.")
-        if not isinstance(prompt, str) and usage["prompt_tokens"] != len(prompt):
-            raise self.error(
-                f"read {usage['prompt_tokens']} tokens of a prompt of {len(prompt)}, which it changed or cut."
-            )
+        read = reply["usage"]["prompt_tokens"]
+        if type(read) is not int:
+            raise self.error(f"gave {read!r:.40} as the number of a prompt's tokens.")
+        if not isinstance(prompt, str) and read != len(prompt):
+            raise self.error(f"read {read} tokens of a prompt of {len(prompt)}, which it changed or cut.")
+
+    def _parsed(self, reply: dict[str, Any], prompt: Ids | str, tokens: int) -> Completion:
+        choice = reply["choices"][0]
+        usage = reply["usage"]
+        signature = (reply.get("model"), reply.get("system_fingerprint"))
+        self.is_suspect |= self.signature not in (None, signature)
+        self.signature = self.signature or signature  # type: ignore[assignment]
+        ids = self._checked_ids(choice.get("token_ids"))
+        self._check_prompt(reply, prompt)
         is_whole = len(ids) == tokens or (0 < len(ids) < tokens and choice["finish_reason"] == "stop")
         if not is_whole or len(ids) != usage["completion_tokens"]:
             raise self.error(
                 f"cut a reply at {len(ids)} tokens of {tokens}. Give it a longer context for each request."
             )
-        log_probs = (choice.get("logprobs") or {}).get("token_logprobs") or []
-        return Completion(
-            ids, choice["text"], usage["prompt_tokens"], log_probs if len(log_probs) == len(ids) else None
-        )
+        if not isinstance(choice["text"], str):
+            raise self.error(f"gave {choice['text']!r:.40} as a reply's text.")
+        return Completion(ids, choice["text"], usage["prompt_tokens"], self._checked_log_probs(choice, len(ids)))
 
     def close(self) -> None:
         """Requests that are under way run out. Closing their sockets would leave their threads waiting."""

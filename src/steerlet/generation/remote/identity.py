@@ -1,14 +1,13 @@
 """Whether a server runs the LM: the same tokenizer, the same distribution, and no sampler of its own."""
 
 import re
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.generation.remote.client import Client, Completion, ServerError
+from steerlet.generation.remote.waiting import Workers, results_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.probe_texts import FITTING_TEXT, JUDGING_TEXT, probe
 from steerlet.lm.upcast import Upcast
@@ -29,16 +28,19 @@ def _letters(text: str) -> str:
     return re.sub("[^A-Za-z0-9]", "", text)
 
 
-def _check_tokenizer(client: Client, lm: FrozenLM, prompts: list[Ids], replies: list[Completion]) -> None:
+def _check_tokenizer(
+    client: Client, lm: FrozenLM, prompts: list[Ids], replies: list[Completion], workers: Workers
+) -> None:
     text = JUDGING_TEXT[: (lm.limit or 2**20) // 2]
-    ours, theirs = len(lm.tokens.encode([text])[0]), client.complete(text, 1, Sampling(), ("probe",)).prompt_tokens
+    (reading,) = results_of([workers.submit(client.complete, text, 1, Sampling(), ("probe",))])
+    ours = len(lm.tokens.encode([text])[0])
+    theirs = reading.prompt_tokens
     known, pairs = set(lm.tokens.ids), zip(prompts, replies, strict=True)
     spelled_alike = sum(
         _letters(lm.tokens.decode([x for x in reply.ids if x in known], ids)) == _letters(reply.text)
         for ids, reply in pairs
     )
-    is_in_range = max(max(reply.ids) for reply in replies) < len(lm.model.get_input_embeddings().weight)
-    if not (ours <= theirs <= ours + 2 and is_in_range and 2 * spelled_alike > len(replies)):
+    if not (ours <= theirs <= ours + 2 and 2 * spelled_alike > len(replies)):
         raise client.error(
             f"has another tokenizer than {lm.name}: it reads a text of {ours} tokens as {theirs}, and spells "
             f"{spelled_alike} of {len(replies)} replies as that does. {_cure(lm)}"
@@ -68,9 +70,11 @@ def _check_distribution(client: Client, lm: FrozenLM, prompts: list[Ids], replie
         raise client.error("does not sample as it is asked to. Start it with no sampler or penalty of its own.")
 
 
-def check_identity(client: Client, lm: FrozenLM, each: Callable[..., Any] = map) -> None:
-    """`each` is a `map`, which may run its calls at once."""
-    client.choose_model(lm.name)
+def check_identity(client: Client, lm: FrozenLM) -> None:
+    """Raise a `ServerError` unless the server runs the LM."""
+    workers = Workers(_PROBES)
+    vocabulary_size = len(lm.model.get_output_embeddings().weight)
+    results_of([workers.submit(client.choose_model, lm.name, vocabulary_size)])
     client.is_suspect, limit = False, lm.limit or 2**20
     ids, size = probe(f"{FITTING_TEXT} {JUDGING_TEXT}", lm.tokens, None)[1:], min(_PROMPT_TOKENS, limit // 3)
     prompts = [lm.tokens.context(ids[len(ids) * row // _PROBES :][:size]) for row in range(_PROBES)]
@@ -84,8 +88,8 @@ def check_identity(client: Client, lm: FrozenLM, each: Callable[..., Any] = map)
             raise ServerError(f"{error}\nIt may have another tokenizer than {lm.name}. {_cure(lm)}") from None
 
     try:
-        replies = list(each(complete, range(_PROBES)))
-        _check_tokenizer(client, lm, prompts, replies)
+        replies = results_of([workers.submit(complete, row) for row in range(_PROBES)])
+        _check_tokenizer(client, lm, prompts, replies, workers)
         _check_distribution(client, lm, prompts, replies)
     except BaseException:
         client.is_suspect = True
