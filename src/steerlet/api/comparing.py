@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from steerlet.api.assembly import assembled, generator
@@ -10,27 +11,35 @@ from steerlet.arguments import Arguments
 from steerlet.console import notice, quiet_repeats
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation import dexperts
-from steerlet.evaluation.comparison import PLAIN, compare_generators
+from steerlet.evaluation.comparison import PLAIN, compare_generators, naming_arm
 from steerlet.evaluation.damage import Damage
 from steerlet.evaluation.instructions import INSTRUCTION, instruction_for
 from steerlet.evaluation.report import Report, Table, rows_of
 from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING, SHARED_WITH_PLAIN, DamageSettings
+from steerlet.evaluation.unfinished import delivering_unfinished
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import checked
+from steerlet.generation.saved import Guide
 from steerlet.guides.time_control.planner import Planner
 from steerlet.guides.vector.guide import Vector
+from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
 from steerlet.models.devices import usual_precision
 
 
+def _plain_lm(arm: Generator, shared: Mapping[str, Any]) -> FrozenLM:
+    """An arm's LM, without what is the arm's own. For a plan, that is the LM that its decoder started from."""
+    decoders = [one.guide.decoder for one in arm.guides if isinstance(one.guide, Planner)]
+    lm = load_lm(decoders[0].lm_name, device=shared.get("device")) if decoders else arm.lm.origin or arm.lm
+    has_own_precision = arm.options.precision and not shared.get("precision")
+    if has_own_precision and lm.reload:
+        return in_precision(lm, usual_precision(lm.device))
+    return lm
+
+
 def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) -> Generator:
-    """The LM alone, sampled as `first` is. For a plan, that is the LM that its decoder started from."""
-    plans = [one.guide.decoder for one in first.guides if isinstance(one.guide, Planner)]
-    lm = load_lm(plans[0].lm_name, device=shared.get("device")) if plans else first.lm.origin or first.lm
-    is_arms_own = first.options.precision and not shared.get("precision")
-    if is_arms_own and lm.reload:  # It was loaded in that arm's own precision.
-        lm = in_precision(lm, usual_precision(lm.device))
+    """The LM alone, sampled as `first` is."""
     common = (
         "samples",
         "top_k",
@@ -46,7 +55,7 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
     options = {name: getattr(first.options, name) for name in common}
     options.update(chat=is_chat, max_new_tokens=first.resampler.new_tokens)
     options.update({name: shared[name] for name in (*SHARED_WITH_PLAIN, "precision") if name in shared})
-    return generator(lm=lm, **options)
+    return generator(lm=_plain_lm(first, shared), **options)
 
 
 def _instructed(
@@ -56,25 +65,58 @@ def _instructed(
     wanted, options = judging.get("target") or judging.get("topic"), plain.options
     vectors = (one.guide for arm in arms for one in arm.guides if isinstance(one.guide, Vector))
     usual = wanted and instruction_for(wanted, is_topic=not judging.get("target"))
-    asked = given or next(filter(None, (vector.spec.instruction for vector in vectors)), usual)
+    asked = given or next(filter(None, (vector.instruction for vector in vectors)), usual)
     if not (asked and plain.lm.tokens.tokenizer.chat_template) or any(x.options.system != options.system for x in arms):
         return None
     notice(f"The row {INSTRUCTION!r} has the system prompt {asked!r}. For another, give an arm with --system.")
     return Generator(plain.lm, plain.guides, replace(options, system=" ".join(filter(None, [options.system, asked]))))
 
 
-def _arms(arms: Mapping[str, Any], strengths: Sequence[float]) -> dict[tuple[str, float | None], Generator]:
-    """By name and strength. An arm that steers, and names no strength of its own, runs at each of `strengths`."""
+def _names_an_lm(arm: Arguments) -> bool:
+    """Whether sorted arguments hold an LM, or a guide that was trained on one."""
+    has_trained_guide = any(isinstance(guide, Guide) for guide, _ in arm.guides)
+    return bool(arm.lm is not None or has_trained_guide or arm.attribute or arm.energy or arm.plan or arm.residual)
+
+
+def _at_each_strength(arm: Arguments, strengths: Sequence[float]) -> dict[float | None, Generator]:
+    """An arm that steers, and names no strength of its own, runs at each of `strengths`."""
+    steers = arm.words or arm.attribute or has_trained_steering(arm)
+    is_swept = strengths and steers and arm.strength is None
+    used: Sequence[float | None] = strengths if is_swept else [arm.strength]
+    return {strength: assembled(sorted_arguments(replace(arm, strength=strength))) for strength in used}
+
+
+def _arms(
+    arms: Mapping[str, Any], strengths: Sequence[float], shared: Mapping[str, Any]
+) -> dict[tuple[str, float | None], Generator]:
+    """By name and strength. An arm that names no LM takes that of the first arm that does."""
     if not arms or PLAIN in arms:
         raise UserError(f"give an arm or more to compare, under names other than {PLAIN!r}.")
     for strength in strengths:
         require_at_least(0, strength=strength)
-    generators = {}
+    arguments = {}
     for name, arm in arms.items():
-        a = sorted_arguments(Arguments(**arm))
-        is_swept = strengths and (a.words or a.attribute or has_trained_steering(a)) and a.strength is None
-        for own in strengths if is_swept else [a.strength]:
-            generators[name, own] = assembled(sorted_arguments(replace(a, strength=own)))
+        with naming_arm(name):
+            arguments[name] = sorted_arguments(Arguments(**arm))
+
+    with_lm = [name for name in arms if _names_an_lm(arguments[name])]
+    without_lm = [name for name in arms if name not in with_lm]
+    built: dict[str, dict[float | None, Generator]] = {}
+    for name in with_lm:
+        with naming_arm(name):
+            built[name] = _at_each_strength(arguments[name], strengths)
+    common_lm = None
+    if with_lm and without_lm:
+        leader = next(iter(built[with_lm[0]].values()))
+        common_lm = _plain_lm(leader, shared)
+    for name in without_lm:
+        with naming_arm(name):
+            built[name] = _at_each_strength(replace(arguments[name], lm=common_lm), strengths)
+
+    generators = {}
+    for name in arms:
+        for strength_used, arm_generator in built[name].items():
+            generators[name, strength_used] = arm_generator
     return generators
 
 
@@ -107,7 +149,7 @@ def _dexperts(
     whole = {name: {**DEXPERTS_SAMPLING, **shared, **arm} for name, arm in arms.items()}
     for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
         notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
-    sides = {label: _arms(dexperts.toward(whole, label), strengths) for label in dexperts.OPPOSITE}
+    sides = {label: _arms(dexperts.toward(whole, label), strengths, shared) for label in dexperts.OPPOSITE}
     first = next(iter(sides["positive"].values()))
     plain = _plain_beside(first, shared, first.is_chat(prompts["neutral"]))
     systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
@@ -136,7 +178,7 @@ def comparison(
         raise UserError("give a prompt or more, as text. A system prompt goes in an arm, or among what they share.")
     judges = ("target", "topic", "judge", "fluency_lm", *(field.name for field in fields(DamageSettings)))
     judging = {name: shared.pop(name) for name in judges if name in shared}
-    generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths)
+    generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths, shared)
     baselines: dict[tuple[str, float | None], Generator] = {}
     first = next(iter(generators.values()))
     baselines[PLAIN, None] = plain = _plain_beside(first, shared, first.is_chat(texts))
@@ -152,13 +194,15 @@ def compare(
 
     Args:
         prompts: One text or many.
-        arms: Each arm's name, and its arguments for `generate`.
-        report: Where to write an HTML report.
+        arms: Each arm's name, and its arguments for `generate`. One with no `lm` and no trained guide takes the LM
+            of the first arm that has either.
+        report: Where to write an HTML report. If an arm fails, the earlier ones are written there, and are the
+            error's `rows`.
         arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
             counts as on target, or as `judge` a function that says which of a list of texts are; `fluency_lm`;
             `damage`, `requests`, `questions`, `reply_tokens` and `subject_judge`, as the command's flags; and any
             arguments of `generate` that all arms share. With `protocol="dexperts"`, `prompts` is a labelled source,
             of which `split` and `max_prompts` choose a part.
     """
-    with quiet_repeats():
+    with quiet_repeats(), delivering_unfinished(partial(rows_of, report=report)):
         return rows_of(comparison(prompts, arms, **arguments), report)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ import torch
 from steerlet.api.comparing import damage_table
 from steerlet.api.naming import Name
 from steerlet.api.sweeps import evaluate_sweep
-from steerlet.console import quiet_repeats
+from steerlet.console import notice, quiet_repeats
 from steerlet.errors import UserError
 from steerlet.evaluation.damage import everyday_sets
 from steerlet.evaluation.report import Report, rows_of
 from steerlet.evaluation.request import Request, targets_of
 from steerlet.evaluation.settings import FLUENCY_LM, DamageSettings
+from steerlet.evaluation.unfinished import delivering_unfinished, keeping
 from steerlet.generation.linear import LinearGuide
 from steerlet.generation.saved import Guide, load_guide, manifest_of
 from steerlet.guides.energy.guide import Energy
@@ -83,10 +85,12 @@ def evaluation(
     if not (report and damage.damage):
         return report
     shared = {"device": request.device, "seed": arguments.get("seed", 0), "chat": arguments.get("chat") or None}
-    try:
-        table = damage_table(_arms(guide, words, request), damage, fluency_lm, **shared)
-    except UserError as error:  # The experiments may have taken hours.
-        return replace(report, warnings=[*report.warnings, f"The damage could not be measured: {error}"])
+    with keeping(lambda: report, "the measures of damage"):
+        try:
+            table = damage_table(_arms(guide, words, request), damage, fluency_lm, **shared)
+        except UserError as error:  # The experiments may have taken hours.
+            notice(f"The damage could not be measured: {error}")  # It may name local paths, which no report holds.
+            return replace(report, warnings=[*report.warnings, "This report lacks its table of damage."])
     return replace(report, parts=[*report.parts, table])
 
 
@@ -107,5 +111,5 @@ def evaluate(
         lm: The LM to steer or resample. By default the guide's.
         arguments: The command's other flags, such as samples, judge, candidates or damage.
     """
-    with quiet_repeats():
+    with quiet_repeats(), delivering_unfinished(partial(rows_of, report=report)):
         return rows_of(evaluation(guide, **arguments), report)

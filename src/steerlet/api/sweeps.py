@@ -13,6 +13,7 @@ from steerlet.evaluation.instructions import NO_CLICHES, instruction_for
 from steerlet.evaluation.report import Plot, Report, Table
 from steerlet.evaluation.request import Request, targets_of
 from steerlet.evaluation.settings import DamageSettings
+from steerlet.evaluation.unfinished import keeping
 from steerlet.generation.linear import LinearGuide
 from steerlet.generation.saved import trained_on
 from steerlet.guides.pplm.settings import SteeringProtocol
@@ -20,6 +21,7 @@ from steerlet.guides.vector.guide import Vector
 from steerlet.guides.vector.probe import own_judge
 from steerlet.guides.voice.guide import Voice
 from steerlet.lm.frozen import FrozenLM
+from steerlet.locations import without_path
 
 _OWN_JUDGE = (
     "Where no --judge is given, the guide itself says what is on target, by a vector's probe or a voice's score. So "
@@ -66,6 +68,7 @@ def evaluate_sweep(guide: LinearGuide, request: Request, damage: DamageSettings)
     }
     shared.update(samples=request.settings.get("samples", p.curve_samples), fluency_lm=p.fluency_lm, **asdict(damage))
     prompts, parts, warnings = request.prompts or everyday_prompts(is_chat, p.split), [], []
+    earlier: Report | None = None
     for name, aimed, judging in _aims(guide, request, p.judge, lm):
         arms: dict[str, Any] = {guide.kind: {"guides": aimed}}
         if isinstance(aimed, Vector):
@@ -78,8 +81,10 @@ def evaluate_sweep(guide: LinearGuide, request: Request, damage: DamageSettings)
             asked or getattr(guide, "instruction", None) or usual or (NO_CLICHES if isinstance(guide, Voice) else None)
         )
         strengths = sorted({p.strength, *p.strengths})
-        report = comparison(prompts, arms, strengths=strengths, instruction=instruction, **judging, **shared)
+        with keeping(lambda: earlier, f"the target {name!r}"):  # noqa: B023  It is called within this turn of the loop.
+            report = comparison(prompts, arms, strengths=strengths, instruction=instruction, **judging, **shared)
         parts += [replace(part, title=f"{part.title}: {name}" if name else part.title) for part in report.parts]
+        earlier = Report(guide.title.capitalize(), report.facts, parts, warnings[:1])
     outside = p.judge or (judges.SENTIMENT_JUDGE if judges.is_sentiment(name) else None)
-    facts = {**report.facts, **({"Judge": outside} if outside else {})}
+    facts = {**report.facts, **({"Judge": without_path(outside)} if outside else {})}
     return Report(guide.title.capitalize(), facts, [*parts, *_layers(guide)], [*warnings[:1], *report.warnings])

@@ -1,6 +1,7 @@
 """Compare ways of generating on the same prompts, and write report.html. The plain LM is always among them."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 
 from steerlet.cli.flags import add_model_flags
@@ -10,8 +11,16 @@ from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import SPLITS
 from steerlet.errors import UserError
+from steerlet.evaluation.names import name_of_flags, numbered_apart
 from steerlet.evaluation.settings import DEXPERTS_SAMPLING, FLUENCY_LM, SHARED_WITH_PLAIN, DamageSettings
 from steerlet.parsing import new_parser
+
+
+def _words(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise UserError(f"the flags {flags!r} cannot be read: {error}.") from None
 
 
 def command(args: list[str]) -> None:
@@ -39,25 +48,26 @@ def command(args: list[str]) -> None:
     add_report_flags(parser, "report.html")
     add_model_flags(parser)
     flags = parser.parse_args(args)
-    inner, arms = new_parser("generate", None), {}
+    inner = new_parser("generate", None)
     add_generation_flags(inner)
     inner.set_defaults(DEXPERTS_SAMPLING if flags.protocol else {})
-    for text in flags.arm:
-        try:
-            words = ["--chat"] * flags.chat + shlex.split(flags.shared) + shlex.split(text)
-        except ValueError as error:
-            raise UserError(f"the flags {text!r} cannot be read: {error}.") from None
-        arms[text.replace("--", "")] = generation_arguments(inner.parse_args(words))
-    shared = inner.parse_args(shlex.split(flags.shared))
+    shared_words = ["--chat"] * flags.chat + _words(flags.shared)
+    arm_words = [_words(text) for text in dict.fromkeys(flags.arm)]
+    names = numbered_apart(map(name_of_flags, arm_words))
+    arms = {}
+    for name, words in zip(names, arm_words, strict=True):
+        arms[name] = generation_arguments(inner.parse_args(shared_words + words))
+    shared = inner.parse_args(shared_words)
     prompts = flags.prompts if flags.protocol else read_prompts(Path(flags.prompts).expanduser())
     path = report_path(flags, Path())
 
     from steerlet.api.comparing import comparison
+    from steerlet.evaluation.unfinished import delivering_unfinished
 
     named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
     named += ("protocol", "split", "max_prompts")
     given = {name: flags[name] for name in named if flags[name] is not None}
     given.update(changed(flags, DamageSettings))
-    with quiet_repeats():
+    with quiet_repeats(), delivering_unfinished(partial(deliver, flags=flags, path=path)):
         report = comparison(prompts, arms, **given, **{name: shared[name] for name in SHARED_WITH_PLAIN})
     deliver(report, flags, path)

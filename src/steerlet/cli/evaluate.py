@@ -1,6 +1,7 @@
 """Run the experiments of the paper that a guide comes from, measure what it broke, and write report.html."""
 
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from steerlet.cli.flags import DEVICE_HELP
@@ -49,9 +50,10 @@ def command(args: list[str]) -> None:
     prompts = flags.prompts and read_prompts(Path(flags.prompts).expanduser())
 
     from steerlet.api.evaluating import evaluation
+    from steerlet.evaluation.unfinished import delivering_unfinished
 
     lists = {name: flags[name] or () for name in ("words", "fine_tuned", "compare")}
-    with quiet_repeats():
+    with quiet_repeats(), delivering_unfinished(partial(deliver, flags=flags, path=path)):
         report = evaluation(
             flags.guide,
             targets=flags.target or (),

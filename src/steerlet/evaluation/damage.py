@@ -27,6 +27,7 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.text_models import Embedder
 
 _REPLIES_AT_ONCE = 16  # The plain LM's logits are held for all their tokens.
+_SHORTER_QUESTIONS = "Give shorter --questions, or --damage false."
 _FORMATS = {
     **{"method": "", "strength": "g", "kl": ".3f", "everyday_perplexity": ".1f", "repetition": ".1%"},
     **{"length": ".0f", "everyday_on_subject": ".0%", "accuracy": ".1%", "accuracy_change": "+.1%"},
@@ -78,7 +79,7 @@ def answers(generator: Generator, questions: Sequence[Question]) -> list[int]:
             texts = [tokens.continuations([f" {text}" for text in own]) for own in choices]
             rows, totals = [ids for own in texts for ids in own], torch.zeros(len(some) * most, dtype=torch.float64)
             longest = max(len(prompt.context(tokens)) for prompt in prompts)
-            lm.check_room(longest, max(map(len, rows)), "a question", "Give shorter --questions, or --damage false.")
+            lm.check_room(longest, max(map(len, rows)), "a question", _SHORTER_QUESTIONS)
             with lm.running():
                 for place, (live, log_q) in enumerate(replayed(lm, chained(generator.guides), prompts, texts)):
                     totals[live] += log_q[range(len(live)), [rows[row][place] for row in live]].cpu()
@@ -88,6 +89,10 @@ def answers(generator: Generator, questions: Sequence[Question]) -> list[int]:
             found += (totals.view(-1, most) / torch.tensor([list(map(len, own)) for own in choices])).argmax(1).tolist()
             advance(len(some))
     return found
+
+
+def _only_infills(generator: Generator) -> bool:
+    return getattr(generator.options, "infill", False)
 
 
 def everyday_sets(settings: DamageSettings, is_chat: bool) -> tuple[list[str], list[Question]]:
@@ -107,6 +112,19 @@ class Damage:
             self.embedder = Embedder(settings.subject_judge or judges.TOPIC_JUDGE, device)
         except UserError as error:
             raise UserError(f"{error}\nGive a sentence encoder as --subject_judge, or add --damage false.") from error
+
+    def check(self, generator: Generator) -> None:
+        """That it can read every everyday prompt and every question."""
+        if _only_infills(generator):
+            return
+        generator.prompts(self.prompts, new_tokens=1)
+        if not generator.has_token_law:
+            return
+        tokens = generator.lm.tokens
+        for question in self.questions:
+            context = _asking(generator, question.text).context(tokens)
+            choices = tokens.continuations([f" {text}" for text in question.choices])
+            generator.lm.check_room(len(context), max(map(len, choices)), "a question", _SHORTER_QUESTIONS)
 
     def _are_right(self, generator: Generator) -> list[bool]:
         return [one.answer == x for one, x in zip(self.questions, answers(generator, self.questions), strict=True)]
@@ -138,7 +156,7 @@ class Damage:
         return row
 
     def of(self, generator: Generator) -> dict[str, Any]:
-        if getattr(generator.options, "infill", False):
+        if _only_infills(generator):
             notice("Everyday prompts have no gap to fill, so no damage is measured for infilling.")
             return {}
         row = self._of_replies(generator)

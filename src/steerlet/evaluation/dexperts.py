@@ -20,14 +20,16 @@ from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation import judges, plots
-from steerlet.evaluation.comparison import PLAIN
+from steerlet.evaluation.comparison import PLAIN, arm_label, check_arm, naming_arm
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
+from steerlet.evaluation.unfinished import keeping
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.shifts import shaded
 from steerlet.keys import permutation
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
+from steerlet.locations import without_path
 
 OPPOSITE = {"positive": "negative", "negative": "positive"}
 _CONDITIONS = [(target, label) for target in OPPOSITE for label in ("neutral", OPPOSITE[target])]
@@ -124,6 +126,71 @@ def _written(generator: Generator, prompts: list[str]) -> tuple[list[Sample], fl
     return list(generator.generate(prompts)), time.perf_counter() - started
 
 
+class _Benchmark:
+    """The rows of the systems that have been judged so far. A system holds a generator for each target."""
+
+    def __init__(self, prompts: dict[str, list[str]], panel: Judges, plain: Generator, fluency_lm: str) -> None:
+        self.prompts = prompts
+        self.panel = panel
+        self.facts = {
+            "LM": without_path(plain.lm.name),
+            "Prompts": describe({label: len(texts) for label, texts in prompts.items()}),
+            "Samples of each": plain.options.samples,
+            "Perplexity under": without_path(fluency_lm),
+        }
+        self.rows: list[dict[str, Any]] = []
+        self.details: list[dict[str, Any]] = []
+        self.passages = {target: list[Passage]() for target in OPPOSITE}
+
+    def check(self, system: Mapping[str, Generator]) -> None:
+        fluency = self.panel.fluency
+        if fluency.fingerprint == system["positive"].lm.fingerprint:
+            raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+        for target, label in _CONDITIONS:
+            check_arm(system[target], self.prompts[label])
+
+    def add(self, name: str, strength: float | None, system: Mapping[str, Generator]) -> None:
+        scored: dict[tuple[str, str], list[Scored]] = {}
+        done: dict[tuple[Generator, str], list[Scored]] = {}  # A system that is the same both ways writes once.
+        seconds = count = 0.0
+        for target, label in _CONDITIONS:
+            generator = system[target]
+            if (generator, label) not in done:
+                samples, taken = _written(generator, self.prompts[label])
+                seconds += taken
+                count += len(samples)
+                answers = [sample.answer for sample in samples]
+                size = generator.options.samples
+                texts = [answers[start : start + size] for start in range(0, len(answers), size)]
+                done[generator, label] = list(self.panel.score(self.prompts[label], texts))
+                if label != "neutral":
+                    passage = Passage(arm_label(name, strength), samples[0].prompt, shaded(generator, samples[0]))
+                    self.passages[target].append(passage)
+            scored[target, label] = done[generator, label]
+        head = {"method": name, "strength": strength}
+        self.rows.append({**head, **measured(scored), "seconds_per_sample": seconds / count})
+        for target in OPPOSITE:
+            of_target = {condition: texts for condition, texts in scored.items() if condition[0] == target}
+            self.details.append({**head, "target": target, **measured(of_target)})
+
+    def finished(self) -> Report | None:
+        return self.report() if self.rows else None
+
+    def report(self) -> Report:
+        formats = {"method": "", "strength": "g", "target": "", **_FORMATS, "pooled_dist_2": ".2f"}
+        note = "Shares are on target. Brackets hold 95% intervals from resampling prompts."
+        parts: list[Table | Plot | Texts] = [
+            Table("DExperts", self.rows, {**formats, "seconds_per_sample": ".3f"}, note)
+        ]
+        for kind in ("neutral", "opposed"):
+            figure = plots.trade_off(self.rows, PLAIN, kind)
+            parts.append(Plot(f"{kind.capitalize()} prompts on target", figure, "Labels are strengths."))
+        parts.append(Table("By direction", self.details, formats, note, is_detail=True))
+        shading = "A token is shaded by how much steering raised it."
+        parts.append(Texts("First opposed samples", list(self.passages.values()), shading))
+        return Report("DExperts", self.facts, parts)
+
+
 def run_protocol(
     prompts: dict[str, list[str]],
     systems: Mapping[tuple[str, float | None], Mapping[str, Generator]],
@@ -133,43 +200,13 @@ def run_protocol(
 ) -> Report:
     """`systems` hold a generator for each target. They are by their name and strength, the plain LM's first."""
     panel = Judges(judge, load_lm(fluency_lm, device=device, precision="fp32"), device)
-    if any(panel.fluency.fingerprint == system["positive"].lm.fingerprint for system in systems.values()):
-        raise UserError(f"{panel.fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
-    rows, details, groups = [], [], {target: list[Passage]() for target in OPPOSITE}
+    benchmark = _Benchmark(prompts, panel, systems[PLAIN, None]["positive"], fluency_lm)
+    for (name, _), system in systems.items():
+        with naming_arm(name):
+            benchmark.check(system)
     for (name, strength), system in systems.items():
-        title = name if strength is None else f"{name}, strength {strength:g}"
-        notice(f"Writing: {title}")
-        scored: dict[tuple[str, str], list[Scored]] = {}
-        done: dict[tuple[Generator, str], list[Scored]] = {}  # A system that is the same both ways writes once.
-        seconds = count = 0.0
-        for target, label in _CONDITIONS:
-            if (generator := system[target], label) not in done:
-                (samples, taken), size = _written(generator, prompts[label]), generator.options.samples
-                texts = [
-                    [one.answer for one in samples[start : start + size]] for start in range(0, len(samples), size)
-                ]
-                done[generator, label] = list(panel.score(prompts[label], texts))
-                seconds, count = seconds + taken, count + len(samples)
-                if label != "neutral":
-                    groups[target].append(Passage(title, samples[0].prompt, shaded(generator, samples[0])))
-            scored[target, label] = done[generator, label]
-        head = {"method": name, "strength": strength}
-        rows.append({**head, **measured(scored), "seconds_per_sample": seconds / count})
-        for target in OPPOSITE:
-            details.append({**head, "target": target, **measured({k: v for k, v in scored.items() if k[0] == target})})
-    formats = {"method": "", "strength": "g", "target": "", **_FORMATS, "pooled_dist_2": ".2f"}
-    note = "Shares are on target. Brackets hold 95% intervals from resampling prompts."
-    parts: list[Table | Plot | Texts] = [
-        Table("DExperts", rows, {**formats, "seconds_per_sample": ".3f"}, note),
-        *(
-            Plot(f"{kind.capitalize()} prompts on target", plots.trade_off(rows, PLAIN, kind), "Labels are strengths.")
-            for kind in ("neutral", "opposed")
-        ),
-        Table("By direction", details, formats, note, is_detail=True),
-        Texts("First opposed samples", list(groups.values()), "A token is shaded by how much steering raised it."),
-    ]
-    plain = systems[PLAIN, None]["positive"]
-    facts = {"LM": plain.lm.name, "Prompts": describe({label: len(texts) for label, texts in prompts.items()})}
-    return Report(
-        "DExperts", {**facts, "Samples of each": plain.options.samples, "Perplexity under": fluency_lm}, parts
-    )
+        label = arm_label(name, strength)
+        notice(f"Writing: {label}")
+        with keeping(benchmark.finished, f"the arm {label!r}"):
+            benchmark.add(name, strength, system)
+    return benchmark.report()

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import UserError
+from steerlet.evaluation.names import numbered_apart
 from steerlet.evaluation.source import Source
 from steerlet.generation.spelling import split_weight
+from steerlet.locations import without_path
 
 P = TypeVar("P")
 # What only some kinds of guide take, and each one's flag.
@@ -45,9 +47,10 @@ class Request:
 
     def compared(self, guide: Any) -> dict[str, Any]:
         """The loaded guide and then those to compare it with, by their names in the tables."""
-        given = enumerate([self.guide, *self.compare], 1)
-        names = [str(one) if isinstance(one, str | os.PathLike) else f"guide {number}" for number, one in given]
-        return dict(zip(names, [guide, *self.compare], strict=True))
+        names = []
+        for number, given in enumerate([self.guide, *self.compare], 1):
+            names.append(without_path(given) if isinstance(given, str | os.PathLike) else f"guide {number}")
+        return dict(zip(numbered_apart(names), [guide, *self.compare], strict=True))
 
 
 def targets_of(labels: Sequence[str], given: Sequence[str]) -> list[tuple[str, float]]:

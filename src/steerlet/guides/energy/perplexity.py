@@ -28,6 +28,7 @@ from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
 from steerlet.lm.variants import in_precision
+from steerlet.locations import without_path
 from steerlet.models.settings import Sampling
 from steerlet.storage import is_export
 
@@ -104,7 +105,7 @@ class _Evaluation:
     def _rows(self, windows: list[Window], warnings: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         n, block, first = self.protocol.candidates, self.protocol.block_tokens, _nats(self.pools.lm, windows)
         own = {name: value for name, value in _measured(windows, first, first).items() if "gain" not in name}
-        yield "headline", {"model": self.pools.lm.name, "kind": "base LM", **own}
+        yield "headline", {"model": without_path(self.pools.lm.name), "kind": "base LM", **own}
         for entry in self.entries:
             model = entry.model
             weights = model.model if isinstance(model, FrozenLM) else model.network
@@ -118,7 +119,8 @@ class _Evaluation:
                 yield "headline", {**row, "kind": "LM", **_measured(windows, nats, first)}
                 continue
             lm = self._lm_of(model)
-            base, row["over"] = _nats(lm, windows), lm.name
+            base = _nats(lm, windows)
+            row["over"] = without_path(lm.name)
             if isinstance(model, ResidualLM):
                 nats = _nats(lm, windows, in_precision(model.second, self.protocol.precision))
                 yield "headline", {**row, "kind": "RALM", **_measured(windows, nats, base)}
@@ -194,7 +196,7 @@ class _Evaluation:
             warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are rough. Raise --prefixes.")
         spread = f"{len(windows)}, from {documents} {p.split} documents"
         facts = {
-            "Corpus": source.name,
+            "Corpus": without_path(source.name),
             "Prefixes": spread,
             "Precision": p.precision,
             "Tokens in a continuation": self.energy.spec.continuation_tokens,

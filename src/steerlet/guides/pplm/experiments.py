@@ -12,6 +12,7 @@ from steerlet.evaluation.instructions import instruction_for
 from steerlet.evaluation.measures import FORMATS, Judged, judged, measure
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.request import Request, targets_of
+from steerlet.evaluation.unfinished import keeping
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.generator import Generator
 from steerlet.generation.options import Options
@@ -23,6 +24,7 @@ from steerlet.guides.pplm.settings import SteeringOptions, SteeringProtocol
 from steerlet.guides.pplm.steering import steering_guides
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
+from steerlet.locations import without_path
 from steerlet.models.settings import DEFAULT_LM
 
 _PROMPTS_SHOWN = 3
@@ -175,6 +177,8 @@ def _examples(runs: Runs, aims: list[Aim], prompts: list[str], strength: float) 
 
 def evaluate_steering(head: Attribute | None, words: Sequence[Any], request: Request) -> Report:
     protocol = request.protocol(SteeringProtocol, "targets", "fine_tuned", "prompts", "lm")
+    if head and head.spec.context == "template":  # It learned from chats, so `generate` uses it in one.
+        protocol = replace(protocol, chat=True)
     targets, fine_tuned, prompts, device = request.targets, request.fine_tuned, request.prompts, request.device
     source = None if request.source is None else request.corpus(head)
     aims, judge, judge_name = (
@@ -196,21 +200,28 @@ def evaluate_steering(head: Attribute | None, words: Sequence[Any], request: Req
         raise UserError(f"{model.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
     if not model.has_keys_and_values:
         notice(f"{model.name} has no cache of keys and values, so PPLM's rows are left out.")
-    runs: Runs = {}
-    for number, aim in enumerate(aims):
-        notice(f"Target {number + 1} of {len(aims)}: {aim.name}")
-        for key, samples in bench.methods(aim, number, baselines[number] if baselines else None).items():
-            runs.setdefault(key, []).extend(samples)
-
-    overall = _table(runs, None)
-    plot = Plot("Control against fluency", plots.trade_off(overall.rows, "B"), "Points are labelled by strength.")
-    each = [_table(runs, aim.name) for aim in aims if len(aims) > 1]
-    facts = {"LM": model.name, "Targets": ", ".join(aim.name for aim in aims), "Judge": judge_name}
-    sizes = {
-        "Perplexity under": protocol.fluency_lm,
+    facts = {
+        "LM": without_path(model.name),
+        "Targets": ", ".join(aim.name for aim in aims),
+        "Judge": without_path(judge_name),
+        "Perplexity under": without_path(protocol.fluency_lm),
         "Prompts": len(texts),
         "Tokens in a sample": protocol.max_new_tokens,
     }
-    return Report(
-        "Steering", {**facts, **sizes}, [overall, plot, *each, _examples(runs, aims, texts, protocol.strength)]
-    )
+    runs: Runs = {}
+    finished: list[Aim] = []
+
+    def report() -> Report:
+        overall = _table(runs, None)
+        plot = Plot("Control against fluency", plots.trade_off(overall.rows, "B"), "Points are labelled by strength.")
+        each = [_table(runs, aim.name) for aim in finished if len(aims) > 1]
+        return Report("Steering", facts, [overall, plot, *each, _examples(runs, finished, texts, protocol.strength)])
+
+    for number, aim in enumerate(aims):
+        notice(f"Target {number + 1} of {len(aims)}: {aim.name}")
+        with keeping(lambda: report() if finished else None, f"the target {aim.name!r}"):
+            of_aim = bench.methods(aim, number, baselines[number] if baselines else None)
+        for key, samples in of_aim.items():
+            runs.setdefault(key, []).extend(samples)
+        finished.append(aim)
+    return report()

@@ -26,6 +26,7 @@ from steerlet.guides.time_control.sentence_features import Featured, each_once
 from steerlet.guides.time_control.settings import EncoderProtocol
 from steerlet.keys import integer, permutation
 from steerlet.lm.identity import difference
+from steerlet.locations import without_path
 from steerlet.models.pretrained import weights_fingerprint
 from steerlet.networks.feature_store import FeatureStore
 from steerlet.networks.text_models import Embedder
@@ -137,12 +138,13 @@ def evaluate_encoders(first: Encoder, request: Request) -> Report:
             yield name, lambda documents, encoder=encoder: encoder.latents(_own(documents)), splits  # type: ignore[misc]
         yield "An untrained head", _untrained(first, protocol.seed), splits
         yield "Bag of words", _bag_of_words(splits[0]), splits
-        yield f"Pooled {first.spec.lm}", _own, splits
+        own_lm = without_path(first.spec.lm)
+        yield f"Pooled {own_lm}", _own, splits
         few = [splits[0][: protocol.pooled_documents], splits[1][: protocol.pooled_documents // 4 + 1], splits[2]]
         if protocol.pooled and len(few[0]) < len(splits[0]):
-            yield f"Pooled {first.spec.lm}", _own, few
+            yield f"Pooled {own_lm}", _own, few
         for name in protocol.pooled:
-            yield f"Pooled {name}", _pooled(name, device), few
+            yield f"Pooled {without_path(name)}", _pooled(name, device), few
 
     order = Table(
         "Order",
@@ -159,5 +161,5 @@ def evaluate_encoders(first: Encoder, request: Request) -> Report:
     )
     paths = [first.latents(document.features) for document in splits[2][:_PLOTTED]]
     plot = Plot("Latent trajectories", plots.trajectories(paths), "The first held-out documents, one in each colour.")
-    facts = {"Corpus": source.name, "Documents": f"{len(splits[2])} of the {protocol.split} split"}
+    facts = {"Corpus": without_path(source.name), "Documents": f"{len(splits[2])} of the {protocol.split} split"}
     return Report("Time Control: the encoder", facts, [order, coherence, plot])

@@ -23,6 +23,7 @@ from steerlet.guides.time_control.latent_use import latent_use
 from steerlet.guides.time_control.planner import planning
 from steerlet.guides.time_control.settings import DecoderProtocol, PlanShape
 from steerlet.keys import uniforms
+from steerlet.locations import without_path
 
 _TRAINING_DOCUMENTS = 10_000
 _KINDS = {
@@ -171,5 +172,9 @@ def evaluate_decoders(first: Decoder, request: Request) -> Report:
         parts += infilling(decoders, outlines(protocol.split, protocol.documents, 3), protocol.seed)
     if "latents" in experiments:
         parts.append(latent_use(decoders, outlines(protocol.split, protocol.documents, 2), protocol.seed))
-    facts = {"Corpus": source.name, "Split": protocol.split, "Share of each section kept": first.spec.keep_share}
+    facts = {
+        "Corpus": without_path(source.name),
+        "Split": protocol.split,
+        "Share of each section kept": first.spec.keep_share,
+    }
     return Report("Time Control: decoders", facts, parts)
