@@ -1,14 +1,16 @@
 """A module's weights under FSDP2: each transformer layer is gathered while it runs, and all else for a whole step."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -35,18 +37,35 @@ def _depth(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "num_hidden_layers", None)
 
 
+def _shard_for_bf16(layer: nn.Module, shard: Callable[..., Any]) -> None:
+    """Gather its weights in bf16. Otherwise autocast makes a bf16 copy of each, which autograd keeps on every rank.
+
+    Inputs are not cast, so the residual stream stays in fp32, as under DDP. A LayerNorm then needs fp32 weights.
+    """
+    for part in layer.modules():
+        if isinstance(part, nn.LayerNorm):
+            shard(part)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    shard(layer, mp_policy=policy)
+
+
 class Sharding:
     """It shards `module`, but for the `whole` parameters, which it shares with a frozen LM that samples."""
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, whole: Sequence[nn.Parameter]) -> None:
+    def __init__(self, module: LightningModule, mesh: DeviceMesh, whole: Sequence[nn.Parameter]) -> None:
         self.module, self.is_first = unpack(module), mesh.get_local_rank() == 0
         ignored = set(whole) & set(module.parameters())
         self.device = next(iter(ignored)).device if ignored else torch.device("cpu")
         shapes = {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in module.parameters()}
         networks = {name: child for name, child in module.named_children() if list(child.parameters())}
         self.plain = copy.deepcopy(nn.ModuleDict(networks), shapes)
-        for part in (*transformer_layers(module), module):
-            fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        for layer in transformer_layers(module):
+            if module.trainer.precision == "bf16-mixed":
+                _shard_for_bf16(layer, shard)
+            else:
+                shard(layer)
+        shard(module)  # Always in fp32: heads that lie outside the layers turn autocast off.
         for name in _STEPS:
             register_fsdp_forward_method(module, name)
         self.is_gathered = False

@@ -7,6 +7,7 @@ import socket
 import time
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Callback
 
 
@@ -133,3 +134,25 @@ class Keep(Callback):
     def on_train_batch_start(self, trainer, module, *_):
         Keep.trainer = trainer
         Keep.modes = ({m.training for m in module.network.modules()}, {m.training for m in module.lm.model.modules()})
+
+
+class KeptWeights(Callback):
+    """Writes how many matrices of `shape`, or of its transpose, autograd holds as the backward pass begins."""
+
+    def __init__(self, shape: list[int], path: str):
+        self.shape, self.path = sorted(shape), Path(path)
+
+    def on_train_batch_start(self, *_):
+        self.saved = []
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(self._note, lambda tensor: tensor)
+        self.hooks.__enter__()
+
+    def _note(self, tensor):
+        if sorted(tensor.shape) == self.shape:
+            self.saved.append(tensor)
+        return tensor
+
+    def on_before_backward(self, *_):
+        self.hooks.__exit__()
+        held = [tensor for tensor in self.saved if tensor.untyped_storage().nbytes()]  # FSDP frees by resizing to 0.
+        self.path.write_text(f"{len(held)} of {len(self.saved)}")

@@ -72,6 +72,15 @@ def test_its_losses_and_exports_are_those_of_ddp(cli, command, models, encoder, 
     assert "takes no FSDP" in said.err
 
 
+def test_in_bf16_no_rank_keeps_a_copy_of_the_layers(command, models, tmp_path):
+    mixed = {"trainer_precision": "bf16-mixed", "model_lm": models["gpt2"]}
+    probe = tiny.flags(callbacks(KeptWeights={"shape": [32, 128], "path": tmp_path / "held"}))  # Those of the MLPs
+    on_ranks(2, [command("fsdp", "fsdp", **mixed) + probe, command("ddp", "ddp", **mixed)], tmp_path)
+    assert (tmp_path / "held").read_text() == "0 of 4"
+    assert_alike(tmp_path / "fsdp", tmp_path / "ddp", 1e-2)
+    assert {tensor.dtype for tensor in whole(tmp_path / "fsdp")["state_dict"].values()} == {torch.float32}
+
+
 def test_a_killed_run_resumes_exactly_and_on_any_ranks(cli, command, tmp_path):
     own = {"trainer_max_steps": 6, "checkpoint_every_n_steps": 1, "trainer_val_check_interval": 2}
     kill = tiny.flags(callbacks(Signal={"step": 3, "signum": int(signal.SIGKILL), "rank": 1}))

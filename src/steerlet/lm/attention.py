@@ -16,9 +16,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from steerlet.lm.cache import JointCache, KVCache
+from steerlet.lm.kernels import aligned
 
 IMPLEMENTATION = "steerlet"
-_CUDA_ALIGNMENT = 16
 
 
 class _Running(threading.local):
@@ -54,8 +54,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale
         output, lse = kernel(query, key, value, attn_mask=bias, scale=scale)
         return output, lse[..., None]
     if bias is not None:
-        slots = key.shape[2]
-        bias = F.pad(bias, (0, -slots % _CUDA_ALIGNMENT))[..., :slots].expand(*query.shape[:3], -1)
+        bias = aligned(bias).expand(*query.shape[:3], -1)
     output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True, scale=scale)
     return output, lse[..., : query.shape[2], None]
 
@@ -78,10 +77,11 @@ def attention(
     if not isinstance(cache, JointCache):
         return _attend(cache, module, query, key, value, attention_mask, options)
     outputs = []
-    for own, *parts in zip(cache.members, *(x.split(cache.sizes) for x in (query, key, value)), strict=True):
-        # All texts end in the last slot, so the end of the longest one's mask is that of each.
-        mask = attention_mask if attention_mask is None else attention_mask[: len(parts[0]), ..., -own.length - 1 :]
-        outputs.append(_attend(own, module, parts[0], parts[1], parts[2], mask, options)[0])
+    queries, keys, values = (part.split(cache.sizes) for part in (query, key, value))
+    masks = cache.masks_of_members(attention_mask)
+    for index, member in enumerate(cache.members):
+        output, _ = _attend(member, module, queries[index], keys[index], values[index], masks[index], options)
+        outputs.append(output)
     return torch.cat(outputs), None
 
 

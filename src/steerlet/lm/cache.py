@@ -4,13 +4,15 @@ Contexts are padded on the left, so slots are as far apart as their tokens are, 
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
+
+from steerlet.lm.kernels import aligned
 
 KeysValues = tuple[Tensor, Tensor]
 _RECURRENT = ("conv_states", "recurrent_states")
@@ -197,6 +199,21 @@ class JointCache(KVCache):
             self.layers = copy.deepcopy(first.layers, {id(same[0]): torch.cat(same) for same in states})
         for one in members:
             one.next_layer = 0
+        self._cut_masks: list[tuple[Tensor, list[Tensor]]] = []
+
+    def masks_of_members(self, mask: Tensor | None) -> Sequence[Tensor | None]:
+        """Each member's part of a mask [rows, 1, 1, slots]. Layers share their masks, so each is cut once."""
+        if mask is None:
+            return [None] * len(self.members)
+        for whole, parts in self._cut_masks:
+            if whole is mask:
+                return parts
+        parts = []
+        for member, rows in zip(self.members, self.sizes, strict=True):
+            # All texts end in the last slot, so the end of the longest one's mask is that of each.
+            parts.append(aligned(mask[:rows, ..., -member.length - 1 :]))
+        self._cut_masks.append((mask, parts))
+        return parts
 
     def advance(self, count: int) -> None:
         for joint, *own in zip(*(one.recurrent_states() for one in (self, *self.members)), strict=True):

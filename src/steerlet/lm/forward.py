@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import Cache, PreTrainedModel
 
 from steerlet.lm.attention import IMPLEMENTATION, running
 from steerlet.lm.cache import KVCache
+from steerlet.lm.kernels import without_cudnn_attention
 from steerlet.lm.residual import Vectors, decoder_layers, hook_for_vectors
 from steerlet.tokenization.tokens import Ids
 
@@ -161,8 +163,12 @@ class Forward:
         is_noted = self.decoder is not None and note_states in self.decoder._forward_hooks.values()
         is_backbone = self.model.get_output_embeddings() is None
         running.cache, running.vectors = None if cache.is_read_by_family else cache, cache.vectors
+        if not (is_noted or is_backbone):
+            arguments["output_hidden_states"] = True
         try:
-            output = self.model(**arguments, **({} if is_noted or is_backbone else {"output_hidden_states": True}))
+            # The switch cannot be compiled, so a compiled step's caller sets it.
+            with nullcontext() if torch.compiler.is_compiling() else without_cudnn_attention():
+                output = self.model(**arguments)
         finally:
             running.cache, running.vectors = None, {}
         if not self.takes_our_cache:

@@ -19,6 +19,7 @@ from steerlet.errors import first_line
 from steerlet.lm.cache import KVCache
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import has_hooks
+from steerlet.lm.kernels import without_cudnn_attention
 from steerlet.models.devices import is_spread
 
 
@@ -55,7 +56,12 @@ def without_capture() -> Iterator[None]:
 
 @contextmanager
 def _side_stream(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be captured."""
+    """The default stream cannot be captured. Only captures may run on this one, and no warm-up.
+
+    cuBLAS takes a workspace for a stream at its first product there. Graphs hold that address, and destroying any of
+    them frees it (pytorch#193402). One that is taken during a capture lies in the graphs' pool, where no tensor that
+    outlives a step can be put in its place.
+    """
     runtime = torch.get_device_module(device)
     if device not in _thread.streams:
         _thread.streams[device] = runtime.Stream(device)
@@ -98,13 +104,15 @@ class StaticStep:
         self.warm_for: bool | None = None  # Whether embeddings were added in the step that warmed up
 
     def _step(self, *given: Any) -> tuple[Tensor, Tensor]:
-        return (_compiled() if self.compiles else Forward.__call__)(self.forward, self.cache, *given)
+        if not self.compiles:
+            return self.forward(self.cache, *given)
+        with without_cudnn_attention():
+            return _compiled()(self.forward, self.cache, *given)
 
     def _replayed(self, tokens: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.warm_for != (added is None):
             self.graph, self.warm_for = None, added is None
-            with _side_stream(tokens.device):
-                return self._step(tokens, added)
+            return self._step(tokens, added)
         if self.graph is None:
             self.inputs = [x if x is None else x.clone() for x in (tokens, added)]
             self.graph, self.outputs = _captured(lambda: self._step(*self.inputs), tokens.device)

@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import align_module_device
 from huggingface_hub.errors import GatedRepoError
 from torch import Tensor
+from transformers import AutoConfig, Mxfp4Config
 
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
@@ -58,6 +59,15 @@ def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **op
         ) from error
 
 
+def _dequantising(name: str, trust_remote_code: bool) -> dict[str, Any]:
+    """The options that unpack an MXFP4 model, such as gpt-oss, whose loader ignores `use_kernels`."""
+    config = pretrained(AutoConfig, name, trust_remote_code)
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") != "mxfp4":
+        return {}
+    return {"quantization_config": Mxfp4Config(dequantize=True)}
+
+
 def pretrained_weights(
     auto_class: Any, name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device = "cpu"
 ) -> Any:
@@ -70,8 +80,9 @@ def pretrained_weights(
         import_peft(f"the adapter {name}")
     placing = {"dtype": dtype, "device_map": SPREAD if device == SPREAD else {"": pick_device(device)}}
     source = moved_base(name) or name
+    options = {**placing, **_dequantising(base_of(name) or name, trust_remote_code)}
     model, report = pretrained(
-        auto_class, source, trust_remote_code, **placing, use_kernels=False, output_loading_info=True
+        auto_class, source, trust_remote_code, **options, use_kernels=False, output_loading_info=True
     )
     if source != name:  # transformers looks for the base only where it was.
         model.load_adapter(name)

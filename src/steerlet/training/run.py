@@ -15,6 +15,7 @@ from steerlet.data.corpus import describe
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.generation.export import WEIGHTS
 from steerlet.lightning_modules.base import GuideModule
+from steerlet.lm.kernels import without_cudnn_attention
 from steerlet.locations import without_path
 from steerlet.storage import MANIFEST, write_json, write_text
 from steerlet.training import changes, summary
@@ -31,7 +32,8 @@ def run_training(settings: Settings) -> dict[str, Any]:
     """Give the run's results, on every rank."""
     folder = RunFolder(settings.run_dir)
     try:
-        _start(settings, folder)
+        with without_cudnn_attention():
+            _start(settings, folder)
     finally:
         folder.unlock()
     return folder.read_results() or {}

@@ -185,7 +185,8 @@ class Estimate:
         # A residual LM has an output layer of its own, and autocast keeps a copy of fp32 weights.
         own = network.embeddings * (v["recipe"] == "residual_lm") if self.shares_weights else network.parameters
         adapter = 4 * self.trained if v.get("model.lora_rank") else 0
-        copies = 2 * network.parameters if is_mixed and not is_bf16 else 0
+        cast = network.embeddings if v["trainer.strategy"] == "fsdp" else network.parameters  # FSDP gathers in bf16.
+        copies = 2 * cast if is_mixed and not is_bf16 else 0
         # Gradients, AdamW's two moments, and DDP's buckets
         parts = {"trained network": (size * own + adapter) / shards + copies}
         parts["gradients and optimiser"] = (16 if self.ranks > shards else 12) * self.trained / shards

@@ -28,6 +28,7 @@ from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, E
 from steerlet.guides.energy.windows import prompt_and_response
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference
+from steerlet.lm.kernels import without_cudnn_attention
 from steerlet.models.adapters import fold_adapters, has_adapter
 from steerlet.models.devices import pick_device
 from steerlet.models.pretrained import BUILDING, pretrained
@@ -111,7 +112,7 @@ class Energy(Guide):
         if self.spec.for_writing:
             prefixes, groups = unformatted(self.tokens, prefixes, groups)
         step = max(_ROWS_AT_ONCE // len(groups[0]), 1)
-        with torch.no_grad():
+        with torch.no_grad(), without_cudnn_attention():
             parts = [self.network(prefixes[i : i + step], groups[i : i + step]) for i in range(0, len(prefixes), step)]
         return torch.cat(parts).double().cpu()
 
