@@ -56,7 +56,8 @@ def sync(path: Path) -> None:
 @contextmanager
 def exclusively(target: Path) -> Iterator[None]:
     """Keep other processes from writing `target` meanwhile. The second to come is refused."""
-    lock = FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
+    lock_file = target.with_name(f".{target.name}.lock")
+    lock = FileLock(lock_file, timeout=0)
     try:
         lock.acquire()
     except Timeout:
@@ -66,6 +67,9 @@ def exclusively(target: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        # While it is still held: filelock gives up a lock that it gets on a file which has been removed.
+        with suppress(OSError):  # Windows refuses, and there filelock removes it.
+            lock_file.unlink()
         lock.release()
 
 
