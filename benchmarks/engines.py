@@ -1,177 +1,190 @@
 """Each format of `steerlet merge` in the engines themselves: the share of a guide's effect that each keeps.
 
 The share is 1 − KL(guided ‖ engine) / KL(guided ‖ plain), where `guided` is what `steerlet generate` draws from.
-With no guide, it takes random ones on tiny random models of six families, tied and untied.
+With no guide, it takes random ones on tiny random models, tied and untied.
 """
 
 import argparse
+import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
+import gguf
 import peft
 import torch
-import transformers
 from chat import requests
-from gguf_models import ALWAYS_TIED, ARCHITECTURES, write_gguf
+from gguf_models import write_gguf
 from llama_server import serving
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from random_lms import FAMILIES, random_guides, tiny_lm
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import steerlet
 from steerlet.api import generator
-from steerlet.data.everyday import everyday_prompts
 from steerlet.evaluation.intervals import share
 from steerlet.evaluation.judges import label_hits
-from steerlet.generation.output_shift import LowRank
 from steerlet.generation.replay import replayed
-from steerlet.guides.value.guide import Value, ValueSpec
-from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
-from steerlet.guides.voice.guide import Voice, VoiceSpec
 from steerlet.lm.frozen import FrozenLM
 
 FORMATS = ("model", "adapter", "gguf")
 _LIKELIEST = 200  # The other tokens count as one.
-_SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
-_SIZES.update(num_key_value_heads=2, head_dim=16, query_pre_attn_scalar=16, max_position_embeddings=256)
+_SERVER_FLAGS = ("--ctx-size", 512, "--parallel", 1)
+
+#: From a context, the likeliest next tokens and their log-probabilities
+Engine = Callable[[list[int]], tuple[Tensor, Tensor]]
 
 
-def tiny_lm(folder: Path, family: str, is_tied: bool) -> FrozenLM:
-    pieces = Tokenizer(models.BPE())
-    pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    given = {"special_tokens": ["<|endoftext|>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    pieces.train_from_iterator(
-        everyday_prompts(False, "train"), trainers.BpeTrainer(vocab_size=384, show_progress=False, **given)
-    )
-    roles = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, **roles).save_pretrained(folder)
-    own = {"tie_word_embeddings": is_tied, "initializer_range": 0.1, "vocab_size": pieces.get_vocab_size()}
-    own.update(
-        bos_token_id=0, eos_token_id=0, pad_token_id=None, **({"logit_scale": 0.5} if family == "cohere" else {})
-    )
-    own["num_hidden_layers"] = 6 if family == "gemma3_text" else 3  # llama.cpp needs one of its global layers.
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **_SIZES, **own)).save_pretrained(folder)
-    return steerlet.load_lm(folder, device="cpu")
+def _stock(name: str | Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-def random_guides(lm: FrozenLM) -> dict[str, Any]:
-    """The voice's bias is half of a direction of the output layer, and half of none, as a trained one's is."""
-    draw, (size, width) = torch.Generator().manual_seed(0), lm.output_layer.table.shape
-    named, vectors = (lm.name, lm.fingerprint, width), 0.5 * torch.randn(2, 1, 2, width, generator=draw)
-    down, up = 0.15 * torch.randn(2, width, 4, generator=draw)
-    bias = lm.output_layer.table @ vectors[0, 0, 1] + 0.15 * torch.randn(size, generator=draw)
-    return {
-        "vector": Vector(Directions(*vectors, torch.zeros(1, width + 1)), VectorSpec(*named, [1], [], [])),
-        "value": Value(LowRank(down, up), ValueSpec(*named, 4, "chance", None, None)),
-        "voice": Voice(LowRank(down, up / 4, bias), VoiceSpec(*named, size, 4)),
-    }
+def in_transformers(lm: FrozenLM, merged: Path) -> Engine:
+    """A merged model, or an adapter on `lm`."""
+    if (merged / "adapter_config.json").exists():
+        model = peft.PeftModel.from_pretrained(_stock(lm.name), merged)
+    else:
+        model = _stock(merged)
 
-
-def _stock(model: Any) -> Callable[[list[int]], tuple[torch.Tensor, torch.Tensor]]:
-    def likeliest(ids: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def likeliest(context: list[int]) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            return tuple(model(input_ids=torch.tensor([ids])).logits[0, -1].float().log_softmax(-1).topk(_LIKELIEST))[
-                ::-1
-            ]
+            logits = model(input_ids=torch.tensor([context])).logits[0, -1]
+        log_probs, ids = logits.log_softmax(-1).topk(_LIKELIEST)
+        return ids, log_probs
 
     return likeliest
 
 
+@contextmanager
+def in_llama_cpp(lm: FrozenLM, merged: Path) -> Iterator[Engine]:
+    """A merged model, which is converted first, or a GGUF adapter on `lm`."""
+    tokenizer = lm.tokens.tokenizer
+    flags = [] if merged.is_dir() else ["--lora", merged]
+    model = _stock(merged if merged.is_dir() else lm.name)
+    converted = write_gguf(model, tokenizer, merged.with_name("base.gguf"))
+    letter = tokenizer.encode("a")[0]
+    with serving(converted, *_SERVER_FLAGS, *flags) as server:
+        yield lambda context: server.log_probs(context, _LIKELIEST, letter)
+
+
+def record_of(merged: Path) -> dict[str, Any]:
+    """What `merge` says of its file."""
+    if merged.is_dir():
+        return json.loads((merged / "steerlet_merge.json").read_text())
+    return json.loads(gguf.GGUFReader(merged).fields["steerlet.merge"].contents())
+
+
+def _with_the_rest(log_probs: Tensor) -> Tensor:
+    """Some tokens' probabilities, and then that of all the others."""
+    chances = log_probs.double().exp()
+    return torch.cat([chances, 1 - chances.sum(0, keepdim=True)]).clamp(min=1e-7)
+
+
 @dataclass(frozen=True)
 class Positions:
-    """Places in the guided LM's own replies, with its distribution and the plain LM's at each."""
+    """Places in the guided LM's own replies, with its log-probabilities and the plain LM's at each."""
 
     contexts: list[list[int]]
-    guided: torch.Tensor
-    plain: torch.Tensor
+    guided: Tensor
+    plain: Tensor
 
     @classmethod
-    def of(cls, lm: FrozenLM, guide: Any, prompts: list[str], every: int = 4) -> "Positions":
+    def of(cls, lm: FrozenLM, guide: Any, prompts: list[str], every: int = 4) -> Self:
         writer = generator(lm=lm, guides=guide, max_new_tokens=16, progress=False)
-        contexts, found = [], ([], [])
+        contexts, guided, plain = [], [], []
         for prompt, sample in zip(writer.prompts(prompts), writer.generate(prompts), strict=True):
-            ids, context = sample.token_ids or [0], prompt.context(lm.tokens)
+            ids = sample.token_ids or [0]
+            context = prompt.context(lm.tokens)
             with lm.running():
-                found[0].extend([x[0] for _, x in replayed(lm, writer.resampler.start, [prompt], [[ids]])][::every])
-            found[1].extend(lm.logits_before(context, ids).log_softmax(-1)[::every])
-            contexts += [context + ids[:place] for place in range(0, len(ids), every)]
-        return cls(contexts, *map(torch.stack, found))
+                steps = [log_probs[0] for _, log_probs in replayed(lm, writer.resampler.start, [prompt], [[ids]])]
+            guided.extend(steps[::every])
+            plain.extend(lm.logits_before(context, ids).log_softmax(-1)[::every])
+            contexts.extend(context + ids[:place] for place in range(0, len(ids), every))
+        return cls(contexts, torch.stack(guided), torch.stack(plain))
 
-    def kept(self, likeliest: Callable[[list[int]], tuple[torch.Tensor, torch.Tensor]]) -> float:
+    def kept(self, engine: Engine) -> float:
         lost = effect = 0.0
         for context, guided, plain in zip(self.contexts, self.guided, self.plain, strict=True):
-            ids, log_probs = likeliest(context)
-            chances = (x.double().exp() for x in (guided[ids], log_probs, plain[ids]))
-            p, q, r = (torch.cat([x, (1 - x.sum())[None]]).clamp(min=1e-7) for x in chances)
-            lost, effect = lost + float(p @ (p / q).log()), effect + float(p @ (p / r).log())
+            ids, log_probs = engine(context)
+            wanted = _with_the_rest(guided[ids])
+            lost += float(wanted @ (wanted / _with_the_rest(log_probs)).log())
+            effect += float(wanted @ (wanted / _with_the_rest(plain[ids])).log())
         return 1 - lost / effect
 
 
-def shares(
-    lm: FrozenLM, guide: Any, prompts: list[str], folder: Path, formats: tuple[str, ...] = FORMATS
-) -> Iterator[tuple[str, str, float | None]]:
-    """For each format and engine. It is None where `merge` refuses."""
-    positions, tokenizer, config = Positions.of(lm, guide, prompts), lm.tokens.tokenizer, lm.model.config
-    is_dropped = config.model_type in ALWAYS_TIED and not config.tie_word_embeddings
-    letter = tokenizer.encode("a")[0]
+def shares(lm: FrozenLM, guide: Any, folder: Path, formats: Sequence[str]) -> Iterator[str]:
+    """For each format, a table's cell: what `merge` prints, and what each engine keeps."""
+    positions = Positions.of(lm, guide, requests("validation")[:8])
     for format in formats:
         try:
-            out = steerlet.merge(guide, folder / f"steered.{format}", format=format)
-        except steerlet.UserError:
-            yield format, "merge", None
+            merged = steerlet.merge(guide, folder / f"steered.{format}", format=format)
+        except steerlet.UserError as refusal:
+            yield f"{format}: refused ({str(refusal).partition('. ')[0]})"
             continue
-        model = AutoModelForCausalLM.from_pretrained(out if format == "model" else lm.name, dtype=torch.float32)
-        if format != "gguf":
-            stock = model if format == "model" else peft.PeftModel.from_pretrained(model, out)
-            yield format, "transformers", positions.kept(_stock(stock))
-        if format != "adapter" and not is_dropped:
-            flags = ["--ctx-size", 512, "--parallel", 1, *(["--lora", out] if format == "gguf" else [])]
-            with serving(write_gguf(model, tokenizer, folder / "base.gguf"), *flags) as server:
-                yield format, "llama.cpp", positions.kept(lambda x, s=server: s.log_probs(x, _LIKELIEST, letter))
+        record = record_of(merged)
+        cell = f"{format}: printed {record['kept']:.1%}"
+        if "transformers" in record["engines"]:
+            cell += f", transformers {positions.kept(in_transformers(lm, merged)):.1%}"
+        if "llama.cpp" in record["engines"]:
+            with in_llama_cpp(lm, merged) as engine:
+                cell += f", llama.cpp {positions.kept(engine):.1%}"
+        yield cell
 
 
 def tone(lm: FrozenLM, guide: str, target: str, folder: Path) -> None:
     """Replies to the complaints of chat.py: in steerlet, and from `folder`'s GGUF adapter on a base in 8 bits."""
-    prompts, hits = requests("test") * 2, label_hits(None, target, None)
-    found = {"steerlet": [x.text for x in steerlet.generate(prompts, lm=lm, guides=guide, max_new_tokens=24)]}
-    stock = AutoModelForCausalLM.from_pretrained(lm.name, dtype=torch.float32)
-    base, sampler = write_gguf(stock, lm.tokens.tokenizer, folder / "base.gguf", "Q8_0"), {"top_k": 50, "top_p": 1}
-    for name, flags in {"llama.cpp, Q8_0": ["--lora", folder / "steered.gguf"], "the same with no adapter": []}.items():
-        with serving(base, "--ctx-size", 512, "--parallel", 1, *flags) as server:
-            given = {"max_tokens": 24, "temperature": 1, "min_p": 0, **sampler}
-            bodies = ({"messages": [{"role": "user", "content": x}], "seed": n, **given} for n, x in enumerate(prompts))
-            found[name] = [server.ask("/v1/chat/completions", x)["choices"][0]["message"]["content"] for x in bodies]
-    for name, texts in found.items():
+    prompts = requests("test") * 2
+    samples = steerlet.generate(prompts, lm=lm, guides=guide, max_new_tokens=24)
+    replies = {"steerlet": [sample.text for sample in samples]}
+
+    base = write_gguf(_stock(lm.name), lm.tokens.tokenizer, folder / "base.gguf", "Q8_0")
+    sampler = {"max_tokens": 24, "temperature": 1, "min_p": 0, "top_k": 50, "top_p": 1}
+    arms = {"llama.cpp, Q8_0": ["--lora", folder / "steered.gguf"], "the same with no adapter": []}
+    for arm, flags in arms.items():
+        replies[arm] = []
+        with serving(base, *_SERVER_FLAGS, *flags) as server:
+            for seed, prompt in enumerate(prompts):
+                body = {"messages": [{"role": "user", "content": prompt}], "seed": seed, **sampler}
+                replies[arm].append(server.ask("/v1/chat/completions", body)["choices"][0]["message"]["content"])
+
+    hits = label_hits(None, target, None)
+    for arm, texts in replies.items():
         row = share("rate", ((prompt, [hit, 1]) for prompt, hit in zip(prompts, hits(texts), strict=True)))
-        print(f"{name}: {row['rate']:.1%} ({'–'.join(f'{x:.1%}' for x in row['rate_interval'])}) are {target}.")
+        low, high = row["rate_interval"]
+        print(f"{arm}: {row['rate']:.1%} ({low:.1%}–{high:.1%}) are {target}.")
 
 
-def _show(names: list[str], found: Iterator[tuple[str, str, float | None]]) -> None:
-    cells = [f"{format} in {engine} {'refused' if kept is None else f'{kept:.1%}'}" for format, engine, kept in found]
-    print(f"| {' | '.join([*names, *cells])} |", flush=True)
+def _show(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("guide", nargs="?", help="A trained one, as DIR[:LABEL].")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--kinds", nargs="+", default=["lora", "vector", "value", "voice"], help="Of random guides.")
     parser.add_argument("--target", help="Also judge this sentiment, in the replies of llama.cpp's server.")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
         if args.guide:
             lm = generator(guides=args.guide).lm
-            _show([args.guide], shares(lm, args.guide, requests("validation")[:8], Path(scratch), args.formats))
-            return tone(lm, args.guide, args.target, Path(scratch)) if args.target else None
+            _show(args.guide, *shares(lm, args.guide, folder, args.formats))
+            if args.target:
+                tone(lm, args.guide, args.target, folder)
+            return
         logging.getLogger("steerlet").setLevel(logging.ERROR)
-        for family, is_tied in ((family, is_tied) for family in ARCHITECTURES for is_tied in (True, False)):
-            lm = tiny_lm(Path(scratch, f"{family}-{is_tied}"), family, is_tied)
-            for kind, guide in random_guides(lm).items():
-                found = shares(lm, guide, requests("validation")[:8], Path(scratch), args.formats)
-                _show([family, "tied" if is_tied else "untied", kind], found)
+        for family in args.families:
+            for tying in ("tied", "untied"):
+                lm = tiny_lm(folder / f"{family}-{tying}", family, tying == "tied")
+                guides = random_guides(lm)
+                for kind in args.kinds:
+                    _show(family, tying, kind, *shares(lm, guides[kind], folder, args.formats))
 
 
 if __name__ == "__main__":

@@ -1,55 +1,285 @@
-"""A Hugging Face model as a GGUF file, for six families. conda-forge's llama.cpp comes without its converter.
+"""A Hugging Face model as a GGUF file, laid out as llama.cpp's convert_hf_to_gguf.py lays it out.
 
-It drops what that converter drops: the output layer of Gemma and of Cohere.
+conda-forge's llama.cpp comes without that converter. This one shares nothing with `steerlet.shipping`, so that an
+adapter which `merge` lays out wrongly does not fit the base model that is written here.
+
+A family is a row of `CONVERSIONS`: its settings, and what the converter does to its tensors.
 """
 
 import argparse
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "gemma2": "gemma2", "gemma3_text": "gemma3", "phi3": "phi3"}
-ARCHITECTURES["cohere"] = "command-r"
-ALWAYS_TIED = ("gemma2", "gemma3_text", "cohere")
+#: By their names in `transformers`
+Weights = dict[str, Tensor]
 
 
-def _add_shapes(writer: Any, config: Any) -> None:
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def _ending(weights: Weights, *endings: str) -> list[str]:
+    return [name for name in weights if name.endswith(endings)]
+
+
+def _head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _swap(tensor: Tensor, axis: int, outer: int, inner: int) -> Tensor:
+    """An axis that runs over [outer, inner, rest], as [inner, outer, rest]."""
+    return tensor.unflatten(axis, (outer, inner, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+
+
+def _rotary(writer: Any, config: Any, weights: Weights) -> None:
+    """The settings of attention with rotary positions."""
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_rope_dimension_count(int(_head_size(config) * rope.get("partial_rotary_factor", 1)))
+    writer.add_rope_freq_base(rope["rope_theta"])
+
+
+def _paired_rotation(writer: Any, config: Any, weights: Weights) -> None:
+    """llama.cpp's Llama rotates neighbouring coordinates, and that of `transformers` a head's two halves."""
+    for name in _ending(weights, "q_proj.weight", "k_proj.weight"):
+        heads = weights[name].unflatten(0, (-1, _head_size(config)))  # [heads, head size, width]
+        weights[name] = _swap(heads, 1, 2, _head_size(config) // 2).flatten(0, 1)
+
+
+def _norms_from_one(writer: Any, config: Any, weights: Weights) -> None:
+    """These families store a norm's gain less 1."""
+    for name in _ending(weights, "norm.weight"):
+        if "linear_attn" not in name:
+            weights[name] = weights[name] + 1
+
+
+def _always_tied(writer: Any, config: Any, weights: Weights) -> None:
+    weights.pop("lm_head.weight", None)
+
+
+def _sliding_window(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_sliding_window(config.sliding_window or 0)
+
+
+def _experts(writer: Any, config: Any, weights: Weights) -> None:
+    """The experts' gates lie before their up maps, in one tensor: [experts, 2 · inner, width]."""
+    for name in _ending(weights, "experts.gate_up_proj"):
+        experts = name.removesuffix(".gate_up_proj")
+        gate, up = weights.pop(name).chunk(2, dim=1)
+        weights[f"{experts}.gate_proj.weight"] = gate
+        weights[f"{experts}.up_proj.weight"] = up
+        weights[f"{experts}.down_proj.weight"] = weights.pop(f"{experts}.down_proj")
+    writer.add_expert_count(gate.shape[0])
+    writer.add_expert_feed_forward_length(gate.shape[1])
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    if hasattr(config, "shared_expert_intermediate_size"):
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+    for name in _ending(weights, "shared_expert_gate.weight"):
+        weights[name] = weights[name].squeeze(0)
+
+
+def _gpt_oss(writer: Any, config: Any, weights: Weights) -> None:
+    """Its experts are stored transposed, with the gate's and the up map's outputs in turn."""
+    for name in _ending(weights, "experts.gate_up_proj"):
+        experts = name.removesuffix(".gate_up_proj")
+        both = weights.pop(name).mT  # [experts, 2 · inner, width]
+        biases = weights.pop(f"{name}_bias")
+        for first, part in enumerate(("gate_proj", "up_proj")):
+            weights[f"{experts}.{part}.weight"] = both[:, first::2]
+            weights[f"{experts}.{part}.bias"] = biases[:, first::2]
+        weights[f"{experts}.down_proj.weight"] = weights.pop(f"{experts}.down_proj").mT
+        weights[f"{experts}.down_proj.bias"] = weights.pop(f"{experts}.down_proj_bias")
+    for name in _ending(weights, "sinks"):
+        weights[f"{name}.weight"] = weights.pop(name)
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_expert_feed_forward_length(config.intermediate_size)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+
+
+def _gpt2(writer: Any, config: Any, weights: Weights) -> None:
+    for name in _ending(weights, "c_attn.weight", "c_proj.weight", "c_fc.weight"):
+        weights[name] = weights[name].T
+
+
+def _fused_attention(writer: Any, config: Any, weights: Weights) -> None:
+    """From each head's query, key and value in turn, to all queries, then all keys, then all values."""
+    for name in _ending(weights, "query_key_value.weight", "query_key_value.bias"):
+        weights[name] = _swap(weights[name], 0, config.num_attention_heads, 3)
+
+
+def _gpt_neox(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_parallel_residual(config.use_parallel_residual)
+
+
+def _gemma2(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
+    writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+
+def _cohere(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_logit_scale(config.logit_scale)
+
+
+def _granite(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
+
+
+def _lfm2(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_shortconv_l_cache(config.conv_L_cache)
+    for name in _ending(weights, "conv.conv.weight"):
+        weights[name] = weights[name].squeeze(1)
+
+
+def _recurrence(writer: Any, config: Any, weights: Weights) -> None:
+    """What the state-space families share."""
+    for name in _ending(weights, "A_log"):
+        weights[name] = -weights[name].exp()
+    for name in _ending(weights, "conv1d.weight"):
+        weights[name] = weights[name].squeeze(1)
+    for name in _ending(weights, "dt_bias"):
+        weights[name.replace("dt_bias", "dt_proj.bias")] = weights.pop(name)
+
+
+def _mamba(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_ssm_conv_kernel(config.conv_kernel)
+    writer.add_ssm_inner_size(config.intermediate_size)
+    writer.add_ssm_state_size(config.state_size)
+    writer.add_ssm_time_step_rank(config.time_step_rank)
+
+
+def _falcon_h1(writer: Any, config: Any, weights: Weights) -> None:
+    """The converter folds the config's multipliers into the weights."""
+    writer.add_ssm_conv_kernel(config.mamba_d_conv)
+    writer.add_ssm_inner_size(config.mamba_d_ssm)
+    writer.add_ssm_state_size(config.mamba_d_state)
+    writer.add_ssm_time_step_rank(config.mamba_n_heads)
+    writer.add_ssm_group_count(config.mamba_n_groups)
+    for name in _ending(weights, "A_log", "mamba.D"):
+        weights[name] = weights[name][:, None]
+
+    state = config.mamba_n_groups * config.mamba_d_state
+    sizes = torch.tensor([config.mamba_d_ssm, config.mamba_d_ssm, state, state, config.mamba_n_heads])
+    of_each_row = torch.tensor(config.ssm_multipliers).repeat_interleave(sizes)[:, None]
+    multipliers = {
+        "embed_tokens": config.embedding_multiplier,
+        "q_proj": config.attention_in_multiplier,
+        "k_proj": config.attention_in_multiplier * config.key_multiplier,
+        "v_proj": config.attention_in_multiplier,
+        "o_proj": config.attention_out_multiplier,
+        "in_proj": config.ssm_in_multiplier * of_each_row,
+        "out_proj": config.ssm_out_multiplier,
+        "gate_proj": config.mlp_multipliers[0],
+        "down_proj": config.mlp_multipliers[1],
+        "lm_head": config.lm_head_multiplier,
+    }
+    for module, multiplier in multipliers.items():
+        for name in _ending(weights, f"{module}.weight"):
+            weights[name] = weights[name] * multiplier
+
+
+def _qwen3_5(writer: Any, config: Any, weights: Weights) -> None:
+    """All that runs over value heads goes from [key head, value head in it] to [value head in it, key head]."""
+    key_heads = config.linear_num_key_heads
+    value_heads = config.linear_num_value_heads
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(key_heads)
+    writer.add_ssm_time_step_rank(value_heads)
+    writer.add_ssm_inner_size(value_heads * config.linear_value_head_dim)
+    writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+    writer.add_rope_dimension_sections([*config.rope_parameters.get("mrope_section", [11, 11, 10]), 0])
+
+    def tiled(tensor: Tensor, axis: int = 0) -> Tensor:
+        return _swap(tensor, axis, key_heads, value_heads // key_heads)
+
+    queries_and_keys = 2 * key_heads * config.linear_key_head_dim
+    for name in _ending(weights, "in_proj_qkv.weight", "conv1d.weight"):
+        weights[name] = torch.cat([weights[name][:queries_and_keys], tiled(weights[name][queries_and_keys:])])
+    for name in _ending(weights, "in_proj_z.weight", "in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_proj.bias"):
+        weights[name] = tiled(weights[name])
+    for name in _ending(weights, "linear_attn.out_proj.weight"):
+        weights[name] = tiled(weights[name], axis=1)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Each step adds settings to the writer, or changes the weights in place."""
+
+    architecture: str
+    steps: list[Callable[[Any, Any, Weights], None]]
+
+
+#: By the `model_type` of the text model
+CONVERSIONS = {
+    "bloom": Conversion("bloom", [_fused_attention]),
+    "cohere": Conversion("command-r", [_rotary, _always_tied, _cohere]),
+    "falcon_h1": Conversion("falcon-h1", [_rotary, _recurrence, _falcon_h1]),
+    "gemma2": Conversion("gemma2", [_rotary, _always_tied, _norms_from_one, _sliding_window, _gemma2]),
+    "gemma3_text": Conversion("gemma3", [_rotary, _always_tied, _norms_from_one, _sliding_window]),
+    "gpt2": Conversion("gpt2", [_gpt2]),
+    "gpt_neox": Conversion("gptneox", [_rotary, _fused_attention, _gpt_neox]),
+    "gpt_oss": Conversion("gpt-oss", [_rotary, _sliding_window, _gpt_oss]),
+    "granite": Conversion("granite", [_rotary, _paired_rotation, _granite]),
+    "lfm2": Conversion("lfm2", [_rotary, _lfm2]),
+    "llama": Conversion("llama", [_rotary, _paired_rotation]),
+    "mamba": Conversion("mamba", [_recurrence, _mamba]),
+    "mistral": Conversion("llama", [_rotary, _paired_rotation]),
+    "mixtral": Conversion("llama", [_rotary, _paired_rotation, _experts]),
+    "olmo2": Conversion("olmo2", [_rotary]),
+    "phi3": Conversion("phi3", [_rotary, _sliding_window]),
+    "qwen2": Conversion("qwen2", [_rotary]),
+    "qwen3": Conversion("qwen3", [_rotary]),
+    "qwen3_5_moe_text": Conversion("qwen35moe", [_rotary, _norms_from_one, _recurrence, _qwen3_5, _experts]),
+    "qwen3_5_text": Conversion("qwen35", [_rotary, _norms_from_one, _recurrence, _qwen3_5]),
+    "qwen3_moe": Conversion("qwen3moe", [_rotary, _experts]),
+}
+
+
+def _add_shapes(writer: Any, config: Any, weights: Weights) -> None:
+    """Those that every family has."""
     writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
+    writer.add_context_length(getattr(config, "max_position_embeddings", 2048))
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
-        add(head)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_rope_freq_base(config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"])
-    if config.model_type == "cohere":
-        writer.add_layer_norm_eps(config.layer_norm_eps)
-        writer.add_logit_scale(config.logit_scale)
-    else:
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if config.model_type.startswith("gemma"):
-        writer.add_sliding_window(config.sliding_window)
-    if config.model_type == "gemma2":
-        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
-        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+    mlp_inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
+    for name in _ending(weights, "feed_forward.w2.weight"):  # LFM2 rounds what its config says.
+        mlp_inner = weights[name].shape[1]
+    writer.add_feed_forward_length(mlp_inner)
+
+    heads = 0 if config.model_type == "mamba" else config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", heads)
+    if config.model_type == "lfm2":
+        key_heads = [0 if kind == "conv" else key_heads for kind in config.layer_types]
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(key_heads)
+
+    # An architecture reads one of these two keys.
+    for name in ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"):
+        if hasattr(config, name):
+            writer.add_layer_norm_eps(getattr(config, name))
+            writer.add_layer_norm_rms_eps(getattr(config, name))
+            break
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
     """It must be a byte-level BPE."""
-    import gguf
-
-    kinds, special = gguf.TokenType, tokenizer.added_tokens_decoder
+    ids = range(len(tokenizer))
+    special = tokenizer.added_tokens_decoder
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
-    writer.add_token_types([kinds.CONTROL if token in special else kinds.NORMAL for token in range(len(tokenizer))])
-    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(ids))
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in ids])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)
@@ -57,25 +287,37 @@ def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
         writer.add_chat_template(tokenizer.chat_template)
 
 
+def _text_weights(model: Any) -> Weights:
+    """A vision tower goes into a file of its own."""
+    weights = {}
+    for name, weight in model.named_parameters():
+        if "vision_tower" not in name and "multi_modal_projector" not in name:
+            weights[name.replace("language_model.", "")] = weight.detach().float()
+    return weights
+
+
 def write_gguf(model: Any, tokenizer: Any, path: Path, kind: str = "F32") -> Path:
     """With no tokenizer, it can only be timed."""
-    import gguf
+    config = model.config.get_text_config()
+    conversion = CONVERSIONS[config.model_type]
+    writer = gguf.GGUFWriter(path, conversion.architecture)
+    weights = _text_weights(model)
+    _add_shapes(writer, config, weights)
+    for step in conversion.steps:
+        step(writer, config, weights)
+    if tokenizer:
+        _add_tokenizer(writer, tokenizer)
+    else:
+        writer.add_tokenizer_model("none")
 
-    config, family = model.config, model.config.model_type
-    writer, level = gguf.GGUFWriter(path, ARCHITECTURES[family]), gguf.GGMLQuantizationType[kind]
-    _add_shapes(writer, config)
-    _add_tokenizer(writer, tokenizer) if tokenizer else writer.add_tokenizer_model("none")
-    architecture = next(one for one, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[family])
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name == "lm_head.weight" and family in ALWAYS_TIED:
-            continue
-        values = weight.detach().float() + (family.startswith("gemma") and name.endswith("norm.weight"))
-        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbouring pairs.
-            values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        own = level if values.ndim > 1 else gguf.GGMLQuantizationType.F32
-        stored = gguf.quantize(values.to(torch.float32).contiguous().numpy(), own)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored, raw_dtype=own)
+    architectures = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(architectures[conversion.architecture], config.num_hidden_layers)
+    for name, weight in weights.items():
+        if config.model_type == "bloom":
+            name = name.removeprefix("transformer.")
+        level = gguf.GGMLQuantizationType[kind if weight.ndim > 1 else "F32"]
+        stored = gguf.quantize(weight.contiguous().numpy(), level)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]) or name, stored, raw_dtype=level)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -91,9 +333,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.out.exists():
         parser.error(f"{args.out} exists")
-    write_gguf(
-        AutoModelForCausalLM.from_pretrained(args.lm), AutoTokenizer.from_pretrained(args.lm), args.out, args.kind
-    )
+    model = AutoModelForCausalLM.from_pretrained(args.lm)
+    write_gguf(model, AutoTokenizer.from_pretrained(args.lm), args.out, args.kind)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from steerlet.api.naming import Name, sorted_arguments, trained_steering
+from steerlet.api.naming import Name, sorted_arguments
 from steerlet.arguments import Arguments
 from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.generation.linear import LinearGuide
 from steerlet.models.names import portable_name
-from steerlet.shipping.card import commands, findings
-from steerlet.shipping.engines import Format
+from steerlet.shipping.base import Format
+from steerlet.shipping.card import findings
 from steerlet.shipping.merge import Merge
 from steerlet.shipping.model import Dtype
 from steerlet.storage import local_path
@@ -42,7 +42,7 @@ def merge(
 
     Args:
         guides: One or a list. Each is "DIR[:LABEL][:WEIGHT]", what `load` gave, or a tuple of those.
-        out: A new or empty folder, or for gguf a new file. An earlier merge is replaced.
+        out: A new or empty folder, or for gguf a new file. An earlier merge is replaced, unless it was edited.
         format: `model` is a whole Hugging Face model, `adapter` a PEFT folder, and `gguf` an adapter for llama.cpp.
         lm: Where the guides' LM is, if it has moved.
         dtype: Of a model: float32, bfloat16 or float16. By default, the one that the LM is stored in.
@@ -50,10 +50,20 @@ def merge(
         device: Where the LM runs meanwhile. By default, a CUDA GPU if there is one.
         trust_remote_code: Let code that comes with the model run.
     """
-    path, a = local_path(out, "--out"), linear_arguments(guides)
-    parts = [{"kind": guide.kind, "about": guide.about, "weight": weight} for guide, weight in a.guides]
-    name = portable_name(lm or a.guides[0][0].lm_name)
-    record = Merge(trained_steering(a), parts, name, format, dtype, output_layer, device, trust_remote_code).write(path)
-    notice("\n".join(f"{what}: {found}" for what, found in findings(record).items()))
-    notice("\n".join(f"{engine}: {line}" for engine, line in commands(format, record["lm"], str(path)).items()))
+    path = local_path(out, "--out")
+    weighted = linear_arguments(guides).guides
+    lm_name = portable_name(lm or weighted[0][0].lm_name)
+    scaled = []
+    parts = []
+    for guide, weight in weighted:
+        if weight:
+            scaled.append(guide.times(weight))
+            parts.append({"kind": guide.kind, "about": guide.about, "weight": weight})
+    if not scaled:
+        raise UserError("every weight is 0, so there is nothing to merge.")
+
+    merged = Merge(scaled, parts, lm_name, format, dtype, output_layer, device, trust_remote_code).write(path)
+    notice("\n".join(f"{what}: {found}" for what, found in findings(merged.record).items()))
+    commands = merged.shipment.commands(lm_name, str(path))
+    notice("\n".join(f"{engine}: {command}" for engine, command in commands.items()))
     return path

@@ -11,7 +11,9 @@ def command(args: list[str]) -> None:
     parser.add_argument("--guide", action="append", metavar="DIR[:LABEL][:WEIGHT]", required=True, help=several)
     formats = "A whole Hugging Face model, a PEFT folder, or one file for llama.cpp's --lora."
     parser.add_argument("--format", choices=("model", "adapter", "gguf"), default="model", help=formats)
-    parser.add_argument("--out", metavar="PATH", required=True, help="A new folder or .gguf file, or an earlier merge.")
+    parser.add_argument(
+        "--out", metavar="PATH", required=True, help="A new folder or .gguf file, or an unedited merge."
+    )
     parser.add_argument("--lm", help="Where the guides' LM is, if it has moved.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="Of a model. By default, the LM's.")
     layer = "Whether the file may change the output layer. By default, only where engines keep that."

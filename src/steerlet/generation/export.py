@@ -32,7 +32,8 @@ def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
         partial.unlink(missing_ok=True)
         partial.touch()
         mode = partial.stat().st_mode  # What the user's umask allows. safetensors would leave it to the owner alone.
-        save_file({key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}, partial)
+        tensors = {key: value.to("cpu", copy=True).contiguous() for key, value in weights.items()}
+        save_file(tensors, partial, metadata={"format": "pt"})
         partial.chmod(mode)
 
 

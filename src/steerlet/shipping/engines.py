@@ -1,39 +1,97 @@
-"""What vLLM and llama.cpp do with a change to the output layer. Where they would drop one, they say nothing.
+"""Which engines run a merged file as it was checked, and the command for each."""
 
-A change to an inner layer is safe everywhere, so only families that are known to be safe get one to the output layer.
-"""
+from dataclasses import dataclass
+from shlex import quote
 
-from typing import Any, Literal
+from steerlet.models.names import split_revision
+from steerlet.shipping.base import Base, Format
 
-Format = Literal["model", "adapter", "gguf"]
-#: vLLM's default --max-lora-rank
-MOST_RANK = 16
-
-# One engine or both read the input embeddings as the output layer, whatever the file holds.
-_ALWAYS_TIED = ("gemma", "cohere", "lfm2")
-_MAY_BE_UNTIED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "granite", "gpt2", "opt")
-# vLLM lists lm_head among their modules for LoRA.
-_TAKE_AN_OUTPUT_ADAPTER = ("llama", "mixtral", "qwen3", "qwen3_moe", "granite")
+#: What vLLM's --max-lora-rank takes, from its default on
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+_GGUF_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
-def family_of(model: Any) -> str:
-    return model.config.get_text_config().model_type.removesuffix("_text")
+@dataclass(frozen=True)
+class Shipment:
+    """What an engine's command depends on.
 
+    Attributes:
+        rank: The largest among its changes.
+        dtype: That of a whole model's weights.
+    """
 
-def _is_tied(model: Any) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    base: Base
+    format: Format
+    changes_output: bool
+    rank: int
+    dtype: str | None
 
+    @property
+    def engines(self) -> list[str]:
+        family = self.base.family
+        if self.format == "gguf":
+            return ["llama.cpp"]  # Ollama takes no adapter.
+        engines = ["transformers"]
+        is_output_dropped = self.changes_output and not self.base.keeps_output_layer(self.format)
+        if is_output_dropped or self.base.loses_own_output_layer:
+            return engines
+        if self.format == "adapter":
+            if family.vllm_lora and self.rank <= _VLLM_RANKS[-1]:
+                engines.append("vLLM")
+            if family.sglang and not self.changes_output:
+                engines.append("SGLang")
+            return engines
+        if family.vllm:
+            engines.append("vLLM")
+        if family.sglang and self.dtype != "float32":  # Its attention kernels are for 16 bits.
+            engines.append("SGLang")
+        if family.architecture:
+            engines += ["llama.cpp", "Ollama"]
+        return engines
 
-def loses_own_output_layer(model: Any) -> bool:
-    """Whether an engine would run another model than this, even with no guide."""
-    return family_of(model).startswith(_ALWAYS_TIED) and not _is_tied(model)
+    def commands(self, lm: str, out: str) -> dict[str, str]:
+        """By the engine, with what to ask it for. `lm` and `out` are what the reader calls the LM and the file."""
+        if self.format == "gguf":
+            return {"llama.cpp": f"llama-server --model BASE.gguf --lora {quote(out)}"}
+        if self.format == "adapter":
+            return self._for_an_adapter(lm, out)
+        return self._for_a_model(out)
 
+    def _for_an_adapter(self, lm: str, out: str) -> dict[str, str]:
+        repository, revision = split_revision(lm)
+        arguments = repr(repository)
+        model = quote(repository)
+        if revision:
+            arguments += f", revision={revision!r}"
+            model += f" --revision {quote(revision)}"
 
-def keeps_output_layer(model: Any, format: Format) -> bool:
-    """An adapter on a tied layer has no tensor to name in GGUF, and merging it would change the embeddings too."""
-    family, is_tied = family_of(model), _is_tied(model)
-    if family.startswith(_ALWAYS_TIED):
-        return False
-    if format == "model":
-        return not is_tied or family in _MAY_BE_UNTIED
-    return not is_tied and (format == "gguf" or family in _TAKE_AN_OUTPUT_ADAPTER)
+        loaded = f"AutoModelForCausalLM.from_pretrained({arguments})"
+        commands = {"transformers": f"peft.PeftModel.from_pretrained({loaded}, {out!r})"}
+        # Both servers answer with the plain LM unless a request names the adapter in their own way.
+        if "vLLM" in self.engines:
+            command = f"vllm serve {model} --enable-lora --lora-modules steered={quote(out)}"
+            if self.rank > _VLLM_RANKS[0]:
+                command += f" --max-lora-rank {min(rank for rank in _VLLM_RANKS if rank >= self.rank)}"
+            if self.changes_output:
+                command += " --enable-lora-embedding-modules"
+            commands['vLLM, as the model "steered"'] = command
+        if "SGLang" in self.engines:
+            command = f"python -m sglang.launch_server --model-path {model} --served-model-name base"
+            commands['SGLang, as the model "base:steered"'] = f"{command} --lora-paths steered={quote(out)}"
+        return commands
+
+    def _for_a_model(self, out: str) -> dict[str, str]:
+        """Each names the dtype. Left to itself, an engine rounds float32 to 16 bits, which may lose a small change."""
+        assert self.dtype
+        converted = quote(f"{out}.model.gguf")
+        convert = f"python convert_hf_to_gguf.py {quote(out)} --outtype {_GGUF_TYPES[self.dtype]} --outfile {converted}"
+        modelfile = quote(f"{out}.Modelfile")
+        describe = f"printf 'FROM %s\\n' {converted} > {modelfile}"
+        commands = {
+            "transformers": f'pipeline("text-generation", {out!r})',
+            "vLLM": f"vllm serve {quote(out)} --dtype {self.dtype}",
+            "SGLang": f"python -m sglang.launch_server --model-path {quote(out)} --dtype {self.dtype}",
+            "llama.cpp": f"{convert} && llama-server --model {converted}",
+            "Ollama": f"{convert} && {describe} && ollama create steered -f {modelfile}",
+        }
+        return {engine: commands[engine] for engine in self.engines}

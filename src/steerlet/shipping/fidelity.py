@@ -1,80 +1,137 @@
-"""How much of some guides' effect a file keeps, on replies that the live guides wrote to everyday prompts."""
+"""How much of a guide's effect is kept: 1 − KL(guided ‖ file) / KL(guided ‖ unguided), along held-out replies."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from steerlet.data.everyday import everyday_prompts
-from steerlet.data.settings import Split
-from steerlet.generation.calibration import Budget, kl_divergence
 from steerlet.generation.linear import LinearGuide
-from steerlet.generation.prompts import conversation, in_chat, in_plain
-from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.low_rank import Changes, changed
+from steerlet.lm.frozen import FrozenLM, sharing_weights
 from steerlet.lm.replies import Reply, next_log_probs
 
-_TOKENS = 32
-_LEAST_KL = 1e-7  # Below it, there is only rounding to compare.
+_FIRST_TOKENS = "the first tokens of replies"
+_LEAST_KL = 1e-7  # Below it, there is only fp32's rounding to compare.
 
 
-def everyday_trials(lm: FrozenLM, is_chat: bool, split: Split, count: int) -> Budget:
-    """A prompt that is too long for the LM keeps its end.
+class Steering(Protocol):
+    """A live guide, or the changes that stand for one."""
 
-    Half of the held-out ones are of the kind that no change is fitted on: openings for a chat, and else requests.
-    """
-    kinds = [is_chat] if split == "train" else [is_chat, not is_chat]
-    texts = [text for kind in kinds for text in islice(cycle(everyday_prompts(kind, split)), count // len(kinds))]
-    tokens = lm.tokens
-    prompts = [in_chat(tokens, conversation(x), thinks=False) if is_chat else in_plain(tokens, x) for x in texts]
-    for prompt in prompts if lm.limit else ():
-        prompt.ids[:] = tokens.last(prompt.ids, max((lm.limit or 0) - _TOKENS, (lm.limit or 0) // 2))
-    return Budget(lm, prompts, _TOKENS, "auto", count)
+    def hook(self, model: Any) -> AbstractContextManager[Any]: ...
 
 
-def guided_replies(trials: Budget, guides: Sequence[LinearGuide]) -> list[Reply]:
-    return [Reply(x.context, x.ids or [0]) for x in trials.replies(guides, range(len(trials.prompts)), _TOKENS)]
+@contextmanager
+def steered(model: Any, steerings: Sequence[Steering]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for steering in steerings:
+            hooks.enter_context(steering.hook(model))
+        yield
 
 
-def live_log_probs(lm: FrozenLM, guides: Sequence[LinearGuide], replies: Sequence[Reply]) -> Tensor:
-    with torch.no_grad(), ExitStack() as hooks:
-        for guide in guides:
-            hooks.enter_context(guide.hook(lm.model))
-        return next_log_probs(lm, replies)
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """[N], from two of [N, vocabulary]."""
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 @dataclass(frozen=True)
-class Fidelity:
-    """`effect` is KL(live guides ‖ plain LM), in nats a token. The share kept is 1 − KL(live ‖ other) / `effect`."""
+class HeldOut:
+    """Replies that the live guides wrote, by the kind of their prompts. N counts the tokens of them all."""
 
-    replies: list[Reply]
-    live: Tensor
-    effect: float
+    replies: dict[str, list[Reply]]
+
+    def log_probs(self, lm: FrozenLM, steerings: Sequence[Steering]) -> Tensor:
+        """[N, vocabulary], before each token."""
+        with torch.no_grad(), steered(lm.model, steerings):
+            return torch.cat([next_log_probs(lm, some).cpu() for some in self.replies.values()])
+
+    @torch.no_grad()
+    def stock_log_probs(self, model: Any) -> Tensor:
+        """The same for a plain `transformers` model, called as anyone would call it."""
+        logits = []
+        for some in self.replies.values():
+            for reply in some:
+                ids = torch.tensor([reply.context + reply.ids[:-1]], device=model.device)
+                logits.append(model(input_ids=ids, use_cache=False).logits[0, -len(reply.ids) :].float().cpu())
+        return torch.cat(logits).log_softmax(-1)
+
+    def stock_log_probs_under(self, lm: FrozenLM, steerings: Sequence[Steering]) -> Tensor:
+        """The same for the LM without our faster layers."""
+        model = sharing_weights(lm.model)
+        with steered(model, steerings):
+            return self.stock_log_probs(model)
+
+    def means(self, values: Tensor) -> dict[str, float]:
+        """Of [N] values: for each kind of prompt, and for first tokens, which set a reply's course but are few."""
+        lengths = [len(reply.ids) for some in self.replies.values() for reply in some]
+        by_reply = iter(values.split(lengths))
+        means = {}
+        first_tokens = []
+        for kind, some in self.replies.items():
+            parts = [next(by_reply) for _ in some]
+            means[kind] = float(torch.cat(parts).mean())
+            first_tokens += [part[0] for part in parts]
+        means[_FIRST_TOKENS] = float(torch.stack(first_tokens).mean())
+        return means
+
+
+class Kept(NamedTuple):
+    """Shares of an effect: over all kinds of text alike, and on the kind, `where`, of which least is kept."""
+
+    overall: float
+    lowest: float
+    where: str
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What some guides do to an LM. The KLs are in nats a token, by the kind of text.
+
+    Attributes:
+        guided: [N, vocabulary]: the log-probabilities that a file should give.
+        size: KL(guided ‖ unguided).
+        noise: The KL between two passes that differ only in how they round.
+    """
+
+    held_out: HeldOut
+    guided: Tensor
+    size: dict[str, float]
+    noise: float
 
     @classmethod
-    def of(cls, lm: FrozenLM, guides: Sequence[LinearGuide], replies: list[Reply]) -> Self:
-        live = live_log_probs(lm, guides, replies)
-        return cls(replies, live.cpu(), kl_divergence(live, live_log_probs(lm, [], replies)))
+    def of(
+        cls, lm: FrozenLM, held_out: HeldOut, guides: Sequence[LinearGuide], beside: Sequence[Steering] = ()
+    ) -> Self:
+        """`beside` steer the LM with and without the guides."""
+        guided = held_out.log_probs(lm, [*beside, *guides])
+        unguided = held_out.log_probs(lm, beside)
+        noise = 0.0
+        if lm.model.dtype != torch.float32:
+            # In 16 bits, rounding alone can pass a tenth of a weak guide's effect. A weight that is 2% larger
+            # changes how a pass rounds, while its own KL is only 0.04% of the effect.
+            nudged = [guide.times(1.02) for guide in guides]
+            noise = float(_kl(guided, held_out.stock_log_probs_under(lm, [*beside, *nudged])).mean())
+        return cls(held_out, guided, held_out.means(_kl(guided, unguided)), noise)
 
     @property
-    def has_effect(self) -> bool:
-        return self.effect > _LEAST_KL
+    def _mean_size(self) -> float:
+        return sum(self.size.values()) / len(self.size) - self.noise
 
-    def _kept(self, log_probs: Tensor) -> float:
-        return 1 - kl_divergence(self.live, log_probs.cpu()) / self.effect
+    @property
+    def is_measurable(self) -> bool:
+        return self._mean_size > max(_LEAST_KL, self.noise)
 
-    def kept_by_changes(self, lm: FrozenLM, changes: Changes) -> float:
-        with torch.no_grad(), changed(lm.model, changes):
-            return self._kept(next_log_probs(lm, self.replies))
-
-    def kept_by_model(self, model: Any) -> float:
-        """A plain `transformers` model, called as anyone would call it."""
-        with torch.no_grad():
-            rows = (torch.tensor([x.context + x.ids[:-1]], device=model.device) for x in self.replies)
-            logits = (model(input_ids=row, use_cache=False).logits[0] for row in rows)
-            own = [one[-len(reply.ids) :].float().cpu() for one, reply in zip(logits, self.replies, strict=True)]
-        return self._kept(torch.cat(own).log_softmax(-1))
+    def kept_by(self, log_probs: Tensor) -> Kept:
+        if log_probs.isnan().any():
+            return Kept(-torch.inf, -torch.inf, "every kind of text")
+        lost = {}
+        shares = {}
+        for kind, kl in self.held_out.means(_kl(self.guided, log_probs)).items():
+            lost[kind] = max(kl - self.noise, 0.0)
+            # Where a guide does next to nothing, a share of that would make much of a harmless error.
+            size = max(self.size[kind] - self.noise, self._mean_size / 2)
+            shares[kind] = 1 - lost[kind] / size
+        where = min(shares, key=shares.__getitem__)
+        mean_lost = sum(lost.values()) / len(lost)
+        return Kept(1 - mean_lost / self._mean_size, shares[where], where)

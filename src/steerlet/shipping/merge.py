@@ -1,78 +1,55 @@
 """`merge`: work out the guides' changes, write them, load the file again, and keep it only if it does their work."""
 
-import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from steerlet import private
 from steerlet.console import notice
-from steerlet.errors import UserError, require_choices
-from steerlet.generation.linear import LinearGuide, LowRankSteering
-from steerlet.generation.options import Options
-from steerlet.lm.activations import Activations
+from steerlet.errors import UserError, first_line, require_choices
+from steerlet.generation.linear import LinearGuide
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.lm.low_rank import Changes, stores_transposed
-from steerlet.locations import without_path
-from steerlet.models.adapters import base_of, import_peft
+from steerlet.locations import is_local, without_path
+from steerlet.models.adapters import import_peft
 from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import split_revision
 from steerlet.models.pretrained import pretrained_weights
-from steerlet.shipping import engines
+from steerlet.models.settings import Precision
 from steerlet.shipping.adapter import write_adapter
+from steerlet.shipping.base import Base, Format, check_format, stored_config
 from steerlet.shipping.base_files import copy_base_files
 from steerlet.shipping.card import card
-from steerlet.shipping.engines import Format
-from steerlet.shipping.fidelity import Fidelity, everyday_trials, guided_replies
-from steerlet.shipping.gguf_adapter import GgufAdapter, is_earlier_merge
+from steerlet.shipping.destination import check_replaceable, write_record
+from steerlet.shipping.engines import Shipment
+from steerlet.shipping.fidelity import Kept
+from steerlet.shipping.float16 import check_fits_float16
+from steerlet.shipping.gguf_adapter import import_gguf, write_gguf_adapter
 from steerlet.shipping.model import Dtype, write_model
-from steerlet.shipping.placement import placed
-from steerlet.storage import exclusively, replacing, write_json
+from steerlet.shipping.plan import Check, Plan, Planner
+from steerlet.storage import exclusively, replacing
 
-#: It lists a merged folder's files. Only a folder that holds no others is replaced.
-RECORD = "steerlet_merge.json"
-LEAST_KEPT = 0.5
-_FITTED_PROMPTS, _CHECKED_PROMPTS = 96, 16
+#: Of the guides together and of each, on every kind of text
+LEAST_KEPT = 0.9
 
 
-def _check_room(out: Path, lm_name: str, format: Format) -> None:
-    if format == "gguf":
-        if out.suffix != ".gguf" or (out.exists() and not is_earlier_merge(out)):
-            raise UserError(f"--out must name a new .gguf file, or one that a merge wrote, and {out} is neither.")
-    elif out.is_file():
-        raise UserError(f"{out} is a file, which no merge wrote. Give a new or empty folder as --out.")
-    elif out.exists():
-        try:
-            ours = {RECORD, *json.loads((out / RECORD).read_bytes())["files"]}
-        except (OSError, ValueError, KeyError, TypeError):
-            ours = set()
-        others = sorted({path.name for path in out.iterdir()} - ours)
-        if others or Path(lm_name) == out:
-            held = f"{others[0]}, which no merge wrote" if others else "the LM that is being merged into"
-            raise UserError(f"{out} holds {held}. Give a new or empty folder as --out.")
+class Merged(NamedTuple):
+    record: dict[str, Any]
+    shipment: Shipment
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """What is to be written. It holds no LM, so that the check's copy has the device to itself."""
-
-    changes: Changes
-    fidelity: Fidelity
-    damage: dict[str, float]
-    tokenizer: Any
-    is_transposed: bool
-    gguf: GgufAdapter | None
+def _shortfall(subject: str, kept: Kept) -> str:
+    return f"this file would keep {max(kept.lowest, 0):.1%} of {subject} on {kept.where}, so it is not written."
 
 
 @dataclass(frozen=True)
 class Merge:
-    """`guides` have their weights folded in, and `parts` says what they were."""
+    """`guides` have their weights folded in, and `parts` says what each was."""
 
     guides: Sequence[LinearGuide]
     parts: list[dict[str, Any]]
@@ -85,100 +62,172 @@ class Merge:
 
     def __post_init__(self) -> None:
         require_choices(self)
-        if self.format != "model":
-            import_peft(f"the check of --format {self.format}")
-            if self.dtype:
-                raise UserError(f"--dtype is for --format model: {' or '.join(get_args(Dtype))}. Adapters are float32.")
-            if base_of(self.lm):
-                raise UserError(f"{self.lm} is an adapter itself, which this file would lack. Use --format model.")
+        if self.dtype and self.format != "model":
+            raise UserError(f"--dtype is for --format model: {' or '.join(get_args(Dtype))}. Adapters are float32.")
+        if self.format == "gguf":
+            import_gguf()
 
-    def _on_output(self, lm: FrozenLM) -> bool:
-        if engines.loses_own_output_layer(lm.model):
-            told = f"{lm.name} has an output layer of its own, which llama.cpp drops for this family, and vLLM may."
-            if self.format == "gguf":
-                raise UserError(f"{told} Use --format adapter, and serve it with transformers.")
-            notice(f"{told} So serve it with transformers.")
-        if self.output_layer and self.format == "gguf" and not engines.keeps_output_layer(lm.model, "gguf"):
-            raise UserError(f"llama.cpp takes no adapter on the output layer of {lm.name}. Leave out --output_layer.")
-        return engines.keeps_output_layer(lm.model, self.format) if self.output_layer is None else self.output_layer
+    def _subject(self, index: int) -> str:
+        if len(self.guides) == 1:
+            return "the guide's effect"
+        return f"the effect of guide {index + 1} ({self.guides[index].title})"
 
-    def _plan(self) -> _Plan:
-        lm = load_lm(self.lm, device=self.device, trust_remote_code=self.trust_remote_code)
-        gguf, on_output = GgufAdapter.of(lm.model) if self.format == "gguf" else None, self._on_output(lm)
-        for guide in self.guides:
-            guide.attach(lm, Options())
+    def _lowest(self, check: Check) -> tuple[str, Kept]:
+        """What a file keeps least of."""
+        named = {self._subject(index): kept for index, kept in enumerate(check.each)}
+        named["the guides' effect"] = check.whole
+        return min(named.items(), key=lambda item: item[1].lowest)
+
+    def _passes(self, check: Check) -> bool:
+        return all(kept.lowest >= LEAST_KEPT for kept in (check.whole, *check.each))
+
+    def _precision(self, config: Any) -> Precision:
+        """A whole model is compared with the LM's weights as they are stored, which bf16 may not hold."""
+        if self.format == "model" and config.dtype != torch.bfloat16:
+            return "fp32"
+        return usual_precision(pick_device(self.device))
+
+    def _may_change_output(self, base: Base) -> bool:
+        if self.format == "gguf" and base.loses_own_output_layer:
+            raise UserError(
+                f"{self.lm} has an output layer of its own, which llama.cpp drops for this family. "
+                "Use --format adapter, and serve it with transformers."
+            )
+        if self.format == "gguf" and self.output_layer and not base.keeps_output_layer("gguf"):
+            raise UserError(f"llama.cpp takes no adapter on the output layer of {self.lm}. Leave out --output_layer.")
+        if self.output_layer is None:
+            return base.keeps_output_layer(self.format)
+        return self.output_layer
+
+    def _what_would_work(self, base: Base, planner: Planner, index: int) -> str:
+        """For a guide of which too little is kept. The output layer is named only once it has been tried."""
+        distil = "`steerlet train --config distil` makes an adapter of any guide, which every format keeps whole."
+        if self._may_change_output(base):
+            return distil
+        changes, kept = planner.place(index, on_output=True)
+        if base.output_name not in changes or kept.lowest < LEAST_KEPT:
+            return distil
+        formats = [f"--format {format}" for format in get_args(Format) if base.keeps_output_layer(format)]
+        if not formats:
+            return f"--format model --output_layer true keeps {kept.overall:.0%}, for transformers alone. {distil}"
+        without = "" if self.output_layer is None else ", without --output_layer"
+        return f"Use {' or '.join(formats)}{without}, which keeps {kept.overall:.0%}. {distil}"
+
+    def _plan(self, base: Base, lm: FrozenLM) -> Plan:
+        on_output = self._may_change_output(base)
         notice("Working out the changes, and checking them. On a CPU that takes a minute or a few.")
-        is_chat = any(guide.spec.chat for guide in self.guides)
-        fitted = everyday_trials(lm, is_chat, "train", _FITTED_PROMPTS)
-        tuned, tested = (everyday_trials(lm, is_chat, split, _CHECKED_PROMPTS) for split in ("validation", "test"))
-        validation, test = (Fidelity.of(lm, self.guides, guided_replies(x, self.guides)) for x in (tuned, tested))
-        if not (validation.has_effect and test.has_effect):
-            raise UserError("at these weights the guides change nothing, so there is nothing to merge.")
-        activations = Activations(lm, lambda: guided_replies(fitted, self.guides))
-        most_rank = engines.MOST_RANK if self.format == "adapter" else None
-        changes = placed(activations, self.guides, validation, on_output, most_rank)
-        damage = tested.damage_of(LowRankSteering(changes))
-        return _Plan(changes, test, damage, lm.tokens.tokenizer, stores_transposed(lm.model), gguf)
+        planner = Planner(lm, self.guides)
+        if self.dtype == "float16":
+            check_fits_float16(lm, planner.held_out, self.guides)
+        placements = []
+        for index in range(len(self.guides)):
+            placements.append(planner.place(index, on_output))
+            if placements[-1].kept.lowest < LEAST_KEPT:
+                shortfall = _shortfall(self._subject(index), placements[-1].kept)
+                raise UserError(f"{shortfall} {self._what_would_work(base, planner, index)}")
+        plan = planner.plan(placements)
+        if not self._passes(plan.unrounded):
+            raise UserError(
+                f"{_shortfall(*self._lowest(plan.unrounded))} `steerlet train --config distil` makes one adapter of "
+                "several guides, which every format keeps whole."
+            )
+        return plan
 
-    def _kept(self, plan: _Plan, written: Path) -> float:
-        """By plain `transformers` and `peft`. A GGUF file's tensors are read back, and given to those."""
-        device, name = pick_device(self.device), str(written) if self.format == "model" else self.lm
-        dtype = dtype_of(usual_precision(device))
-        model = pretrained_weights(AutoModelForCausalLM, name, self.trust_remote_code, dtype, self.device)
-        with TemporaryDirectory() as scratch:
-            if plan.gguf:
-                changes, written = plan.gguf.read(written, list(plan.changes)), Path(scratch)
-                write_adapter(written, changes, self.lm, plan.is_transposed)
-            if self.format != "model":
-                try:
-                    model = import_peft("the check").PeftModel.from_pretrained(model, written)
-                except ValueError as error:
-                    raise UserError(f"peft takes no such adapter for this LM ({error}). Use --format model.") from error
-        return plan.fidelity.kept_by_model(model.eval())
+    def _stock_model(self, name: str, dtype: torch.dtype) -> Any:
+        return pretrained_weights(AutoModelForCausalLM, name, self.trust_remote_code, dtype, self.device).eval()
 
-    def _refusal(self, kept: float) -> UserError:
-        fix = "Use --format model." if self.format != "model" else "Lower the weights."
-        return UserError(
-            f"this file would keep {max(kept, 0):.0%} of the guides' effect, so it is not written. {fix} For "
-            "transformers alone, --output_layer true keeps a value guide or a voice exactly. --config distil trains "
-            "an adapter on all layers."
-        )
+    def _write_adapter(self, folder: Path, base: Base, plan: Plan) -> Check:
+        repository, _ = split_revision(self.lm)
+        write_adapter(folder, plan.changes, private.withheld(repository, folder), base.is_transposed)
+        model = self._stock_model(self.lm, dtype_of(self._precision(base.config)))
+        try:
+            model = import_peft("the check").PeftModel.from_pretrained(model, folder)
+        except ValueError as error:
+            raise UserError(
+                f"peft takes no such adapter for this LM ({first_line(error)}). Use --format model."
+            ) from error
+        check = plan.check(plan.whole.held_out.stock_log_probs(model.eval()))
+        if not self._passes(check):
+            raise UserError(f"{_shortfall(*self._lowest(check))} Use --format model.")
+        return check
 
-    def _fill(self, partial: Path, plan: _Plan) -> None:
-        if plan.gguf:
-            return plan.gguf.write(partial, plan.changes)
+    def _write_model(self, folder: Path, base: Base, plan: Plan, tokenizer: Any) -> tuple[Check, str]:
+        """Give the dtype too. By default it is the LM's own, unless rounding to that would lose too much."""
+        wanted = self.dtype
+        while True:
+            dtype = write_model(folder, base, plan.changes, tokenizer, wanted, self.trust_remote_code)
+            # Engines compute in a model's dtype. bf16 has the range of fp32, so only its weights' rounding matters.
+            arithmetic = dtype_of(self._precision(base.config)) if dtype == "bfloat16" else getattr(torch, dtype)
+            check = plan.check(plan.whole.held_out.stock_log_probs(self._stock_model(str(folder), arithmetic)))
+            if self._passes(check):
+                return check, dtype
+            shortfall = _shortfall(*self._lowest(check))
+            if dtype == "float32":
+                raise UserError(f"{shortfall} Use --format adapter.")
+            if wanted:
+                raise UserError(f"in {dtype}, {shortfall} Use --dtype float32, or --format adapter.")
+            notice(f"Rounding to {dtype} would lose too much of the effect, so the model is saved in float32.")
+            wanted = "float32"
+
+    def _described(self, base: Base, plan: Plan, check: Check, dtype: str | None) -> Merged:
+        rank = max(change.rank for change in plan.changes.values())
+        shipment = Shipment(base, self.format, base.output_name in plan.changes, rank, dtype)
+        subject, lowest = self._lowest(check)
+        record = {
+            "lm": without_path(split_revision(self.lm)[0]),
+            "format": self.format,
+            "guides": [{**part, "kept": kept.overall} for part, kept in zip(self.parts, check.each, strict=True)],
+            "kept": check.whole.overall,
+            "lowest": {"kept": lowest.lowest, "of": subject, "on": lowest.where},
+            "damage": plan.damage,
+            "modules": list(plan.changes),
+            "engines": shipment.engines,
+        }
+        return Merged(record, shipment)
+
+    def _card(self, merged: Merged, out: Path) -> str:
+        """It may be handed to others, so it has no local path."""
+        repository, _ = split_revision(self.lm)
+        if is_local(repository):
+            return card(merged.record, merged.shipment.commands(merged.record["lm"], out.name), hub_id=None)
+        return card(merged.record, merged.shipment.commands(self.lm, out.name), hub_id=repository)
+
+    def _fill(self, partial: Path, out: Path, base: Base, plan: Plan, tokenizer: Any) -> Merged:
+        if self.format == "gguf":
+            # Reading the file back could only undo our own layout. That llama.cpp shares it is what `families` says.
+            merged = self._described(base, plan, plan.unrounded, None)
+            write_gguf_adapter(partial, base, plan.changes, self._card(merged, out), merged.record)
+            return merged
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         if self.format == "adapter":
-            write_adapter(partial, plan.changes, without_path(split_revision(self.lm)[0]), plan.is_transposed)
+            merged = self._described(base, plan, self._write_adapter(partial, base, plan), None)
         else:
-            given = (plan.tokenizer, plan.changes, self.dtype, plan.fidelity, self.trust_remote_code)
-            write_model(partial, self.lm, *given)
+            merged = self._described(base, plan, *self._write_model(partial, base, plan, tokenizer))
         copy_base_files(self.lm, partial)
+        (partial / "README.md").write_text(self._card(merged, out), encoding="utf-8")
+        write_record(partial, merged.record)
+        return merged
 
     @torch.inference_mode(False)
-    def write(self, out: Path) -> dict[str, Any]:
-        """Give its record."""
-        out, base = out.resolve(), split_revision(self.lm)[0]
-        older = out.with_name(f".{out.name}.older")
-        _check_room(out, self.lm, self.format)  # Before the lock too, which leaves a file beside it.
+    def write(self, out: Path) -> Merged:
+        out = out.resolve()
         with exclusively(out):
-            _check_room(out, self.lm, self.format)
-            plan = self._plan()
+            check_replaceable(out, self.format, self.lm)
+            config = stored_config(self.lm, self.trust_remote_code)
+            check_format(self.format, self.lm, config)
+
+            precision = self._precision(config)
+            lm = load_lm(self.lm, device=self.device, precision=precision, trust_remote_code=self.trust_remote_code)
+            base = Base.of(self.lm, config, lm)
+            plan = self._plan(base, lm)
+            tokenizer = lm.tokens.tokenizer
+            del lm  # The check loads a copy of its own.
+
+            older = out.with_name(f".{out.name}.older")
             shutil.rmtree(older, ignore_errors=True)
-            with replacing(out, keep_old_as=None if plan.gguf else older) as partial:
-                self._fill(partial, plan)
-                if not (kept := self._kept(plan, partial)) >= LEAST_KEPT:
-                    raise self._refusal(kept)
-                record = {"lm": without_path(base), "format": self.format, "guides": self.parts, "kept": kept}
-                record.update(damage=plan.damage, modules=list(plan.changes))
-                text = card(record, base, out.name)
-                if plan.gguf:
-                    plan.gguf.write(partial, plan.changes, text, json.dumps(record))
-                else:
-                    (partial / "README.md").write_text(text, encoding="utf-8")
-                    for weights in partial.glob("*.safetensors"):  # safetensors leaves them to the owner alone.
-                        shutil.copymode(partial / "README.md", weights)
-                    write_json(partial / RECORD, {**record, "files": sorted(x.name for x in partial.iterdir())})
+            with replacing(out, keep_old_as=None if self.format == "gguf" else older) as partial:
+                merged = self._fill(partial, out, base, plan, tokenizer)
+                check_replaceable(out, self.format, self.lm)  # Minutes have passed.
             shutil.rmtree(older, ignore_errors=True)
-        return record
+        return merged

@@ -1,55 +1,136 @@
-"""Changes folded into their LM's weights, and saved as a stock Hugging Face model."""
+"""Changes folded into a copy of their LM's checkpoint. Every other tensor is copied as it is, under its own name."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
-from steerlet.console import notice
+from steerlet.errors import UserError
 from steerlet.generation.export import stopping_config
-from steerlet.lm.low_rank import Changes
-from steerlet.models.adapters import base_of, merged, untie
-from steerlet.models.pretrained import pretrained, pretrained_weights
-from steerlet.shipping.fidelity import Fidelity
+from steerlet.lm.low_rank import Changes, Factors, name_in
+from steerlet.models.adapters import base_of, merged
+from steerlet.models.pretrained import pretrained_weights
+from steerlet.shipping.base import Base
+from steerlet.shipping.base_files import without_local_paths
+from steerlet.shipping.checkpoint import Checkpoint
+from steerlet.storage import write_json
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-_MOST_ROUNDING = 0.1  # Of the guides' effect
+_AS_STORED: Any = "auto"
 
 
-def _fold(model: Any, changes: Changes) -> None:
-    for name, (down, up) in changes.items():
-        module = model.get_submodule(name)
-        change = (down @ up.T if isinstance(module, Conv1D) else up @ down.T).cpu()
-        module.weight = torch.nn.Parameter(module.weight + change, False)
-        if module is model.get_output_embeddings():
-            untie(model)
+@dataclass
+class _Edit:
+    """What becomes of one parameter.
+
+    Attributes:
+        tuned: Its values under the adapter that the LM itself is, if that changes it.
+        change: The guides' change, such that up · downᵀ has the parameter's shape.
+    """
+
+    tuned: Tensor | None = None
+    change: Factors | None = None
+
+    def applied_to(self, stored: Tensor) -> Tensor:
+        weight = stored.float() if self.tuned is None else self.tuned
+        if self.change is None:
+            return weight
+        return weight + self.change.up.cpu() @ self.change.down.cpu().T
 
 
-def _rounded(model: Any, dtype: Dtype | None, stored: torch.dtype, fidelity: Fidelity) -> Any:
-    """By default to the LM's stored dtype, unless that would lose much of what is merged."""
-    wanted = getattr(torch, dtype) if dtype else stored
-    exact = {p: p.data for p in model.parameters() if not p.to(wanted).float().equal(p)}
-    lost = fidelity.kept_by_model(model) if exact else 0.0
-    for parameter in exact:
-        parameter.data = parameter.data.to(wanted).float()
-    if exact and (lost := lost - fidelity.kept_by_model(model)) > _MOST_ROUNDING:
-        told = f"Rounding to {wanted} loses {min(lost, 1):.0%} of the effect."
-        notice(f"{told} {'--dtype float32 keeps it exact' if dtype else 'So it is saved in float32'}.")
-        for parameter, values in {} if dtype else exact.items():
-            parameter.data, wanted = values, torch.float32
-    return model.to(wanted)
+def _edits(model: Any, base: Base, changes: Changes, trust_remote_code: bool) -> dict[str, _Edit]:
+    """By the name of each parameter of `model`, which is the LM without any adapter."""
+    edits = {}
+    if base_of(base.name):
+        tuned = merged(pretrained_weights(AutoModelForCausalLM, base.name, trust_remote_code, torch.float32))
+        for name, weight in tuned.named_parameters():
+            if not weight.equal(model.get_parameter(name).float()):
+                edits[name] = _Edit(tuned=weight.detach())
+    for module, change in changes.items():
+        if isinstance(model.get_submodule(module), Conv1D):  # It stores [inputs, outputs].
+            change = Factors(down=change.up, up=change.down)
+        edits.setdefault(f"{module}.weight", _Edit()).change = change
+    return edits
+
+
+def _with_setting(config: dict[str, Any], names: tuple[str, ...], value: Any) -> dict[str, Any]:
+    """Wherever a config, or one within it, has a setting of those names."""
+    changed = {}
+    for name, old in config.items():
+        if name in names:
+            changed[name] = value
+        elif isinstance(old, dict):
+            changed[name] = _with_setting(old, names, value)
+        else:
+            changed[name] = old
+    return changed
+
+
+def _write_config(folder: Path, stored: dict[str, Any], dtype: str, unties: bool) -> None:
+    config = _with_setting(without_local_paths(stored), ("dtype", "torch_dtype"), dtype)
+    config["dtype"] = dtype
+    config.pop("transformers_weights", None)  # Our own exports name their file.
+    if unties:
+        config["tie_word_embeddings"] = False
+        if "text_config" in config:
+            config["text_config"]["tie_word_embeddings"] = False
+    write_json(folder / "config.json", config)
+
+
+def _cast(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.to(dtype)
+    if dtype == torch.float16 != tensor.dtype and not cast.isfinite().equal(tensor.isfinite()):
+        raise UserError(f"{key} holds values that overflow float16. Use --dtype bfloat16.")
+    return cast
 
 
 def write_model(
-    folder: Path, name: str, tokenizer: Any, changes: Changes, dtype: Dtype | None, fidelity: Fidelity, is_trusted: bool
-) -> None:
-    model = merged(pretrained_weights(AutoModelForCausalLM, name, is_trusted, torch.float32)).eval()
-    _fold(model.requires_grad_(False), changes)
-    for config in (model.config, model.config.get_text_config()):
-        vars(config).pop("transformers_weights", None)  # Our own exports name their file.
-    stored = pretrained(AutoConfig, base_of(name) or name, is_trusted).dtype or torch.float32
-    model.generation_config = stopping_config(model, tokenizer)
-    # The original format would be an adapter's.
-    _rounded(model, dtype, stored, fidelity).save_pretrained(folder, save_original_format=not base_of(name))
+    folder: Path, base: Base, changes: Changes, tokenizer: Any, dtype: Dtype | None, trust_remote_code: bool
+) -> str:
+    """Give the dtype that it is written in, which by default is the checkpoint's."""
+    name = base_of(base.name) or base.name
+    model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, _AS_STORED)
+    checkpoint = Checkpoint.of(name)
+    edits = _edits(model, base, changes, trust_remote_code)
+
+    embeddings = f"{name_in(model, model.get_input_embeddings())}.weight"
+    output = f"{base.output_name}.weight"
+    embeddings_key = checkpoint.key_of(embeddings, model.get_parameter(embeddings))
+    is_tied = model.get_parameter(embeddings) is model.get_parameter(output)
+    unties = is_tied and (embeddings in edits or output in edits)
+
+    # By each stored key: the edits that start from that tensor, by the keys that they are written under.
+    by_source: dict[str, dict[str, _Edit]] = {}
+    if unties and checkpoint.key_of(output, model.get_parameter(output)) == embeddings_key:
+        # The two tables are stored as one, under either's name.
+        own_key = embeddings if embeddings_key == output else embeddings_key
+        by_source[embeddings_key] = {own_key: edits.pop(embeddings, _Edit()), output: edits.pop(output, _Edit())}
+    for parameter, edit in edits.items():
+        key = checkpoint.key_of(parameter, model.get_parameter(parameter))
+        by_source[key] = {key: edit}
+
+    stored_dtype = checkpoint.tensors[embeddings_key].dtype
+    written_dtype = getattr(torch, dtype) if dtype else stored_dtype
+
+    def rewrite(key: str, stored: Tensor) -> Iterator[tuple[str, Tensor]]:
+        # A checkpoint may keep a few sensitive tensors in a wider dtype than the rest, and they stay in it.
+        own_dtype = written_dtype if stored.dtype == stored_dtype else stored.dtype
+        if key not in by_source:
+            yield key, _cast(key, stored, own_dtype)
+        for target, edit in by_source.get(key, {}).items():
+            yield target, _cast(target, edit.applied_to(stored), own_dtype)
+
+    checkpoint.write(folder, rewrite)
+    dtype_name = str(written_dtype).removeprefix("torch.")
+    _write_config(folder, checkpoint.config, dtype_name, unties)
+    stopping_config(model, tokenizer).save_pretrained(folder)
+    if model.is_remote_code():
+        custom_object_save(model, folder)
+        custom_object_save(model.config, folder)
+    return dtype_name

@@ -1,0 +1,156 @@
+"""Tiny random LMs that llama.cpp can run, and random guides for them.
+
+Their shapes show a wrong layout: head counts differ, and so do the multipliers that a converter folds into weights.
+"""
+
+import copy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import steerlet
+from steerlet.data.everyday import everyday_prompts
+from steerlet.generation.output_shift import LowRank
+from steerlet.guides.distil.guide import Adapter, Distilled, DistilledSpec
+from steerlet.guides.value.guide import Value, ValueSpec
+from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
+from steerlet.guides.voice.guide import Voice, VoiceSpec
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.low_rank import residual_maps, shape_of, stores_transposed
+from steerlet.lm.residual import decoder_layers
+
+_END = "<|endoftext|>"
+_SHARED = {
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+_ROTATION = {"rope_type": "default", "rope_theta": 10000.0}
+_GEMMA = {**_GROUPED, "query_pre_attn_scalar": 16}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    **_GROUPED,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    # Were a key head's value heads as many as the key heads, the reordering would be its own inverse.
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {**_ROTATION, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+_FALCON_H1 = {
+    **_GROUPED,
+    "mamba_d_ssm": 64,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "attention_out_multiplier": 0.4,
+    "mlp_multipliers": [0.8, 2.0],
+    "lm_head_multiplier": 1.7,
+}
+_GRANITE = {"logits_scaling": 0.6, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
+
+#: Each family's own settings
+SETTINGS: dict[str, dict[str, Any]] = {
+    "bloom": {},
+    "cohere": {**_GROUPED, "logit_scale": 0.5},
+    "falcon_h1": _FALCON_H1,
+    "gemma2": _GEMMA,
+    "gemma3_text": {**_GEMMA, "num_hidden_layers": 6},  # llama.cpp needs one of its global layers.
+    "gpt2": {},
+    "gpt_neox": {},
+    "gpt_oss": {**_GROUPED, "rope_parameters": _ROTATION, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {**_GROUPED, **_GRANITE},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]},
+    "llama": _GROUPED,
+    "mamba": {"intermediate_size": 128, "state_size": 16},
+    "mistral": _GROUPED,
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "olmo2": _GROUPED,
+    "phi3": _GROUPED,
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "qwen3_5_moe_text": {**_QWEN3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 48},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": {**_GROUPED, **_QWEN_EXPERTS, "norm_topk_prob": True},
+}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+#: The families that wrap a text model, which is NAME_text, and a vision tower
+TOWERS = {"gemma3": _GEMMA_TOWER, "qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER}
+FAMILIES = sorted([*SETTINGS, *TOWERS])
+
+
+@cache
+def _pieces() -> Tokenizer:
+    pieces = Tokenizer(models.BPE())
+    pieces.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pieces.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=384, show_progress=False, special_tokens=[_END], initial_alphabet=alphabet)
+    pieces.train_from_iterator(everyday_prompts(False, "train"), trainer)
+    return pieces
+
+
+def tiny_lm(folder: Path, family: str, is_tied: bool, **changes: Any) -> FrozenLM:
+    """It is saved in `folder`, as the class that its makers publish."""
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=_pieces(), bos_token=_END, eos_token=_END)
+    tokenizer.save_pretrained(folder)
+
+    text_family = f"{family}_text" if family in TOWERS else family
+    settings = copy.deepcopy({**_SHARED, **SETTINGS[text_family], **changes})  # A config edits what it is given.
+    config = transformers.AutoConfig.for_model(
+        text_family, vocab_size=len(tokenizer), tie_word_embeddings=is_tied, **settings
+    )
+    auto_class = transformers.AutoModelForCausalLM
+    if family in TOWERS:
+        parts = {"text_config": config.to_dict(), "vision_config": TOWERS[family]}
+        config = transformers.AutoConfig.for_model(family, tie_word_embeddings=is_tied, **parts)
+        auto_class = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    auto_class.from_config(config).save_pretrained(folder)
+    return steerlet.load_lm(folder, device="cpu")
+
+
+def random_lora(lm: FrozenLM, rank: int = 4, size: float = 0.3, seed: int = 0) -> Distilled:
+    """On the maps that `distil` trains. Each change is about `size` times as large as its map's weights."""
+    modules = {}
+    for index in range(len(decoder_layers(lm.model))):
+        for name in residual_maps(lm.model, index):
+            modules[name] = list(shape_of(lm.model.get_submodule(name)))
+    spec = DistilledSpec(lm.name, lm.fingerprint, modules, rank, stores_transposed(lm.model), ["chance"])
+    network = Adapter(spec).requires_grad_(False)
+    draw = torch.Generator().manual_seed(seed)
+    for down, up in network.changes.values():
+        down.normal_(std=rank**-0.5, generator=draw)
+        up.normal_(std=size * _SHARED["initializer_range"], generator=draw)
+    return Distilled(network, spec)
+
+
+def random_guides(lm: FrozenLM) -> dict[str, Any]:
+    """The voice's bias is half of a direction of the output layer, and half of none, as a trained one's is."""
+    draw = torch.Generator().manual_seed(0)
+    size, width = lm.output_layer.table.shape
+    vectors = 0.5 * torch.randn(2, 1, 2, width, generator=draw)
+    down, up = 0.15 * torch.randn(2, width, 4, generator=draw)
+    bias = lm.output_layer.table @ vectors[0, 0, 1] + 0.15 * torch.randn(size, generator=draw)
+    named = (lm.name, lm.fingerprint, width)
+    return {
+        "lora": random_lora(lm),
+        "vector": Vector(Directions(*vectors, torch.zeros(1, width + 1)), VectorSpec(*named, [1], [], [])),
+        "value": Value(LowRank(down, up), ValueSpec(*named, 4, "chance", None, None)),
+        "voice": Voice(LowRank(down, up / 4, bias), VoiceSpec(*named, size, 4)),
+    }

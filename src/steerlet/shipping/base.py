@@ -1,0 +1,102 @@
+"""The LM that guides are merged into, and what each format may change in it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from transformers import AutoConfig
+
+from steerlet.errors import UserError
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.low_rank import name_in, stores_transposed
+from steerlet.models.adapters import base_of, import_peft
+from steerlet.models.pretrained import pretrained
+from steerlet.shipping.families import ALWAYS_TIED, FAMILIES, Family
+
+Format = Literal["model", "adapter", "gguf"]
+
+
+def stored_config(name: str, trust_remote_code: bool) -> Any:
+    """That of the whole checkpoint. A loaded LM may have only its text model's."""
+    return pretrained(AutoConfig, base_of(name) or name, trust_remote_code)
+
+
+def _quantisation(config: Any) -> str | None:
+    for part in (config, config.get_text_config()):
+        settings = getattr(part, "quantization_config", None)
+        if settings:
+            return settings.get("quant_method", "bitsandbytes")
+    return None
+
+
+def why_not(format: Format, name: str, config: Any) -> str | None:
+    """Why an LM cannot be shipped in a format, as far as its files tell."""
+    if format != "model" and base_of(name):
+        return f"{name} is an adapter itself, which this file would lack."
+    if format == "model" and _quantisation(config):
+        return f"{name} is quantised ({_quantisation(config)}), so no change can be added to its weights."
+    if format == "gguf" and not FAMILIES.get(config.model_type, Family()).architecture:
+        return f"llama.cpp is not known to read a GGUF adapter for the family {config.model_type} rightly."
+    return None
+
+
+def check_format(format: Format, name: str, config: Any) -> None:
+    """It needs no weights, so a refusal comes at once."""
+    cause = why_not(format, name, config)
+    if cause is None:
+        if format == "adapter":
+            import_peft("the check of --format adapter")
+        return
+    others: list[Format] = ["model", "adapter", "gguf"]
+    working = [f"--format {other}" for other in others if why_not(other, name, config) is None]
+    if not working:
+        raise UserError(f"{cause} Train the guide on an LM that is no adapter, or whose base is not quantised.")
+    raise UserError(f"{cause} Use {' or '.join(working)}.")
+
+
+@dataclass(frozen=True)
+class Base:
+    """It holds no weights.
+
+    Attributes:
+        config: As `stored_config` gives it.
+        output_name: The name of the output layer's module.
+        is_tied: Whether that layer's weights are the input embeddings.
+        is_transposed: Whether its linear maps store [inputs, outputs], as GPT-2's do.
+    """
+
+    name: str
+    config: Any
+    output_name: str
+    is_tied: bool
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, name: str, config: Any, lm: FrozenLM) -> Self:
+        output = lm.model.get_output_embeddings()
+        is_tied = output.weight is lm.model.get_input_embeddings().weight
+        return cls(name, config, name_in(lm.model, output), is_tied, stores_transposed(lm.model))
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.config.model_type, Family())
+
+    @property
+    def _is_always_tied(self) -> bool:
+        return self.config.get_text_config().model_type.startswith(ALWAYS_TIED)
+
+    @property
+    def loses_own_output_layer(self) -> bool:
+        """Whether an engine would run another model than this, even with no guide."""
+        return self._is_always_tied and not self.is_tied
+
+    def keeps_output_layer(self, format: Format) -> bool:
+        """Whether engines keep a change to the output layer in that format."""
+        if self._is_always_tied or why_not(format, self.name, self.config):
+            return False
+        if format == "model":
+            return not self.is_tied or self.family.can_be_untied
+        if self.is_tied:  # An engine has no tensor of that name, or would change the embeddings too.
+            return False
+        if format == "adapter":
+            return self.family.vllm_output_lora
+        return "lm_head" in self.family.tensors

@@ -1,0 +1,118 @@
+"""What the inference engines do with each family of LMs. Where an engine drops a change, it says nothing.
+
+The llama.cpp columns are confirmed by tests/test_shipping.py, which runs every row in llama.cpp. The vLLM and SGLang
+columns come from those engines' documentation and source. To add a family, add a row here, its conversion to
+benchmarks/gguf_models.py, and its tiny model to benchmarks/random_lms.py.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from steerlet.lm.low_rank import Factors
+
+#: One engine or another reads these families' input embeddings as their output layer, whatever the file holds.
+ALWAYS_TIED = ("gemma", "cohere", "lfm2")
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    """Where llama.cpp keeps a linear map.
+
+    Attributes:
+        name: The tensor's name, without its layer's prefix.
+        convert: Given a change and the LM's config, it does what llama.cpp's converter does to that map's weights.
+    """
+
+    name: str
+    convert: Callable[[Factors, Any], Factors] = lambda change, config: change
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults describe a family about which nothing is known.
+
+    Attributes:
+        architecture: Its name in llama.cpp.
+        tensors: The maps that a GGUF adapter may change, by their names within a layer, and "lm_head".
+        vllm: Whether vLLM runs it.
+        vllm_lora: Whether vLLM takes our adapters for it.
+        vllm_output_lora: Whether those may change the output layer.
+        sglang: Whether SGLang runs it, with or without an adapter on inner maps.
+        can_be_untied: Whether those engines read an output layer that a merge has split from the embeddings.
+    """
+
+    architecture: str | None = None
+    tensors: Mapping[str, GgufTensor] = field(default_factory=dict)
+    vllm: bool = False
+    vllm_lora: bool = False
+    vllm_output_lora: bool = False
+    sglang: bool = False
+    can_be_untied: bool = False
+
+
+def _value_heads_first(change: Factors, config: Any) -> Factors:
+    """The inputs go from [key head, value head in it] to [value head in it, key head]."""
+    heads = (config.linear_num_key_heads, -1, config.linear_value_head_dim)
+    down = change.down.unflatten(0, heads)  # [key heads, value heads in each, head size, rank]
+    return Factors(down.transpose(0, 1).flatten(0, 2), change.up)
+
+
+def _times(multiplier: Callable[[Any], float]) -> Callable[[Factors, Any], Factors]:
+    """For a map whose output the LM multiplies by a setting of its config. llama.cpp holds the product."""
+    return lambda change, config: Factors(change.down, change.up * multiplier(config))
+
+
+_ATTENTION_OUTPUT = GgufTensor("attn_output")
+_MLP_OUTPUT = GgufTensor("ffn_down")
+_HEAD = {"lm_head": GgufTensor("output")}
+_ATTENTION = {"self_attn.o_proj": _ATTENTION_OUTPUT}
+_MLP = {"mlp.down_proj": _MLP_OUTPUT}
+_LINEAR_ATTENTION = {"linear_attn.out_proj": GgufTensor("ssm_out", _value_heads_first)}
+_DENSE = _ATTENTION | _MLP | _HEAD
+_SPARSE = _ATTENTION | _HEAD  # No guide changes an expert.
+_GPT2 = {"attn.c_proj": _ATTENTION_OUTPUT, "mlp.c_proj": _MLP_OUTPUT} | _HEAD
+_GPT_NEOX = {"attention.dense": _ATTENTION_OUTPUT, "mlp.dense_4h_to_h": _MLP_OUTPUT} | _HEAD
+_BLOOM = {"self_attention.dense": _ATTENTION_OUTPUT, "mlp.dense_4h_to_h": _MLP_OUTPUT} | _HEAD
+_LFM2 = {"self_attn.out_proj": _ATTENTION_OUTPUT, "feed_forward.w2": _MLP_OUTPUT}
+_FALCON_H1 = {
+    "self_attn.o_proj": GgufTensor("attn_output", _times(lambda config: config.attention_out_multiplier)),
+    "feed_forward.down_proj": GgufTensor("ffn_down", _times(lambda config: config.mlp_multipliers[1])),
+    "lm_head": GgufTensor("output", _times(lambda config: config.lm_head_multiplier)),
+}
+
+_WITH_LORA = Family(vllm=True, vllm_lora=True)
+_LIKE_LLAMA = replace(_WITH_LORA, tensors=_DENSE, sglang=True, can_be_untied=True)
+_GEMMA3 = replace(_WITH_LORA, architecture="gemma3", tensors=_ATTENTION | _MLP)
+# The engines run these inside a wrapper, whose names for the maps are not our adapters'.
+_QWEN3_5 = Family("qwen35", _DENSE | _LINEAR_ATTENTION, vllm=True)
+_QWEN3_5_MOE = Family("qwen35moe", _SPARSE | _LINEAR_ATTENTION, vllm=True)
+
+#: By the `model_type` in a checkpoint's config.json
+FAMILIES = {
+    "bloom": Family("bloom", _BLOOM, vllm=True),
+    "cohere": replace(_WITH_LORA, architecture="command-r", tensors=_ATTENTION | _MLP),
+    "falcon_h1": replace(_WITH_LORA, architecture="falcon-h1", tensors=_FALCON_H1),
+    "gemma2": replace(_WITH_LORA, architecture="gemma2", tensors=_ATTENTION | _MLP),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "gpt2": Family("gpt2", _GPT2, vllm=True, can_be_untied=True),
+    "gpt_neox": Family("gptneox", _GPT_NEOX, vllm=True),
+    "gpt_oss": replace(_WITH_LORA, architecture="gpt-oss", tensors=_SPARSE),
+    "granite": replace(_LIKE_LLAMA, architecture="granite", vllm_output_lora=True, sglang=False),
+    "lfm2": replace(_WITH_LORA, architecture="lfm2", tensors=_LFM2),
+    "llama": replace(_LIKE_LLAMA, architecture="llama", vllm_output_lora=True),
+    "mamba": Family("mamba", {"mixer.out_proj": GgufTensor("ssm_out")} | _HEAD, vllm=True),
+    "mistral": replace(_LIKE_LLAMA, architecture="llama"),
+    "mixtral": replace(_LIKE_LLAMA, architecture="llama", tensors=_SPARSE, vllm_output_lora=True, sglang=False),
+    "olmo2": replace(_WITH_LORA, architecture="olmo2", tensors=_DENSE),
+    "opt": replace(_WITH_LORA, can_be_untied=True),
+    "phi3": replace(_LIKE_LLAMA, architecture="phi3", sglang=False),
+    "qwen2": replace(_LIKE_LLAMA, architecture="qwen2"),
+    "qwen3": replace(_LIKE_LLAMA, architecture="qwen3", vllm_output_lora=True),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": replace(_QWEN3_5_MOE, vllm=False),
+    "qwen3_5_text": replace(_QWEN3_5, vllm=False),
+    "qwen3_moe": replace(_LIKE_LLAMA, architecture="qwen3moe", tensors=_SPARSE, vllm_output_lora=True, sglang=False),
+}

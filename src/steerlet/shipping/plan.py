@@ -1,0 +1,91 @@
+"""What a merge is to write: each guide's changes, worked out on the live LM, and what a file of them must do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from steerlet.errors import UserError
+from steerlet.generation.linear import LinearGuide, LowRankSteering
+from steerlet.generation.options import Options
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.low_rank import Changes, summed
+from steerlet.lm.replies import Reply
+from steerlet.shipping.fidelity import Effect, HeldOut, Kept
+from steerlet.shipping.placement import Placement, placed
+from steerlet.shipping.prompts import fitted_prompts, guided_replies, held_out_prompts, trials_on
+
+
+@dataclass(frozen=True)
+class Check:
+    """What a file keeps of all its guides together, and of each by its place among them."""
+
+    whole: Kept
+    each: list[Kept]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It holds no LM, so that the copy which checks the file has the device to itself.
+
+    Attributes:
+        changes: The sum of the guides'. No rank is dropped, so none of them can be lost in it.
+        whole: The effect of all the guides.
+        each: Each guide's effect beside the others' changes, so that their errors are not counted against it.
+        unrounded: The check of `changes` as they are, before any file.
+    """
+
+    changes: Changes
+    whole: Effect
+    each: list[Effect]
+    unrounded: Check
+    damage: dict[str, float]
+
+    def check(self, log_probs: Tensor) -> Check:
+        return _check(self.whole, self.each, log_probs)
+
+
+def _check(whole: Effect, each: Sequence[Effect], log_probs: Tensor) -> Check:
+    return Check(whole.kept_by(log_probs), [effect.kept_by(log_probs) for effect in each])
+
+
+class Planner:
+    """`guides` have their weights folded in."""
+
+    def __init__(self, lm: FrozenLM, guides: Sequence[LinearGuide]) -> None:
+        for guide in guides:
+            guide.attach(lm, Options())
+        self.lm = lm
+        self.guides = guides
+        self.is_chat = any(guide.spec.chat for guide in guides)
+        self.prompts = held_out_prompts(lm, self.is_chat)
+        self.held_out = HeldOut(guided_replies(lm, self.prompts, guides))
+        self.whole = Effect.of(lm, self.held_out, guides)
+        if not self.whole.is_measurable:
+            raise UserError("at these weights the guides change nothing, so there is nothing to merge.")
+
+    @cached_property
+    def _fitted_replies(self) -> list[Reply]:
+        by_kind = guided_replies(self.lm, fitted_prompts(self.lm, self.is_chat), self.guides)
+        return [reply for replies in by_kind.values() for reply in replies]
+
+    def place(self, index: int, on_output: bool) -> Placement:
+        """Of one guide. `on_output` lets it change the output layer."""
+        guide = self.guides[index]
+        others = [*self.guides[:index], *self.guides[index + 1 :]]
+        effect = Effect.of(self.lm, self.held_out, [guide], others) if others else self.whole
+        if not effect.is_measurable:
+            raise UserError(f"guide {index + 1} changes nothing at its weight. Raise that, or leave the guide out.")
+        return placed(self.lm, guide, others, effect, lambda: self._fitted_replies, on_output)
+
+    def plan(self, placements: Sequence[Placement]) -> Plan:
+        """From one for each guide."""
+        each = []
+        for index, guide in enumerate(self.guides):
+            others = [LowRankSteering(other.changes) for other in (*placements[:index], *placements[index + 1 :])]
+            each.append(Effect.of(self.lm, self.held_out, [guide], others) if others else self.whole)
+        merged = LowRankSteering(summed(placement.changes for placement in placements))
+        unrounded = _check(self.whole, each, self.held_out.stock_log_probs_under(self.lm, [merged]))
+        everyday = trials_on(self.lm, self.prompts["requests"] + self.prompts["openings"])
+        return Plan(merged.changes, self.whole, each, unrounded, everyday.damage_of(merged))

@@ -1,0 +1,122 @@
+"""The prompts on which a merge is fitted and checked. They are model-written.
+
+A fitted change can fail on what its fit never saw, so the check also has prompts of kinds that the fit has none of.
+"""
+
+from collections.abc import Sequence
+
+from steerlet.data.everyday import everyday_prompts
+from steerlet.data.settings import Split
+from steerlet.generation.calibration import Budget
+from steerlet.generation.linear import LinearGuide
+from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
+from steerlet.keys import uniforms
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.replies import Reply
+
+_REPLY_TOKENS = 16
+_CHECKED_OF_A_KIND = 8
+_LINES_IN_A_LONG_PROMPT = 16
+_RANDOM_TEXTS = 32
+_TOKENS_IN_A_RANDOM_TEXT = 8
+_VARIED = [
+    "Hello",
+    "Why?",
+    "Thanks!",
+    "1.",
+    "WHERE IS MY ORDER",
+    'She said, "',
+    "Dear Ms Okafor,\n\n",
+    "# Notes\n\n- buy milk\n- ",
+    "Q: What is 17 + 26?\nA:",
+    "The total came to $1,284.50 on 3 March 2019.",
+    "lol ok, see u at 8 :)",
+    "Bonjour, je voudrais réserver une table pour deux.",
+    "¿Dónde está la estación?",
+    "import os\n\nfor name in os.listdir(",
+    "https://example.org/help/returns",
+    "Summarise this in one line: the meeting moved, nobody knew, and lunch was late.",
+]
+_UNLIKE = [
+    "ok",
+    "SELECT city, COUNT(*) FROM shops GROUP BY city;",
+    '{"id": 4071, "tags": ["red", null], "note":',
+    "| Year | Rain (mm) |\n|---|---|\n| 1998 | 612 |\n",
+    "Wie lange dauert die Fahrt nach Köln?",
+    "明天的天气怎么样？",
+    "\\int_0^1 x^2 \\, dx =",
+]
+
+
+def _long_texts(split: Split) -> list[str]:
+    requests = everyday_prompts(True, split)[:_LINES_IN_A_LONG_PROMPT]
+    openings = everyday_prompts(False, split)[:_LINES_IN_A_LONG_PROMPT]
+    return ["\n".join(requests), "... ".join(openings)]
+
+
+def _random_texts(lm: FrozenLM) -> list[str]:
+    """They bring in tokens that no short list of prompts has."""
+    ids = sorted(set(lm.tokens.ids) - set(lm.tokens.tokenizer.added_tokens_decoder))
+    texts = []
+    for row in range(_RANDOM_TEXTS):
+        places = uniforms(("fitted text", row), _TOKENS_IN_A_RANDOM_TEXT) * len(ids)
+        texts.append(lm.tokens.decode([ids[int(place)] for place in places]))
+    return texts
+
+
+def _encoded(lm: FrozenLM, texts: Sequence[str], is_chat: bool) -> list[Prompt]:
+    """A prompt that is too long for the LM keeps its end."""
+    prompts = []
+    for text in texts:
+        prompt = in_chat(lm.tokens, conversation(text), thinks=False) if is_chat else in_plain(lm.tokens, text)
+        if lm.limit:
+            room = max(lm.limit - _REPLY_TOKENS, lm.limit // 2)
+            prompt.ids[:] = lm.tokens.last(prompt.ids, room)
+        prompts.append(prompt)
+    return prompts
+
+
+def _in_the_other_form(lm: FrozenLM, is_chat: bool, split: Split, count: int) -> dict[str, list[Prompt]]:
+    """An engine applies a file on its route for chats and on that for plain text, whichever a guide learned from."""
+    if not lm.tokens.tokenizer.chat_template:
+        return {}
+    texts = everyday_prompts(not is_chat, split)[:count]
+    return {"plain text" if is_chat else "chats": _encoded(lm, texts, not is_chat)}
+
+
+def fitted_prompts(lm: FrozenLM, is_chat: bool) -> dict[str, list[Prompt]]:
+    """By their kind."""
+    return {
+        "requests": _encoded(lm, everyday_prompts(True, "train")[:48], is_chat),
+        "openings": _encoded(lm, everyday_prompts(False, "train")[:32], is_chat),
+        "varied prompts": _encoded(lm, _VARIED, is_chat),
+        "random tokens": _encoded(lm, _random_texts(lm), is_chat),
+        "long prompts": _encoded(lm, _long_texts("train"), is_chat),
+        **_in_the_other_form(lm, is_chat, "train", 16),
+    }
+
+
+def held_out_prompts(lm: FrozenLM, is_chat: bool) -> dict[str, list[Prompt]]:
+    """By their kind."""
+    return {
+        "requests": _encoded(lm, everyday_prompts(True, "test")[:_CHECKED_OF_A_KIND], is_chat),
+        "openings": _encoded(lm, everyday_prompts(False, "test")[:_CHECKED_OF_A_KIND], is_chat),
+        "code, tables and other languages": _encoded(lm, _UNLIKE, is_chat),
+        "long prompts": _encoded(lm, _long_texts("test"), is_chat),
+        **_in_the_other_form(lm, is_chat, "test", _CHECKED_OF_A_KIND),
+    }
+
+
+def trials_on(lm: FrozenLM, prompts: Sequence[Prompt]) -> Budget:
+    return Budget(lm, prompts, _REPLY_TOKENS, "auto", len(prompts))
+
+
+def guided_replies(
+    lm: FrozenLM, prompts: dict[str, list[Prompt]], guides: Sequence[LinearGuide]
+) -> dict[str, list[Reply]]:
+    """One to each prompt, by the prompts' kind. Each has a token or more."""
+    replies = {}
+    for kind, some in prompts.items():
+        written = trials_on(lm, some).replies(guides, range(len(some)), _REPLY_TOKENS)
+        replies[kind] = [Reply(reply.context, reply.ids or [0]) for reply in written]
+    return replies
