@@ -18,7 +18,7 @@ from steerlet.keys import digest, permutation
 from steerlet.storage import build_once
 
 # Raise it when the same settings would give other examples.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 #: The key in the tally of `examples` that becomes `read`.
 DOCUMENTS_READ = "documents read"
 

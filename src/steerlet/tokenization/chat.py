@@ -74,12 +74,32 @@ class Template:
         """What the LM is given for its reply, or else the finished conversation."""
         return self.encode(self.text(turns, awaits_reply))
 
+    def _not_thinking(self) -> "Template":
+        if not self.tokens.thought_marks:
+            return self
+        return replace(self, variables={**self.variables, "enable_thinking": False})
+
+    def _answer_opening(self, turns: Turns) -> str:
+        """What the template writes between its prompt and a reply's text, such as the mark of the final channel."""
+        prompt = self.text(turns)
+        whole = self.text([*turns, _STAND_IN_REPLY], False)
+        before_reply, reply, _ = whole.partition(_STAND_IN_REPLY["content"])
+        if not (reply and before_reply.startswith(prompt)):
+            return ""
+        opening = before_reply.removeprefix(prompt)
+        marks = self.tokens.thought_marks
+        if marks and marks.opening in opening:  # Empty thoughts, which a model that does not think never writes
+            return ""
+        return opening if opening.strip() else ""  # A space alone is part of the reply's first token.
+
     def text_before_answer(self, turns: Turns) -> str:
         """The prompt after which a reasoning model answers at once. Guides learn from answers, and judge them."""
-        if not (marks := self.tokens.thought_marks):
-            return self.text(turns)
-        text = replace(self, variables={**self.variables, "enable_thinking": False}).text(turns)
-        return f"{text}\n{marks.closing}\n\n" if marks.are_open_after(text) else text
+        template = self._not_thinking()
+        text = template.text(turns)
+        marks = self.tokens.thought_marks
+        if marks and marks.are_open_after(text):
+            return f"{text}\n{marks.closing}\n\n"
+        return text + template._answer_opening(turns)
 
     def before_answer(self, turns: Turns) -> Ids:
         return self.encode(self.text_before_answer(turns))
@@ -112,8 +132,11 @@ class Template:
 
     def answer(self, turns: Turns) -> Ids:
         """The last message as it follows `before_answer`, with no thoughts and no end."""
-        reply, marks = self._around_reply(turns)[1], self.tokens.thought_marks
-        return self.encode((marks.answer_in(reply) or "") if marks else reply, continues=True)
+        reply = self._around_reply(turns)[1]
+        if marks := self.tokens.thought_marks:
+            reply = marks.answer_in(reply) or ""
+        opening = self._not_thinking()._answer_opening(turns[:-1])
+        return self.encode(reply.removeprefix(opening), continues=True)
 
     def writes_calls(self, turns: Turns) -> bool:
         """Whether the last message's calls of tools show in the text."""
@@ -130,6 +153,9 @@ class Lines(Template):
     def encode(self, text: str, continues: bool = False) -> Ids:
         tokens = self.tokens
         return tokens.continuations([text])[0] if continues else tokens.context(tokens.encode([text])[0])
+
+    def _answer_opening(self, turns: Turns) -> str:
+        return ""
 
     def text_before_answer(self, turns: Turns) -> str:
         return self.text(turns)
