@@ -56,9 +56,15 @@ def test_an_arm_that_names_no_lm_takes_that_of_the_others(compare, models):
     assert compare("--system Hi", "--guide tone").rows[1]["perplexity"] == wanted
 
 
+def test_a_report_quotes_no_system_prompt(compare, models):
+    rows = compare(f"--system Merger --lm {models['chat']}", "--system=Takeover").rows
+    assert [row["method"] for row in rows] == ["plain", "system prompt lm chat", "system=prompt"]
+    assert not re.search("Merger|Takeover", page_with_plots("report.html"))
+
+
 def test_an_arm_that_cannot_run_is_refused_before_any_has(compare, models):
     said = compare("--guide tone", f"--system Hi --lm {models['llama']}", code=2).err
-    assert "in the arm 'system Hi lm llama': this LM has no chat template" in said
+    assert "in the arm 'system prompt lm llama': this LM has no chat template" in said
     assert "Writing" not in said
 
     question = {"question": "Why? " * 60, "choices": ["a", "b"], "answer": 0}

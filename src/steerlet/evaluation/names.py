@@ -1,4 +1,4 @@
-"""What a report calls the things that it compares. It may be handed to others, so no name holds a local path."""
+"""What a report calls the things that it compares. It may be handed to others, so no name holds a path or a prompt."""
 
 import shlex
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from steerlet.locations import without_path
 
 # A slash in the value of one of these is part of a sentence.
-_TEXT_FLAGS = ("system", "stop", "last", "chat_template_kwargs")
+_TEXT_FLAGS = ("stop", "last", "chat_template_kwargs")
 
 
 def numbered_apart(names: Iterable[str]) -> list[str]:
@@ -23,6 +23,8 @@ def numbered_apart(names: Iterable[str]) -> list[str]:
 
 
 def _shown(flag: str, value: str) -> str:
+    if flag == "system" and value:
+        return "prompt"
     shown = value if flag in _TEXT_FLAGS else without_path(value)
     return shlex.quote(shown) if " " in shown else shown
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from steerlet.console import notice
 from steerlet.data.corpus import Corpus
 from steerlet.data.default import LanguageReference, Reviews
 from steerlet.data.documents import Document, SkipCounter
@@ -26,6 +27,8 @@ class Source:
             self.corpus = Corpus(built_in.get(name, name) if isinstance(name, str) else name, reading)
         except DataError as error:
             raise error if source is not None else DataError(f"{error} Name the corpus with --data.source.") from None
+        for note in self.corpus.notes:
+            notice(note)
         self.name, self.max_documents = self.corpus.name, then.get("max_documents")
         self.split = HashSplit.of(self.corpus.splits)
         # Wherever the source makes the same splits by hash as the run's did, no training document may be held out.
