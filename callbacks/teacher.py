@@ -52,7 +52,10 @@ def _scores(teacher: Generator, prompts: list[Prompt], texts: list[list[Ids]]) -
     pools, asked = [[Text.of(ids, lm) for ids in group] for group in texts], [x.for_scorers for x in prompts]
     shown = [[text.shown for text in pool] for pool in pools]
     scored = [(one, one.scores(lm.tokens, asked, shown).flatten()) for one in teacher.resampler.scorers]
-    return log_weights([text for pool in pools for text in pool], scored).view(len(prompts), -1)
+    weights = log_weights([text for pool in pools for text in pool], scored)
+    for _, scores in scored:
+        weights[scores.isposinf()] = -torch.inf  # A text with no score comes last, as it does in resampling.
+    return weights.view(len(prompts), -1)
 
 
 class Teacher(Callback):
@@ -113,7 +116,8 @@ class Teacher(Callback):
         return [texts[start : start + count] for start in range(0, len(texts), count)]
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._add(pl_module, batch, None if pl_module.has_distribution or pl_module.resamples else self.training)
+        cache = None if pl_module.has_distribution or pl_module.resamples else self.training
+        self._add(pl_module, batch, cache)
         while len(self.training) > getattr(pl_module.data, "reuse_span", 0):
             del self.training[next(iter(self.training))]
 

@@ -1,6 +1,7 @@
 """What the DataModules that take conversations or labels share."""
 
-from dataclasses import replace
+import sys
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +12,31 @@ from steerlet.data.messages import Chat, awaits_reply
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import DataError
 from steerlet.generation.prompts import conversation
+from steerlet.generation.trials import instructed
+from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Tokens
 
 
+@dataclass(frozen=True)
+class Room:
+    """What must fit into the LM's context beside each prompt.
+
+    Attributes:
+        new_tokens: What the LM is to write, and `flag` the setting that says so.
+        system: A system prompt that the LM is also asked with.
+        instructions: Those that it is also asked with, each at the end of the user's turn.
+    """
+
+    new_tokens: int = 0
+    flag: str = ""
+    system: str | None = None
+    instructions: tuple[str | None, ...] = ()
+
+
 class ChatDataModule(CorpusDataModule):
+    #: A module that has the LM write on the prompts sets it, before they are cut.
+    room = Room()
+
     def __init__(self, chat: bool = False, chat_template_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         """The corpus.
 
@@ -63,6 +85,35 @@ class ChatDataModule(CorpusDataModule):
             turns.pop()
         tally["conversations with no user's message skipped"] += not turns
         return Chat(turns, self.chat_of(document).variables) if turns else None
+
+    def longest_context(self, chat: Chat) -> int:
+        """The most tokens that the LM is given for it, with or without what the module adds."""
+        template = Template(self.tokens, chat.variables)
+        variants = [chat, conversation(chat, self.room.system)]
+        variants += [instructed(chat, instruction) for instruction in self.room.instructions]
+        texts = {template.text_before_answer(variant.turns) for variant in variants}
+        if any(map(self.tokens.is_past_limit, texts)):
+            return sys.maxsize  # A huge text is not worth encoding.
+        return max(len(template.encode(text)) for text in texts)
+
+    def has_room(self, document: Document, context_tokens: int, tally: SkipCounter) -> bool:
+        """A prompt that leaves the LM no room to write is a bad row, so it is met before training, and by all ranks."""
+        limit = self.tokens.limit
+        if limit is None or context_tokens + self.room.new_tokens <= limit:
+            return True
+        if self.corpus.settings.on_bad_row == "refuse":
+            raise DataError(
+                f"{document.place}: this prompt and the {self.room.new_tokens:,} tokens that are to follow it do not "
+                f"fit the LM's context of {limit:,}. Shorten it, or lower {self.room.flag}. (--data.on_bad_row skip "
+                "skips such rows.)"
+            )
+        tally["prompts too long for the LM skipped"] += 1
+        return False
+
+    @property
+    def room_settings(self) -> dict[str, Any]:
+        """For `cut_settings`."""
+        return {"room": asdict(self.room), "limit": self.tokens.limit}
 
     @cached_property
     def label_counts(self) -> dict[str, int]:

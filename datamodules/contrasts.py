@@ -78,7 +78,7 @@ class ContrastDataModule(ChatDataModule):
 
     def cut_settings(self) -> dict[str, Any]:
         template = self.uses_template(self.tokens) and self.tokens.tokenizer.chat_template
-        own = {"max_tokens": self.max_tokens, "labels": list(self.poles), "limit": self.tokens.limit}
+        own = {"max_tokens": self.max_tokens, "labels": list(self.poles), **self.room_settings}
         return {**own, "template": [template, self.chat_template_kwargs], "columns": list(self.features)}
 
     def fix_too_short(self) -> str:
@@ -106,7 +106,9 @@ class ContrastDataModule(ChatDataModule):
     def _columns(self, document: Document, tally: SkipCounter) -> dict[str, Any] | None:
         if self.reads_prompts:
             chat = self.request_of(document, tally)
-            return {"chat": json.dumps(asdict(chat), default=str)} if chat else None
+            if chat is None or not self.has_room(document, self.longest_context(chat), tally):
+                return None
+            return {"chat": json.dumps(asdict(chat), default=str)}
         self.check_kind(document)
         if not (self.has_pairs or document.label):
             tally["rows with no label skipped"] += 1

@@ -38,7 +38,8 @@ class PromptDataModule(ChatDataModule):
         self.features = {"tokens": datasets.List(datasets.Value("int32")), "turns": datasets.Value("string")}
 
     def cut_settings(self) -> dict[str, Any]:
-        return {"prompt_tokens": self.prompt_tokens, "columns": list(self.features), **self.chat_settings()}
+        own = {"prompt_tokens": self.prompt_tokens, "columns": list(self.features)}
+        return {**own, **self.chat_settings(), **self.room_settings}
 
     def fix_too_short(self) -> str:
         return "Give rows with a text or a prompt."
@@ -52,11 +53,15 @@ class PromptDataModule(ChatDataModule):
                 continue
             is_templated = is_chat and self.uses_template(self.tokens)
             if is_templated:
+                if not self.has_room(document, self.longest_context(chat), tally):
+                    continue
                 ids = in_chat(self.tokens, chat, thinks=False).ids
             else:
                 text = Lines(self.tokens).text(chat.turns) if is_chat else document.text
                 ids = self.tokens.encode([text], reads_special=is_whole and not is_chat)[0]
             size = max(len(ids), 1) if is_whole else self.prompt_tokens
+            if not (is_templated or self.has_room(document, len(self.tokens.context(ids[:size])), tally)):
+                continue
             tally["texts cut into several prompts"] += len(ids) > size
             shared = {"document": identity, "turns": json.dumps(asdict(chat), default=str) if is_templated else ""}
             key = integer(identity, "copy", copies[identity]) if copies[identity] else identity  # Rollouts of its own

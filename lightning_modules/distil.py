@@ -13,6 +13,7 @@ from steerlet.api.naming import banned
 from steerlet.arguments import GUIDES, Arguments
 from steerlet.callbacks.teacher import Teacher
 from steerlet.data.words import WordList
+from steerlet.datamodules.chats import Room
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.generator import Generator
@@ -37,6 +38,13 @@ else:
 
 _SET_BY_THE_RUN = {"lm", "guides", "system", "ban", "chat", "samples", "seed", "device", "precision", "progress"}
 _SET_BY_THE_RUN |= {"max_new_tokens", "repetition_penalty", "server", "trust_remote_code"}
+_ROUNDING = 1e-4  # In nats
+
+
+def _is_clear_gain(gains: Tensor) -> bool:
+    """Whether the teacher's gain on each prompt is more than chance and rounding. A share of less means nothing."""
+    standard_error = gains.std() / len(gains) ** 0.5 if len(gains) > 1 else 0
+    return bool(gains.mean() > 2 * standard_error + _ROUNDING)
 
 
 class DistilModule(FrozenLmModule):
@@ -111,6 +119,9 @@ class DistilModule(FrozenLmModule):
             raise UserError("a student needs a teacher, as in --model.guides '[runs/mood:positive]' or --model.system.")
         if self.spec.system and not self.uses_template(data):
             raise UserError(f"model.system needs a chat model, and {self.lm.name} is not read as one.")
+        if rollouts := next((one for one in callbacks if isinstance(one, Teacher)), None):
+            lookahead = max((wish.lookahead for wish in self.teacher.preferences), default=0)
+            data.room = Room(rollouts.tokens + lookahead, "--rollouts.tokens", self.spec.system)
         return {"chat": self.uses_template(data)}
 
     def build(self, chat: bool = False, **_: Any) -> None:
@@ -140,8 +151,8 @@ class DistilModule(FrozenLmModule):
         nats = sampled_nats(student, tokens, self.teacher.resampler.sampling)
         if not self.resamples:
             return nats
-        lengths = torch.tensor([len(reply.ids) for reply in replies])
-        each = advantages(batch["scores"]).flatten().repeat_interleave(lengths).to(nats)
+        lengths = torch.tensor([len(reply.ids) for reply in replies], device=nats.device)
+        each = advantages(batch["scores"]).to(nats).flatten().repeat_interleave(lengths)
         return reverse_divergence(batch["teacher"], student) + each * (nats - nats.detach())
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
@@ -176,7 +187,7 @@ class DistilModule(FrozenLmModule):
         """In nats a token. `kept` is a share of the plain LM's KL from the teacher, or of the teacher's gain."""
         own, plain, tokens, gain, most, *broke = values.sum(0)
         metrics = {"loss": own / tokens, "loss_plain": plain / tokens}
-        if self.has_distribution or self.resamples:
-            metrics["kept"] = gain / most.clamp(min=1e-12)
+        if (self.has_distribution or self.resamples) and _is_clear_gain(values[:, 4]):
+            metrics["kept"] = gain / most
         names = ("banned", "banned_plain")
         return {**metrics, **{name: x / len(values) for name, x in zip(names, broke, strict=False)}}

@@ -13,6 +13,7 @@ from torch import Tensor
 from steerlet.api.assembly import reward_scorer
 from steerlet.callbacks.rollouts import CONSTANT, RolloutSampler
 from steerlet.console import notice
+from steerlet.datamodules.chats import Room
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.calibration import PROMPTS, Budget, MostKl, most_kl
@@ -97,6 +98,8 @@ class ValueModule(FrozenLmModule):
         return self._reward
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        if rollouts := next((one for one in callbacks if isinstance(one, RolloutSampler)), None):
+            data.room = Room(rollouts.tokens, "--rollouts.tokens")
         return {"chat": self.uses_template(data)}
 
     def build(self, chat: bool = False, **_: Any) -> None:

@@ -17,6 +17,8 @@ import steerlet
 from steerlet.guides.distil.learning import advantages, reverse_divergence, sampled_nats
 from steerlet.models.settings import Sampling
 
+INPUTS = Path(__file__).with_name("inputs")
+
 
 @pytest.fixture
 def given(models, corpus):
@@ -121,3 +123,37 @@ def test_a_texts_likelihood_is_that_under_its_sampler():
     log_p = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
     found = sampled_nats(log_p, torch.tensor([1, 3]), Sampling(top_k=2)).neg().exp()
     torch.testing.assert_close(found, torch.tensor([0.3 / 0.8, 0.05 / 0.85]))
+
+
+@pytest.mark.parametrize("recipe", ["distil", "value"])
+def test_a_prompt_that_is_too_long_is_named_before_training_or_skipped(cli, given, recipe):
+    own = {"model.guides": "[values:e_count]"} if recipe == "distil" else {"model.reward": "values:e_count"}
+    given.update({"config": recipe, "data.source": INPUTS / "field/one_long_prompt.jsonl", **own})
+    given.update({"trainer.max_steps": 3, "data.batch_size": 16, "data.test_examples": 0})
+    lines = given["data.source"].read_text().splitlines()
+    said = cli("train", *tiny.flags(given), code=2)
+    assert f"one_long_prompt.jsonl, line {lines.index(max(lines, key=len)) + 1}: this prompt" in said.err
+    assert not Path("run").exists()
+    assert "1 prompt too long" in cli("train", *tiny.flags({**given, "data.on_bad_row": "skip"})).err
+
+
+class ScoresSomeTexts:
+    """A text with an e has no score, as one that is too short has no coherence. The others score below 0."""
+
+    def weigh(self, tokens, prompts, continuations):
+        has_e = torch.tensor([["e" in tokens.decode(ids) for ids in group] for group in continuations])
+        return torch.full(has_e.shape, -5.0).masked_fill(has_e, torch.inf)
+
+
+def test_a_text_with_no_score_earns_the_least(given, tmp_path):
+    teacher = {"guides": [ScoresSomeTexts()], "teacher": {"candidates": 4}}
+    run = steerlet.train(given.pop("config"), **{**given, "run_dir": tmp_path, "trainer.max_steps": 12}, model=teacher)
+    texts = (steerlet.generate(tiny.SUBJECTS, guides=(run, x), samples=20, max_new_tokens=4) for x in (0, 1))
+    plain, learned = (sum("e" in one.text for one in samples) for samples in texts)
+    assert learned < 0.7 * plain
+
+
+def test_no_share_is_given_of_a_teacher_that_gains_nothing(given, tmp_path):
+    teacher = {"guides": [lambda prompt, text: len(text) * 1e-9], "teacher": {"candidates": 2}}
+    run = steerlet.train(given.pop("config"), **{**given, "run_dir": tmp_path, "trainer.max_steps": 2}, model=teacher)
+    assert "kept" not in run.results["test"]

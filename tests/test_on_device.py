@@ -27,6 +27,7 @@ WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "negatives.ov
 PIECES = {"data.max_tokens": 24}
 ROLLOUTS = {"rollouts.tokens": 2, "data.prompt_tokens": 8, "samples.prompts": 0, "model.kl": 0.01}
 REPLIES = {"negatives.tokens": 2, "samples.prompts": 0, "model.kl": 0.01}
+STUDENT = {"rollouts.tokens": 2, "rollouts.count": 2, "samples.prompts": 0}
 # By the name of the run: its recipe and settings. Names in braces are other runs and models.
 RUNS = {
     "energy": ("energy", {**WINDOWS, "model.encoder": "{roberta}", "samples.candidates": 2}),
@@ -45,7 +46,9 @@ RUNS = {
     "value": ("value", {**ROLLOUTS, "model.reward": "{head}:positive", "model.against": "{causal}"}),
     "vector": ("vector", {"data.source": "{labelled}", "data.max_tokens": 2, "model.kl": 0.01, "samples.prompts": 0}),
     "voice": ("voice", {**PIECES, **REPLIES, "data.source": "{prose}", "negatives.plain_steps": 2}),
-    "distil": ("distil", {"model.guides": "[{head}:positive]", "rollouts.tokens": 2, "samples.prompts": 0}),
+    "distil": ("distil", {**STUDENT, "model.guides": "[{head}:positive]"}),
+    "distilled energy": ("distil", {**STUDENT, "model.guides": "[{causal}]", "model.teacher": "{{candidates: 2}}"}),
+    "sharded student": ("distil", {**STUDENT, "model.guides": "[{causal}]", "trainer.strategy": "fsdp"}),
     "capped value": (
         "value",
         {**ROLLOUTS, "model.lm": "{gemma2}", "model.kl": "null", "model.reward": "{head}:positive"},

@@ -182,7 +182,7 @@ def test_against_is_subtracted_and_every_spelling_of_a_reward_trains(cli, given,
         ("constant", "of each of 256 prompts", {"data.batch_size": 128}),
         ("undefined", "gave NaN", {}),
         ("ruled_out", "Give a finite penalty", {}),
-        ("e_count", "holds 96. Shorten it", {"rollouts.tokens": 95}),
+        ("e_count", "context of 96. Shorten it", {"rollouts.tokens": 95}),
     ],
 )
 def test_a_reward_that_cannot_be_learned_is_refused(cli, given, name, message, changes):

@@ -169,6 +169,7 @@ class Corpus:
         if not keep_empty and not document.text.strip():
             tally["rows with no text skipped"] += 1
             return None
+        document = replace(document, place=f"{shard.name}, {row.place}")
         return self._labelled(document, document.label, tally) if document.label else document
 
     def documents(self, shards: Iterable[Shard], tally: SkipCounter, keep_empty: bool = False) -> Iterator[Document]:

@@ -23,13 +23,14 @@ class BadEncoding(BadRow):
 class Document:
     """`text` is always the whole of it. `parts` is the row's own form, where that is not plain text.
 
-    `spelling` is its label as it was written.
+    `spelling` is its label as it was written, and `place` its file and line, for messages.
     """
 
     text: str
     label: str | None = None
     parts: dict[str, Any] | None = None
     spelling: str | None = field(default=None, compare=False)
+    place: str = field(default="", compare=False)
 
     @property
     def is_pair(self) -> bool:

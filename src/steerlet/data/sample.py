@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from steerlet.console import progress
@@ -77,9 +78,10 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
             places[part].add(place)
         with progress(f"Sampling {split} documents", len(places)) as advance:
             for part, own in sorted(places.items()):
-                yield from (
-                    Row("", x.content) for i, x in enumerate(islice(parts.rows(part), max(own) + 1)) if i in own
-                )
+                file = Path(parts.shard(part).name).name
+                for place, row in enumerate(islice(parts.rows(part), max(own) + 1)):
+                    if place in own:
+                        yield Row(f"{row.place} of {file}", row.content)
                 advance(1)
 
     reading = [asdict(corpus.settings), type(corpus.settings).__name__, corpus.folder_labels]

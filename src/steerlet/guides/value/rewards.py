@@ -49,8 +49,9 @@ class Reward:
         if scores.isnan().any() or scores.isneginf().any():
             raise DataError(f"the reward {one.name} gave NaN or -inf, which cannot be learned. Give a finite penalty.")
         # A text with no score, such as one that is too short for its coherence, comes last among its prompt's.
-        lowest = scores.amin(1, keepdim=True).nan_to_num(posinf=0)
-        return one.weight * scores.where(scores.isfinite(), lowest)
+        weighted = (one.weight * scores).where(scores.isfinite(), torch.inf)
+        lowest = weighted.amin(1, keepdim=True).nan_to_num(posinf=0)
+        return weighted.where(scores.isfinite(), lowest)
 
     def of(self, rollouts: Rollouts) -> tuple[Tensor, Tensor]:
         """Each text's reward [prompts, copies], and each token's return [prompts, copies, T]."""
