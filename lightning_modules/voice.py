@@ -37,7 +37,7 @@ from steerlet.tokenization.tokens import Ids
 
 _ALTERNATIVES, _TOKENS_AT_ONCE, _MOST_KEPT_REPLIES = 16, 256, 2048
 _COMMON = 5e-4  # A token with this share of the writing is no part of any subject.
-_TOKENS_FOR_A_VERDICT, _LEAST_GAP = 128, 0.02
+_LEAST_GAP = 0.02
 _MOST_GAIN = 1.1  # Far more than the residual would be a caricature.
 
 
@@ -201,7 +201,7 @@ class VoiceModule(FrozenLmModule):
         if self.trainer.testing or self.trainer.sanity_checking:
             return metrics
         error = ((squares / tokens - means.square()) / tokens).sum().sqrt()
-        if tokens.min() >= _TOKENS_FOR_A_VERDICT and not metrics["gap"] > max(3 * float(error), _LEAST_GAP):
+        if not metrics["gap"] > max(3 * float(error), _LEAST_GAP):
             raise DataError(
                 f"{self.lm.name} already sounds like this writing, as far as a voice can tell: on held-out text it "
                 f"favours the writer by {metrics['gap']:.3f} nats a token, which may be chance. So there is no voice "

@@ -113,6 +113,12 @@ def test_what_cannot_work_is_refused_and_leaves_no_guide(cli, given, wordy, shar
     assert not Path("run/export").exists()
 
 
+def test_a_voice_that_few_tokens_cannot_show_is_refused(cli, given, wordy):
+    own = steerlet.generate(["Go", "Tell me"], lm=wordy, chat=True, samples=120, max_new_tokens=24, seed=7)
+    given["data.source"] = tiny.write_jsonl(Path("own.jsonl"), [one.text for one in own])
+    assert "already sounds like" in cli("train", *tiny.flags({**given, "data.validation_examples": 2}), code=2).err
+
+
 def test_a_stopped_run_ends_as_an_unbroken_one_and_two_ranks_count_what_one_does(cli, given, tmp_path):
     given.update({"data.batch_size": 16, "negatives.plain_steps": 2, "data.validation_examples": 4})
     cli("train", *tiny.flags({**given, **callbacks(Signal={"step": 0})}), code=143)
