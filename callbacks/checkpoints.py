@@ -113,6 +113,16 @@ class Checkpoints(Callback):
         self._save_if_new(trainer)
         raise Stopped(signum, f"Step {trainer.global_step} is saved. Run the same command to go on.")
 
+    def _is_comparable(self, header: dict[str, Any]) -> bool:
+        """Whether that checkpoint may stay the best. Otherwise the next validation's replaces it, whatever its loss.
+
+        A loss from another format was taken on other examples or tokens. A guide under another budget of KL may
+        score better only because it is stronger than is now allowed.
+        """
+        budget_then = header.get("settings", {}).get("model.kl")
+        budget_now = self.header.get("settings", {}).get("model.kl")
+        return header["format_version"] == FORMAT_VERSION and budget_then == budget_now
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         leave_signals_alone(trainer)
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
@@ -122,8 +132,7 @@ class Checkpoints(Callback):
         if pooled(trainer, step, -step) != [step, -step]:
             raise UserError(f"the ranks found different checkpoints. Put {self.folder.path} on a shared filesystem.")
         best = self.folder.best_saved() if trainer.is_global_zero else None
-        # A loss from another format was taken on other examples or tokens, so the next validation's replaces it.
-        is_comparable = best is not None and best.header["format_version"] == FORMAT_VERSION
+        is_comparable = best is not None and self._is_comparable(best.header)
         self.keeps_best_as = None if is_comparable else self.folder.superseded_best
         loss = best.header["validation"]["loss"] if best and is_comparable else math.inf
         self.best_loss = trainer.strategy.broadcast(loss)

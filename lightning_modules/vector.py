@@ -15,6 +15,7 @@ from steerlet.callbacks.pairs import PairWriter
 from steerlet.console import notice, progress
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import Split
+from steerlet.datamodules.chats import Room
 from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.evaluation.plots import over_layers
@@ -104,6 +105,7 @@ class VectorModule(FrozenLmModule):
                 f"an instruction needs a chat model, and {self.lm.name} is not read as one. Give an instruction-tuned "
                 "--model.lm, or labelled texts and no instruction."
             )
+        data.room = Room(data.max_tokens, "--data.max_tokens", instructions=(self.spec.instruction, self.spec.opposite))
         task = {
             "chat": self.uses_template(data),
             "labels": list(data.poles),
@@ -149,7 +151,7 @@ class VectorModule(FrozenLmModule):
         return trials.of(split, self.lm, instruction)
 
     def _budget(self, split: Split, instruction: str | None = None) -> Budget:
-        """A run with few validation examples, such as a trial, has as few prompts."""
+        """Its prompts are not the held-out examples. Only a run that asks for few of those, as a trial, has fewer."""
         key, lm = (split, instruction), self.running_lm
         if key not in self._budgets or self._budgets[key].lm.model is not lm.model:
             rows = max(min(self.data.wanted["validation"], TRIAL_PROMPTS), 2) * (1 + (split == "train"))
@@ -196,7 +198,7 @@ class VectorModule(FrozenLmModule):
         notice(f"The vector{f' for {name!r}' * bool(self.spec.labels)} goes after layer {layer}.")
         self.layers[direction], self.units[direction] = layer, pair.square().mean().sqrt().clamp(min=1e-12)
         self.vectors.data[direction] = pair / self.units[direction]
-        self.means[direction] = self.kept[direction] = search.strongest(layer, pair)
+        self.means[direction] = self.kept[direction] = pair  # Each validation sets their strength.
 
     @cached_property
     def _everyday_replies(self) -> list[Reply]:
@@ -256,7 +258,7 @@ class VectorModule(FrozenLmModule):
         self.held_out.update(batch.get("rows"), values.view(len(values) // (1 if self.spec.labels else 2), -1))
 
     def _metrics(self, values: Tensor) -> dict[str, Tensor]:
-        """The loss is minus the effect. `auroc` is of the trained vectors' likelihood ratio, on held-out texts."""
+        """The loss is minus the effect, on so many `prompts`. `auroc` is of the likelihood ratio, on held-out rows."""
         sides = values.view(-1, len(self.vectors), 2).unbind(1)
         metrics = {"auroc": torch.stack([auroc(one[:, 0], one[:, 1] > 0) for one in sides]).mean()}
         if self.trainer.testing or self.trainer.sanity_checking:
@@ -264,20 +266,29 @@ class VectorModule(FrozenLmModule):
             effect = torch.cat([search.effects([(layer, pair)]) for search, layer, pair in each]).mean()
         else:
             effect, metrics["effect_of_means"] = self._keep_the_best()
-        return {"loss": -effect, "effect": effect, **metrics}
+        prompts = effect.new_tensor(len(self._budget("validation").prompts))
+        return {"loss": -effect, "effect": effect, **metrics, "prompts": prompts}
+
+    def _of_unit_size(self, direction: int, pair: Tensor) -> Tensor:
+        """A search for a strength then starts from the same place, whatever the last one found."""
+        sizes = pair.square().mean(-1, keepdim=True).sqrt()
+        return self.units[direction] * pair / sizes.clamp(min=1e-12)
 
     def _keep_the_best(self) -> tuple[Tensor, Tensor]:
         """It gives the effect of what it keeps, and that of the difference of means."""
         found = []
         for direction, search in enumerate(self._searches("validation")):
-            layer, means = int(self.layers[direction]), self.means[direction]
+            layer = int(self.layers[direction])
+            means = self.means[direction] = search.strongest(
+                layer, self._of_unit_size(direction, self.means[direction])
+            )
             trained = search.strongest(layer, self.units[direction] * self.vectors.detach()[direction])
             of_trained, of_means = search.effects([(layer, trained), (layer, means)])
             wins = (of_trained.mean(1) >= of_means.mean(1))[:, None]
             self.kept[direction] = trained.where(wins, means)
             found.append(torch.stack([of_trained.where(wins, of_means), of_means]))
         effects, of_means = torch.stack(found, 1)
-        self.as_on_the_first_rank(self.kept, effects, of_means)
+        self.as_on_the_first_rank(self.kept, self.means, effects, of_means)
         for direction, own in enumerate(effects.mean(1)):
             if len(own) >= _PROMPTS_FOR_A_VERDICT and own.mean() <= 2 * own.std() / len(own) ** 0.5:
                 ends = f"{self._name(direction)!r} from the rest" if self.spec.labels else "a pair's replies apart"

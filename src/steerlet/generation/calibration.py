@@ -34,7 +34,6 @@ from steerlet.lm.replies import Reply, log_likelihoods, next_log_probs
 MostKl = float | Literal["auto"]
 _KL_IN_A_CHAT, _KL_IN_PLAIN_TEXT = 0.3, 1.0
 MOST_PERPLEXITY_RATIO, MOST_ADDED_REPETITION = 1.5, 0.1
-_MOST_ERRORS = (0.1, 0.03)  # Of those two, in nats and as a share. With few texts, a guide had better be too weak.
 PROMPTS, _MOST_COPIES = 64, 4
 KL_TEXTS, KL_TOKENS = 16, 24
 _SCALES = [2 ** (-step / 2) for step in range(17)]
@@ -58,6 +57,11 @@ def most_kl(given: MostKl, is_chat: bool) -> float:
     return given
 
 
+def _upper_estimate(values: Tensor) -> float:
+    """Their mean, and one standard error."""
+    return float(values.mean() + values.std() / len(values) ** 0.5)
+
+
 @dataclass(frozen=True)
 class Fluency:
     """For each text: the plain LM's `loss` in nats, its `tokens`, and as `repetition` the share of bigrams repeated."""
@@ -73,10 +77,13 @@ class Fluency:
         return mean + (self.loss - mean * self.tokens) / self.tokens.mean()
 
     def is_within_budget_of(self, plain: "Fluency") -> bool:
-        """Up to a standard error, or chance alone would weaken a guide for an LM whose texts vary much."""
-        added = torch.stack([self._loss_per_token - plain._loss_per_token, self.repetition - plain.repetition])
-        least = added.mean(1) - (added.std(1) / added.shape[1] ** 0.5).minimum(torch.tensor(_MOST_ERRORS))
-        return bool(least[0] <= math.log(MOST_PERPLEXITY_RATIO) and least[1] <= MOST_ADDED_REPETITION)
+        """With a standard error to spare, so that the budget also holds on texts that were not tried."""
+        added_loss = self._loss_per_token - plain._loss_per_token
+        added_repetition = self.repetition - plain.repetition
+        return (
+            _upper_estimate(added_loss) <= math.log(MOST_PERPLEXITY_RATIO)
+            and _upper_estimate(added_repetition) <= MOST_ADDED_REPETITION
+        )
 
 
 class Budget:
