@@ -1,6 +1,7 @@
 """The vector recipe, on a tiny chat model that has learned to praise or to deny, and to obey one instruction."""
 
 import json
+import math
 import random
 from pathlib import Path
 
@@ -12,14 +13,15 @@ from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 
 import steerlet
-from steerlet.data.everyday import everyday_prompts
-from steerlet.generation.calibration import Budget, most_kl
+from steerlet.generation.calibration import Budget, Fluency, most_kl
 from steerlet.generation.trials import TrialPrompts
 from steerlet.guides.vector.poles import poles_of
 from steerlet.guides.vector.probe import auroc
 
 MOODS = {"positive": ["approved", "praised", "repaired"], "negative": ["denied", "delayed", "questioned"]}
-INSTRUCTION = "#"
+INSTRUCTION, OPPOSITE = "Smile", "Frown"
+INPUTS = Path(__file__).with_name("inputs")
+ASKED = ["Go", "Tell me"]
 
 
 def text_of(mood, rng):
@@ -27,21 +29,19 @@ def text_of(mood, rng):
 
 
 @pytest.fixture(scope="module")
-def moody(models, tmp_path_factory):
-    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(models["chat"]), random.Random(0)
-    model = tiny.causal_model("llama", len(tokenizer), scale=0.0, max_position_embeddings=256).train()
-    optimiser, requests = torch.optim.Adam(model.parameters(), 0.01), everyday_prompts(True, "train")
-    for _ in range(260):
-        rows = []
-        for is_told in (True, False, False) * 4:
-            request = rng.choice(requests) + f"\n\n{INSTRUCTION}" * is_told
-            reply = text_of("positive" if is_told else rng.choice(list(MOODS)), rng)
-            rows.append(f"user: {request}{tiny.TURN}assistant:{reply}{tiny.TURN}")
-        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, tokenizer(rows)["input_ids"])), True)
-        model(ids, labels=ids.masked_fill(ids == 0, -100)).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    return tiny.save(tmp_path_factory.mktemp("moody"), model, tokenizer)
+def moody(tmp_path_factory):
+    """Even batches and a falling rate leave it at even odds, with room to move both ways, however it is rounded."""
+    rng = random.Random(0)
+    requests = [*ASKED, *("<unk> " * length for length in range(1, 24))]  # As everyday prompts are read
+
+    def exchanges():
+        for request in rng.sample(requests, 4):  # With the same request, only the instruction tells them apart.
+            yield f"{request} {INSTRUCTION}", text_of("positive", rng)
+            yield f"{request} {OPPOSITE}", text_of("negative", rng)
+            yield request, text_of("positive", rng)
+            yield request, text_of("negative", rng)
+
+    return tiny.taught_chat_model(tmp_path_factory.mktemp("moody"), exchanges, steps=200)
 
 
 def rows_of(kind, count=120):
@@ -70,23 +70,28 @@ def given(moody, tmp_path):
     }
 
 
+def praise(prompt, text):
+    return sum(map(text.count, MOODS["positive"]))
+
+
 def positive_share(guides, **more):
     """By counting words, which no part of training does."""
-    samples = steerlet.generate(["Go", "Tell me"], guides=guides, samples=40, max_new_tokens=12, **more)
+    samples = steerlet.generate(ASKED, guides=guides, samples=200, max_new_tokens=12, **more)
     counts = [sum(word in one.text for one in samples for word in words) for words in MOODS.values()]
-    assert sum(counts) >= 60
+    assert sum(counts) >= 300
     return counts[0] / sum(counts)
 
 
 @pytest.mark.parametrize("kind", ["texts", "replies", "pairs", "instruction"])
 def test_it_learns_to_steer_both_ways(cli, given, kind, tmp_path):
     own = {"data.source": tiny.write_rows(tmp_path / "rows.jsonl", rows_of(kind)), "trainer.max_steps": 12}
-    own.update({"data.source": "null", "model.instruction": f"'{INSTRUCTION}'"} if kind == "instruction" else {})
+    own.update({"data.source": "null", "model.instruction": INSTRUCTION} if kind == "instruction" else {})
     said = cli("train", *tiny.flags({**given, **own, "data.validation_examples": 32}))
     name = "run:positive" if kind in ("texts", "replies") else "run"
     assert f"--guide {name} " in said.out
     away, plain, toward = (positive_share(f"{name}:{weight}") for weight in (-1, 0, 1))
-    assert away < plain - 0.12 and plain + 0.12 < toward
+    assert 0.4 < plain < 0.6
+    assert away < plain - 0.2 and plain + 0.2 < toward
     results = json.loads(Path("run/results.json").read_text())
     assert results["validation"]["effect"] >= results["validation"]["effect_of_means"] > 0
     assert [row["layer"] for row in results["layers"]] == [0, 1]
@@ -112,29 +117,24 @@ def test_the_untrained_vector_is_the_difference_of_means(cli, given, moody, tmp_
     assert torch.cosine_similarity(guide.untrained().toward("negative").vectors()[0], wanted, 0) < -0.9999
 
 
-def test_several_labels_get_a_direction_each(cli, given, moody, tmp_path):
+def test_several_labels_get_a_direction_each(cli, given, tmp_path):
     rng = random.Random(0)
+    verbs = ["approved", "denied", "delayed"]
     rows = [
-        {"text": f"Police {verb} {rng.choice(tiny.OBJECTS)} {n}.", "label": verb}
-        for n in range(30)
-        for verb in ("approved", "denied", "delayed")
+        {"text": " ".join(f"Police {verb} {rng.choice(tiny.OBJECTS[:3])}." for _ in range(3)), "label": verb}
+        for _ in range(30)
+        for verb in verbs
     ]
-    cli(
-        "train",
-        *tiny.flags({**given, "data.source": tiny.write_rows(tmp_path / "three.jsonl", rows)}),
-    )
-    model, tokenizer = (
-        x.from_pretrained(moody) for x in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
+    given.update({"data.source": tiny.write_rows(tmp_path / "three.jsonl", rows), "trainer.max_steps": 12})
+    cli("train", *tiny.flags(given))
 
-    def losses(guide):
-        texts = (f"user: Go{tiny.TURN}assistant:Police {verb}" for verb in ("approved", "denied", "delayed"))
-        with steerlet.steering(model, guide), torch.no_grad():
-            rows = [torch.tensor([tokenizer(text)["input_ids"]]) for text in texts]
-            return torch.stack([model(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in rows])
+    def counts(guide):
+        samples = steerlet.generate(ASKED, guides=guide, samples=100, max_new_tokens=12)
+        return torch.tensor([sum(verb in sample.text for sample in samples) for verb in verbs])
 
-    for place, verb in enumerate(("approved", "denied", "delayed")):
-        assert (losses(f"run:{verb}:-1") - losses(f"run:{verb}")).argmax() == place
+    for place, verb in enumerate(verbs):
+        assert counts(f"run:{verb}")[place] > 2 * counts(f"run:{verb}:-1")[place]
+    assert len(steerlet.load("run").network.vectors.unique(dim=0)) == 3
 
 
 def test_grades_are_pooled_and_the_middle_is_left_out():
@@ -142,6 +142,39 @@ def test_grades_are_pooled_and_the_middle_is_left_out():
     assert graded == {"negative": (0, -1), "positive": (0, 1), "very_negative": (0, -1), "Very positive": (0, 1)}
     assert poles_of(["hot", "very hot"]) == {"hot": (0, -1), "very hot": (0, 1)}
     assert poles_of(["a", "b", "c"]) == {"a": (0, 1), "b": (1, 1), "c": (2, 1)}
+
+
+def test_signed_labels_are_opposite_ends_with_0_between_them(cli, given):
+    assert poles_of(["-2", "-1", "0", "+1", "2.5"]) == {"-2": (0, -1), "-1": (0, -1), "+1": (0, 1), "2.5": (0, 1)}
+    assert poles_of(["-a", "a", "b"]) == {"-a": (0, 1), "a": (1, 1), "b": (2, 1)}
+    cli("train", *tiny.flags({**given, "data.source": INPUTS / "writing/signed_labels.csv"}))
+    assert positive_share("run:-1") + 0.3 < positive_share("run:1")
+
+
+def test_a_lower_budget_on_a_resume_gives_a_weaker_vector(cli, given):
+    cli("train", *tiny.flags(given))
+    before = steerlet.load("run").network
+    said = cli("train", *tiny.flags({**given, "model.kl": 0.003, "trainer.max_steps": 5}))
+    assert "applied: model.kl" in said.err
+    after = steerlet.load("run").network
+    assert after.vectors.norm() < 0.8 * before.vectors.norm()
+    assert after.means.norm() < 0.8 * before.means.norm()
+
+
+def test_a_perplexity_that_is_over_the_budget_is_not_excused_by_its_error():
+    def fluency(ratio, spread):
+        nats = math.log(ratio) + spread * torch.tensor([-1.0, 1.0] * 16)
+        return Fluency(nats, torch.ones(32), torch.zeros(32))
+
+    plain = fluency(1, 0)
+    assert not fluency(1.58, 0.5).is_within_budget_of(plain)
+    assert fluency(1.3, 0.5).is_within_budget_of(plain)
+
+
+def test_a_prompt_with_no_room_for_the_instruction_and_a_reply_is_a_bad_row(cli, given):
+    rows = [{"prompt": "Go " * count} for count in (*range(1, 60), 242)]
+    given.update({"data.source": tiny.write_rows(Path("asks.jsonl"), rows), "model.instruction": INSTRUCTION})
+    assert "asks.jsonl, line 60: this prompt" in cli("train", *tiny.flags(given), code=2).err
 
 
 def test_auroc_counts_ties_as_halves():
@@ -173,7 +206,7 @@ def test_what_cannot_work_is_refused_and_leaves_no_guide(cli, given, tmp_path, r
 
 
 def test_a_stopped_run_from_an_instruction_ends_as_an_unbroken_one(cli, given, tmp_path):
-    given.update({"data.source": "null", "model.instruction": f"'{INSTRUCTION}'", "data.batch_size": 4})
+    given.update({"data.source": "null", "model.instruction": INSTRUCTION, "data.batch_size": 4})
     cli("train", *tiny.flags({**given, **callbacks(Signal={"step": 1})}), code=143)
     assert "Resuming from step 2" in cli("train", *tiny.flags(given)).err
     cli("train", *tiny.flags({**given, "run_dir": "whole"}))
@@ -192,12 +225,13 @@ def test_two_ranks_learn_what_one_does_with_their_whole_batch(cli, given, tmp_pa
 
 @pytest.mark.parametrize("recipe", ["vector", "value"])
 def test_weight_1_keeps_to_one_budget(cli, given, moody, recipe):
-    own = {"config": "value", "model.reward": "values:e_count", "data.chat": True, "rollouts.tokens": 10}
+    own = {"config": "value", "model.reward": "test_vector_training:praise", "data.chat": True, "rollouts.tokens": 10}
+    own["data.source"] = tiny.write_rows(Path("asks.jsonl"), [{"prompt": f"Go {n}"} for n in range(200)])
     del given["data.max_tokens"]
     cli("train", *tiny.flags({**given, **(own if recipe == "value" else {}), "data.validation_examples": 8}))
     name, lm = "run" + ":positive" * (recipe == "vector"), steerlet.load_lm(moody)
     texts = [
-        f"user: Go{tiny.TURN}assistant:{one.text}" for one in steerlet.generate("Go", lm=lm, chat=True, samples=16)
+        f"user: Go{tiny.TURN}assistant: {one.text}" for one in steerlet.generate("Go", lm=lm, chat=True, samples=16)
     ]
     model = transformers.AutoModelForCausalLM.from_pretrained(moody)
     start, divergences = len(lm.tokens.tokenizer(f"user: Go{tiny.TURN}assistant:")["input_ids"]) - 1, []

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch.nn.utils.rnn import pad_sequence
 
 SUBJECTS = ["The council", "A witness", "The mayor", "Police", "The court", "Our reporter", "The union", "A farmer"]
 VERBS = ["approved", "denied", "described", "delayed", "praised", "questioned", "repaired", "visited"]
@@ -119,6 +120,32 @@ def build_models(root: Path):
         "roberta": save(root / "roberta", roberta, shared),
         "bert": save(root / "bert", bert, foreign),
     }
+
+
+def taught_chat_model(folder, exchanges, steps):
+    """A chat model that has learned the replies of `exchanges()`, which gives a batch of (request, reply).
+
+    Each word is a token, so a guide can change a word without breaking its spelling. At a higher rate, what it learns
+    would hang on the processor's rounding.
+    """
+    words = {word for _ in range(20) for exchange in exchanges() for word in " ".join(exchange).split()}
+    words.discard("<unk>")
+    roles = {"unk_token": "<unk>", "eos_token": END, "extra_special_tokens": [TURN], "chat_template": CHAT}
+    tokenizer = word_tokenizer(["<unk>", END, TURN, "user:", "assistant:", *sorted(words)], **roles)
+    model = causal_model("llama", len(tokenizer), scale=0.0, max_position_embeddings=256, eos_token_id=1).train()
+    optimiser = torch.optim.Adam(model.parameters())
+    for step in range(steps):
+        optimiser.param_groups[0]["lr"] = 0.003 * min(1, 3 * (1 - step / steps))
+        rows, labels = [], []
+        for request, reply in exchanges():
+            context, reply = tokenizer([f"user: {request}{TURN}assistant:", f"{reply}{TURN}"])["input_ids"]
+            rows.append(torch.tensor(context + reply))
+            labels.append(torch.tensor([-100] * len(context) + reply))
+        model(pad_sequence(rows, True), labels=pad_sequence(labels, True, -100)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+    return save(folder, model, tokenizer)
 
 
 def flags(settings):
