@@ -176,7 +176,7 @@ def test_every_recipe_takes_messages_with_or_without_a_template(cli, models, tmp
     }.get(recipe, ["--data.max_tokens=48"])
     given = ["--data.source=a.jsonl", "--model.lm", models[name], "--run_dir=run", "--trainer.accelerator=cpu"]
     advice = cli("train", "--config", recipe, "--config=smoke", *given, *own).out.rpartition("Try it:")[2]
-    assert ("--chat" in advice) == (name == "chat" and recipe != "value")
+    assert ("--chat" in advice) == (name == "chat" and recipe in ("energy", "attribute"))  # The others turn it on.
     if recipe == "energy" and name == "chat":
         energy = steerlet.load("run")
         (sample,) = steerlet.generate(TALK, energy=energy, candidates=2)

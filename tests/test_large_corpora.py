@@ -28,6 +28,7 @@ from steerlet.datamodules.labelled import LabelledDataModule
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.errors import DataError
 from steerlet.evaluation.source import Source
+from steerlet.generation.export import read_manifest
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.feature_store import FeatureStore
 from steerlet.tokenization.tokens import Tokens
@@ -169,7 +170,9 @@ def test_a_capped_head_on_a_sorted_file_sees_every_label_in_every_split(models, 
     assert [sum(list(row.values())[1:]) > 0 for row in run.results["confusion"]] == [True] * 3
     assert run.results["coverage"] == {"documents": 20, "of": 600, "limited_by": ["--data.max_documents"]}
     trained = [one.text for one in LabelledDataModule(source=tmp_path, **data).selection.some()]
-    assert [one.text for one in Source(None, None, run.results).documents("train")] == trained
+    assert [
+        one.text for one in Source(None, None, read_manifest(run.folder / "export")["training"]).documents("train")
+    ] == trained
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
@@ -183,7 +186,7 @@ def test_a_run_says_what_it_covers_and_full_covers_all(cli, models, corpus, tmp_
     assert "all of the source's 120 training rows" in said.err
     short, whole = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("short", "whole"))
     assert 14 <= short["coverage"]["documents"] <= 24
-    split = Source(None, None, whole).split
+    split = Source(None, None, read_manifest(tmp_path / "whole/export")["training"]).split
     trained = sum(
         split(one.identity()) == "train"
         for one in Corpus(corpus, ReadSettings()).documents(
