@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import steerlet
 from steerlet.data.everyday import everyday_prompts
+from steerlet.generation.adapter import Adapter, AdapterSpec, Lora
 from steerlet.generation.output_shift import LowRank
-from steerlet.guides.distil.guide import Adapter, Distilled, DistilledSpec
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 from steerlet.guides.voice.guide import Voice, VoiceSpec
@@ -125,19 +125,19 @@ def tiny_lm(folder: Path, family: str, is_tied: bool, **changes: Any) -> FrozenL
     return steerlet.load_lm(folder, device="cpu")
 
 
-def random_lora(lm: FrozenLM, rank: int = 4, size: float = 0.3, seed: int = 0) -> Distilled:
+def random_lora(lm: FrozenLM, rank: int = 4, size: float = 0.3, seed: int = 0) -> Adapter:
     """On the maps that `distil` trains. Each change is about `size` times as large as its map's weights."""
     modules = {}
     for index in range(len(decoder_layers(lm.model))):
         for name in residual_maps(lm.model, index):
             modules[name] = list(shape_of(lm.model.get_submodule(name)))
-    spec = DistilledSpec(lm.name, lm.fingerprint, modules, rank, stores_transposed(lm.model), ["chance"])
-    network = Adapter(spec).requires_grad_(False)
+    spec = AdapterSpec(lm.name, lm.fingerprint, modules, rank, stores_transposed(lm.model), ["chance"])
+    network = Lora(modules, rank).requires_grad_(False)
     draw = torch.Generator().manual_seed(seed)
     for down, up in network.changes.values():
         down.normal_(std=rank**-0.5, generator=draw)
         up.normal_(std=size * _SHARED["initializer_range"], generator=draw)
-    return Distilled(network, spec)
+    return Adapter(network, spec)
 
 
 def random_guides(lm: FrozenLM) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from steerlet.data.words import WordList
 from steerlet.datamodules.chats import Room
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.generation.adapter import Adapter, AdapterSpec, Lora
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.spelling import spelled
-from steerlet.guides.distil.guide import Adapter, Distilled, DistilledSpec
 from steerlet.guides.distil.learning import advantages, divergence, finite, reverse_divergence, sampled_nats
 from steerlet.keys import digest
 from steerlet.lightning_modules.base import FrozenLmModule
@@ -89,10 +89,10 @@ class DistilModule(FrozenLmModule):
         modules = {name: list(shape_of(model.get_submodule(name))) for name in names}
         teachers = [without_path(spelled(one)) for one in guides] + ["a ban"] * bool(ban)
         teachers += [name for name in teacher or () if name in GUIDES]
-        self.spec = DistilledSpec(
+        self.spec = AdapterSpec(
             self.lm.name, self.lm.fingerprint, modules, lora_rank, stores_transposed(model), teachers, system
         )
-        self.network, self.held_out = Adapter(self.spec), HeldOut(self._metrics)
+        self.network, self.held_out = Lora(modules, lora_rank), HeldOut(self._metrics)
         self._teacher: Generator | None = None
 
     @property
@@ -130,10 +130,10 @@ class DistilModule(FrozenLmModule):
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "teacher": digest(self.teacher.fingerprints())}
 
-    def guide(self) -> Distilled:
+    def guide(self) -> Adapter:
         """Under FSDP it is a copy, since the adapter is whole only for a moment."""
         with self.unsharded():
-            guide = Distilled(self.network, self.spec)
+            guide = Adapter(self.network, self.spec)
             return guide.times(1) if self.device_mesh else guide
 
     def shown_prompts(self, data: Any, count: int) -> list[Prompt]:

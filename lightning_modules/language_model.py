@@ -9,6 +9,7 @@ from steerlet import private
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.cards import card, generating
 from steerlet.generation.export import write_export, write_lm_export
+from steerlet.generation.peft_folder import write_adapter
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import Model, is_name, trainable_lm
 from steerlet.lm.low_rank import stores_transposed
@@ -18,7 +19,6 @@ from steerlet.models.names import portable_name
 from steerlet.models.settings import DEFAULT_LM
 from steerlet.networks.backbones import fresh_lm
 from steerlet.networks.lora import LORA_LR, lora_changes, with_lora
-from steerlet.shipping.adapter import write_adapter
 
 
 class LanguageModel(CausalModule):

@@ -21,6 +21,9 @@ def migrate_config(config: dict[str, Any]) -> None:
 def migrate_manifest(manifest: dict[str, Any]) -> None:
     """An export's steerlet.json."""
     manifest.get("training", {}).get("reading", {}).get("settings", {}).pop("version", None)
+    if manifest.get("kind") == "distil":
+        manifest["kind"] = "adapter"
+        manifest["adapter"] = manifest.pop("distil")
 
 
 def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:

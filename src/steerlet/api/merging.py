@@ -58,7 +58,7 @@ def merge(
     for guide, weight in weighted:
         if weight:
             scaled.append(guide.times(weight))
-            parts.append({"kind": guide.kind, "about": guide.about, "weight": weight})
+            parts.append({"kind": guide.name, "about": guide.about, "weight": weight})
     if not scaled:
         raise UserError("every weight is 0, so there is nothing to merge.")
 

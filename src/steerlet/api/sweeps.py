@@ -70,7 +70,7 @@ def evaluate_sweep(guide: LinearGuide, request: Request, damage: DamageSettings)
     prompts, parts, warnings = request.prompts or everyday_prompts(is_chat, p.split), [], []
     earlier: Report | None = None
     for name, aimed, judging in _aims(guide, request, p.judge, lm):
-        arms: dict[str, Any] = {guide.kind: {"guides": aimed}}
+        arms: dict[str, Any] = {guide.name: {"guides": aimed}}
         if isinstance(aimed, Vector):
             arms["difference of means"] = {"guides": aimed.untrained(), "strength": p.strength}
         if isinstance(aimed, Vector | Voice) and not (p.judge or judges.is_sentiment(name)):

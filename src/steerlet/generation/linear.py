@@ -48,7 +48,7 @@ class LinearGuide(Guide):
         if part := difference(self.spec.fingerprint, fingerprint):
             raise UserError(
                 f"this is {self.title} for {self.spec.lm}, and {name} is another model: it differs in its {part}. "
-                f"Train one on that: steerlet train --config {self.kind} --model.lm {name}"
+                f"Train one on that: steerlet train --config {self.name} --model.lm {name}"
             )
 
     def attach(self, lm: FrozenLM, options: Options) -> None:

@@ -13,6 +13,7 @@ from steerlet import private
 from steerlet.console import notice
 from steerlet.errors import UserError, first_line, require_choices
 from steerlet.generation.linear import LinearGuide
+from steerlet.generation.peft_folder import write_adapter
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
 from steerlet.locations import is_local, without_path
@@ -21,7 +22,6 @@ from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import split_revision
 from steerlet.models.pretrained import pretrained_weights
 from steerlet.models.settings import Precision
-from steerlet.shipping.adapter import write_adapter
 from steerlet.shipping.base import Base, Format, check_format, stored_config
 from steerlet.shipping.base_files import copy_base_files
 from steerlet.shipping.card import card

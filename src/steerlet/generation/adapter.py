@@ -1,0 +1,135 @@
+"""An adapter: a LoRA on the maps that write to the residual stream. Its export is a guide, and a PEFT folder too.
+
+With s = log q − log p as the residual energy of an adapted LM q over the plain LM p, the joint model p · exp s is q
+itself. So an adapter needs no candidates, and every engine loads all of it.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from steerlet import private
+from steerlet.generation.cards import card, generating, quoted
+from steerlet.generation.contract import Batch, Start
+from steerlet.generation.linear import LinearGuide, LowRankSteering
+from steerlet.generation.peft_folder import write_adapter
+from steerlet.generation.saved import Spec
+from steerlet.lm.activations import Activations
+from steerlet.lm.decoding import DecodeState
+from steerlet.lm.low_rank import Changes, Factors
+
+
+@dataclass(frozen=True)
+class AdapterSpec(Spec):
+    """What an adapter is, as steerlet.json holds it.
+
+    Attributes:
+        modules: The inputs and outputs of each map that it changes, by name.
+        is_transposed: Whether the LM stores its maps as GPT-2 does.
+        teachers: The names of the guides or rewards that it learned from.
+        system: A system prompt that it learned to do without.
+        recipe: The one that trained it.
+    """
+
+    modules: dict[str, list[int]]
+    rank: int
+    is_transposed: bool
+    teachers: list[str]
+    system: str | None = None
+    chat: bool = False
+    recipe: str = "distil"
+
+
+class Lora(nn.Module):
+    """ΔW = up · downᵀ for each map (Hu et al., 2022). It starts as no change."""
+
+    def __init__(self, modules: Mapping[str, Sequence[int]], rank: int) -> None:
+        super().__init__()
+        self.names = list(modules)
+        self.downs = nn.ParameterList()
+        self.ups = nn.ParameterList()
+        for inputs, outputs in modules.values():
+            self.downs.append(torch.randn(inputs, rank) / inputs**0.5)
+            self.ups.append(torch.zeros(outputs, rank))
+
+    @property
+    def changes(self) -> Changes:
+        return dict(zip(self.names, map(Factors, self.downs, self.ups), strict=True))
+
+    def times(self, weight: float) -> Changes:
+        """Its changes at that weight, which autograd can follow."""
+        return {name: Factors(down, weight * up) for name, (down, up) in self.changes.items()}
+
+
+class Adapter(LinearGuide):
+    kind = "adapter"
+    title = "an adapter"
+    spec_type = AdapterSpec
+
+    @classmethod
+    def build(cls, spec: AdapterSpec) -> Lora:
+        with torch.random.fork_rng([]):
+            return Lora(spec.modules, spec.rank)
+
+    @property
+    def name(self) -> str:
+        return self.spec.recipe
+
+    def times(self, weight: float) -> Self:
+        network = self.build(self.spec).requires_grad_(False)
+        network.load_state_dict(dict(self.network.named_parameters()))  # Under FSDP, `state_dict` would shard them.
+        for up in network.ups:
+            up *= weight
+        twin = type(self)(network, self.spec)
+        twin.manifest = self.manifest
+        return twin
+
+    def steer(self, batch: Batch, start: Start) -> DecodeState:
+        return LowRankSteering(self.network.changes).steer(batch, start)
+
+    def hook(self, model: Any) -> Any:
+        return LowRankSteering(self.network.changes).hook(model)
+
+    def changes(self, activations: Activations) -> Changes:
+        return self.network.changes
+
+    def _taught_by(self) -> str:
+        teachers = [quoted(name) for name in self.spec.teachers]
+        if self.spec.system:
+            teachers.append("a system prompt")
+        return ", ".join(teachers)
+
+    @staticmethod
+    def _about_its_ban(training: dict[str, Any]) -> str:
+        metrics = training.get("test") or training.get("validation") or {}
+        if "banned" not in metrics:
+            return ""
+        return (
+            f"The ban is likely, not certain: {metrics['banned']:.1%} of its replies to {metrics['rows']:.0f} held-out "
+            f"prompts broke it, and {metrics['banned_plain']:.1%} of the plain LM's."
+        )
+
+    @property
+    def about(self) -> str:
+        if not self._taught_by():
+            return super().about
+        return f"{self._taught_by()}. {self._about_its_ban(self.manifest.get('training', {}))}".strip()
+
+    def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
+        base = private.withheld(self.spec.lm, Path(folder))
+        write_adapter(Path(folder), self.network.changes, base, self.spec.is_transposed)
+        super().save(folder, training)
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        about = (
+            "A LoRA adapter that was taught by the guides or rewards below, and has their biases. It costs no more "
+            f"than plain sampling. This folder is also one that PEFT loads. {self._about_its_ban(manifest['training'])}"
+        )
+        uses = [generating("--guide THIS_FOLDER"), "merge --guide THIS_FOLDER --format gguf --out steered.gguf"]
+        facts = {"Taught by": self._taught_by(), "Rank": self.spec.rank}
+        return card(manifest, "An adapter", about.strip(), facts, uses)
