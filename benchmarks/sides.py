@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import steerlet
 from steerlet.api import generator
+from steerlet.generation.adapter import Adapter, AdapterSpec
 from steerlet.generation.loop import decode
 from steerlet.generation.output_shift import LowRank
 from steerlet.guides.energy.guide import Energy, EnergySpec
@@ -26,8 +27,9 @@ from steerlet.guides.time_control.marks import Marks
 from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
-from steerlet.guides.voice.guide import Voice, VoiceSpec
+from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.low_rank import residual_maps, shape_of, stores_transposed
 from steerlet.lm.variants import in_precision
 from steerlet.models.settings import Precision, Sampling
 
@@ -117,8 +119,8 @@ def with_value(bench: Bench, samples: int) -> Work:
 
 def with_voice(bench: Bench, samples: int) -> Work:
     lm, rank = bench.lm(), 8
-    spec = VoiceSpec(lm.name, lm.fingerprint, lm.width, len(lm.output_layer.table), rank)
-    guide = Voice(LowRank(*torch.randn(2, lm.width, rank) / lm.width, torch.randn(spec.vocabulary) / 10), spec)
+    spec = OutputVoiceSpec(lm.name, lm.fingerprint, lm.width, len(lm.output_layer.table), rank)
+    guide = OutputVoice(LowRank(*torch.randn(2, lm.width, rank) / lm.width, torch.randn(spec.vocabulary) / 10), spec)
     return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
 
 
@@ -126,6 +128,22 @@ def with_vector(bench: Bench, samples: int) -> Work:
     lm = bench.lm()
     spec = VectorSpec(lm.name, lm.fingerprint, lm.width, [len(lm.forward.layers) // 2], [], [])
     guide = Vector(Directions(*torch.randn(2, 1, 2, lm.width) / lm.width, torch.zeros(1, lm.width + 1)), spec)
+    return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
+
+
+def with_adapter(bench: Bench, samples: int) -> Work:
+    """Of rank 16, on the last maps of attention and of the MLP, in the upper half of the layers."""
+    lm = bench.lm()
+    layers = len(lm.forward.layers)
+    modules = {}
+    for index in range(layers // 2, layers):
+        for name in residual_maps(lm.model, index):
+            modules[name] = list(shape_of(lm.model.get_submodule(name)))
+    spec = AdapterSpec(lm.name, lm.fingerprint, modules, 16, stores_transposed(lm.model), [])
+    network = Adapter.build(spec).requires_grad_(False)
+    for up in network.ups:
+        up.normal_(std=1 / lm.width)
+    guide = Adapter(network, spec)
     return _writing([" the" * (120 - len(lm.tokens.start))], lm=lm, guides=guide, samples=samples)
 
 

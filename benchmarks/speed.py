@@ -122,6 +122,7 @@ WORKLOADS = {
     **{f"value_{samples}": _against_plain("distilgpt2", sides.with_value, samples) for samples in (1, 64)},
     **{f"vector_{samples}": _against_plain("smol", sides.with_vector, samples) for samples in (1, 64)},
     **{f"voice_{samples}": _against_plain("smol", sides.with_voice, samples) for samples in (1, 64)},
+    **{f"adapter_{samples}": _against_plain("smol", sides.with_adapter, samples) for samples in (1, 64)},
     "light_step": Workload("distilgpt2", 40, *_pair(training_sides.light_step, "is_stock", False, True)),
     "planned": Workload("distilgpt2", 80, *_pair(sides.planned, "has_plan", True, False), True),
     "encoder_epoch": Workload("distilgpt2", 256, *_pair(training_sides.encoder_epoch, "is_cached", True, False)),

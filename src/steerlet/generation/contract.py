@@ -41,6 +41,7 @@ from steerlet.generation.prompts import Asked, Prompt
 from steerlet.keys import Key
 from steerlet.lm.decoding import DecodeState, Prefill
 from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.low_rank import Changes
 from steerlet.lm.residual import Vectors
 from steerlet.models.settings import Sampling
 from steerlet.tokenization.tokens import Ids, Tokens
@@ -57,6 +58,7 @@ class Batch:
         prompts: What each context was made from.
         added: [contexts, longest, width], which is added to their embeddings.
         vectors: What guides add to the residual stream.
+        changes: What adapters add to the LM's linear maps.
     """
 
     lm: FrozenLM
@@ -66,6 +68,7 @@ class Batch:
     prompts: Sequence[Prompt] = ()
     added: Tensor | None = None
     vectors: Vectors = field(default_factory=dict)
+    changes: Changes = field(default_factory=dict)
     _prefills: list[Prefill] = field(default_factory=list)
 
     @property
@@ -83,7 +86,7 @@ class Batch:
     def prefill(self) -> Prefill:
         """The contexts as the LM has read them."""
         if not self._prefills:
-            self._prefills.append(self.lm.prefill(self.contexts, self.added, self.vectors))
+            self._prefills.append(self.lm.prefill(self.contexts, self.added, self.vectors, self.changes))
         return self._prefills[0]
 
 

@@ -1,22 +1,20 @@
-"""Guides that are linear in the LM's weights. They cost nothing to run, add up, and merge."""
+"""Guides that are linear in the LM's weights. They cost next to nothing to run, add up, and merge."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torch import Tensor
-
 from steerlet.errors import UserError
 from steerlet.generation.cards import quoted
-from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
+from steerlet.generation.contract import Batch, Preferences, Start
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Guide
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import Fingerprint, difference, model_fingerprint
-from steerlet.lm.low_rank import Changes, changed
+from steerlet.lm.low_rank import Changes, changed, summed
 from steerlet.locations import without_path
 
 
@@ -63,23 +61,6 @@ class LinearGuide(Guide):
             yield
 
 
-class _Changed(Wrapper):
-    """The LM holds the changes only within its calls, so no other batch meets them."""
-
-    def __init__(self, changes: Changes, batch: Batch, start: Start) -> None:
-        self.changes, self.model = changes, batch.lm.model
-        with changed(self.model, changes):
-            super().__init__(start(replace(batch, _prefills=[])))
-
-    def logits(self) -> Tensor:
-        with changed(self.model, self.changes):  # PPLM runs the LM here.
-            return self.inner.logits()
-
-    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
-        with changed(self.model, self.changes):
-            self.inner.step(tokens, added)
-
-
 @dataclass(frozen=True)
 class LowRankSteering:
     """Any changes, as a guide."""
@@ -87,7 +68,8 @@ class LowRankSteering:
     changes: Changes
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
-        return _Changed(self.changes, batch, start)
+        changes = summed([batch.changes, self.changes])
+        return start(replace(batch, changes=changes, _prefills=[]))
 
     def hook(self, model: Any) -> AbstractContextManager[Any]:
         return changed(model, self.changes)

@@ -28,6 +28,8 @@ class _Running(threading.local):
         self.cache: KVCache | None = None
         self.states: Any = None
         self.vectors: dict[int, Tensor] = {}
+        #: What adapters add to each linear map, as `adapting.Terms`
+        self.terms: dict[str, Any] = {}
         #: A server's, by which several requests take turns
         self.scheduler: Any = None
 

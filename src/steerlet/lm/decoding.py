@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from steerlet.lm.adapting import can_be_joined, joined_terms
 from steerlet.lm.attention import running
 from steerlet.lm.cache import JointCache, KVCache
 from steerlet.lm.forward import Forward
@@ -54,7 +55,7 @@ class Rows:
         """Whether its step can share a pass with those of other texts."""
         forward = self.forward
         is_plain = forward.shares_contexts and forward.allows_padding and not forward.has_chunks
-        return is_plain and self.cache.padding_mask is None
+        return is_plain and self.cache.padding_mask is None and can_be_joined(forward.terms)
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         if not (running.scheduler and added is None and self.can_join and running.scheduler.join(self, tokens)):
@@ -76,7 +77,7 @@ class Rows:
 
 
 def step_together(steps: Sequence[tuple[Rows, Tensor]]) -> None:
-    """Append tokens to several batches of one LM, with one read of its weights."""
+    """Append tokens to several batches of one LM, with one read of its weights. Each keeps its own adapters."""
     if len(steps) == 1:
         return steps[0][0].step_alone(steps[0][1])
     batches, tokens = zip(*steps, strict=True)
@@ -85,7 +86,9 @@ def step_together(steps: Sequence[tuple[Rows, Tensor]]) -> None:
         rows.cache.free_shapes()
     with torch.inference_mode():
         cache = JointCache([rows.cache for rows in batches])
-        found = batches[0].forward(cache, torch.cat(tokens)[:, None])
+        terms = joined_terms([rows.forward.terms for rows in batches], cache.sizes)
+        forward = batches[0].forward.adapted(terms)
+        found = forward(cache, torch.cat(tokens)[:, None])
     for rows, logits, states in zip(batches, *(part[:, 0].split(cache.sizes) for part in found), strict=True):
         rows.next_logits, rows.states = logits, states.clone()
 

@@ -1,10 +1,11 @@
 """The one forward pass: the family's own, on our cache. Hooks, adapters and quantised weights need no code here."""
 
+import copy
 import inspect
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, PreTrainedModel
 
+from steerlet.lm.adapting import Terms
 from steerlet.lm.attention import IMPLEMENTATION, running
 from steerlet.lm.cache import KVCache
 from steerlet.lm.kernels import without_cudnn_attention
@@ -45,6 +47,8 @@ class Forward:
         takes_our_cache: Otherwise it goes on with the cache that it returns, or with none reads its whole text again.
         allows_padding: Otherwise only contexts of equal length go in one batch.
         short_rope: Past this length LongRoPE turns every position by other factors, those in the cache too.
+        terms: What adapters add to the linear maps in each of its passes.
+        static_step_errors: Why a step could not be captured or compiled. Its adapted twins share the list.
     """
 
     def __init__(self, model: Any) -> None:
@@ -67,7 +71,8 @@ class Forward:
         self.allows_padding = self.takes_our_cache and not is_by_length
         self.allows_padding &= is_told_positions or not self.has_keys_and_values
         decoder = model if model.get_output_embeddings() is None else model.get_decoder()
-        self.static_step_fails = False
+        self.terms: Terms = {}
+        self.static_step_errors: list[str] = []
         self.decoder = decoder if isinstance(decoder, PreTrainedModel) and decoder is not model else None
 
     def use_shared_attention(self) -> None:
@@ -77,6 +82,12 @@ class Forward:
             self.config._attn_implementation = IMPLEMENTATION
         if self.decoder is not None and note_states not in self.decoder._forward_hooks.values():
             self.decoder.register_forward_hook(note_states)
+
+    def adapted(self, terms: Terms) -> Self:
+        """A twin on the same model, whose passes add these terms."""
+        twin = copy.copy(self)
+        twin.terms = terms
+        return twin
 
     @property
     def shares_contexts(self) -> bool:
@@ -163,6 +174,7 @@ class Forward:
         is_noted = self.decoder is not None and note_states in self.decoder._forward_hooks.values()
         is_backbone = self.model.get_output_embeddings() is None
         running.cache, running.vectors = None if cache.is_read_by_family else cache, cache.vectors
+        running.terms = dict(self.terms)  # Reading it makes compiled code check which maps are changed.
         if not (is_noted or is_backbone):
             arguments["output_hidden_states"] = True
         try:
@@ -171,6 +183,7 @@ class Forward:
                 output = self.model(**arguments)
         finally:
             running.cache, running.vectors = None, {}
+            running.terms = {}
         if not self.takes_our_cache:
             cache.family_cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         cache.advance(count)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
+from steerlet.lm.adapting import hook_for_changes, terms_of
 from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import removing_new_hooks
 from steerlet.lm.identity import lm_fingerprint
 from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
+from steerlet.lm.low_rank import Changes
 from steerlet.lm.memory import Footprint
 from steerlet.lm.output_layer import OutputLayer
 from steerlet.lm.reading import Reading, read
@@ -167,9 +169,19 @@ class FrozenLM:
         with torch.inference_mode(False), self.running():
             return OutputLayer.of(self.model, self.name, self.device)
 
-    def prefill(self, contexts: list[Ids], added: Tensor | None = None, vectors: Vectors | None = None) -> Prefill:
-        """Read each context once. They may differ in length."""
-        return Prefill(self.forward, contexts, self.device, added, vectors or {}, self.is_compiled)
+    def prefill(
+        self,
+        contexts: list[Ids],
+        added: Tensor | None = None,
+        vectors: Vectors | None = None,
+        changes: Changes | None = None,
+    ) -> Prefill:
+        """Read each context once. They may differ in length. The rows that continue them keep `changes` too."""
+        forward = self.forward
+        if changes:
+            hook_for_changes(self.model, changes)
+            forward = forward.adapted(terms_of(changes, self.device, self.model.dtype))
+        return Prefill(forward, contexts, self.device, added, vectors or {}, self.is_compiled)
 
     def warm_up(self) -> None:
         """Pack the weights now, and not for the first text."""

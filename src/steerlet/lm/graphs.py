@@ -125,13 +125,13 @@ class StaticStep:
     def __call__(self, tokens: Tensor, added: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.hooks_seen != RemovableHandle.next_id:
             self.hooks_seen, self.is_hooked = RemovableHandle.next_id, has_hooks(self.forward.model)
-        if not (self.is_hooked or self.forward.static_step_fails):
+        if not (self.is_hooked or self.forward.static_step_errors):
             try:
                 is_replayed = has_graphs(tokens.device) and _thread.may_capture
                 return (self._replayed if is_replayed else self._step)(tokens, added)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # The compiler and CUDA each have many kinds.
-                self.forward.static_step_fails = True
+                self.forward.static_step_errors.append(first_line(error))
                 notice(f"The LM's step could not be captured or compiled, and runs as it is: {first_line(error)}.")
         return self.forward(self.cache, tokens, added)

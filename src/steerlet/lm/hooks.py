@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
+from steerlet.lm.adapting import AdapterHook
 from steerlet.lm.forward import note_states
 from steerlet.lm.residual import VectorHook
 
@@ -14,7 +15,7 @@ def _hooks(model: Any) -> Iterator[tuple[dict[int, Any], int]]:
     """Each one's table and id. Those that `transformers` and `Forward` put there do not count."""
     for table in (x for module in model.modules() for x in (module._forward_pre_hooks, module._forward_hooks)):
         for key, hook in list(table.items()):
-            is_ours = hook is note_states or isinstance(hook, VectorHook)
+            is_ours = hook is note_states or isinstance(hook, VectorHook | AdapterHook)
             if not is_ours and not str(getattr(hook, "__module__", "")).startswith("transformers."):
                 yield table, key
 

@@ -130,6 +130,7 @@ class Int8Linear(nn.Module):
         self.register_buffer("scales", weight.abs().amax(1).clamp(min=1e-12) / 127)
         self.register_buffer("levels", (weight / self.scales[:, None]).round().to(torch.int8).contiguous())
         self.bias = bias
+        self.out_features, self.in_features = weight.shape
 
     @property
     def weight(self) -> Tensor:

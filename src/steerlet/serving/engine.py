@@ -1,7 +1,8 @@
 """Continuous batching. Each job is an ordinary call of `generate`, which gives way to the others after each token.
 
 Jobs are greenlets on one thread, so guides need no locks. Each round, the steps that they wait for go through the LM in
-one pass. A job whose step is its own, as under PPLM or hooks, takes it in its turn.
+one pass, whatever their vectors and adapters. A job whose step is its own, as under PPLM or hooks, takes it in its
+turn.
 """
 
 from collections import deque
