@@ -40,7 +40,8 @@ class LanguageModel(CausalModule):
             trust_remote_code: Let code that comes with the model run.
             pretrained: Start from its weights. Otherwise only its config and tokenizer are used.
             lm_config: Changes to that config, such as {n_layer: 12}.
-            lora_rank: Train an adapter of this rank in place of the LM's weights. It needs `steerlet[lora]`.
+            lora_rank: Train an adapter of this rank in place of the LM's weights. The run is then a guide too, which
+                takes a weight. It needs `steerlet[lora]`.
         """
         super().__init__(**kwargs)
         if lm_config and pretrained:
@@ -69,6 +70,8 @@ class LanguageModel(CausalModule):
         spec = {**self.origin, "chat": self.learns_from_chats}
         manifest = {"kind": "language_model", "language_model": spec, "training": training or {}}
         about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
+        if has_adapter(self.network):
+            uses.append(generating("--guide THIS_FOLDER:0.5"))
         text = card(manifest, "A language model", about, {}, uses)
         if not has_adapter(self.network):
             return write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)

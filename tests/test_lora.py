@@ -1,12 +1,16 @@
 """`--model.lora_rank`: checkpoints and exports hold the adapter alone, and load as what was trained."""
 
+import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import tiny
 import torch
+import transformers
 from jobs import checkpoint
 from safetensors.torch import load_file
+from store_runs import HOME, PROMPT
 from values import guided_logits
 
 import steerlet
@@ -39,6 +43,49 @@ def test_a_language_model_exports_a_peft_folder(trained_lm, models):
     wanted, found, plain = (model(input_ids=TOKENS).logits for model in models)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
     assert (plain - wanted).abs().max() > 0.1
+    as_guide = guided_logits(steerlet.load_lm(steerlet.load("run").lm_name), "run", [5], [9, 7])
+    torch.testing.assert_close(as_guide, wanted[0, 1:], atol=1e-3, rtol=0)
+
+
+@pytest.fixture
+def stored_lora(tmp_path, monkeypatch):
+    """The logits that peft gives for a stored `language_model` run, by its weight."""
+    for name in ("lm", "lora"):
+        shutil.copytree(HOME / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+
+    def logits(weight):
+        model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("lm"), "lora/export")
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                if "lora_B" in name:
+                    parameter *= weight
+            return model(input_ids=TOKENS).logits[0, 1:]
+
+    return logits
+
+
+def test_a_language_models_adapter_is_a_guide_with_a_weight(stored_lora, cli):
+    lm = steerlet.load_lm("lm", device="cpu")
+    for weight in (0.5, 50):
+        found = guided_logits(lm, f"lora:{weight}", [5], [9, 7])
+        torch.testing.assert_close(found, stored_lora(weight), atol=1e-4, rtol=0)
+    assert (stored_lora(0.5) - stored_lora(0)).abs().max() > 1e-3
+    command = ["generate", "--prompt", PROMPT, "--max_new_tokens=5", "--json"]
+    assert cli(*command, "--guide", "lora").rows == cli(*command, "--lm", "lora").rows
+
+
+def test_a_language_models_adapter_merges(stored_lora, cli):
+    cli("merge", "--guide", "lora:50", "--out", "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(input_ids=TOKENS).logits[0, 1:], stored_lora(50), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
+def test_a_damaged_file_of_a_language_models_adapter_is_named(stored_lora, file):
+    Path("lora/export", file).write_text("{}")
+    with pytest.raises(steerlet.UserError, match=f"{file} is missing or damaged"):
+        steerlet.load("lora")
 
 
 def test_a_residual_lm_lies_on_the_frozen_one(trained_lm, models):

@@ -21,7 +21,7 @@ def linear_arguments(guides: Any) -> Arguments:
     a = sorted_arguments(given)
     if not 0 < len(given.listed("guides")) == sum(isinstance(guide, LinearGuide) for guide, _ in a.guides):
         raise UserError(
-            "give vectors, voices, value guides or distilled adapters. Any other guide needs steerlet's own "
+            "give vectors, voices, value guides or adapters. Any other guide needs steerlet's own "
             "`generate`, or must first be made an adapter by: steerlet train --config distil"
         )
     return a
@@ -38,7 +38,7 @@ def merge(
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Write vectors, voices, value guides and distilled adapters as one file that needs no steerlet, and check it.
+    """Write vectors, voices, value guides and adapters as one file that needs no steerlet, and check it.
 
     Args:
         guides: One or a list. Each is "DIR[:LABEL][:WEIGHT]", what `load` gave, or a tuple of those.

@@ -16,12 +16,15 @@ from torch import nn
 from steerlet import private
 from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch, Start
+from steerlet.generation.export import damaged
 from steerlet.generation.linear import LinearGuide, LowRankSteering
-from steerlet.generation.peft_folder import write_adapter
+from steerlet.generation.peft_folder import read_adapter, write_adapter
 from steerlet.generation.saved import Spec
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.low_rank import Changes, Factors
+from steerlet.models.devices import pick_device
+from steerlet.storage import MANIFEST
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,16 @@ class Lora(nn.Module):
             self.downs.append(torch.randn(inputs, rank) / inputs**0.5)
             self.ups.append(torch.zeros(outputs, rank))
 
+    @classmethod
+    def holding(cls, changes: Changes) -> Self:
+        """A frozen one, with copies of those factors."""
+        lora = cls({}, rank=0)
+        for name, (down, up) in changes.items():
+            lora.names.append(name)
+            lora.downs.append(down.detach().clone())
+            lora.ups.append(up.detach().clone())
+        return lora.requires_grad_(False)
+
     @property
     def changes(self) -> Changes:
         return dict(zip(self.names, map(Factors, self.downs, self.ups), strict=True))
@@ -76,16 +89,29 @@ class Adapter(LinearGuide):
         with torch.random.fork_rng([]):
             return Lora(spec.modules, spec.rank)
 
+    @classmethod
+    def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
+        if manifest["kind"] != "language_model":
+            return super().load(folder, manifest, **loading)
+        # That recipe exports its LoRA as a PEFT folder alone.
+        changes, is_transposed = read_adapter(folder)
+        modules = {name: [len(down), len(up)] for name, (down, up) in changes.items()}
+        rank = max(change.rank for change in changes.values())
+        try:
+            origin = manifest["language_model"]  # The LM's name and fingerprint, and whether it learned from chats
+            spec = AdapterSpec(
+                **origin, modules=modules, rank=rank, is_transposed=is_transposed, teachers=[], recipe="language_model"
+            )
+        except (KeyError, TypeError) as error:
+            raise damaged(folder / MANIFEST, error) from error
+        return cls(Lora.holding(changes).to(pick_device(loading.get("device"))), spec)
+
     @property
     def name(self) -> str:
         return self.spec.recipe
 
     def times(self, weight: float) -> Self:
-        network = self.build(self.spec).requires_grad_(False)
-        network.load_state_dict(dict(self.network.named_parameters()))  # Under FSDP, `state_dict` would shard them.
-        for up in network.ups:
-            up *= weight
-        twin = type(self)(network, self.spec)
+        twin = type(self)(Lora.holding(self.network.times(weight)), self.spec)
         twin.manifest = self.manifest
         return twin
 

@@ -1,19 +1,29 @@
 """Changes as a PEFT folder. It has one rank, and a scale of 1, which every engine reads alike."""
 
+import json
 from pathlib import Path
 
-from steerlet.generation.export import save_weights
-from steerlet.lm.low_rank import Changes, of_one_rank
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from steerlet.generation.export import damaged, save_weights
+from steerlet.lm.low_rank import Changes, Factors, of_one_rank
 from steerlet.storage import write_json
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+# The keys of a map's factors, which PEFT stores as [rank, inputs] and [outputs, rank]
+_DOWN = "base_model.model.{}.lora_A.weight"
+_UP = "base_model.model.{}.lora_B.weight"
 
 
 def write_adapter(folder: Path, changes: Changes, base: str, is_transposed: bool) -> None:
     changes = of_one_rank(changes)
     weights = {}
     for name, change in changes.items():
-        weights[f"base_model.model.{name}.lora_A.weight"] = change.down.T
-        weights[f"base_model.model.{name}.lora_B.weight"] = change.up
-    save_weights(folder / "adapter_model.safetensors", weights)
+        weights[_DOWN.format(name)] = change.down.T
+        weights[_UP.format(name)] = change.up
+    save_weights(folder / _WEIGHTS, weights)
 
     rank = max(change.rank for change in changes.values())
     config = {
@@ -26,4 +36,30 @@ def write_adapter(folder: Path, changes: Changes, base: str, is_transposed: bool
         "target_modules": list(changes),
         "fan_in_fan_out": is_transposed,
     }
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / _CONFIG, config)
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file()
+
+
+def read_adapter(folder: Path) -> tuple[Changes, bool]:
+    """The `changes` and `is_transposed` that `write_adapter` was given."""
+    try:
+        config = json.loads((folder / _CONFIG).read_bytes())
+        names = config["target_modules"]
+        scale = config["lora_alpha"] / config["r"]
+        is_transposed = config["fan_in_fan_out"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(folder / _CONFIG, error) from error
+
+    changes = {}
+    try:
+        weights = load_file(folder / _WEIGHTS)
+        for name in names:
+            down = weights[_DOWN.format(name)].float().T
+            up = weights[_UP.format(name)].float()
+            changes[name] = Factors(down, scale * up)
+    except (OSError, SafetensorError, KeyError) as error:
+        raise damaged(folder / _WEIGHTS, error) from error
+    return changes, is_transposed

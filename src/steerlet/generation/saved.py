@@ -14,6 +14,7 @@ from steerlet.errors import UserError
 from steerlet.generation import export
 from steerlet.generation.cards import card, generating
 from steerlet.generation.options import Options
+from steerlet.generation.peft_folder import holds_adapter
 from steerlet.imports import import_object, path_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference
@@ -150,11 +151,13 @@ class Guide:
         return cls(cls.read_network(folder, spec).to(pick_device(loading.get("device"))), spec)
 
 
-def class_of(manifest: Mapping[str, Any], name: object, trust_remote_code: bool = False) -> type[Guide]:
+def class_of(manifest: Mapping[str, Any], name: str | os.PathLike[str], trust_remote_code: bool = False) -> type[Guide]:
     """An export may come from anyone, so the class that it names is imported only on trust."""
     kind, path = str(manifest.get("kind")), manifest.get("class_path")
     if kind == "language_model":
-        raise UserError(f"{name} is a language model, not a guide. Give it with --lm.")
+        if not holds_adapter(export.find_export(name)):
+            raise UserError(f"{name} is a language model, not a guide. Give it with --lm.")
+        kind = "adapter"
     if kind not in _KINDS:
         for plug_in in entry_points(group="steerlet.guides", name=kind):
             plug_in.load()
