@@ -14,6 +14,7 @@ from sides import Bench
 from speed import TARGETS, WORKLOADS
 from test_steering import PROMPTS, WORDS, greedy_distributions
 from torch._dynamo.testing import CompileCounterWithBackend
+from values import random_vector
 
 import steerlet
 from steerlet.guides.pplm import descent
@@ -32,6 +33,17 @@ def test_a_compiled_step_is_one_whole_graph_and_gives_the_same_text(models, kind
     options = {"lm": steerlet.load_lm(models[kind], device="cpu"), "samples": 2, "max_new_tokens": 7}
     assert steerlet.generate(PROMPTS, compile=True, **options) == steerlet.generate(PROMPTS, **options)
     assert (counter.frame_count, "could not" in caplog.text) == (1, False)
+
+
+def test_a_step_that_was_compiled_without_a_vector_does_not_drop_it(models, monkeypatch):
+    torch._dynamo.reset()
+    compiled = torch.compile(Forward.__call__, backend="eager", fullgraph=True)
+    monkeypatch.setattr(graphs, "_compiled", lambda: compiled)
+    lm = steerlet.load_lm(models["llama"], device="cpu")
+    options = {"lm": lm, "samples": 2, "max_new_tokens": 7}
+    steerlet.generate(PROMPTS, compile=True, **options)
+    options["guides"] = random_vector(lm, size=5.0)
+    assert steerlet.generate(PROMPTS, compile=True, **options) == steerlet.generate(PROMPTS, **options)
 
 
 def test_a_step_that_cannot_be_compiled_runs_as_it_is(models, monkeypatch, caplog):

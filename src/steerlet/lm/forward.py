@@ -173,8 +173,10 @@ class Forward:
             arguments["logits_to_keep"] = logits or given.new_empty(0, dtype=torch.long)
         is_noted = self.decoder is not None and note_states in self.decoder._forward_hooks.values()
         is_backbone = self.model.get_output_embeddings() is None
-        running.cache, running.vectors = None if cache.is_read_by_family else cache, cache.vectors
-        running.terms = dict(self.terms)  # Reading it makes compiled code check which maps are changed.
+        running.cache = None if cache.is_read_by_family else cache
+        # Copying makes compiled code check their keys. It would not notice by itself that a hook has been added.
+        running.vectors = dict(cache.vectors)
+        running.terms = dict(self.terms)
         if not (is_noted or is_backbone):
             arguments["output_hidden_states"] = True
         try:
