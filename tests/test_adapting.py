@@ -76,6 +76,13 @@ def test_adapters_add_up_and_leave_the_lm_as_it_was(models):
     assert (wanted - plain).abs().max() > 0.1
 
 
+def test_an_adapter_on_a_map_that_the_lm_lacks_is_refused(models):
+    lm = family(models, "gpt2")
+    spec = AdapterSpec(lm.name, lm.fingerprint, {"experts.base_layer": [4, 4]}, 2, False, [])
+    with pytest.raises(steerlet.UserError, match="no linear map"):
+        steerlet.generate("A", lm=lm, guides=Adapter(Adapter.build(spec), spec), max_new_tokens=2)
+
+
 @pytest.mark.parametrize("other", ["pplm", "vector", "value"])
 def test_another_guide_steers_the_adapted_lm(models, other):
     lm = family(models, "llama")

@@ -14,14 +14,17 @@ import torch
 from torch import nn
 
 from steerlet import private
+from steerlet.errors import UserError
 from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch, Start
 from steerlet.generation.export import damaged
 from steerlet.generation.linear import LinearGuide, LowRankSteering
+from steerlet.generation.options import Options
 from steerlet.generation.peft_folder import read_adapter, write_adapter
 from steerlet.generation.saved import Spec
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
+from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes, Factors
 from steerlet.models.devices import pick_device
 from steerlet.storage import MANIFEST
@@ -114,6 +117,13 @@ class Adapter(LinearGuide):
         twin = type(self)(Lora.holding(self.network.times(weight)), self.spec)
         twin.manifest = self.manifest
         return twin
+
+    def attach(self, lm: FrozenLM, options: Options) -> None:
+        super().attach(lm, options)
+        modules = dict(lm.model.named_modules())
+        for name in self.spec.modules:
+            if name not in modules:  # As where peft has adapted the fused weights of experts
+                raise UserError(f"this adapter changes {name}, which is no linear map of {lm.name}.")
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
         return LowRankSteering(self.network.changes).steer(batch, start)
