@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from steerlet.models.devices import cpu_capabilities
+from steerlet.models.devices import cpu_capabilities, multiplies_in_bf16
 
 Product = Callable[[Tensor], Tensor]
 _PLAIN_RMS_NORMS = {f"{name}RMSNorm" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3", "Granite")}
@@ -54,12 +54,19 @@ def _is_exact_in_fp16(weight: Tensor) -> bool:
     return all((rows.half() - rows).norm() <= 2**-24 * rows.norm() for rows in weight.split(_ROWS_AT_ONCE))
 
 
+def _is_packed_in_bf16(weight: Tensor) -> bool:
+    """oneDNN packs bf16 only on a processor that multiplies in it."""
+    return weight.is_cpu and weight.dtype == torch.bfloat16 and multiplies_in_bf16(weight.device) and works(onednn)
+
+
 def _quickest(weight: Tensor, bias: Tensor | None) -> Product:
     """Chosen by the processor, not by timing: a resumed run must round as it did before."""
     if weight.is_cpu and weight.dtype == torch.float32:
         is_intel = "intel" in cpu_capabilities().get("cpu_name", "").lower()
         for pack in filter(works, [fbgemm] * _is_exact_in_fp16(weight) + [mkl] * is_intel + [onednn]):
             return pack(weight, bias)
+    if _is_packed_in_bf16(weight):
+        return onednn(weight, bias)
     return lambda x: F.linear(x, weight, bias)
 
 
@@ -165,12 +172,15 @@ def fuse_activations(model: Any) -> Any:
 
 def pack(model: Any) -> None:
     """Its weights must not change until `unpack`."""
-    for module in model.modules():
-        if (weight := _weight_of(module)) is not None and weight.is_cpu and weight.dtype == torch.float32:
-            module.forward = FrozenLinear(weight, module.bias)
     head = model.get_output_embeddings()
-    if (weight := _weight_of(head)) is not None and weight.dtype != torch.float32:
-        head.forward = Fp32Output(weight, head.bias)
+    for module in model.modules():
+        weight = _weight_of(module)
+        if weight is None:
+            continue
+        if module is head and weight.dtype != torch.float32:
+            module.forward = Fp32Output(weight, module.bias)
+        elif weight.is_cpu and (weight.dtype == torch.float32 or _is_packed_in_bf16(weight)):
+            module.forward = FrozenLinear(weight, module.bias)
 
 
 def unpack(model: Any) -> Any:
