@@ -50,6 +50,12 @@ def counted(count: int, things: str) -> str:
     return f"{count:,} {_PLURAL.sub('', things, count=1) if count == 1 else things}"
 
 
+def _time_left(seconds: float) -> str:
+    if seconds < 100:
+        return f"about {seconds:.0f} s left"
+    return f"about {seconds / 60:,.0f} min left"
+
+
 @contextmanager
 def progress(title: str, total: int | None = None, done: int = 0, show: bool = True) -> Iterator[Callable[..., None]]:
     """Yield `advance(count, note="")`. A terminal gets a bar; a log file gets a line now and then."""
@@ -67,7 +73,8 @@ def progress(title: str, total: int | None = None, done: int = 0, show: bool = T
         speed_estimate_period=600,
     )
     task = bar.add_task(title, total=total, completed=done, note="")
-    last_line = time.monotonic()
+    started = last_line = time.monotonic()
+    first_done = done
 
     def advance(count: int, note: str = "") -> None:
         nonlocal done, last_line
@@ -75,7 +82,10 @@ def progress(title: str, total: int | None = None, done: int = 0, show: bool = T
         bar.update(task, completed=done, note=note)
         if show and not live and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            notice(f"{title}: {done:,}{f' of {total:,}' if total else ''} {note}".rstrip())
+            parts = [f"{done:,} of {total:,}" if total else f"{done:,}", note]
+            if total and first_done < done < total:
+                parts.append(_time_left((last_line - started) * (total - done) / (done - first_done)))
+            notice(f"{title}: {', '.join(filter(None, parts))}")
 
     if live:
         with bar:
