@@ -18,7 +18,7 @@ from steerlet.generation.adapter import Adapter, AdapterSpec, Lora
 from steerlet.generation.output_shift import LowRank
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
-from steerlet.guides.voice.guide import Voice, VoiceSpec
+from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import residual_maps, shape_of, stores_transposed
 from steerlet.lm.residual import decoder_layers
@@ -152,5 +152,5 @@ def random_guides(lm: FrozenLM) -> dict[str, Any]:
         "lora": random_lora(lm),
         "vector": Vector(Directions(*vectors, torch.zeros(1, width + 1)), VectorSpec(*named, [1], [], [])),
         "value": Value(LowRank(down, up), ValueSpec(*named, 4, "chance", None, None)),
-        "voice": Voice(LowRank(down, up / 4, bias), VoiceSpec(*named, size, 4)),
+        "voice": OutputVoice(LowRank(down, up / 4, bias), OutputVoiceSpec(*named, size, 4)),
     }

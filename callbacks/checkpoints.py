@@ -119,9 +119,10 @@ class Checkpoints(Callback):
         A loss from another format was taken on other examples or tokens. A guide under another budget of KL may
         score better only because it is stronger than is now allowed.
         """
-        budget_then = header.get("settings", {}).get("model.kl")
-        budget_now = self.header.get("settings", {}).get("model.kl")
-        return header["format_version"] == FORMAT_VERSION and budget_then == budget_now
+        then = header.get("settings", {})
+        now = self.header.get("settings", {})
+        has_same_budgets = all(then.get(name) == now.get(name) for name in ("model.kl", "model.keep_kl"))
+        return header["format_version"] == FORMAT_VERSION and has_same_budgets
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         leave_signals_alone(trainer)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import Callback
 
@@ -13,12 +13,25 @@ from steerlet.callbacks.sampling import together
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
+from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
-from steerlet.generation.prompts import of_prefix
+from steerlet.generation.prompts import Prompt, of_prefix
 from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.resampling import Resampler
+from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Sampling
 from steerlet.storage import write_json
+
+
+class SteeringModule(Protocol):
+    """What a table of steered samples needs of a LightningModule."""
+
+    @property
+    def lm(self) -> FrozenLM: ...
+
+    def shown_prompts(self, count: int) -> list[Prompt]: ...
+
+    def guide_at(self, weight: float) -> LinearGuide: ...
 
 
 class SampleTable(Callback):
@@ -78,8 +91,8 @@ class SteeredSamples(Callback):
         require_at_least(0, "samples", prompts=prompts)
         self.prompts, self.seed, self.upload = prompts, seed, upload
 
-    def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
-        prompts, decode = module.shown_prompts(data, self.prompts), module.tokens.decode
+    def rows(self, module: SteeringModule, data: Any) -> list[dict[str, str]]:
+        prompts, decode = module.shown_prompts(self.prompts), module.lm.tokens.decode
         room = (module.lm.limit or math.inf) - 1 - max((len(prompt.ids) for prompt in prompts), default=0)
         options = Options(seed=self.seed, max_new_tokens=int(max(min(DEFAULT_NEW_TOKENS, room), 1)))
         rows = [{"prompt": decode(prompt.for_scorers)} for prompt in prompts]

@@ -11,6 +11,7 @@ from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.generation.contract import Batch
 from steerlet.generation.remote.sampler import Pending, RemoteSampler
 from steerlet.generation.remote.waiting import polling
+from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Sampling, checked_address
 from steerlet.tokenization.tokens import Ids
 
@@ -96,16 +97,16 @@ class ServedCallback(Callback):
         self._sampler: RemoteSampler | None = None
         self._asked: dict[Hashable, Pending] = {}
 
-    def sampler(self, module: Any) -> RemoteSampler:
+    def remote(self, lm: FrozenLM) -> RemoteSampler:
         assert self.server
-        self._sampler = self._sampler or RemoteSampler(self.server, module.lm, self.patience)
+        self._sampler = self._sampler or RemoteSampler(self.server, lm, self.patience)
         return self._sampler
 
     def served(
         self, module: Any, batches: Sequence[Batch], sampling: Sampling, stops: Collection[int]
     ) -> list[list[Ids]]:
         """The first batch's samples. The others are asked for now."""
-        sampler = self.sampler(module)
+        sampler = self.remote(module.lm)
         for batch in (batch for batch in batches if _name(batch) not in self._asked):
             self._asked[_name(batch)] = sampler.submit(batch, sampling, stops)
         found = sampler.collect(self._asked.pop(_name(batches[0])))

@@ -1,12 +1,15 @@
-# A value guide for distilgpt2. Give --model.reward, and prompts like your own with --data.source.
-# Nearly all of the time goes into the rollouts, each of which is used once.
+# An adapter for distilgpt2 that learns from --model.reward. Give prompts like your own with --data.source.
 recipe: value
 model:
-  warmup_steps: 5
+  warmup_steps: 4
   weight_decay: 0.0
 data:
-  batch_size: 32
-  test_examples: 128
+  batch_size: 16
+  validation_examples: 64
+  test_examples: 64
+rollouts:
+  count: 4
+  tokens: 20
 trainer:
-  max_steps: 128
-  val_check_interval: 64
+  max_steps: 96
+  val_check_interval: 96

@@ -1,13 +1,16 @@
-# A voice, from the writing in --data.source. Most of the time goes into the LM's replies, each of which is used once.
+# A voice, from the writing in --data.source. A short text is read at most three times, so that it is not learned by heart.
 recipe: voice
 model:
-  warmup_steps: 1
+  warmup_steps: 3
   weight_decay: 0.0
 data:
-  batch_size: 24
+  batch_size: 8
   max_documents: 10000
-  validation_examples: 24
-  test_examples: 24
+  validation_examples: 16
+  test_examples: 16
+negatives:
+  tokens: 96
 trainer:
-  max_steps: 18
-  val_check_interval: 18
+  max_steps: 48
+  max_epochs: 3
+  val_check_interval: 48

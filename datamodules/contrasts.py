@@ -32,7 +32,7 @@ class ContrastDataModule(ChatDataModule):
     """A batch has `replies`, and their `signs` [replies, directions]: the end of each direction at which each lies.
 
     A pair's two replies follow each other, and count as two in `batch_size`.
-    With `as_prompts` it has `chats` and their ids, for `PairWriter`.
+    With `as_prompts` it has `chats` and their `ids`, to which the LM writes its own pairs.
     """
 
     noun = "examples"
@@ -140,7 +140,12 @@ class ContrastDataModule(ChatDataModule):
         else:
             signs = [signs_of(list(self.poles.values())[x["label"]], self.directions) for x in examples]
         if self.reads_prompts:
-            return {"chats": [(x["id"], Chat(**json.loads(x["chat"]))) for x in examples], "signs": torch.tensor(signs)}
+            return {
+                "ids": [example["id"] for example in examples],
+                "refreshes": [0] * len(examples),  # A prompt has the same pair in every epoch.
+                "chats": [Chat(**json.loads(example["chat"])) for example in examples],
+                "signs": torch.tensor(signs),
+            }
         sides = ("reply", "rejected") if self.has_pairs else ("reply",)
         replies = [Reply(list(map(int, x["context"])), list(map(int, x[side]))) for x in examples for side in sides]
         return {"replies": replies, "signs": torch.tensor(signs)}

@@ -62,6 +62,7 @@ class ProseDataModule(ChatDataModule):
             "variables": self.chat_template_kwargs,
             "columns": list(self.features),
             "prose": PROSE_VERSION,
+            "requests": "of first pieces",
         }
 
     def fix_too_short(self) -> str:
@@ -105,8 +106,9 @@ class ProseDataModule(ChatDataModule):
             for text, request in self._texts(document, tally):
                 pieces = list(self._pieces(self.tokens.continuations([text])[0]))
                 tally["empty texts skipped"] += not pieces
-                asked = json.dumps(asdict(request), default=str) if request else ""
                 for place, piece in enumerate(pieces, 1):
+                    # A later piece does not answer the request: it goes on from the piece before it.
+                    asked = json.dumps(asdict(request), default=str) if request and place == 1 else ""
                     own = {"tokens": np.array(piece, np.int32), "ends": bool(request) and place == len(pieces)}
                     yield {"id": integer(asked, *piece), "document": integer(*piece), "request": asked, **own}
 

@@ -330,9 +330,6 @@ class FrozenLmModule(GuideModule):
     def guide(self) -> Any:
         raise NotImplementedError
 
-    def guide_at(self, weight: float) -> Any:
-        return self.guide().times(weight)
-
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         self.guide().save(folder, training)
 

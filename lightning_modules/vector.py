@@ -1,8 +1,8 @@
 """A steering vector: it starts as a difference of means at the best layer, is trained, and keeps whichever wins."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +11,47 @@ from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from steerlet.callbacks.media import log_figure, media_loggers
-from steerlet.callbacks.pairs import PairWriter
+from steerlet.callbacks.sampler import ScoredReply
 from steerlet.console import notice, progress
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import Split
 from steerlet.datamodules.chats import Room
+from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.evaluation.plots import over_layers
+from steerlet.generation.anchor import adapted_penalty
 from steerlet.generation.calibration import KL_TOKENS, Budget, MostKl, most_kl
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.guides.vector import learning
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
+from steerlet.guides.vector.pairs import written_pairs
 from steerlet.guides.vector.probe import auroc, mean_states, probes_of
-from steerlet.guides.vector.search import SIGNS, Search, candidate_layers
+from steerlet.guides.vector.search import SIGNS, Search, candidate_layers, scaled
 from steerlet.keys import digest, uniforms
-from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.loading import Model
+from steerlet.lightning_modules.anchored import AnchoredModule
 from steerlet.lm.replies import Reply
 from steerlet.lm.residual import decoder_layers
-from steerlet.models.settings import DEFAULT_LM, Precision
 
 _PROMPTS_FOR_A_VERDICT = 16
 _REPLIES_FOR_AN_EVERYDAY_ONE = 4
 _LEAST_STRENGTH, _MOST_STRENGTH = 0.7, 1.2
-_FIRST_PENALTY, _PENALTY_RATE = 0.5, 0.25
+_FIRST_PENALTY = 0.5
+_FIRST_REPLIES = 256
 
 
-class VectorModule(FrozenLmModule):
+def _replies_of(batch: Examples) -> list[Reply]:
+    """Those that the DataModule gave, or else the LM's own pairs."""
+    if "samples" not in batch:
+        return batch["replies"]
+    return [scored.reply for pair in batch["samples"] for scored in pair]
+
+
+class VectorModule(AnchoredModule):
     """Each direction has two vectors, since what best adds a quality is seldom the negative of what best removes it."""
 
     default_lr = 0.2
-    brings = PairWriter
     layers: Tensor
     probe_layer: Tensor
     units: Tensor
@@ -56,12 +64,9 @@ class VectorModule(FrozenLmModule):
         self,
         instruction: str | None = None,
         opposite: str | None = None,
-        lm: Model = DEFAULT_LM,
         layer: int | None = None,
         kl: MostKl = "auto",
         prompts: str | None = None,
-        precision: Precision | None = None,
-        trust_remote_code: bool = False,
         **kwargs: Any,
     ) -> None:
         """The LM and its vector.
@@ -70,14 +75,11 @@ class VectorModule(FrozenLmModule):
             instruction: Learn from this alone, as in "Answer like a pirate." The LM writes its own pairs, for the
                 prompts of --data.source or for built-in ones.
             opposite: The instruction for the other side of each pair. By default there is none.
-            lm: The frozen causal LM: a Hugging Face id or a folder.
             layer: Add the vector after this layer, counted from 0. By default the best of five.
             kl: Weight 1 is set to this KL from the LM, in nats a token, or to less if that would ruin the text. `auto`
                 is 0.3 in a chat, and otherwise 1. An instruction's own KL is added to it.
-            prompts: A file of prompts like those that it will meet, on which the layer and weight 1 are chosen, and
-                damage is kept down. By default, everyday ones in English.
-            precision: Of the LM while the vector learns. By default bf16, on a GPU and on a CPU that is built for it.
-            trust_remote_code: Let code that comes with the model run.
+            prompts: A file of prompts like those that it will meet, on which the layer and weight 1 are chosen.
+                By default, everyday ones in English.
         """
         super().__init__(**kwargs)
         if (instruction is not None and not instruction.strip()) or (opposite and not instruction):
@@ -85,17 +87,20 @@ class VectorModule(FrozenLmModule):
         if instruction and instruction == opposite:
             raise UserError("model.opposite is the instruction itself, so a pair's two replies would be the same.")
         self.own_prompts = read_prompts(Path(prompts).expanduser(), takes_conversations=True) if prompts else None
-        self.hold(lm, trust_remote_code)
         count, width = len(decoder_layers(self.lm.model)), self.lm.model.config.get_text_config().hidden_size
         if layer is not None and layer not in range(count):
             raise UserError(f"model.layer is {layer}, but {self.lm.name} has the layers 0 to {count - 1}.")
         self.candidates = candidate_layers(count) if layer is None else [layer]
-        self.asked_kl, self.lm_precision = kl, precision
+        self.asked_kl = kl
         self.spec = VectorSpec(
             self.lm.name, self.lm.fingerprint, width, [], [], [], instruction=instruction, opposite=opposite
         )
         self.held_out = HeldOut(self._metrics)
         self._budgets: dict[tuple[Split, str | None], Budget] = {}
+        #: The LM's own pairs that the vector starts from, by their prompt's id
+        self._pairs: dict[int, list[Reply]] = {}
+        #: The effects that the last choice of a strength found
+        self._effects: dict[str, Tensor] = {}
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
         if data.reads_prompts != bool(self.spec.instruction):
@@ -143,7 +148,7 @@ class VectorModule(FrozenLmModule):
     def guide_at(self, weight: float) -> Vector:
         return self.guide().toward(self.spec.labels[-1] if self.spec.labels else None).times(weight)
 
-    def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
+    def shown_prompts(self, count: int) -> list[Prompt]:
         return self._prompts("validation")[:count]
 
     def _prompts(self, split: Split, instruction: str | None = None) -> list[Prompt]:
@@ -171,28 +176,51 @@ class VectorModule(FrozenLmModule):
         pairs = zip(self.spec.labels, self.spec.poles, strict=True)
         return next((label for label, pole in pairs if pole == [direction, 1]), "toward")
 
+    def _written_pairs(self, examples: Examples) -> list[list[Reply]]:
+        lm = self.writing_lm
+        write = partial(self.sampler.write, lm, tokens=self.data.max_tokens)
+        instructions = (self.spec.instruction, self.spec.opposite)
+        return written_pairs(lm, examples["chats"], self.sampler.keys(examples), instructions, write)
+
+    def _first_batch(self) -> Examples:
+        """What the vector starts from. A resumed run writes the same pairs again, in the same batch."""
+        batch = self.data.first_batch(_FIRST_REPLIES)
+        if "chats" in batch:
+            self._pairs = self._pairs or dict(zip(batch["ids"], self._written_pairs(batch), strict=True))
+            batch["replies"] = [reply for identity in batch["ids"] for reply in self._pairs[identity]]
+        return batch
+
+    def samples_for(self, examples: Examples, is_held_out: bool) -> list[list[ScoredReply]]:
+        if not (self._pairs or is_held_out):
+            self._first_batch()
+        if all(identity in self._pairs for identity in examples["ids"]):
+            pairs = [self._pairs[identity] for identity in examples["ids"]]
+        else:
+            pairs = self._written_pairs(examples)
+        return [[ScoredReply(reply) for reply in pair] for pair in pairs]
+
     def on_fit_start(self) -> None:
         if self.units.any():
             return
-        with progress("Finding the layer", 1 + len(self.vectors)) as advance:
-            batch = self.generation_callback.first_batch(self)
-            states = mean_states(self.running_lm, batch["replies"], self.candidates).cpu()
-            is_target = batch["signs"] > 0
-            names = [self._name(direction) if self.spec.labels else None for direction in range(len(self.vectors))]
-            place, probes = probes_of(states, is_target, names, self.spec.instruction)
-            self.probe_layer.fill_(self.candidates[place])
-            self.probes.copy_(probes)
-            advance(1)
-            self.tables["layers"] = []
+        notice("Reading the examples.")
+        batch = self._first_batch()
+        states = mean_states(self.running_lm, batch["replies"], self.candidates).cpu()
+        is_target = batch["signs"] > 0
+        names = [self._name(direction) if self.spec.labels else None for direction in range(len(self.vectors))]
+        place, probes = probes_of(states, is_target, names, self.spec.instruction)
+        self.probe_layer.fill_(self.candidates[place])
+        self.probes.copy_(probes)
+        self.tables["layers"] = []
+        with progress("Trying layers", len(self.vectors) * len(self.candidates)) as advance:
             for direction, (search, side) in enumerate(zip(self._searches("validation"), is_target.T, strict=True)):
-                self._start(direction, search, (states[side].mean(0) - states[~side].mean(0)).to(self.device))
-                advance(1)
+                differences = states[side].mean(0) - states[~side].mean(0)
+                self._start(direction, search, differences.to(self.device), advance)
         self.as_on_the_first_rank(self.vectors, *self.buffers())
         for logger in media_loggers(self.trainer):
             log_figure(logger, "layers", over_layers(self.tables["layers"]), 0)
 
-    def _start(self, direction: int, search: Search, differences: Tensor) -> None:
-        layer, pair, effects = search.best_layer(self.candidates, differences)
+    def _start(self, direction: int, search: Search, differences: Tensor, advance: Callable[[int], None]) -> None:
+        layer, pair, effects = search.best_layer(self.candidates, differences, advance)
         name, kl, tried = self._name(direction), search.budget.kl, zip(self.candidates, effects, strict=True)
         self.tables["layers"] += [{"direction": name, "kl": kl, "layer": x, "effect": y} for x, y in tried]
         notice(f"The vector{f' for {name!r}' * bool(self.spec.labels)} goes after layer {layer}.")
@@ -208,40 +236,43 @@ class VectorModule(FrozenLmModule):
             for x in budget.replies([], range(len(budget.prompts)), min(KL_TOKENS, self.data.max_tokens))
         ]
 
-    def _over_ranks(self, own: Tensor) -> Tensor:
-        return self.trainer.strategy.reduce(own.detach().clone(), reduce_op="sum") / self.trainer.world_size
+    def _held_replies(self, batch_idx: int, count: int) -> tuple[list[Reply], list[float]]:
+        """This rank's share of those along which the KL is held down, and each end's budget for it."""
+        if self.keep_kl is not None:
+            return [row.reply for row in self.anchor_replies(batch_idx, count)], [self.keep_kl] * 2
+        pool = self._everyday_replies
+        replies = [pool[place % len(pool)] for place in self.places_of_batch(batch_idx, count)]
+        return replies, [budget.kl for budget in self._ends("validation")]
 
     def _preference_loss(self, ratios: Tensor, signs: Tensor) -> Tensor:
         """The two ends count alike, and what all texts share is taken out of their ratios."""
         if not self.spec.labels:
             return learning.preference_losses((ratios[::2] - ratios[1::2]) / 2, signs[::2]).mean()
-        counts = self._over_ranks(torch.stack([signs > 0, signs < 0]).sum(1).float())
+        counts = self.rank_mean(torch.stack([signs > 0, signs < 0]).sum(1).float())
         weights = counts.all() * 0.5 / counts.clamp(min=1e-6)[(signs < 0).long()]
-        return weights @ learning.preference_losses(ratios - self._over_ranks(weights @ ratios), signs)
+        return weights @ learning.preference_losses(ratios - self.rank_mean(weights @ ratios), signs)
 
     def _losses(self, batch: dict[str, Any], batch_idx: int) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """One at a time, so that only one graph is held, each with what it adds to the step's metrics."""
-        trainer, lm = self.trainer, self.running_lm
-        turn = self.global_step * trainer.accumulate_grad_batches + batch_idx % trainer.accumulate_grad_batches
+        lm = self.running_lm
+        replies = _replies_of(batch)
+        turn = self.batch_number(batch_idx)
         draw = float(uniforms((self.data.seed, "strength", self.global_step), 1)[0])
         strength = _LEAST_STRENGTH + draw * (_MOST_STRENGTH - _LEAST_STRENGTH)
-        count, pool = max(len(batch["replies"]) // _REPLIES_FOR_AN_EVERYDAY_ONE, 1), self._everyday_replies
-        first = (turn * trainer.world_size + trainer.global_rank) * count
-        everyday = [pool[place % len(pool)] for place in range(first, first + count)]
+        everyday, budgets = self._held_replies(batch_idx, max(len(replies) // _REPLIES_FOR_AN_EVERYDAY_ONE, 1))
         log_p = learning.plain_log_probs(lm, everyday)
-        tokens = self._over_ranks(log_p.new_tensor(log_p.shape[1]))
-        allowed = log_p.new_tensor([budget.kl for budget in self._ends("validation")])
+        tokens = self.rank_mean(log_p.new_tensor(log_p.shape[1]))
+        allowed = log_p.new_tensor(budgets)
         for direction, layer in enumerate(self.layers.tolist()):
             scale = strength * self.units[direction]
-            readings = [self.data.against_the_grain(batch["replies"], direction, sign, turn) for sign in SIGNS]
+            readings = [self.data.against_the_grain(replies, direction, sign, turn) for sign in SIGNS]
             ratios = learning.log_ratios(lm, readings, layer, scale * self.vectors[direction])
             loss = self._preference_loss(ratios, batch["signs"][:, direction])
             yield loss, {"loss": loss}
             kl, penalty = learning.drift(lm, everyday, log_p, layer, scale * self.vectors[direction])
-            kl = self._over_ranks(kl) / tokens / strength**2
+            kl = self.rank_mean(kl) / tokens / strength**2
             yield (self.penalties[direction].clone() * penalty).mean() / tokens, {"kl": kl.mean()}
-            # Dual ascent: each penalty rises while its vector's KL is over the budget.
-            self.penalties[direction] *= (kl / allowed).clamp(0.5, 2) ** _PENALTY_RATE
+            self.penalties[direction] = adapted_penalty(self.penalties[direction], kl, allowed)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         gradient, metrics = torch.zeros_like(self.vectors), dict[str, Tensor]()
@@ -253,7 +284,7 @@ class VectorModule(FrozenLmModule):
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         each = zip(self.layers.tolist(), self.units[:, None, None] * self.vectors, strict=True)
-        ratios = torch.stack([learning.log_ratios(self.running_lm, [batch["replies"]] * 2, *one) for one in each], 1)
+        ratios = torch.stack([learning.log_ratios(self.running_lm, [_replies_of(batch)] * 2, *one) for one in each], 1)
         values = torch.stack([ratios, batch["signs"].to(ratios)], 2)
         self.held_out.update(batch.get("rows"), values.view(len(values) // (1 if self.spec.labels else 2), -1))
 
@@ -261,40 +292,68 @@ class VectorModule(FrozenLmModule):
         """The loss is minus the effect, on so many `prompts`. `auroc` is of the likelihood ratio, on held-out rows."""
         sides = values.view(-1, len(self.vectors), 2).unbind(1)
         metrics = {"auroc": torch.stack([auroc(one[:, 0], one[:, 1] > 0) for one in sides]).mean()}
+        effects = self._effects
         if self.trainer.testing or self.trainer.sanity_checking:
             each = zip(self._searches("test"), self.layers.tolist(), self.kept, strict=True)
-            effect = torch.cat([search.effects([(layer, pair)]) for search, layer, pair in each]).mean()
-        else:
-            effect, metrics["effect_of_means"] = self._keep_the_best()
-        prompts = effect.new_tensor(len(self._budget("validation").prompts))
-        return {"loss": -effect, "effect": effect, **metrics, "prompts": prompts}
+            effects = {"effect": torch.cat([search.effects([(layer, pair)]) for search, layer, pair in each]).mean()}
+        if self.keep_kl is not None:
+            metrics["keep_kl"] = values.new_tensor(self._worst_drift("test" if self.trainer.testing else "validation"))
+        metrics["prompts"] = values.new_tensor(len(self._budget("validation").prompts))
+        return {"loss": -effects["effect"], **effects, **metrics}
+
+    def _worst_drift(self, split: Split) -> float:
+        """The KL on the anchor, of the end that has the most."""
+        drifts = []
+        for layer, pair in zip(self.layers.tolist(), self.kept, strict=True):
+            drifts += [self.anchor().drift(scaled(layer, vector, 1.0), split).mean for vector in pair]
+        return max(drifts)
 
     def _of_unit_size(self, direction: int, pair: Tensor) -> Tensor:
         """A search for a strength then starts from the same place, whatever the last one found."""
         sizes = pair.square().mean(-1, keepdim=True).sqrt()
         return self.units[direction] * pair / sizes.clamp(min=1e-12)
 
-    def _keep_the_best(self) -> tuple[Tensor, Tensor]:
-        """It gives the effect of what it keeps, and that of the difference of means."""
+    def _strongest(self, search: Search, layer: int, pair: Tensor, advance: Callable[[int], None]) -> Tensor:
+        """Each of two vectors at its weight 1."""
+        vectors = []
+        for vector, budget in zip(pair, search.budgets, strict=True):
+            guide_at = partial(scaled, layer, vector)
+            scale = budget.scale_at_kl(guide_at, [1])
+            if self.keep_kl is not None and scale:
+                scale = self.anchor().strongest(guide_at, self.keep_kl, scale)
+            vectors.append(vector * budget.fluent_scale(guide_at, [1], scale))
+            advance(1)
+        return torch.stack(vectors)
+
+    def choose_strength(self) -> None:
+        """Each end keeps the trained vector or the difference of means, whichever has more effect at its weight 1."""
+        with progress("Choosing the strength", 4 * len(self.vectors)) as advance:
+            effects, of_means = self._keep_the_best(advance)
+        self._effects = {"effect": effects.mean(), "effect_of_means": of_means.mean()}
+        self._refuse_no_effect(effects)
+
+    def _keep_the_best(self, advance: Callable[[int], None]) -> tuple[Tensor, Tensor]:
+        """The effects [directions, 2, prompts] of what it keeps, and of the difference of means."""
         found = []
         for direction, search in enumerate(self._searches("validation")):
             layer = int(self.layers[direction])
-            means = self.means[direction] = search.strongest(
-                layer, self._of_unit_size(direction, self.means[direction])
-            )
-            trained = search.strongest(layer, self.units[direction] * self.vectors.detach()[direction])
+            means = self._strongest(search, layer, self._of_unit_size(direction, self.means[direction]), advance)
+            trained = self._strongest(search, layer, self.units[direction] * self.vectors.detach()[direction], advance)
+            self.means[direction] = means
             of_trained, of_means = search.effects([(layer, trained), (layer, means)])
             wins = (of_trained.mean(1) >= of_means.mean(1))[:, None]
             self.kept[direction] = trained.where(wins, means)
             found.append(torch.stack([of_trained.where(wins, of_means), of_means]))
         effects, of_means = torch.stack(found, 1)
         self.as_on_the_first_rank(self.kept, self.means, effects, of_means)
+        return effects, of_means
+
+    def _refuse_no_effect(self, effects: Tensor) -> None:
         for direction, own in enumerate(effects.mean(1)):
             if len(own) >= _PROMPTS_FOR_A_VERDICT and own.mean() <= 2 * own.std() / len(own) ** 0.5:
                 ends = f"{self._name(direction)!r} from the rest" if self.spec.labels else "a pair's replies apart"
                 raise DataError(
                     f"{self.lm.name} can tell {ends}, but no vector moves its own text that way within the budget of "
                     f"damage: the effect is {own.mean():.2f}, which may be chance. Try more examples, --model.prompts "
-                    "on which the difference can show, or a higher --model.kl."
+                    "on which the difference can show, or a higher --model.keep_kl and --model.kl."
                 )
-        return effects.mean(), of_means.mean()

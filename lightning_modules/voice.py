@@ -1,213 +1,128 @@
-"""A voice. The DataModule brings pieces of someone's writing, and a callback the LM's replies.
+"""The `voice` recipe: an adapter that learns from someone's writing."""
 
-Both terms of s(h, v) = b(v) + ⟨U h, e(v)⟩ are learned by NCE on each token. For b the negatives are the tokens of those
-replies, and the optimum follows from counts. For U they are what the LM under b would draw in each real token's place,
-so U learns what b leaves of the residual, and cannot gain by telling contexts apart.
-"""
-
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from steerlet.callbacks.replies import ReplyWriter
-from steerlet.errors import DataError, require_at_least
-from steerlet.evaluation.held_out import HeldOut
+from steerlet.callbacks.sampler import Sampler, sampler_among
+from steerlet.errors import UserError
+from steerlet.generation.adapter import Adapter
 from steerlet.generation.calibration import Budget, MostKl, most_kl
-from steerlet.generation.output_shift import LowRank
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
-from steerlet.generation.whitened import WhitenedShift
-from steerlet.guides.vector.probe import auroc
-from steerlet.guides.voice.bias import Vocabulary
-from steerlet.guides.voice.guide import Voice, VoiceSpec, log_ratios
-from steerlet.keys import digest, uniforms
-from steerlet.lightning_modules.base import FrozenLmModule
-from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.loading import Model
-from steerlet.lm.replies import Reply, force
-from steerlet.lm.sampling import spread_draws
-from steerlet.models.settings import DEFAULT_LM, Precision
+from steerlet.generation.trials import TRIAL_PROMPTS
+from steerlet.generation.writer import Writer, writer_of
+from steerlet.guides.voice.guide import Voice, VoiceSpec
+from steerlet.guides.voice.requests import Requests
+from steerlet.guides.voice.words import Names
+from steerlet.keys import digest
+from steerlet.lightning_modules.adapter import AdapterModule
+from steerlet.lightning_modules.objectives.base import Objective
+from steerlet.lightning_modules.objectives.text import RealText
 from steerlet.tokenization.tokens import Ids
 
-_ALTERNATIVES, _TOKENS_AT_ONCE, _MOST_KEPT_REPLIES = 16, 256, 2048
-_COMMON = 5e-4  # A token with this share of the writing is no part of any subject.
-_LEAST_GAP = 0.02
-_MOST_GAIN = 1.1  # Far more than the residual would be a caricature.
+_PIECES_READ = 4096
+_NEGATIVE_TOKENS = 96
+_PLAIN_STEPS_OF_AN_ENDLESS_RUN = 100
 
 
-class VoiceModule(FrozenLmModule):
-    default_lr = 0.005
-    brings = ReplyWriter
-    #: [3, vocabulary]: the tokens of the writer, of the plain LM and of the steered one
-    counts: Tensor
-    bias: Tensor
-    first_bias: Tensor
+class VoiceModule(AdapterModule):
+    recipe = "voice"
+    default_lr = 3e-3
+    share_of_layers = float(os.environ.get("LAYERS", 0.5))
+    guide_type = Voice
+    spec: VoiceSpec
+    #: Its mean log-ratio on the LM's held-out texts, and on the writer's
     poles: Tensor
 
-    def __init__(
-        self,
-        lm: Model = DEFAULT_LM,
-        rank: int = 8,
-        kl: MostKl = "auto",
-        precision: Precision | None = None,
-        trust_remote_code: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        """The LM and its voice.
+    def __init__(self, writer: str | None = None, rank: int = 16, kl: MostKl | None = None, **kwargs: Any) -> None:
+        """The voice.
 
         Args:
-            lm: The frozen causal LM: a Hugging Face id or a folder.
-            rank: Of the part that depends on the context.
-            kl: Weight 1 has at most this KL from the LM, in nats a token. `auto` is 0.3 in a chat, and otherwise 1.
-            precision: Of the LM while the voice learns. By default bf16, on a GPU and on a CPU that is built for it.
-            trust_remote_code: Let code that comes with the model run.
+            writer: A larger chat model that writes a request for each piece of your text: a Hugging Face id, a folder,
+                or the address of a server with OpenAI's routes, which is then sent that text. By default, a request is
+                made from the piece's own words.
+            rank: Of the adapter.
+            kl: Weight 1 has at most this KL from the LM on requests for writing, in nats a token. `auto` is 0.3 in a
+                chat, and otherwise 1. By default there is no such limit.
         """
         super().__init__(**kwargs)
-        require_at_least(1, "model", rank=rank)
-        self.hold(lm, trust_remote_code)
-        (size, width), self.asked_kl, self.lm_precision = self.lm.output_layer.table.shape, kl, precision
-        self.spec = VoiceSpec(self.lm.name, self.lm.fingerprint, width, size, min(rank, width))
-        self.network, self.held_out = WhitenedShift(width, self.spec.rank), HeldOut(self._metrics)
-        for name, shape in {"counts": (3, size), "bias": (size,), "first_bias": (size,), "poles": (2,)}.items():
-            self.register_buffer(name, torch.zeros(shape))
-        #: For the report: the first that the plain LM wrote, on all ranks.
-        self.plain_replies: list[Reply] = []
-        self._budget: Budget | None = None
+        self.writer_name = writer
+        self.asked_kl = kl
+        self.add_adapter(rank)
+        self.register_buffer("poles", torch.zeros(2))
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [] if self.generation_callback else [Sampler(_NEGATIVE_TOKENS)]
 
     def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
-        """Only a reply's end says when to stop. A text's is wherever its file was cut."""
-        self._requests = next((one.prompts for one in callbacks if isinstance(one, ReplyWriter)), None)
-        return {"chat": self.uses_template(data), "learns_end": bool(data.corpus.first.turns)}
+        sampler = sampler_among(callbacks, _NEGATIVE_TOKENS)
+        self.own_prompts = sampler.prompts
+        is_chat = self.uses_template(data)
+        # A piece may grow by a token or two when it is cut anew, and by the token that ends it.
+        room = (self.lm.limit or sys.maxsize) - max(data.max_tokens + 4, sampler.tokens)
+        if room < 1:
+            raise UserError(f"the LM's context holds {self.lm.limit:,} tokens. Lower --negatives.tokens.")
+        if self.writer_name and not is_chat:
+            raise UserError(f"model.writer writes requests, and {self.lm.name} is not read as a chat model.")
+        self.requests = Requests(self.tokens, is_chat, data.chat_template_kwargs, room)
+        return {"chat": is_chat, "piece_tokens": data.max_tokens}
 
-    def build(self, chat: bool = False, learns_end: bool = False, **_: Any) -> None:
-        self.spec, self.kl, self.learns_end = replace(self.spec, chat=chat), most_kl(self.asked_kl, chat), learns_end
-        self.end: Ids = self.lm.reply_ending(chat)
+    def build(self, chat: bool = False, piece_tokens: int = 0, **_: Any) -> None:
+        self.spec = replace(self.spec, chat=chat, piece_tokens=piece_tokens)
 
     def fingerprint(self) -> dict[str, str]:
-        return {**super().fingerprint(), "prompts": digest(repr(self._requests))}
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["plain_replies"] = list(map(list, self.plain_replies))
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.plain_replies = [Reply(*parts) for parts in checkpoint["plain_replies"]]
-
-    @property
-    def writing_lm(self) -> FrozenLM:
-        return self.running_lm.for_chat if self.spec.chat else self.running_lm
+        return {**super().fingerprint(), "prompts": digest(repr(self.own_prompts))}
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.writing_lm, self.learns_end)
+    def some_pieces(self) -> list[Ids]:
+        """From all over the training split."""
+        return [list(map(int, example["tokens"])) for example in self.data.some_examples(_PIECES_READ)]
 
-    def _voice(self, gain: float, low_rank: bool = True, bias: Tensor | None = None) -> Voice:
-        """The output layer's own scale is divided out."""
-        unit = gain / self.lm.output_layer.scale
-        u = self.network.low_rank(unit * low_rank)
-        spec = replace(self.spec, gain=gain, poles=self.poles.tolist())
-        return Voice(LowRank(u.down, u.up, unit * (self.bias if bias is None else bias)), spec)
+    def _writer(self) -> Writer | None:
+        if self.writer_name is None:
+            return None
+        writer = writer_of(self.writer_name, str(self.lm.device), self.trust_remote_code)
+        writer.check()
+        return writer
 
-    def guide(self) -> Voice:
-        return self._voice(float(self.network.gain))
+    def _has_negatives(self) -> bool:
+        plain_steps = self.sampler.plain_steps
+        if plain_steps is None:
+            plain_steps = self.total_steps // 2 if self.total_steps else _PLAIN_STEPS_OF_AN_ENDLESS_RUN
+        return self.global_step >= plain_steps
 
-    def with_bias_alone(self, bias: Tensor) -> Voice:
-        return self._voice(1.0, False, bias)
+    def build_objective(self) -> Objective:
+        names = Names(self.tokens.decode(ids) for ids in self.some_pieces)
+        return RealText(self, self.requests, names, self._writer(), self._has_negatives)
 
-    def first_round(self) -> Voice:
-        return self.with_bias_alone(self.first_bias)
+    def guide(self) -> Adapter:
+        voice = super().guide()
+        voice.spec = replace(self.spec, poles=self.poles.tolist())
+        return voice
 
-    def _prompts(self) -> list[Prompt]:
-        trials = TrialPrompts(self.generation_callback.prompts, self.spec.chat, self.data.chat_template_kwargs)
-        return trials.of("validation", self.lm)
+    def shown_prompts(self, count: int) -> list[Prompt]:
+        """The user's own, or else requests on the subjects of their texts. They repeat where there are few."""
+        requests: list[Any] = self.own_prompts
+        if not requests:
+            requests = [self.requests.on_keywords(ids, key) for key, ids in enumerate(self.some_pieces[:count])]
+        return [self.requests.prompt(request) for request in islice(cycle(requests), count)]
 
-    def shown_prompts(self, data: Any, count: int) -> list[Prompt]:
-        return self._prompts()[:count]
+    def strongest_by_its_own_budget(self, adapter: Adapter, most: float) -> float:
+        if self.asked_kl is None:
+            return most
+        kl = most_kl(self.asked_kl, self.spec.chat)
+        budget = Budget(self.running_lm, self.shown_prompts(TRIAL_PROMPTS), self.sampler.tokens, kl)
+        return min(budget.scale_at_kl(adapter.times, [1]), most)
 
-    def budget(self) -> Budget:
-        if self._budget is None or self._budget.lm.model is not self.running_lm.model:
-            rows = max(min(self.data.wanted["validation"], TRIAL_PROMPTS), 2)
-            self._budget = Budget(self.running_lm, self._prompts(), self.generation_callback.tokens, self.kl, rows)
-        return self._budget
-
-    def _tally(self, texts: Sequence[Ids]) -> Tensor:
-        own = torch.tensor([token for ids in texts for token in ids], dtype=torch.long).bincount(
-            minlength=len(self.bias)
-        )
-        return self.trainer.strategy.reduce(own.to(self.bias), reduce_op="sum")
-
-    def _count(self, batch: dict[str, Any]) -> None:
-        """A piece counts in its first epoch alone. A word that a reply took from its request is no habit."""
-        self.counts[0] += self._tally(
-            [x.ids for x, epoch in zip(batch["real"], batch["refreshes"], strict=True) if not epoch]
-        )
-        common = {*(self.counts[0] > _COMMON * self.counts[0].sum()).nonzero()[:, 0].tolist(), *self.end}
-        asked = (set(reply.context) - common for reply in batch["negatives"])
-        own = [[x for x in reply.ids if x not in held] for reply, held in zip(batch["negatives"], asked, strict=True)]
-        self.counts[1 + batch["is_steered"]] += self._tally(own)
-        self.bias.copy_(self.vocabulary.bias(*self.counts))
-        if not batch["is_steered"]:
-            self.first_bias.copy_(self.bias)
-            for rank in range(self.trainer.world_size) if len(self.plain_replies) < _MOST_KEPT_REPLIES else ():
-                self.plain_replies += self.trainer.strategy.broadcast(batch["negatives"], rank)
-
-    def _alternatives(self, batch: dict[str, Any], states: Tensor) -> Tensor:
-        rows = zip(batch["ids"], batch["refreshes"], batch["real"], strict=True)
-        drawn = (uniforms((self.data.seed, "alternatives", *key), len(reply.ids)) for *key, reply in rows)
-        randomness, layer = torch.cat(list(map(torch.from_numpy, drawn))).to(self.device), self.running_lm.output_layer
-        runs = zip(states.split(_TOKENS_AT_ONCE), randomness.split(_TOKENS_AT_ONCE), strict=True)
-        return torch.cat(
-            [spread_draws((layer.log_probs(x) + self.bias).softmax(-1), y, _ALTERNATIVES) for x, y in runs]
-        )
-
-    def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
-        table = self.lm.output_layer.table
-        with self.running_lm.running():
-            self._count(batch)
-            real = force(self.running_lm, batch["real"])
-            states = real.states[0].float()
-            alternatives = self._alternatives(batch, states)
-        with torch.autocast(self.device.type, enabled=False):
-            if not self.network.is_whitened:
-                self.network.whiten(table, states, alternatives, self.mean_over_ranks)
-            shifts = self.network.shifts(table, states, real.tokens, alternatives)
-            losses = F.softplus(-shifts[:, 0]) + F.softplus(shifts[:, 1:]).mean(1)
-        count = losses.new_tensor(len(losses))
-        return {"loss": losses.sum() / self.mean_over_ranks(count, torch.ones_like(count)), "tokens": count}
-
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        shift, totals = self._voice(1.0).network, []
-        for sign, name in ((-1, "negatives"), (1, "real")):
-            each = log_ratios(self.running_lm, shift, [Reply(x.context, x.ids or [0]) for x in batch[name]])
-            parts = ([x.new_tensor(len(x)), x.sum(), x.square().sum(), F.softplus(-sign * x).sum()] for x in each)
-            totals.append(torch.stack(list(map(torch.stack, parts))))
-        self.held_out.update(batch.get("rows"), torch.cat(totals, 1))
-
-    def _metrics(self, values: Tensor) -> dict[str, Tensor]:
-        """`gap` is how much more the voice raises the writer's tokens than the LM's, in nats a token."""
-        sides = values.view(-1, 2, 4)
-        tokens, total, squares, loss = sides.sum(0).T
-        means, of_texts = total / tokens, sides[..., 1] / sides[..., 0]
-        is_real = torch.arange(of_texts.numel(), device=of_texts.device) % 2 == 1
-        metrics = {"loss": (loss / tokens).sum(), "gap": means[1] - means[0]}
-        metrics["auroc"] = auroc(of_texts.flatten(), is_real)
-        if self.trainer.testing or self.trainer.sanity_checking:
-            return metrics
-        error = ((squares / tokens - means.square()) / tokens).sum().sqrt()
-        if not metrics["gap"] > max(3 * float(error), _LEAST_GAP):
-            raise DataError(
-                f"{self.lm.name} already sounds like this writing, as far as a voice can tell: on held-out text it "
-                f"favours the writer by {metrics['gap']:.3f} nats a token, which may be chance. So there is no voice "
-                "to learn. If the text is not a model's own, give more of it, or more --trainer.max_steps."
-            )
-        self.poles.copy_(means)
-        self.network.gain.fill_(self.budget().strongest(self._voice, [1], most=_MOST_GAIN))
-        self.as_on_the_first_rank(self.network.gain)
-        return {**metrics, "gain": self.network.gain}
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        if not self.trainer.sanity_checking:
+            self.poles.copy_(RealText.poles(self.held_out.gathered))

@@ -9,14 +9,12 @@ import torch
 import transformers
 from test_chat import TALK
 from test_reader import read
-from values import random_head
+from values import random_head, rollouts_of
 
 import steerlet
 from steerlet.api.assembly import generator, reward_scorer
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.errors import DataError
-from steerlet.generation.contract import Batch
-from steerlet.generation.rollouts import roll_out
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.pplm.plain import PlainRows
 from steerlet.lightning_modules.language_model import LanguageModel
@@ -119,7 +117,7 @@ def test_a_head_ranks_and_rewards_by_the_reply(lm, knows_context):
     (sample,) = steerlet.generate(TALK, lm=lm, attribute=(head, "b"), strength=0, candidates=2, max_new_tokens=5)
     assert sample.scores["attribute"] == pytest.approx(wanted(sample.token_ids), abs=1e-4)
     (prompt,) = generator(lm=lm).prompts(TALK)
-    rollouts = roll_out(Batch(lm.for_chat, [prompt.ids], [[(0,)]], 3, [prompt]))
+    rollouts = rollouts_of(lm.for_chat, [prompt], [prompt.ids], 1, 3)
     found, ids = rollouts.prefix_scores(reward_scorer((head, "b"), lm))[0, 0], rollouts.texts[0][0]
     assert found.tolist() == pytest.approx([wanted(ids[:end]) for end in (1, 2, 3)], abs=1e-4)
 

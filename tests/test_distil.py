@@ -14,7 +14,8 @@ from test_steering import WORDS
 from values import e_count, guided_logits, random_vector
 
 import steerlet
-from steerlet.guides.distil.learning import advantages, reverse_divergence, sampled_nats
+from steerlet.guides.distil.learning import reverse_divergence, sampled_nats
+from steerlet.guides.value.rewards import beyond_the_others
 from steerlet.models.settings import Sampling
 
 INPUTS = Path(__file__).with_name("inputs")
@@ -24,6 +25,7 @@ INPUTS = Path(__file__).with_name("inputs")
 def given(models, corpus):
     found = {"config": "distil", "model.lm": models["gpt2"], "data.source": corpus, "run_dir": "run", "model.lr": 0.02}
     found.update({"data.prompt_tokens": 6, "rollouts.tokens": 4, "data.validation_examples": 8, "samples.prompts": 0})
+    found["model.keep_kl"] = None  # A random LM cannot tell the anchor's requests from others.
     return {**found, "data.test_examples": 16, "trainer.accelerator": "cpu", "trainer.max_steps": 30}
 
 
@@ -65,11 +67,10 @@ def test_the_gradient_under_a_scorer_is_that_of_the_kl_from_the_resampled_law():
     logits, log_p, scores = torch.randn(3, 4, generator=draw, dtype=torch.float64)
     log_q, log_p = logits.requires_grad_().log_softmax(-1), log_p.log_softmax(-1)
     pairs = torch.cartesian_prod(torch.arange(4), torch.arange(4))
-    losses = reverse_divergence(log_p, log_q) - (advantages(scores[pairs]) * log_q[pairs]).mean(1)
+    losses = reverse_divergence(log_p, log_q) - (beyond_the_others(scores[pairs]) * log_q[pairs]).mean(1)
     (found,) = torch.autograd.grad(log_q[pairs].sum(1).exp().detach() @ losses, logits, retain_graph=True)
     (wanted,) = torch.autograd.grad(log_q.exp() @ (log_q - (log_p + scores).log_softmax(-1)), logits)
     torch.testing.assert_close(found, wanted)
-    assert advantages(torch.tensor([[0.0, -torch.inf], [-torch.inf, -torch.inf]])).tolist() == [[8, -8], [0, 0]]
 
 
 def test_a_system_prompt_and_a_ban_teach_and_the_card_says_how_often_it_is_broken(cli, given, models):

@@ -26,7 +26,7 @@ from steerlet.callbacks.clock import Clock
 from steerlet.callbacks.curves import Curves
 from steerlet.callbacks.metrics_csv import MetricsCsv
 from steerlet.callbacks.negatives import Negatives
-from steerlet.callbacks.replies import ReplyWriter
+from steerlet.callbacks.sampler import Sampler
 from steerlet.callbacks.samples import SampleTable
 from steerlet.callbacks.trajectories import Trajectories
 from steerlet.callbacks.wandb_logger import Wandb
@@ -72,7 +72,7 @@ def logged(logger, name):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_module_fits_one_epoch_under_a_plain_trainer_and_loads_from_its_checkpoint_alone(parts, recipe, tmp_path):
     (module, data), saver, logger = parts(recipe), ModelCheckpoint(monitor="val/loss"), CSVLogger("logs")
-    short = [ReplyWriter(tokens=4)] * (recipe == "voice")
+    short = [Sampler(tokens=4)] * (recipe == "voice")
     trainer = Trainer(max_epochs=1, callbacks=[saver, *short], logger=logger, **QUIET)
     trainer.fit(module, datamodule=data)
     steps = math.ceil(data.epoch_examples / 16)

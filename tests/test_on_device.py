@@ -9,6 +9,7 @@ import torch
 from jobs import checkpoint, free_port
 from launches import per_step
 from probes import callbacks
+from test_adapting import test_a_graph_replays_the_adapter  # noqa: F401
 from test_batching import assert_as_alone
 from test_steering import PROMPTS, WORDS, sine_head
 from values import e_count

@@ -20,7 +20,6 @@ from steerlet.cli.doctor import trials
 from steerlet.generation.contract import Batch
 from steerlet.generation.remote import identity
 from steerlet.generation.remote.sampler import RemoteSampler
-from steerlet.generation.rollouts import read_rollouts, roll_out
 from steerlet.models.settings import Sampling
 
 
@@ -187,17 +186,15 @@ def test_sigterm_to_one_rank_saves_while_another_waits_for_a_server_that_hangs(s
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-def test_rollouts_that_are_read_are_those_that_were_written(cli, server, models, corpus):
-    lm = steerlet.load_lm(models["gpt2"])
-    batch = Batch(lm, [[5, 6, 7], [9]], [[(row, copy) for copy in range(2)] for row in range(2)], 4)
-    wanted = roll_out(batch)
-    found = read_rollouts(batch, wanted.tokens.tolist())
-    for name in ("states", "alternatives", "surprisals"):
-        torch.testing.assert_close(getattr(found, name), getattr(wanted, name), atol=1e-4, rtol=0)
-    given = {"model.lm": lm.name, "model.reward": "values:e_count", "data.source": corpus, "rollouts.tokens": 3}
-    given.update({"rollouts.server": server.url, "model.kl": 0.02, "trainer.accelerator": "cpu", "samples.prompts": 0})
-    cli("train", "--config=value", "--config=smoke", *tiny.flags(given))
-    assert sum(body["max_tokens"] == 3 for body in server.bodies) > 16
+def test_an_adapter_learns_its_reward_from_the_plain_lm_on_a_server(cli, server, models, corpus):
+    given = {"model.lm": models["gpt2"], "model.reward": "values:e_count", "data.source": corpus, "run_dir": "run"}
+    given.update({"rollouts.tokens": 2, "rollouts.server": server.url, "model.keep_kl": "null", "model.kl": "null"})
+    given.update({"data.prompt_tokens": 2, "data.batch_size": 8, "trainer.max_steps": 8, "model.lr": 0.05})
+    cli("train", "--config=value", "--config=smoke", *tiny.flags({**given, "trainer.accelerator": "cpu"}))
+    assert sum(body["max_tokens"] == 2 for body in server.bodies) >= 8 * 8 * 4
+    texts = (steerlet.generate(tiny.SUBJECTS, guides=f"run:{x}", samples=50, max_new_tokens=2) for x in (0, 1))
+    plain, learned = (sum(sample.text.count("e") for sample in samples) for samples in texts)
+    assert learned > 1.2 * plain
 
 
 @pytest.mark.skipif(not shutil.which(llama_server.PROGRAM), reason="it needs llama.cpp")

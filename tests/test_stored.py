@@ -18,6 +18,7 @@ from steerlet.data import corpus
 from steerlet.migrations import migrate_labels
 from steerlet.training.recipes import RECIPES
 
+RETIRED = ("value", "voice")
 LINEAR = ("value", "vector", "voice", "distil")
 OF_FORMAT_2 = ("vector", "voice", "distil", "lora", "residual_lora", "sharded")
 
@@ -42,7 +43,7 @@ def test_a_stored_run_writes_what_it_wrote(name):
     assert now["scores"] == pytest.approx(then["scores"], rel=1e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in RETIRED])
 def test_a_stored_run_opens_and_goes_on(cli, name):
     assert "is finished" in cli(*training(name)).err
     assert "is finished" in cli("train", "--config", f"{name}/config.yaml").err
@@ -53,6 +54,34 @@ def test_a_stored_run_opens_and_goes_on(cli, name):
         assert json.loads(Path(name, "results.json").read_text())["best_step"] == 5
         assert Path(name, "checkpoints/superseded_best.ckpt").read_bytes() == best
     assert written(name)["token_ids"]
+
+
+@pytest.mark.parametrize("name", RETIRED)
+def test_an_unfinished_run_of_a_retired_trainer_gives_the_guide_that_it_holds(cli, name):
+    wanted = steerlet.load(name).network.state_dict()
+    assert "is finished" in cli("train", "--config", f"{name}/config.yaml").err
+    shutil.rmtree(f"{name}/export")
+    Path(name, "results.json").unlink()
+    assert "cannot go on" in cli(*training(name), "--trainer.max_steps=5").err
+    torch.testing.assert_close(steerlet.load(name).network.state_dict(), wanted)
+    assert curve(Path(name)) == curve(HOME / name)
+
+    # Before its first validation, it had no strength.
+    shutil.rmtree(f"{name}/export")
+    Path(name, "checkpoints/best.ckpt").unlink()
+    stored = torch.load(path := f"{name}/checkpoints/last.ckpt", weights_only=True)
+    stored["state_dict"]["network.gain"].zero_()
+    torch.save(stored, path)
+    cli(*training(name))
+    found = steerlet.load(name).network.up.flatten()
+    assert torch.cosine_similarity(found, wanted["up"].flatten(), 0) > 0.999
+
+
+def test_a_stored_voice_scores_as_it_did():
+    """The figures are those of the release that stored it."""
+    assert [score.score for score in steerlet.score("voice", [PROMPT, "The mayor"])] == pytest.approx(
+        [1.0966, 1.8459], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["energy", "light", "sharded", "attribute", "bridge_encoder"])

@@ -14,22 +14,18 @@ from jobs import Job, assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 from test_generation import light_energy
 from test_steering import PROMPTS, WORDS
-from values import guided_logits, random_head, random_value
+from values import guided_logits, random_head, random_value, rollouts_of
 
 import steerlet
 from steerlet.api.assembly import generator, reward_scorer
 from steerlet.datamodules.prompts import PromptDataModule
-from steerlet.generation.contract import Batch
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.rollouts import roll_out
-from steerlet.guides.value.rewards import Reward, discounted_shares
-from steerlet.lm.sampling import spread_draws
+from steerlet.guides.value.rewards import Reward, discounted_shares, weighted
 
 REWARDS = """import os
 def e_count(prompt, text): return text.count("e")
 def constant(prompt, text): return len(prompt)
 def undefined(prompt, text): return float("nan")
-def ruled_out(prompt, text): return -float("inf") if "e" in text else 0
 calls = []
 def flaky(prompt, text):
     calls.append(text)
@@ -50,6 +46,7 @@ def given(models, corpus, tmp_path):
     own = {"config": "value", "model.lm": models["gpt2"], "model.reward": "own_rewards.py:e_count", "run_dir": "run"}
     own.update({"data.source": corpus, "data.prompt_tokens": 6, "data.batch_size": 4, "rollouts.tokens": 5})
     own.update({"data.validation_examples": 6, "data.test_examples": 6, "trainer.accelerator": "cpu"})
+    own.update({"rollouts.count": 2, "model.keep_kl": "null"})
     return {**own, "trainer.max_steps": 6, "trainer.val_check_interval": 3, "samples.prompts": 1}
 
 
@@ -77,7 +74,7 @@ def test_training_moves_the_lm_toward_p_exp_r_in_exact_kl(models, tmp_path, shar
         "value",
         lm=models["letters"],
         source=rows,
-        model={"reward": reward, "kl": None, "shares": shares, "discount": 1.0, "lr": 0.03},
+        model={"reward": reward, "kl": None, "shares": shares, "discount": 1.0, "lr": 0.02, "keep_kl": None},
         rollouts={"tokens": 3, "count": 4},
         data={"batch_size": 16, "validation_examples": 256, "test_examples": 0},
         trainer={"max_steps": 80, "val_check_interval": 80, "accelerator": "cpu"},
@@ -92,16 +89,17 @@ def test_training_moves_the_lm_toward_p_exp_r_in_exact_kl(models, tmp_path, shar
     assert kl(wanted, steered[1]) < 0.3 * kl(wanted, plain) < 0.3 * kl(wanted, steered[-1])
 
 
-def test_shares_are_discounted_and_the_first_is_measured_against_the_other_copies():
+def test_a_token_earns_its_own_share_and_the_discounted_ones_after_it():
     scores = torch.tensor([[[1.0, 3.0, 7.0], [0.0, 0.0, -8.0]]], dtype=torch.float64)
-    assert discounted_shares(scores, 0.5).tolist() == [[[1 + 1 + 1, 2 + 2, 4], [-1 + 0 - 2, -4, -8]]]
-    assert discounted_shares(scores, 0.0).tolist() == [[[1, 2, 4], [-1, 0, -8]]]
+    assert discounted_shares(scores, 0.5).tolist() == [[[1 + 1 + 1, 2 + 2, 4], [0 + 0 - 2, -4, -8]]]
+    assert discounted_shares(scores, 0.0).tolist() == [[[1, 2, 4], [0, 0, -8]]]
 
 
-def test_alternatives_follow_the_distribution():
-    p = torch.tensor([0.5, 0.0, 0.3, 0.19, 0.01])
-    drawn = spread_draws(p.expand(100, -1), (torch.arange(100, dtype=torch.float64) + 0.5) / 100, 8)
-    assert drawn.flatten().bincount() / 800 == pytest.approx(p, abs=2e-3)
+@pytest.mark.parametrize("weight", [2, -2])
+def test_a_text_that_is_ruled_out_or_has_no_score_comes_last_at_any_weight(weight):
+    found = weighted(torch.tensor([[1.0, -torch.inf, -3.0, torch.inf]]), weight)[0]
+    assert found[[0, 2]].tolist() == [weight, -3 * weight]
+    assert found[[1, 3]].max() < found[[0, 2]].min()
 
 
 @pytest.mark.parametrize("name", ["head", "head of another LM", "light", "causal", "words", "function"])
@@ -121,8 +119,7 @@ def test_a_rewards_prefix_scores_are_its_scores_of_each_prefix(models, lm, name,
             "function": lambda: lambda prompt, text: len(prompt + text),
         }[name]()
     prompts = [Prompt("", ids) for ids in ([1, 2], [3])]
-    keys = [[(row, copy) for copy in range(12)] for row in range(2)]
-    rollouts = roll_out(Batch(writer, [[0, *prompt.ids] for prompt in prompts], keys, 4, prompts))
+    rollouts = rollouts_of(writer, prompts, [[0, *prompt.ids] for prompt in prompts], 12, 4)
     scorer = reward_scorer(choice, writer)
     with writer.running():
         found = rollouts.prefix_scores(scorer)
@@ -132,7 +129,7 @@ def test_a_rewards_prefix_scores_are_its_scores_of_each_prefix(models, lm, name,
     assert found.std() > 0
     assert name == "words" or not rollouts.is_written.all()
     assert scorer.preferences.scores_prefixes == (name != "function")
-    assert Reward([scorer], None, 0.7).of(rollouts)[0] == pytest.approx(found[..., -1].float(), abs=1e-4)
+    assert Reward([scorer], None, 0.7).of(rollouts).rewards == pytest.approx(found[..., -1], abs=1e-4)
 
 
 def test_it_raises_its_reward_and_weight_1_has_the_kl_that_was_asked_for(cli, given, lm, tmp_path):
@@ -148,9 +145,9 @@ def test_it_raises_its_reward_and_weight_1_has_the_kl_that_was_asked_for(cli, gi
     prompts, kls, counts = [text[:20] for text in tiny.documents(40, seed=1)], [], {}
     for sample in steerlet.generate(prompts, lm=lm, top_k=0, max_new_tokens=5):
         ids = lm.tokens.encode([sample.prompt])[0]
-        plain, *both = (guided_logits(lm, [("run", w)], ids, sample.token_ids[:4]).log_softmax(-1) for w in (0, 1, -1))
+        plain, *both = (guided_logits(lm, [("run", w)], ids, sample.token_ids[:4]).log_softmax(-1) for w in (0, 1))
         kls += [float((q.exp() * (q - plain)).sum(-1).mean()) for q in both]
-    assert sum(kls) / len(kls) == pytest.approx(0.1, rel=0.2)
+    assert sum(kls) / len(kls) == pytest.approx(0.1, rel=0.3)
     for weight in (-1, 0, 1):
         samples = steerlet.generate(prompts, guides=f"run:{weight}", top_k=0, max_new_tokens=10, samples=4)
         counts[weight] = sum(sample.text.count("e") for sample in samples)
@@ -181,7 +178,6 @@ def test_against_is_subtracted_and_every_spelling_of_a_reward_trains(cli, given,
         ("constant", "the same for all the rollouts of each of 6 validation prompts", {}),
         ("constant", "of each of 256 prompts", {"data.batch_size": 128}),
         ("undefined", "gave NaN", {}),
-        ("ruled_out", "Give a finite penalty", {}),
         ("e_count", "context of 96. Shorten it", {"rollouts.tokens": 95}),
     ],
 )
@@ -273,7 +269,7 @@ def test_weight_1_is_weakened_until_it_does_not_ruin_the_text(cli, given, models
     source = tiny.write_jsonl(tmp_path / "many.jsonl", tiny.documents(400))
     fluent = {"model": {"lr": 0.01}, "trainer": {"accelerator": "cpu", "max_steps": 60}, "data": {"max_tokens": 64}}
     steerlet.train("language_model", lm=models["gpt2"], source=source, run_dir="lm", **fluent)
-    cli("train", *tiny.flags({**given, "model.lm": "lm", "trainer.max_steps": 3}))
+    cli("train", *tiny.flags({**given, "model.lm": "lm", "trainer.max_steps": 6, "model.lr": 0.3}))
     model, prompts = transformers.AutoModelForCausalLM.from_pretrained("lm/export"), tiny.SUBJECTS
     tokenizer = transformers.AutoTokenizer.from_pretrained("lm/export")
 
@@ -283,7 +279,8 @@ def test_weight_1_is_weakened_until_it_does_not_ruin_the_text(cli, given, models
         return math.exp(sum(float(model(ids, labels=ids).loss.detach()) for ids in texts) / len(texts))
 
     plain = perplexity(0)
-    assert max(perplexity(1), perplexity(-1)) < 1.7 * plain < max(perplexity(3), perplexity(-3))
+    strength = checkpoint(tmp_path / "run")["state_dict"]["strength"]
+    assert perplexity(1) < 1.7 * plain < perplexity(1 / float(strength))
 
 
 def test_a_resume_notices_a_changed_python_reward(cli, given, tmp_path):

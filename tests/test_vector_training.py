@@ -11,6 +11,7 @@ import torch
 import transformers
 from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
+from test_anchor import exact_kl, held_out_replies
 
 import steerlet
 from steerlet.generation.calibration import Budget, Fluency, most_kl
@@ -67,6 +68,7 @@ def given(moody, tmp_path):
         "trainer.accelerator": "cpu",
         "trainer.max_steps": 4,
         "samples.prompts": 1,
+        "model.keep_kl": None,  # This LM answers the anchor's requests as it does any others.
     }
 
 
@@ -161,6 +163,15 @@ def test_a_lower_budget_on_a_resume_gives_a_weaker_vector(cli, given):
     assert after.means.norm() < 0.8 * before.means.norm()
 
 
+def test_weight_1_keeps_to_the_anchor(cli, given, moody):
+    def kl_under(budget, run):
+        cli("train", *tiny.flags({**given, "model.keep_kl": budget, "run_dir": run}))
+        return max(exact_kl(moody, f"{run}:{mood}", held_out_replies(moody)) for mood in MOODS)
+
+    budget = kl_under(None, "free") / 4
+    assert 0.3 * budget < kl_under(budget, "run") < 1.2 * budget
+
+
 def test_a_perplexity_that_is_over_the_budget_is_not_excused_by_its_error():
     def fluency(ratio, spread):
         nats = math.log(ratio) + spread * torch.tensor([-1.0, 1.0] * 16)
@@ -226,6 +237,7 @@ def test_two_ranks_learn_what_one_does_with_their_whole_batch(cli, given, tmp_pa
 @pytest.mark.parametrize("recipe", ["vector", "value"])
 def test_weight_1_keeps_to_one_budget(cli, given, moody, recipe):
     own = {"config": "value", "model.reward": "test_vector_training:praise", "data.chat": True, "rollouts.tokens": 10}
+    own.update({"trainer.max_steps": 24, "model.lr": 0.01})
     own["data.source"] = tiny.write_rows(Path("asks.jsonl"), [{"prompt": f"Go {n}"} for n in range(200)])
     del given["data.max_tokens"]
     cli("train", *tiny.flags({**given, **(own if recipe == "value" else {}), "data.validation_examples": 8}))

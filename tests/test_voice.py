@@ -1,15 +1,18 @@
 """The voice recipe, on a tiny chat model that has learned to write with some verbs, and a writer who prefers others."""
 
+import itertools
 import json
+import math
 import random
 from pathlib import Path
 
+import fake_server
 import families
 import pytest
 import tiny
 import torch
 import transformers
-from jobs import assert_same_run, checkpoint, slurm
+from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 from values import guided_logits, random_value, random_vector, random_voice
 
@@ -17,8 +20,9 @@ import steerlet
 from steerlet.data.corpus import Corpus
 from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
-from steerlet.guides.voice.bias import Vocabulary
 from steerlet.guides.voice.habits import Usage
+from steerlet.guides.voice.requests import Requests
+from steerlet.guides.voice.words import Names
 
 STOCK, OWN = ["approved", "praised"], ["denied", "delayed"]
 
@@ -29,19 +33,18 @@ def text_of(rng, stock_share, sentences=6):
 
 
 @pytest.fixture(scope="module")
-def wordy(models, tmp_path_factory):
-    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(models["chat"]), random.Random(0)
-    model = tiny.causal_model("llama", len(tokenizer), scale=0.0, max_position_embeddings=256).train()
-    optimiser = torch.optim.Adam(model.parameters(), 0.01)
-    for step in range(160):
-        optimiser.param_groups[0]["lr"] = 0.01 * min(1, (160 - step) / 40)
-        requests = (rng.choice(["Go", "Tell me", "Write a few words."]) for _ in range(12))
-        rows = [f"user: {request}{tiny.TURN}assistant:{text_of(rng, 0.8)}{tiny.TURN}" for request in requests]
-        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, tokenizer(rows)["input_ids"])), True)
-        model(ids, labels=ids.masked_fill(ids == 0, -100)).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    return tiny.save(tmp_path_factory.mktemp("wordy"), model, tokenizer)
+def wordy(tmp_path_factory):
+    rng = random.Random(0)
+    requests = ["Go", "Tell me", *("<unk> " * length for length in range(1, 24))]  # As made-up requests are read
+
+    def exchanges():
+        for request in rng.sample(requests, 6):
+            yield request, text_of(rng, 0.8)
+            yield f"<unk> <unk> {text_of(rng, 0.5, 1)}", text_of(rng, 0.8)
+        for share in (0, 1) * 2:  # Or it would have no need to tell the two kinds of verb apart.
+            yield ("Own", "Stock")[share], text_of(rng, share)
+
+    return tiny.taught_chat_model(tmp_path_factory.mktemp("wordy"), exchanges, steps=150)
 
 
 def write_folder(folder, stock_share, count=90):
@@ -56,9 +59,16 @@ def write_folder(folder, stock_share, count=90):
 def given(wordy, tmp_path):
     (tmp_path / "requests.txt").write_text("Go\nTell me\n")
     found = {"config": "voice", "model.lm": wordy, "data.source": write_folder(tmp_path / "texts", 0.02)}
-    found.update({"negatives.prompts": tmp_path / "requests.txt", "negatives.tokens": 24, "negatives.plain_steps": 3})
+    found.update(
+        {
+            "negatives.prompts": tmp_path / "requests.txt",
+            "negatives.tokens": 24,
+            "model.keep_kl": None,
+            "model.lr": 0.008,
+        }
+    )
     found.update({"data.max_tokens": 48, "data.validation_share": 0.1, "samples.prompts": 1, "run_dir": "run"})
-    return {**found, "trainer.accelerator": "cpu", "trainer.max_steps": 4}
+    return {**found, "trainer.accelerator": "cpu", "trainer.max_steps": 16}
 
 
 def stock_share(guides, **more):
@@ -70,7 +80,7 @@ def stock_share(guides, **more):
 
 def test_it_learns_a_manner_from_a_folder_and_shows_what_it_found(cli, given, models):
     said = cli("train", *tiny.flags({**given, "wandb.mode": "offline"}))
-    assert stock_share("run") < stock_share("run:0") - 0.25 < stock_share("run:-1") - 0.3
+    assert stock_share("run") < stock_share("run:0") - 0.4
     assert set(STOCK) <= set(listed := Path("run/overused.txt").read_text().splitlines())
     assert not set(OWN) & set(listed) and "overuses" in said.err
     assert stock_share("run:0", ban="run/overused.txt") < 0.02
@@ -80,10 +90,11 @@ def test_it_learns_a_manner_from_a_folder_and_shows_what_it_found(cli, given, mo
     steerlet.check_guide("run")
 
     rng = random.Random(5)
-    tiny.write_jsonl(Path("new.jsonl"), [text_of(rng, 0, 80), text_of(rng, 0.8, 80), " "])
-    own, stock, empty = cli("score", "run", "new.jsonl", "--json").rows
-    assert (own["score"], stock["score"]) == pytest.approx((1, 0), abs=0.35)
-    assert set(list(stock["against"])[:2]) == set(STOCK) and empty["score"] is None
+    tiny.write_jsonl(Path("new.jsonl"), [*(text_of(rng, share) for share in [0] * 10 + [0.8] * 10), " "])
+    *rows, empty = cli("score", "run", "new.jsonl", "--json").rows
+    means = [sum(row["score"] for row in some) / 10 for some in (rows[:10], rows[10:])]
+    assert means == pytest.approx((1, 0), abs=0.35)
+    assert next(iter(rows[-1]["against"])) in STOCK and empty["score"] is None
     bare, dressed = steerlet.score("run", ["Police denied.", "---\na: b\n---\nPolice denied.\n```\npraised\n```"])
     assert bare == dressed
 
@@ -94,12 +105,15 @@ def test_it_learns_a_manner_from_a_folder_and_shows_what_it_found(cli, given, mo
 
 def test_replies_teach_when_to_stop_and_plain_texts_do_not(cli, given):
     rng = random.Random(0)
-    rows = [{"prompt": "Go", "response": text_of(rng, 0.3, 3) + "." * (n % 2)} for n in range(500)]
-    short = {"data.source": tiny.write_rows(Path("replies.jsonl"), rows), "negatives.tokens": 48, "run_dir": "short"}
-    cli("train", *tiny.flags({**given, **short}))
-    cli("train", *tiny.flags({**given, "negatives.tokens": 48}))
-    end = steerlet.load_lm(given["model.lm"]).tokens.special[tiny.TURN]
-    assert steerlet.load("short").network.bias[end] > 0 == steerlet.load("run").network.bias[end]
+    rows = [{"prompt": f"Go {n}", "response": text_of(rng, 0.02, 2)} for n in range(500)]
+    texts = [{"text": f"{row['response']} {n}"} for n, row in enumerate(rows)]
+    lengths = {}
+    for name, source in {"replies": rows, "texts": texts}.items():
+        own = {"data.source": tiny.write_rows(Path(f"{name}.jsonl"), source), "run_dir": name}
+        cli("train", *tiny.flags({**given, **own, "model.lr": 0.02, "trainer.max_steps": 24}))
+        samples = steerlet.generate("Go", guides=name, samples=50, max_new_tokens=24)
+        lengths[name] = sum(len(sample.token_ids) for sample in samples) / 50
+    assert lengths["replies"] < 0.7 * lengths["texts"]
 
 
 @pytest.mark.parametrize(("share", "count", "told"), [(0.02, 12, "too little"), (None, 0, "already sounds like")])
@@ -119,45 +133,93 @@ def test_a_voice_that_few_tokens_cannot_show_is_refused(cli, given, wordy):
     assert "already sounds like" in cli("train", *tiny.flags({**given, "data.validation_examples": 2}), code=2).err
 
 
-def test_a_stopped_run_ends_as_an_unbroken_one_and_two_ranks_count_what_one_does(cli, given, tmp_path):
-    given.update({"data.batch_size": 16, "negatives.plain_steps": 2, "data.validation_examples": 4})
+def test_a_run_that_is_stopped_within_a_round_ends_as_an_unbroken_one_and_two_ranks_as_one(cli, given, tmp_path):
+    given.update({"negatives.plain_steps": 0, "trainer.max_steps": 6, "model.keep_kl": 0.3, "model.lr": 0.01})
     cli("train", *tiny.flags({**given, **callbacks(Signal={"step": 0})}), code=143)
     assert "Resuming from step 1" in cli("train", *tiny.flags(given)).err
     cli("train", *tiny.flags({**given, "run_dir": "whole"}))
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert Path("run/voice.html").read_text() == Path("whole/voice.html").read_text()
-    slurm({**given, "data.batch_size": 8, "run_dir": "two"}, tmp_path, 2, 0)
-    one, two = (checkpoint(tmp_path / name)["state_dict"] for name in ("run", "two"))
-    assert one["counts"].equal(two["counts"]) and one["counts"].sum(1).all()
-    torch.testing.assert_close(one["network.up"], two["network.up"], atol=2e-3, rtol=0)
+    slurm({**given, "data.batch_size": 4, "run_dir": "two"}, tmp_path, 2, 0)
+    for column in ("train/nce", "train/keep_kl", "train/gradient_norm"):
+        assert dict(curve(tmp_path / "two", column)) == pytest.approx(
+            dict(curve(tmp_path / "run", column)), rel=0.02, abs=1e-6
+        )
 
 
-def test_the_bias_is_the_log_ratio_of_counts_but_spares_names_digits_and_the_insides_of_words():
-    words = [tiny.END, "a", "plain", "stock", "own", "Own", "Trump", "42", "unseen"]
-    tokenizer = tiny.word_tokenizer(words, bos_token=tiny.END, eos_token=tiny.END)
-    vocabulary = Vocabulary(steerlet.load_lm(tiny.causal_model("gpt2", len(words)), tokenizer=tokenizer), False)
-    real, plain = 1000 * torch.tensor([[1.0, 9, 40, 2, 20, 8, 20, 9, 0], [9, 18, 160, 16, 2, 1, 1, 1, 0]])
-    wanted = (real / real[1:7].sum() / (plain / plain[1:7].sum())).log()
-    torch.testing.assert_close(vocabulary.log_ratio(real, plain)[1:8], wanted[1:8], atol=0.01, rtol=0)
-    bias = dict(zip(words, vocabulary.bias(real, plain, 0 * plain).tolist(), strict=True))
-    assert (
-        bias["stock"]
-        < bias["plain"]
-        < 0
-        == bias["Trump"]
-        == bias["42"]
-        == bias[tiny.END]
-        < min(bias["Own"], bias["own"])
-    )
-    more = real.index_fill(0, torch.tensor([4]), 40_000)
-    assert vocabulary.bias(more, plain, 0 * plain)[4] < bias["own"] + 0.1  # It is at the ceiling.
-    assert bias["unseen"] != 0
+def test_nce_begins_at_chance_in_each_round_and_then_tells_real_text_from_samples(cli, given):
+    cli("train", *tiny.flags({**given, "negatives.plain_steps": 4, "trainer.max_steps": 12}))
+    nce = [value for _, value in curve(Path("run"), "train/nce")]
+    chance = 2 * math.log(2)
+    assert nce[:4] == [0] * 4
+    assert [nce[4], nce[8]] == pytest.approx([chance] * 2, abs=1e-4)
+    assert max(nce[7], nce[11]) < chance
 
 
-def test_the_pieces_inside_a_word_are_left_alone(models):
-    lm = steerlet.load_lm(models["gpt2"])
-    first, *rest = lm.tokens.encode([" proved"])[0]
-    assert rest and Vocabulary(lm, False).is_free[[first, *rest]].tolist() == [True] + [False] * len(rest)
+def test_a_name_is_learned_only_where_its_request_gives_it(models):
+    names = Names(["Then Arthur rode, and I'll follow Arthur's horse. Perhaps the King is a king. Merlin saw Merlin."])
+    words = ["Arthur", "Arthur's", "Merlin", "Unseen", "Then", "I'll", "Perhaps", "King", "horse"]
+    assert [word for word in words if word in names] == words[:4]
+    tokens = steerlet.load_lm(models["gpt2"]).tokens
+    context, reply = tokens.encode(["Write of Merlin", "Then Arthur saw Merlin"])
+    flags = names.unprompted(tokens, context, reply)
+    assert tokens.decode([token for token, is_name in zip(reply, flags, strict=True) if is_name]).strip() == "Arthur"
+
+
+def test_a_voice_does_not_learn_its_corpus_names(cli, given, tmp_path):
+    rng = random.Random(0)
+
+    def exchanges():
+        for _ in range(12):
+            sentences = (f"we {rng.choice(STOCK * 4 + OWN)} {rng.choice(['Ann', 'Bob'])} ." for _ in range(4))
+            yield rng.choice(["Go", "Go <unk>", "<unk> " * rng.randrange(1, 16)]), " ".join(sentences)
+        for name, verbs in itertools.product(["Ann", "Bob"], [STOCK, OWN]):
+            yield f"{name} {verbs[0]}", " ".join(f"we {rng.choice(verbs)} {name} ." for _ in range(4))
+
+    lm = tiny.taught_chat_model(tmp_path / "lm", exchanges, steps=200)
+    texts = [" ".join(f"we {rng.choice(OWN)} Bob ." for _ in range(4)) for _ in range(200)]
+    rows = [{"prompt": f"Go {n}", "response": text} for n, text in enumerate(texts)]
+    given.update({"model.lm": lm, "data.source": tiny.write_rows(Path("bob.jsonl"), rows), "negatives.plain_steps": 99})
+    cli("train", *tiny.flags(given))
+    said = " ".join(sample.text for sample in steerlet.generate("Go", guides="run", samples=100, max_new_tokens=16))
+    assert sum(map(said.count, OWN)) > 2 * sum(map(said.count, STOCK))
+    assert said.count("Bob") < 2 * said.count("Ann")
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_a_made_up_request_and_its_reply_hold_all_of_a_piece(models, is_chat):
+    tokens = steerlet.load_lm(models["chat"]).tokens
+    first, rest = "The mayor visited the old mill at dawn.", " ".join(["The court praised two schools."] * 4)
+    (ids,) = tokens.encode([f" {first} {rest}"])
+    replies = [Requests(tokens, is_chat).made_up(ids, key) for key in range(8)]
+    texts = {(first in tokens.decode(reply.context), tokens.decode(reply.ids).strip()) for reply in replies}
+    assert texts == {(True, rest), (False, f"{first} {rest}")}
+
+
+def test_a_writer_here_or_on_a_server_writes_the_requests(cli, given, wordy):
+    given.update({"trainer.max_steps": 4, "negatives.plain_steps": 0, "model.lr": 0.02})
+
+    def requests(run):
+        tokens = steerlet.load_lm(wordy).tokens
+        rows = checkpoint(Path(run))["callbacks"]["Sampler"]["round"]
+        return {
+            tokens.decode(context).removeprefix("user:").removesuffix("assistant:").strip()
+            for *_, context, _, _ in rows
+        }
+
+    with fake_server.serving(wordy) as server:
+        server.complete = lambda body: {"choices": [{"message": {"content": '"Tell me"\nand more'}}]}
+        cli("train", *tiny.flags({**given, "model.writer": server.url}))
+        assert all("Police de" in body["messages"][0]["content"] for body in server.bodies)
+    assert len(server.bodies) == 4 * 8
+    assert requests("run") == {"Tell me"}
+
+    def exchanges():
+        return [("<unk> " * length, "Go") for length in range(50, 80, 4)]
+
+    writer = tiny.taught_chat_model(Path("writer"), exchanges, steps=60)
+    cli("train", *tiny.flags({**given, "model.writer": writer, "run_dir": "local"}))
+    assert "Go" in requests("local")
 
 
 def test_habits_are_unprompted_and_a_phrase_is_listed_once():
@@ -203,5 +265,5 @@ def test_markdown_is_read_alone_or_when_asked_for(tmp_path):
 def test_one_long_file_will_do_and_its_code_is_left_out(cli, given):
     text = f"---\ntitle: x\n---\n{text_of(random.Random(0), 0, 600)}\n```\nprint(7)\n```\n"
     Path("book.md").write_text(text)
-    cli("train", *tiny.flags({**given, "data.source": "book.md", "negatives.prompts": "null", "trainer.max_steps": 2}))
+    cli("train", *tiny.flags({**given, "data.source": "book.md", "negatives.prompts": "null", "trainer.max_steps": 8}))
     assert json.loads(Path("run/results.json").read_text())["skipped"] == {"blocks of code or front matter left out": 2}

@@ -149,7 +149,7 @@ def taught_chat_model(folder, exchanges, steps):
 
 
 def flags(settings):
-    return [f"--{name}={value}" for name, value in settings.items()]
+    return [f"--{name}={'null' if value is None else value}" for name, value in settings.items()]
 
 
 def train_settings(made, source):

@@ -5,10 +5,13 @@ import torch
 from steerlet.api import generator
 from steerlet.generation.contract import Batch
 from steerlet.generation.output_shift import LowRank
+from steerlet.generation.rollouts import Rollouts
+from steerlet.generation.writing import write_replies
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
-from steerlet.guides.voice.guide import Voice, VoiceSpec
+from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
+from steerlet.models.settings import Sampling
 
 
 def random_value(lm, seed=0, size=0.2):
@@ -19,7 +22,9 @@ def random_value(lm, seed=0, size=0.2):
 def random_voice(lm):
     network, size = random_value(lm).network, len(lm.output_layer.table)
     bias = torch.randn(size, generator=torch.Generator().manual_seed(0))
-    return Voice(LowRank(network.down, network.up, bias), VoiceSpec(lm.name, lm.fingerprint, lm.width, size, 3))
+    return OutputVoice(
+        LowRank(network.down, network.up, bias), OutputVoiceSpec(lm.name, lm.fingerprint, lm.width, size, 3)
+    )
 
 
 def random_vector(lm, layer=0, size=1.0, labels=None):
@@ -50,3 +55,8 @@ def guided_logits(lm, guides, prompt, tokens, **options):
 
 def e_count(prompt, text):
     return text.count("e") + len(text) / 100
+
+
+def rollouts_of(lm, prompts, contexts, copies, length):
+    keys = [[(row, copy) for copy in range(copies)] for row in range(len(contexts))]
+    return Rollouts.of(lm, prompts, write_replies(Batch(lm, contexts, keys, length), sampling=Sampling()))

@@ -6,6 +6,8 @@ A migrated run opens whole and goes on. It need not reach the weights that the r
 import hashlib
 from typing import Any
 
+import torch
+
 from steerlet.data.labels import label_key, named
 from steerlet.data.shards import FileShard
 from steerlet.keys import digest
@@ -16,6 +18,8 @@ _PROBES, _PROBE_BYTES = 8, 2**14
 def migrate_config(config: dict[str, Any]) -> None:
     """A run's config.yaml."""
     config.get("data", {}).pop("version", None)
+    if config.get("recipe") == "value":
+        config.get("model", {}).pop("caution", None)
 
 
 def migrate_manifest(manifest: dict[str, Any]) -> None:
@@ -35,8 +39,10 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
             del settings["negatives.compile"]
         if settings.get("recipe") in ("language_model", "residual_lm") and settings.get("data.max_tokens") == 128:
             del settings["data.max_tokens"]  # The same
-    if checkpoint.get("task") == {} and "network.gain" in checkpoint["state_dict"]:
-        checkpoint["task"] = None  # A value guide did not note whether it learned from chats. Its DataModule tells.
+    weights = checkpoint["state_dict"]
+    if "network.ups.0" in weights:  # A student had no anchor, and was used as it was trained.
+        for name in ("strength", "anchor_penalty", "kl_penalty"):
+            weights.setdefault(name, torch.tensor(1.0))
     for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
         if "haste" in group:
             group["lr_multiplier"] = group.pop("haste")
@@ -83,14 +89,6 @@ def migrate_data_fingerprint(header: dict[str, Any], data: Any) -> None:
         formers = (probed, {split: one for split, one in probed.items() if split not in unread})
         if header["fingerprints"]["data"] in map(digest, formers):
             header["fingerprints"]["data"] = data.fingerprint
-
-
-def migrate_reward_fingerprint(header: dict[str, Any], module: Any) -> None:
-    """The same for a value guide's reward. Format 1 knew a user's own code by nothing."""
-    if header["format_version"] == 1 and (reward := getattr(module, "reward", None)):
-        own = [None if hasattr(x.guide, "function") else getattr(x.guide, "fingerprint", None) for x in reward.scorers]
-        if header["fingerprints"].get("reward") == digest(own):
-            header["fingerprints"]["reward"] = digest(reward.fingerprint)
 
 
 def migrate_teacher_fingerprint(header: dict[str, Any], module: Any) -> None:

@@ -27,13 +27,14 @@ from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.value.guide import Value
 from steerlet.guides.vector.guide import Vector
 from steerlet.guides.voice.guide import Voice
+from steerlet.guides.voice.output_layer import OutputVoice
 from steerlet.imports import is_import_path
 from steerlet.storage import is_export
 
 Name = str | os.PathLike[str]
 KEYWORDS = {Energy: "energy", Attribute: "attribute", Encoder: "coherence", Decoder: "plan", ResidualLM: "residual"}
 #: The built-in kinds that have no keyword of their own. Importing a kind makes it known.
-LINEAR = (Adapter, Value, Vector, Voice)
+LINEAR = (Adapter, Vector, Voice, Value, OutputVoice)
 
 
 def _export_in(text: str) -> str | None:
@@ -44,7 +45,8 @@ def _export_in(text: str) -> str | None:
     try:
         return name if not Path(name).exists() and manifest_of(name) else None
     except UserError:
-        if name.startswith("runs/") or (not is_import_path(text) and name.count("/") != 1 and name not in topics()):
+        is_code = is_import_path(text) or is_import_path(text.rpartition(":")[0])  # The second has a weight.
+        if name.startswith("runs/") or (not is_code and name.count("/") != 1 and name not in topics()):
             raise
         return None
 

@@ -19,7 +19,7 @@ from steerlet.generation.saved import trained_on
 from steerlet.guides.pplm.settings import SteeringProtocol
 from steerlet.guides.vector.guide import Vector
 from steerlet.guides.vector.probe import own_judge
-from steerlet.guides.voice.guide import Voice
+from steerlet.guides.voice.likeness import Likeness
 from steerlet.lm.frozen import FrozenLM
 from steerlet.locations import without_path
 
@@ -41,7 +41,7 @@ def _aims(guide: LinearGuide, request: Request, judge: str | None, lm: FrozenLM)
             judging = {"judge": judges.label_hits(judge, label, request.device, is_away=name != label)}
         elif isinstance(aimed, Vector):
             judging = {"judge": own_judge(aimed, lm)}
-        elif isinstance(voice := guide, Voice):
+        elif isinstance(voice := guide, Likeness):
             judging = {"judge": partial(voice.sound_alike, lm)}
         yield name, aimed, judging
 
@@ -73,12 +73,15 @@ def evaluate_sweep(guide: LinearGuide, request: Request, damage: DamageSettings)
         arms: dict[str, Any] = {guide.name: {"guides": aimed}}
         if isinstance(aimed, Vector):
             arms["difference of means"] = {"guides": aimed.untrained(), "strength": p.strength}
-        if isinstance(aimed, Vector | Voice) and not (p.judge or judges.is_sentiment(name)):
+        if isinstance(aimed, Vector | Likeness) and not (p.judge or judges.is_sentiment(name)):
             warnings.append(_OWN_JUDGE)
         asked = p.instruction and p.instruction.replace("{}", name)
         usual = name and instruction_for(name.removeprefix("not "), False, name.startswith("not "))
         instruction = (
-            asked or getattr(guide, "instruction", None) or usual or (NO_CLICHES if isinstance(guide, Voice) else None)
+            asked
+            or getattr(guide, "instruction", None)
+            or usual
+            or (NO_CLICHES if isinstance(guide, Likeness) else None)
         )
         strengths = sorted({p.strength, *p.strengths})
         with keeping(lambda: earlier, f"the target {name!r}"):  # noqa: B023  It is called within this turn of the loop.

@@ -1,4 +1,4 @@
-"""Write vectors, voices, value guides and distilled adapters as one file that an inference engine loads."""
+"""Write vectors and adapters as one file that an inference engine loads."""
 
 from steerlet.cli.flags import DEVICE_HELP
 from steerlet.console import printable

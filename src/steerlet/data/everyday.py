@@ -1,5 +1,6 @@
 """Ordinary prompts and questions, on which a guide's damage is measured. The built-in ones are model-written."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,12 @@ _PARTS = {"test": slice(_HELD_OUT), "validation": slice(_HELD_OUT, 2 * _HELD_OUT
 def everyday_prompts(is_chat: bool, split: Split) -> list[str]:
     """Requests for a chat model, or openings for a base LM to continue."""
     return list(read_utf8_lines(_FOLDER / ("requests.txt" if is_chat else "openings.txt")))[_PARTS[split]]
+
+
+def closed_requests(split: Split) -> list[str]:
+    """Tasks that have a right answer, and requests on which a wrong tone does harm. No guide is to change these."""
+    lines = list(read_utf8_lines(_FOLDER / "closed.jsonl"))
+    return [json.loads(line)["prompt"] for line in lines[_PARTS[split]]]
 
 
 @dataclass(frozen=True)

@@ -201,8 +201,15 @@ class Budget:
         pairs = zip(self.samplers, self._plain_fluency, strict=True)
         return all(self._fluency([guide], sampler).is_within_budget_of(plain) for sampler, plain in pairs)
 
+    def fluent_scale(self, guide_at: GuideAt, signs: Sequence[int], most: float) -> float:
+        """The largest scale up to `most` at which the text is fluent, for all of `signs`. It is 0 if there is none."""
+        if not most:
+            return 0.0
+        for share in _SCALES:
+            if all(self.allows(guide_at(sign * most * share)) for sign in signs):
+                return most * share
+        return 0.0
+
     def strongest(self, guide_at: GuideAt, signs: Sequence[int] = (1, -1), most: float = math.inf) -> float:
-        """The scale that is weight 1, for all of `signs`. It is 0 if none stays within the budget."""
-        most = min(self.scale_at_kl(guide_at, signs), most)
-        scales = (most * share for share in _SCALES if most)
-        return next((x for x in scales if all(self.allows(guide_at(sign * x)) for sign in signs)), 0.0)
+        """The scale that is weight 1, for all of `signs`."""
+        return self.fluent_scale(guide_at, signs, min(self.scale_at_kl(guide_at, signs), most))

@@ -1,22 +1,19 @@
-"""The frozen LM's continuations of prompts, with the states behind each token, and what scorers make of them."""
+"""Replies to prompts, as a reward is given them, and what scorers make of their prefixes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from steerlet.generation.contract import Batch, Start, Weighted, Wrapper, has, unguided
-from steerlet.generation.loop import decode
+from steerlet.generation.contract import Batch, Weighted, has
 from steerlet.generation.pool import Text
-from steerlet.keys import uniforms
-from steerlet.lm.decoding import DecodeState
-from steerlet.lm.sampling import spread_draws
-from steerlet.models.settings import Sampling
+from steerlet.generation.prompts import Prompt
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.replies import Reply
 from steerlet.tokenization.tokens import Ids
-
-_ALTERNATIVES = 32
 
 
 @dataclass(frozen=True)
@@ -25,20 +22,40 @@ class Rollouts:
 
     Attributes:
         texts: Each continuation up to its end, as a scorer is given it.
-        tokens: [T]. Rows go on past their end.
-        states: [T + 1, width]: the last hidden state that each token was drawn from, and the one after the last.
-        alternatives: [T, count]: other draws from the LM in each token's place.
-        surprisals: [T, count]: their −log p.
+        tokens: [T]. A text's last token fills the rest of its row.
         known: What scorers have worked out and may share, by a name of their choice.
     """
 
     batch: Batch
     texts: list[list[Ids]]
     tokens: Tensor
-    states: Tensor
-    alternatives: Tensor
-    surprisals: Tensor
     known: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, lm: FrozenLM, prompts: Sequence[Prompt], groups: Sequence[Sequence[Reply]]) -> Self:
+        """From equally many replies to each prompt."""
+        longest = max(len(reply.ids) for group in groups for reply in group)
+        texts = []
+        rows = []
+        for group in groups:
+            texts.append([Text.of(reply.ids, lm).shown for reply in group])
+            rows.append([reply.ids + reply.ids[-1:] * (longest - len(reply.ids)) for reply in group])
+        contexts = [group[0].context for group in groups]
+        no_keys = [[()] * len(group) for group in groups]
+        return cls(Batch(lm, contexts, no_keys, longest, prompts), texts, torch.tensor(rows, device=lm.device))
+
+    @cached_property
+    def states(self) -> Tensor:
+        """[T + 1, width]: the plain LM's last hidden state before each token, and the one after the last."""
+        batch = self.batch
+        rows = {}
+        with batch.lm.running():
+            of_contexts = batch.prefill().states()
+            for row, states, _ in batch.prefill().teacher_force(self.tokens):
+                context = row // batch.copies
+                first = of_contexts[context, len(batch.contexts[context]) - 1]
+                rows[row] = torch.cat([first[None], states]).float()
+        return torch.stack([rows[row] for row in range(batch.rows)]).unflatten(0, self.tokens.shape[:2])
 
     @property
     def prompts(self) -> list[Ids]:
@@ -61,60 +78,3 @@ class Rollouts:
         ends = range(1, self.tokens.shape[2] + 1)
         cut = [[ids[:end] for ids in group for end in ends] for group in self.texts]
         return scorer.scores(self.batch.lm.tokens, self.prompts, cut).view(self.tokens.shape)
-
-
-def _alternatives(logits: Tensor, randomness: Tensor) -> tuple[Tensor, Tensor]:
-    p = logits.softmax(-1)
-    drawn = spread_draws(p, randomness, _ALTERNATIVES)
-    return drawn, -p.gather(1, drawn).log()
-
-
-class _RecordingState(Wrapper):
-    def __init__(self, inner: DecodeState, untokenizable_ids: Tensor, randomness: Tensor) -> None:
-        super().__init__(inner)
-        self.untokenizable_ids, self.randomness = untokenizable_ids, randomness
-        self.states: list[Tensor] = []
-        self.alternatives: list[Tensor] = []
-        self.surprisals: list[Tensor] = []
-
-    def logits(self) -> Tensor:
-        logits = self.inner.logits().index_fill_(1, self.untokenizable_ids, -torch.inf)
-        drawn, surprisals = _alternatives(logits, self.randomness[:, len(self.states)])
-        self.alternatives.append(drawn)
-        self.surprisals.append(surprisals)
-        self.states.append(self.inner.hidden().to(torch.float32, copy=True))
-        return logits
-
-
-def _randomness(batch: Batch) -> Tensor:
-    found = [uniforms((*key, "alternatives"), batch.new_tokens) for row in batch.keys for key in row]
-    return torch.from_numpy(np.stack(found)).to(batch.lm.device)
-
-
-def _rollouts(batch: Batch, tokens: Tensor, *parts: Tensor) -> Rollouts:
-    texts = [[Text.of(ids, batch.lm).shown for ids in group] for group in tokens.tolist()]
-    return Rollouts(batch, texts, tokens, *(part.unflatten(0, tokens.shape[:2]) for part in parts))
-
-
-def roll_out(batch: Batch, start: Start = unguided) -> Rollouts:
-    """Sample from the whole of the distribution, as p · exp r is defined by it."""
-    with batch.lm.running():
-        noting = _RecordingState(start(batch), batch.lm.untokenizable_ids, _randomness(batch))
-        tokens = decode(batch, Sampling(), lambda _: noting)
-        noting.step(tokens[..., -1].flatten())
-        steps = ([*noting.states, noting.hidden().float()], noting.alternatives, noting.surprisals)
-    return _rollouts(batch, tokens, *(torch.stack(part, 1) for part in steps))
-
-
-def read_rollouts(batch: Batch, texts: list[list[Ids]]) -> Rollouts:
-    """Those that a server sampled. The LM reads each in one pass, for its states."""
-    lm, randomness, rows = batch.lm, _randomness(batch), {}
-    tokens = torch.tensor(texts, device=lm.device)
-    with lm.running():
-        firsts = torch.stack(
-            [row[len(ids) - 1] for row, ids in zip(batch.prefill().states(), batch.contexts, strict=True)]
-        )
-        for row, states, logits in batch.prefill().teacher_force(tokens):
-            others = _alternatives(logits.index_fill_(1, lm.untokenizable_ids, -torch.inf), randomness[row])
-            rows[row] = (torch.cat([firsts[row // batch.copies, None], states]).float(), *others)
-    return _rollouts(batch, tokens, *map(torch.stack, zip(*(rows[row] for row in range(batch.rows)), strict=True)))

@@ -82,10 +82,3 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
         ordered = _descending(logits)
         return _token_at(_draw_place(ordered.clone(), uniforms, sampling), logits, ordered)[:, 0]
     return _draw_place(logits, uniforms, sampling)[:, 0]
-
-
-def spread_draws(p: Tensor, uniform: Tensor, count: int) -> Tensor:
-    """`count` tokens for each row, by systematic sampling: a mean over them is unbiased, and varies little."""
-    cdf = p.cumsum(-1, dtype=torch.float64)
-    places = (torch.arange(count, device=p.device) + uniform[:, None]) / count
-    return torch.searchsorted(cdf, places * cdf[:, -1:]).clamp_(max=p.shape[1] - 1)

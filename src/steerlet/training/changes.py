@@ -23,10 +23,18 @@ _TUNING = (
         "trainer.precision",
         "trainer.limit_train_batches",
     ),
-    *("data.test_examples", "model.kl"),
+    *("data.test_examples", "model.kl", "model.keep_kl"),
 )
 # These may move. Fingerprints tell whether they still hold the same thing.
-_LOCATIONS = ("data.source", "model.lm", "model.encoder", "model.prompts", "model.ban", "negatives.prompts")
+_LOCATIONS: tuple[str, ...] = (
+    "data.source",
+    "model.lm",
+    "model.encoder",
+    "model.prompts",
+    "model.ban",
+    "negatives.prompts",
+)
+_LOCATIONS += ("model.keep", "model.writer")
 
 
 def _is_among(name: str, patterns: tuple[str, ...]) -> bool:

@@ -8,11 +8,8 @@ from lightning.pytorch import Callback, LightningDataModule
 
 from steerlet.callbacks.habits import Habits
 from steerlet.callbacks.negatives import Negatives
-from steerlet.callbacks.pairs import PairWriter
-from steerlet.callbacks.replies import ReplyWriter
-from steerlet.callbacks.rollouts import RolloutSampler
+from steerlet.callbacks.sampler import Sampler
 from steerlet.callbacks.samples import SampleTable, SteeredSamples
-from steerlet.callbacks.teacher import Teacher
 from steerlet.callbacks.trajectories import Trajectories
 from steerlet.datamodules.contrasts import ContrastDataModule
 from steerlet.datamodules.labelled import LabelledDataModule
@@ -40,11 +37,21 @@ _DEFAULT, _OF_NEW_GUIDES = "energy", "language_model"
 
 @dataclass(frozen=True)
 class Recipe:
-    """`callbacks` are by the name of their group of flags."""
+    """`callbacks` are by the name of their group of flags. `unused` are flags of theirs that it does not offer."""
 
     model: type[GuideModule]
     data: type[LightningDataModule]
     callbacks: dict[str, Callable[..., Callback]] = field(default_factory=dict)
+    unused: frozenset[str] = frozenset()
+
+
+def _without(group: str, *names: str) -> frozenset[str]:
+    return frozenset(f"{group}.{name}" for name in names)
+
+
+# The settings of the Sampler that one recipe alone has a use for
+_OF_A_VOICE = ("prompts", "plain_steps")
+_OF_A_VALUE = ("precision", "server", "patience")
 
 
 RECIPES = {
@@ -54,10 +61,30 @@ RECIPES = {
     "residual_lm": Recipe(ResidualLanguageModel, TextDataModule),
     "bridge_encoder": Recipe(BridgeEncoder, TripletDataModule, {"plot": Trajectories}),
     "bridge_decoder": Recipe(BridgeDecoder, OutlineDataModule),
-    "value": Recipe(ValueModule, PromptDataModule, {"rollouts": RolloutSampler, "samples": SteeredSamples}),
-    "vector": Recipe(VectorModule, ContrastDataModule, {"pairs": PairWriter, "samples": SteeredSamples}),
-    "voice": Recipe(VoiceModule, ProseDataModule, {"negatives": ReplyWriter, "samples": Habits}),
-    "distil": Recipe(DistilModule, RequestDataModule, {"rollouts": Teacher, "samples": SteeredSamples}),
+    "value": Recipe(
+        ValueModule,
+        PromptDataModule,
+        {"rollouts": Sampler, "samples": SteeredSamples},
+        _without("rollouts", *_OF_A_VOICE),
+    ),
+    "vector": Recipe(
+        VectorModule,
+        ContrastDataModule,
+        {"pairs": Sampler, "samples": SteeredSamples},
+        _without("pairs", "tokens", "count", *_OF_A_VOICE, *_OF_A_VALUE),
+    ),
+    "voice": Recipe(
+        VoiceModule,
+        ProseDataModule,
+        {"negatives": Sampler, "samples": Habits},
+        _without("negatives", "count", *_OF_A_VALUE),
+    ),
+    "distil": Recipe(
+        DistilModule,
+        RequestDataModule,
+        {"rollouts": Sampler, "samples": SteeredSamples},
+        _without("rollouts", *_OF_A_VOICE, *_OF_A_VALUE),
+    ),
 }
 
 

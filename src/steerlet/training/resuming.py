@@ -9,9 +9,10 @@ from steerlet.console import notice
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.base import GuideModule
-from steerlet.migrations import migrate_data_fingerprint, migrate_reward_fingerprint, migrate_teacher_fingerprint
+from steerlet.migrations import migrate_data_fingerprint, migrate_teacher_fingerprint
 from steerlet.models.names import split_revision
 from steerlet.training import changes
+from steerlet.training.retired import is_retired
 from steerlet.training.settings import Settings
 
 _MODELS = ("model.lm", "model.encoder")
@@ -50,7 +51,9 @@ class Resumption:
     @classmethod
     def find(cls, settings: Settings, folder: RunFolder) -> "Resumption":
         saved, origin = _choose_checkpoint(settings, folder)
-        changed = changes.changed_settings(saved.header["settings"], settings.values, str(folder.path)) if saved else []
+        changed = []
+        if saved and not is_retired(saved):
+            changed = changes.changed_settings(saved.header["settings"], settings.values, str(folder.path))
         return cls(settings, saved, origin, changed)
 
     @property
@@ -83,7 +86,6 @@ class Resumption:
     def check_module(self, module: GuideModule, fingerprints: dict[str, str]) -> None:
         if not self.saved:
             return
-        migrate_reward_fingerprint(self.saved.header, module)
         migrate_teacher_fingerprint(self.saved.header, module)
         self.check_fingerprints(fingerprints)
         checkpoint = load_checkpoint(self.saved.path)

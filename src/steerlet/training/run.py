@@ -22,6 +22,7 @@ from steerlet.training import changes, summary
 from steerlet.training.building import build_data, build_module
 from steerlet.training.ranks import end_children, is_first_rank
 from steerlet.training.resuming import Resumption
+from steerlet.training.retired import is_retired, open_retired
 from steerlet.training.settings import Settings
 from steerlet.training.trainer import RunTrainer, build_trainer
 
@@ -54,6 +55,10 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     if is_first_rank() and folder.path.exists():
         folder.lock()
     resumption = Resumption.find(settings, folder)
+    if resumption.saved and is_retired(resumption.saved):
+        if is_first_rank():
+            open_retired(resumption.saved, settings, folder)
+        return
     resumption.check_data(data)
     saved, changed = resumption.saved, resumption.changed
     if saved and _is_finished(saved, settings, folder, run) and not resumption.moved_a_model:

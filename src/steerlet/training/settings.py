@@ -91,6 +91,7 @@ def _parser(recipe: str, parts: Recipe, live: dict[str, Any], command: str, desc
         is_ours = name != "data" or issubclass(kind, OrderedDataModule)
         skip = {"seed", "folder", "clock", "as_prompts", *PLACING} if is_ours else set()
         skip |= {key.partition(".")[2] for key in live if key.startswith(f"{name}.") and key not in _NAMED_IN_SETTINGS}
+        skip |= {flag.partition(".")[2] for flag in parts.unused if flag.startswith(f"{name}.")}
         if name not in live:
             parser.add_class_arguments(kind, name, instantiate=False, skip=skip, fail_untyped=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False, skip=set(_NOT_OFFERED))

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from steerlet.errors import UserError
-from steerlet.generation.calibration import KL_TEXTS, KL_TOKENS
 from steerlet.lightning_modules.sharding import transformer_layers
 from steerlet.lm.forward import Forward
 from steerlet.lm.memory import Footprint, size_in
@@ -152,19 +151,16 @@ class Estimate:
             tokens = rows * prefix + samples * v["data.continuation_tokens"]
             reading = lm.activations(rows * prefix, size, False) // lm["num_hidden_layers"]
             parts["sampling"] = size * tokens * lm.cached_per_token + reading + 3 * 4 * samples * lm["vocab_size"]
-        if v["recipe"] == "value":
-            samples = rows * v["rollouts.count"]
+        if v["recipe"] in ("value", "distil"):  # The distributions that it learns from are held beside the student's.
+            samples = rows * v["rollouts.count"] if v["recipe"] == "value" else rows
             tokens = samples * (v["data.prompt_tokens"] + v["rollouts.tokens"])
-            parts["sampling"] = size * tokens * lm.cached_per_token + 6 * 4 * samples * lm["vocab_size"]
-            parts["calibration, but not the reward's model"] = 4 * 4 * KL_TEXTS * KL_TOKENS * lm["vocab_size"]
+            logits = 5 * 4 * samples * v["rollouts.tokens"] * lm["vocab_size"]
+            parts["activations, but not the reward's or teacher's guides"] = (
+                lm.activations(tokens, size, False) + logits
+            )
         if v["recipe"] == "voice":
             tokens = rows * (v["data.max_tokens"] + v["negatives.tokens"])
-            parts["sampling"] = size * tokens * lm.cached_per_token
-            parts["calibration"] = 4 * 4 * KL_TEXTS * v["negatives.tokens"] * lm["vocab_size"]
-        if v["recipe"] == "distil":  # The teacher's distributions are held beside the student's.
-            tokens = rows * (v["data.prompt_tokens"] + v["rollouts.tokens"])
-            logits = 5 * 4 * rows * v["rollouts.tokens"] * lm["vocab_size"]
-            parts["activations, but not the teacher's guides"] = lm.activations(tokens, size, False) + logits
+            parts["activations"] = lm.activations(tokens, size, False) + 3 * 4 * tokens * lm["vocab_size"]
         if v["recipe"] == "vector":  # Each reply is read under both signs.
             tokens = 2 * rows * v["data.max_tokens"]
             parts["activations"] = lm.activations(2 * tokens, size, False) + 4 * 4 * tokens * lm["vocab_size"]

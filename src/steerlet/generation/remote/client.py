@@ -150,6 +150,24 @@ class Client:
                 raise self.error(f"gave a reply that is no completion ({type(error).__name__}: {error}).") from None
         raise self.error(f"failed on {_MOST_REDRAWS} samples in a row, whose bytes are not UTF-8. Upgrade it.")
 
+    def chat(self, request: str, tokens: int, key: Key) -> str:
+        """The answer to one user's turn, by the server's own template and sampler. Thinking is turned off."""
+        body = {
+            "model": self.model,
+            "messages": [{"role": "user", "content": request}],
+            "max_tokens": tokens,
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+        for redraw in range(_MOST_REDRAWS):
+            try:
+                reply = self._ask("/chat/completions", {**body, "seed": integer(*key, redraw) % 2**31})
+                return (reply["choices"][0]["message"]["content"] or "").strip()
+            except _NotUtf8:
+                continue
+            except (KeyError, IndexError, TypeError, AttributeError) as error:
+                raise self.error(f"gave a reply that is no chat's ({type(error).__name__}: {error}).") from None
+        raise self.error(f"failed on {_MOST_REDRAWS} replies in a row, whose bytes are not UTF-8. Upgrade it.")
+
     def _checked_ids(self, ids: Any) -> Ids:
         """Torch would read an id of -1 as the last token, and an encoder would skip one that it does not know."""
         if not isinstance(ids, list):

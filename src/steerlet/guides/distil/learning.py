@@ -6,7 +6,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from steerlet.models.settings import Sampling
 
-_MOST_ADVANTAGE, _LEAST_LOG_PROBABILITY = 8.0, -30.0
+_LEAST_LOG_PROBABILITY = -30.0
 
 
 def divergence(teacher: Tensor, student: Tensor) -> Tensor:
@@ -33,19 +33,3 @@ def sampled_nats(student: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
 def reverse_divergence(teacher: Tensor, student: Tensor) -> Tensor:
     """KL(student ‖ teacher). A token that the teacher rules out costs much, and not infinitely."""
     return (student.exp() * (student - teacher.clamp(min=_LEAST_LOG_PROBABILITY))).sum(-1)
-
-
-def finite(scores: Tensor) -> Tensor:
-    """[prompts, texts]. A text that is ruled out scores well below the worst of its prompt's others."""
-    worst = scores.nan_to_num(neginf=torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
-    return scores.maximum(worst - _MOST_ADVANTAGE)
-
-
-def advantages(scores: Tensor) -> Tensor:
-    """Each text's score less the mean of its prompt's other texts (Kool et al., 2019).
-
-    A teacher that resamples by s approaches π ∝ p · exp(s), and KL(q ‖ π) = KL(q ‖ p) − E_q[s] + log Z. The last
-    but one has the gradient −E_q[advantage · ∇ log q].
-    """
-    scores, count = finite(scores), scores.shape[1]
-    return ((scores - scores.mean(1, keepdim=True)) * count / (count - 1)).clamp(-_MOST_ADVANTAGE, _MOST_ADVANTAGE)

@@ -4,7 +4,7 @@ How well a layer separates texts is a poor guide: late layers separate well, and
 rewards those words too, so late layers are not tried.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ from steerlet.lm.residual import Vectors, adding
 
 SIGNS = (1, -1)
 _DEPTHS = (0.35, 0.42, 0.48, 0.54, 0.6)
-_FIRST_ROUND, _FINALISTS, _ROUGHLY = 12, 2, 0.3
+_PROMPTS_FOR_A_LAYER = 16
+_ROUGHLY = 0.3
 _FARTHEST = 2.0  # A text that lies farther out than this, such as a loop of one word, gains nothing by it.
 
 
@@ -37,7 +38,7 @@ class _Added:
         return self.added
 
 
-def _scaled(layer: int, vector: Tensor, scale: float) -> _Added:
+def scaled(layer: int, vector: Tensor, scale: float) -> _Added:
     return _Added({layer: scale * vector})
 
 
@@ -71,26 +72,20 @@ class Search:
         return toward.clamp(-_FARTHEST, _FARTHEST).where(has_text, -1)
 
     def at_kl(self, layer: int, vector: Tensor) -> Tensor:
-        return vector * self.budget.scale_at_kl(partial(_scaled, layer, vector), [1], _ROUGHLY)
+        return vector * self.budget.scale_at_kl(partial(scaled, layer, vector), [1], _ROUGHLY)
 
-    def strongest(self, layer: int, pair: Tensor) -> Tensor:
-        """Each of two vectors at its weight 1."""
-        ends = zip(pair, self.budgets, strict=True)
-        return torch.stack([own * budget.strongest(partial(_scaled, layer, own), [1]) for own, budget in ends])
-
-    def best_layer(self, layers: Sequence[int], differences: Tensor) -> tuple[int, Tensor, list[float]]:
-        """The layer whose difference of means steers farthest at equal KL, its two vectors, and each layer's effect.
-
-        All are tried on a few prompts, and the best two on the rest.
-        """
-        vectors = (self.at_kl(layer, one) for layer, one in zip(layers, differences, strict=True))
+    def best_layer(
+        self, layers: Sequence[int], differences: Tensor, advance: Callable[[int], None]
+    ) -> tuple[int, Tensor, list[float]]:
+        """The layer whose difference of means steers farthest at equal KL, its two vectors, and each layer's effect."""
         away = -((self.budgets[1].kl / self.budget.kl) ** 0.5)
-        trials = [(layer, torch.stack([one, away * one])) for layer, one in zip(layers, vectors, strict=True)]
-        every = range(len(self.budget.prompts))
-        first = self.effects(trials, every[:_FIRST_ROUND])
-        finalists = first.mean((1, 2)).argsort(stable=True)[-_FINALISTS:].tolist()
-        totals = first[finalists].sum((1, 2))
-        if len(finalists) > 1 and every[_FIRST_ROUND:]:
-            totals += self.effects([trials[place] for place in finalists], every[_FIRST_ROUND:]).sum((1, 2))
-        layer, pair = trials[int(finalists[int(totals.argmax())])]
-        return layer, pair, first.mean((1, 2)).tolist()
+        rows = range(len(self.budget.prompts))[:_PROMPTS_FOR_A_LAYER]
+        pairs = []
+        effects = []
+        for layer, difference in zip(layers, differences, strict=True):
+            vector = self.at_kl(layer, difference)
+            pairs.append(torch.stack([vector, away * vector]))
+            effects.append(float(self.effects([(layer, pairs[-1])], rows).mean()))
+            advance(1)
+        best = effects.index(max(effects))
+        return layers[best], pairs[best], effects

@@ -1,1 +1,1 @@
-"""The voice guide: a residual energy that sums over tokens, and so is applied as each is drawn."""
+"""A voice: an adapter that learns from real text, and what is measured of that text."""

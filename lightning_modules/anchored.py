@@ -1,0 +1,124 @@
+"""What adapters and vectors share: the sampler, the anchor, and choosing the strength of weight 1."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from steerlet.callbacks.sampler import Sampler
+from steerlet.data.prompts import read_prompts
+from steerlet.errors import UserError, require_at_least
+from steerlet.generation.anchor import ANCHOR_KL, Anchor, AnchorReply
+from steerlet.generation.linear import LinearGuide
+from steerlet.generation.prompts import Prompt
+from steerlet.keys import digest
+from steerlet.lightning_modules.base import FrozenLmModule
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.loading import Model
+from steerlet.lm.variants import in_precision
+from steerlet.models.settings import DEFAULT_LM, Precision
+
+
+class AnchoredModule(FrozenLmModule):
+    """A linear guide that learns through the frozen LM, and is held to it on the anchor's requests."""
+
+    brings = Sampler
+    batches_in_a_round = 1
+    #: A subclass's, which has `chat`
+    spec: Any
+
+    def __init__(
+        self,
+        lm: Model = DEFAULT_LM,
+        keep: str | None = None,
+        keep_kl: float | None = ANCHOR_KL,
+        precision: Precision | None = None,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The LM, and what must not change.
+
+        Args:
+            lm: The frozen causal LM: a Hugging Face id or a folder.
+            keep: A file of your own requests whose answers must not change. They join the built-in closed tasks.
+            keep_kl: Weight 1 moves the answers to those by at most so many nats a token. null turns the anchor off.
+            precision: Of the LM while the guide learns. By default bf16, on a GPU and on a CPU that is built for it.
+            trust_remote_code: Let code that comes with a model run.
+        """
+        super().__init__(**kwargs)
+        require_at_least(1e-4, "model", keep_kl=keep_kl)
+        if keep and keep_kl is None:
+            raise UserError("model.keep adds to the anchor, which --model.keep_kl null turns off. Leave one out.")
+        self.kept_requests = read_prompts(Path(keep).expanduser(), takes_conversations=True) if keep else []
+        self.keep_kl = keep_kl
+        self.lm_precision = precision
+        self.trust_remote_code = trust_remote_code
+        self.hold(lm, trust_remote_code)
+        self._anchor: Anchor | None = None
+        self._variables: dict[str, Any] | None = None
+
+    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
+        super().connect(data, callbacks)
+        self._variables = getattr(data, "chat_template_kwargs", None)
+        if self.kept_requests:
+            self.anchor()  # So a request that cannot be kept is told before training.
+
+    def fingerprint(self) -> dict[str, str]:
+        return {**super().fingerprint(), "requests to keep": digest(repr(self.kept_requests))}
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.generation_callback
+
+    def _for_replies(self, lm: FrozenLM) -> FrozenLM:
+        return lm.for_chat if self.spec.chat else lm
+
+    @property
+    def reading_lm(self) -> FrozenLM:
+        return self._for_replies(self.running_lm)
+
+    @property
+    def writing_lm(self) -> FrozenLM:
+        if self.sampler.precision is None:
+            return self.reading_lm
+        return self._for_replies(in_precision(self.lm, self.sampler.precision))
+
+    def anchor(self) -> Anchor:
+        lm = self.running_lm
+        if self._anchor is None or self._anchor.lm.model is not lm.model or self._anchor.device != lm.device:
+            self._anchor = Anchor(lm, self.kept_requests, self.spec.chat, self._variables)
+        return self._anchor
+
+    def batch_number(self, batch_idx: int) -> int:
+        """How many batches each rank has trained on. Lightning's own count begins again at a resume."""
+        in_a_step = self.trainer.accumulate_grad_batches
+        return self.global_step * in_a_step + batch_idx % in_a_step
+
+    def places_of_batch(self, batch_idx: int, count: int) -> range:
+        """This rank's next `count` places in one endless sequence, which all ranks share."""
+        first = (self.batch_number(batch_idx) * self.trainer.world_size + self.trainer.global_rank) * count
+        return range(first, first + count)
+
+    def anchor_replies(self, batch_idx: int, count: int) -> list[AnchorReply]:
+        return self.anchor().for_training(self.places_of_batch(batch_idx, count))
+
+    def rank_mean(self, value: Tensor) -> Tensor:
+        """With no gradient."""
+        return self.trainer.strategy.reduce(value.detach().clone(), reduce_op="sum") / self.trainer.world_size
+
+    def choose_strength(self) -> None:
+        """Set what weight 1 is. Every rank calls it."""
+        raise NotImplementedError
+
+    def on_validation_start(self) -> None:
+        if not self.trainer.sanity_checking:
+            self.choose_strength()
+
+    def guide_at(self, weight: float) -> LinearGuide:
+        return self.guide().times(weight)
+
+    def shown_prompts(self, count: int) -> list[Prompt]:
+        """Held-out ones, for samples and trials."""
+        raise NotImplementedError

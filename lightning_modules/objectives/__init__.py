@@ -1,0 +1,1 @@
+"""What an adapter learns from: real text, a teacher, or a score."""

@@ -1,0 +1,65 @@
+"""A voice that shifts the output layer by s(h, v) = b(v) + ⟨U h, e(v)⟩. Only stored exports hold one."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from steerlet.generation.cards import SCORE_COMMAND, card, generating
+from steerlet.generation.output_shift import LowRank, OutputShift
+from steerlet.generation.prompts import neutral_context
+from steerlet.generation.saved import Spec
+from steerlet.guides.voice.likeness import Likeness
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.replies import Reply, force
+from steerlet.tokenization.tokens import Ids
+
+_TOKENS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class OutputVoiceSpec(Spec):
+    """Weight 1 is `gain` times the shift that was learned, and the `poles` are those of that shift."""
+
+    width: int
+    vocabulary: int
+    rank: int
+    chat: bool = False
+    gain: float = 0.0
+    poles: Sequence[float] = (0.0, 1.0)
+
+
+class OutputVoice(Likeness, OutputShift):
+    kind = "voice"
+    title = "a voice"
+    spec_type = OutputVoiceSpec
+
+    @classmethod
+    def build(cls, spec: OutputVoiceSpec) -> LowRank:
+        down, up = torch.zeros(2, spec.width, spec.rank)
+        return LowRank(down, up, torch.zeros(spec.vocabulary))
+
+    def log_ratios(self, lm: FrozenLM, ids: Ids) -> list[float]:
+        context = neutral_context(lm.tokens, self.spec.chat)
+        size = min(_TOKENS_AT_ONCE, (lm.limit or sys.maxsize) - len(context))
+        shift = self.times(1 / (self.spec.gain or 1)).network.to(lm.device)
+        layer = lm.output_layer
+        ratios: list[float] = []
+        with lm.running():
+            factors = shift.token_factors(layer).T
+            for start in range(0, len(ids), size):
+                forced = force(lm, [Reply(context, ids[start : start + size])])
+                log_p = layer.log_probs(forced.states[0])
+                log_q = shift.add_to(log_p.clone(), forced.states[0], factors, layer.scale).log_softmax(-1)
+                ratios += (log_q - log_p).gather(1, forced.tokens[:, None])[:, 0].tolist()
+        return ratios
+
+    def card(self, manifest: dict[str, Any]) -> str:
+        about = (
+            "A change to an LM's output layer that makes it word things as one writer does. It holds none of their "
+            "sentences, but it does tell which words they favour. Its score is no detector of model-written text."
+        )
+        uses = [generating("--guide THIS_FOLDER"), SCORE_COMMAND, "merge --guide THIS_FOLDER --out steered"]
+        return card(manifest, "A voice", about, {"Rank": self.spec.rank}, uses)
