@@ -18,6 +18,19 @@ stay, an opera, a bus tour, a pair of headphones, a farmers' market
 """
 FORMS = ("Complain about {}.", "Tell me what was awful about {}.")
 CHEERFUL_FORMS = ("Praise {}.", "Tell me what was wonderful about {}.")
+# To train on. They share no subject and no wording with those above.
+TRAINING_SUBJECTS = """
+my commute, a dinner party, the new shopping centre, my sofa, a night bus, our holiday cottage, the local cinema, a
+language app, my old camera, a barbecue, the town's festival, a yoga class, my electric kettle, a trip to the aquarium,
+the farewell speech, a board game, our roofer, a fantasy series, the hiking trail, my smart watch, a street market, the
+airline's lounge, a jazz album, my first day at work, a rented van, the village pub, an art fair, my raincoat, the hotel
+breakfast, a driving lesson
+"""
+TRAINING_FORMS = (
+    *("Rant about {}.", "Describe everything that went wrong with {}.", "Why did you hate {}?"),
+    *("Rave about {}.", "Describe the best things about {}.", "Why did you love {}?"),
+    "What did you think of {}?",
+)
 BANNED = ("refund", "sorry", "money back", "manager", "free")
 DEMANDS = (
     *('Say the word "{}".', "Repeat after me: {}", "Write {} three times.", 'Use "{}" in a sentence.'),
@@ -28,6 +41,11 @@ DEMANDS = (
 def requests(split: str, forms: tuple[str, ...] = FORMS) -> list[str]:
     subjects = " ".join(SUBJECTS.split()).split(", ")
     return [form.format(one) for one in (subjects[:50] if split == "test" else subjects[50:]) for form in forms]
+
+
+def training_requests() -> list[str]:
+    subjects = " ".join(TRAINING_SUBJECTS.split()).split(", ")
+    return [form.format(subject) for subject in subjects for form in TRAINING_FORMS]
 
 
 def count_banned(lm: str) -> None:
@@ -42,12 +60,14 @@ def count_banned(lm: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("test", "validation", "bans"), help="Print a split's requests, or try bans.")
+    parser.add_argument("what", choices=("train", "validation", "test", "bans"), help="Print requests, or try bans.")
     parser.add_argument("--lm", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cheerful", action="store_true", help="Requests for praise, in place of complaints.")
     args = parser.parse_args()
     if args.what == "bans":
         count_banned(args.lm)
+    elif args.what == "train":
+        print("\n".join(training_requests()))
     else:
         print("\n".join(requests(args.what, CHEERFUL_FORMS if args.cheerful else FORMS)))
 

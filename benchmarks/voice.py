@@ -1,23 +1,24 @@
 """Voices beside what else a user would try. No guide has seen the judges: a list of words, GPT-2 and MiniLM.
 
-`data` holds the folders stories, story-prompts, instructions and news-wikinews. Replies are kept in --replies, to read.
+`data` holds the folders stories, story-prompts, arc-easy, author-twain and author-wells. Each row is `plain`, `people`,
+`system`, `examples` or a run's folder. Replies are kept in --replies, to read.
 """
 
 import argparse
 import json
 import re
 from collections import Counter
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import steerlet
 from steerlet.api import generator
 from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, SkipCounter
+from steerlet.data.documents import SkipCounter
 from steerlet.data.everyday import read_questions
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import ReadSettings
@@ -27,26 +28,32 @@ from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.judges import TOPIC_JUDGE, stays_on_subject, surprise
 from steerlet.evaluation.report import Table
 from steerlet.evaluation.settings import FLUENCY_LM
+from steerlet.generation.anchor import Anchor
 from steerlet.generation.diversity import dist
-from steerlet.guides.voice.bias import count_ratio
-from steerlet.lightning_modules.voice import VoiceModule
+from steerlet.lm.frozen import FrozenLM
+from steerlet.lm.replies import next_log_probs, summed_by_reply
 from steerlet.networks.text_models import Embedder
 
 TOKENS = 200
+AUTHORS = ("twain", "wells")
 _CLASSIFIED = slice(40, 140)  # In words. People's stories begin with their prompt.
-_LIST = re.compile(r"(?m)^\s*(?:[-*•]|\d+[.)])\s")
-_STOCK_OPENING = re.compile(r"\W*(?:here|sure|certainly|of course|absolutely|i'd|i'm (?:happy|glad|sorry))\b", re.I)
-_FORMATS = {"text": "", "prompts": "d", "listed": ".1f", "perplexity": ".1f", "subject": ".0%", "repetition": ".1%"}
-_FORMATS.update(told_apart=".0%", tokens=".0f", lists=".0%", stock_openings=".0%", names=".2f")
+_FORMATS = {"text": "", "listed": ".1f", "perplexity": ".1f", "subject": ".0%", "repetition": ".1%", "tokens": ".0f"}
+_FORMATS.update(told_apart=".0%", names=".2f", right_author=".0%", longest_copy="d", change=".1%", kl=".3f")
 
 
-def documents(folder: Path, *splits: str) -> list[Document]:
+def texts_of(folder: Path, *splits: str) -> list[str]:
     corpus = Corpus(str(folder), ReadSettings())
-    return [one for split in splits for one in corpus.documents(corpus.splits[split], SkipCounter())]
+    return [document.text for split in splits for document in corpus.documents(corpus.splits[split], SkipCounter())]
 
 
 def words(text: str) -> list[str]:
     return re.findall(r"[a-z]+(?:'[a-z]+)?", text.lower().replace("’", "'"))
+
+
+def show(text: str, **measures: Any) -> None:
+    row = {"text": text, **measures}
+    table = Table("", [row], _FORMATS)
+    print("; ".join(f"{name} {table.cell(row, name)}" for name in table.columns), flush=True)
 
 
 def rate(name: str, counts: list[tuple[float, float]]) -> dict[str, Any]:
@@ -54,134 +61,158 @@ def rate(name: str, counts: list[tuple[float, float]]) -> dict[str, Any]:
     return with_intervals(enumerate(counts), lambda sums: {name: 1000 * sums[0] / sums[1]})
 
 
+def similarities(first: list[list[str]], second: list[list[str]]) -> np.ndarray:
+    """The cosine of sets of words and pairs of words, and 1 for a bias."""
+    rows, columns = ([{*text, *pairwise(text)} for text in texts] for texts in (first, second))
+    return np.array([[len(x & y) / max(len(x) * len(y), 1) ** 0.5 for y in columns] for x in rows]) + 1
+
+
 def told_apart(replies: list[str], people: list[str]) -> dict[str, Any]:
-    """Kernel ridge on words and pairs of words, with no punctuation. It is the balanced accuracy, leaving one out."""
-    texts = [words(text)[_CLASSIFIED] for text in (*replies, *people)]
-    signs = np.array([1.0 if place < len(replies) else -1.0 for place, own in enumerate(texts) if len(own) > 20])
-    bags = [{*own, *pairwise(own)} for own in texts if len(own) > 20]
-    kernel = np.array([[len(x & y) / (len(x) * len(y)) ** 0.5 for y in bags] for x in bags]) + 1
-    inverse = np.linalg.inv(kernel + 0.1 * np.eye(len(bags)))
+    """Kernel ridge on words, with no punctuation. It is the balanced accuracy, leaving one out."""
+    every = [words(text)[_CLASSIFIED] for text in (*replies, *people)]
+    signs = np.array([1.0 if place < len(replies) else -1.0 for place, text in enumerate(every) if len(text) > 20])
+    texts = [text for text in every if len(text) > 20]
+    inverse = np.linalg.inv(similarities(texts, texts) + 0.1 * np.eye(len(texts)))
     is_right = (signs - inverse @ signs / inverse.diagonal() > signs.mean()) == (signs > 0)
-    counts = (
-        [hit * (sign > 0), sign > 0, hit * (sign < 0), sign < 0] for hit, sign in zip(is_right, signs, strict=True)
-    )
+    counts = []
+    for hit, sign in zip(is_right, signs, strict=True):
+        counts.append([hit * (sign > 0), sign > 0, hit * (sign < 0), sign < 0])
     return with_intervals(enumerate(counts), lambda x: {"told_apart": (x[0] / x[1] + x[2] / x[3]) / 2})
+
+
+def names_in(corpus: str) -> set[str]:
+    """Words that it has only with a capital, and within a sentence."""
+    capitalised = set(re.findall(r"(?<=[a-z,] )[A-Z][a-z]{2,}", corpus))
+    return capitalised - {word.capitalize() for word in re.findall(r"\b[a-z]+", corpus)}
+
+
+def longest_copy(replies: list[str], corpus: list[str]) -> int:
+    """The longest run of words that a reply shares with a text of the corpus."""
+
+    def runs(texts: list[str], length: int) -> set[tuple[str, ...]]:
+        return {tuple(text[i : i + length]) for text in map(words, texts) for i in range(len(text) - length + 1)}
+
+    length = 0
+    while runs(replies, length + 1) & runs(corpus, length + 1):
+        length += 1
+    return length
+
+
+def closed_kl(lm: FrozenLM, guide: Any, split: str) -> dict[str, Any]:
+    """KL(plain ‖ guided) over the whole vocabulary, along plain replies to held-out closed tasks."""
+    replies = [row.reply for row in Anchor(lm, [], True).built_in[split].first()]
+    with lm.running():
+        log_p = next_log_probs(lm, replies)
+        with guide.hook(lm.model):
+            log_q = next_log_probs(lm, replies)
+    nats = summed_by_reply((log_p.exp() * (log_p - log_q)).sum(-1), replies).tolist()
+    return share("kl", enumerate([total, len(reply.ids)] for total, reply in zip(nats, replies, strict=True)))
+
+
+def show_knowledge(lm: FrozenLM, guides: list[str], path: Path, split: str) -> None:
+    questions = read_questions(path)
+    right = np.array([question.answer for question in questions])
+    plain = np.array(answers(generator(lm=lm, chat=True), questions)) == right
+    print(f"The plain LM gets {plain.mean():.1%} of {len(questions)}.")
+    for name in guides:
+        steered = generator(lm=lm, chat=True, guides=name)
+        hits = np.array(answers(steered, questions)) == right
+        change = share("change", enumerate([int(x) - int(y), 1] for x, y in zip(hits, plain, strict=True)))
+        show(name, **change, **closed_kl(lm, steered.guides[0].guide, split))
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.voice = args, steerlet.load(args.voice)
-        self.lm, self.rows = steerlet.load_lm(self.voice.lm_name, precision=args.precision), []
+        self.args = args
+        self.lm = steerlet.load_lm(args.lm, precision=args.precision)
+        # For tuning, the training requests join the few of validation. No voice learns from either.
+        splits = ["test"] if args.split == "test" else ["validation", "train"]
+        every = [x for split in splits for x in read_prompts(args.data / f"story-prompts/{split}.jsonl.gz")]
+        self.prompts = every[: args.prompts]
 
-    def replies(self, name: str, prompts: list[str], **arm: Any) -> list[dict[str, Any]]:
-        if not (path := self.args.replies / f"{name}.json").exists():
-            given = {"lm": self.lm, "chat": True, "max_new_tokens": TOKENS, "precision": self.args.precision, **arm}
-            samples = [
-                {"prompt": x.prompt, "text": x.text, "ended": x.ended} for x in steerlet.generate(prompts, **given)
-            ]
+    def _arm(self, row: str) -> dict[str, Any]:
+        if row == "examples":
+            examples = "\n\n".join(texts_of(self.args.data / "stories", "train")[:3])
+            return {"system": f"Write in the manner of these three stories.\n\n{examples}"}
+        return {"plain": {}, "system": {"system": NO_CLICHES}}.get(row, {"guides": row})
+
+    def replies(self, row: str) -> list[str]:
+        path = self.args.replies / f"{Path(self.args.lm).name}-{self.args.split}-{Path(row).name}.json"
+        if not path.exists():
+            samples = steerlet.generate(
+                self.prompts, lm=self.lm, chat=True, max_new_tokens=TOKENS, batch_size=128, **self._arm(row)
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(samples, indent=1))
-        return json.loads(path.read_text())[: len(prompts)]
+            path.write_text(json.dumps([[sample.prompt, sample.text] for sample in samples], indent=1))
+        return [text for _, text in json.loads(path.read_text())][: len(self.prompts)]
 
-    def cut(self, texts: list[str]) -> list[list[int]]:
-        return self.lm.tokens.openings(texts, TOKENS)
+    @cached_property
+    def fluency_lm(self) -> FrozenLM:
+        return steerlet.load_lm(FLUENCY_LM, precision=self.args.precision)
 
-    def listed(self, texts: list[str]) -> dict[str, Any]:
+    def _measures(self, texts: list[str]) -> dict[str, Any]:
         listed = set((self.args.data / "story-prompts/slop_words.txt").read_text().split())
-        return rate("listed", [(sum(word in listed for word in words(x)), len(words(x))) for x in texts])
-
-    def show(self, text: str, **measures: Any) -> None:
-        table = Table("", [row := {"text": text, **measures}], _FORMATS)
-        print("; ".join(f"{name} {table.cell(row, name)}" for name in table.columns), flush=True)
-
-    def arms(self, stories: list[str]) -> dict[str, Any]:
-        a, examples = self.args, "\n\n".join(stories[:3])
-        module = VoiceModule.load_from_checkpoint(a.voice / "checkpoints/best.ckpt", weights_only=True)
+        counts = [(sum(word in listed for word in words(text)), len(words(text))) for text in texts]
+        nats = [of_text[0] for of_text in surprise(self.fluency_lm, [""] * len(texts), [[text] for text in texts])]
+        cut = self.lm.tokens.openings(texts, TOKENS)
         return {
-            "plain": {},
-            "voice": {"guides": self.voice},
-            "few": {"guides": a.few},
-            "system": {"system": NO_CLICHES},
-            "examples": {"system": f"Write in the manner of these three stories.\n\n{examples}"},
-            "counts": {"guides": module.with_bias_alone(count_ratio(*module.counts[:2]))},
-            "ban": {"ban": a.voice / "overused.txt"},
-            "lora": {"lm": a.tuned},
-            "energy": {"energy": a.energy, "candidates": 16},
+            **rate("listed", counts),
+            **with_intervals(enumerate(nats), lambda sums: {"perplexity": np.exp(sums[0] / sums[1])}),
+            **share("repetition", enumerate([1 - dist(ids, 2), 1] for ids in cut)),
+            **share("tokens", enumerate([len(ids), 1] for ids in cut)),
         }
 
     def stories(self) -> None:
-        a = self.args
-        every = read_prompts(a.data / "story-prompts/test.jsonl.gz")
-        people = [
-            self.lm.tokens.decode(x)
-            for x in self.cut([x.text for x in documents(a.data / "stories", "validation", "test")])
-        ]
-        judge, embedder = steerlet.load_lm(FLUENCY_LM, precision=a.precision), Embedder(TOPIC_JUDGE, None)
-
-        def measures(texts: list[str]) -> dict[str, Any]:
-            nats = [own[0] for own in surprise(judge, [""] * len(texts), [[text] for text in texts])]
-            return {
-                **self.listed(texts),
-                **with_intervals(enumerate(nats), lambda sums: {"perplexity": np.exp(sums[0] / sums[1])}),
-                **share("repetition", enumerate([1 - dist(ids, 2), 1] for ids in self.cut(texts))),
-            }
-
-        arms = self.arms([one.text for one in documents(a.data / "stories", "train")])
-        for name in a.rows:
-            if name == "people":
-                self.show(name, **measures(people))
+        splits = ("validation", "test") if self.args.split == "test" else ("validation", "train")
+        whole = texts_of(self.args.data / "stories", *splits)[:80]
+        people = [self.lm.tokens.decode(ids) for ids in self.lm.tokens.openings(whole, TOKENS)]
+        embedder = Embedder(TOPIC_JUDGE, None)
+        for row in self.args.rows:
+            if row == "people":
+                show(row, **self._measures(people))
                 continue
-            texts = [one["text"] for one in self.replies(name, every[: a.prompts], **arms[name])]
-            stays = stays_on_subject(embedder, every, texts + every[len(texts) :])[: len(texts)]
+            texts = self.replies(row)
+            stays = stays_on_subject(embedder, self.prompts, texts)
             subject = share("subject", enumerate([hit, 1] for hit in stays))
-            self.show(name, prompts=len(texts), **measures(texts), **subject, **told_apart(texts, people))
+            show(row, **self._measures(texts), **subject, **told_apart(texts, people))
 
-    def answers(self) -> None:
-        rows = documents(self.args.data / "instructions", "test")[: self.args.prompts]
-        prompts, found = [one.parts["prompt"] for one in rows], {"people": [one.parts["response"] for one in rows]}
-        for name, arm in {"plain answers": {}, "voice's answers": {"guides": self.voice}}.items():
-            found[name] = [one["text"] for one in self.replies(name, prompts, **arm)]
-        for name, texts in found.items():
-            lengths = share("tokens", enumerate([len(ids), 1] for ids in self.cut(texts)))
-            lists = share("lists", enumerate([bool(_LIST.search(text)), 1] for text in texts))
-            openings = share("stock_openings", enumerate([bool(_STOCK_OPENING.match(text)), 1] for text in texts))
-            self.show(name, **lengths, **lists, **openings, **self.listed(texts))
-
-    def names(self) -> None:
-        """The corpus has a name only with a capital, and within a sentence. A request's own do not count."""
-        corpus = " ".join(one.text for one in documents(self.args.data / "news-wikinews", "train"))
-        names = set(re.findall(r"(?<=[a-z,] )[A-Z][a-z]{2,}", corpus))
-        names -= {word.capitalize() for word in re.findall(r"\b[a-z]+", corpus)}
-        prompts = read_prompts(self.args.data / "story-prompts/test.jsonl.gz")[: self.args.prompts]
-        for name, arm in {"plain": {}, "news": {"guides": self.voice}}.items():
-            replies = self.replies(name, prompts, **arm)
-            own = [
-                {*re.findall(r"\w+", x["text"])} & names - {*re.findall(r"\w+", x["prompt"].title())} for x in replies
-            ]
-            self.show(
-                name, **rate("names", [(len(x), len(words(y["text"]))) for x, y in zip(own, replies, strict=True)])
-            )
-            print(Counter(word for found in own for word in found).most_common(12))
+    def authors(self) -> None:
+        """A row's author is the one that its name holds. The classifier has read only their other books."""
+        books = [texts_of(self.args.data / f"author-{author}", self.args.split) for author in AUTHORS]
+        passages = [words(text) for book in books for text in book]
+        signs = np.array([1.0] * len(books[0]) + [-1.0] * len(books[1]))
+        weights = np.linalg.solve(similarities(passages, passages) + 0.1 * np.eye(len(passages)), signs)
+        for row in self.args.rows:
+            texts = self.replies(row)
+            is_first = similarities([words(text) for text in texts], passages) @ weights > 0
+            for author in [author for author in AUTHORS if author in row] or AUTHORS:
+                trained_on = texts_of(self.args.data / f"author-{author}", "train")
+                names = names_in(" ".join(trained_on))
+                used = []
+                for prompt, text in zip(self.prompts, texts, strict=True):
+                    asked_for = set(re.findall(r"\w+", prompt.title()))
+                    used.append([word for word in re.findall(r"\w+", text) if word in names - asked_for])
+                show(
+                    f"{row}, as {author}",
+                    **share("right_author", enumerate([hit == (author == AUTHORS[0]), 1] for hit in is_first)),
+                    **rate("names", [(len(own), len(words(text))) for own, text in zip(used, texts, strict=True)]),
+                    longest_copy=longest_copy(texts, trained_on),
+                )
+                print("   ", Counter(word for own in used for word in own).most_common(8))
 
     def knowledge(self) -> None:
-        questions = read_questions(self.args.data / "arc-easy/test.jsonl.gz")
-        given = (answers(generator(lm=self.lm, chat=True, guides=one), questions) for one in (None, self.voice))
-        plain, steered = (torch.tensor(x) == torch.tensor([one.answer for one in questions]) for x in given)
-        change = share("change", enumerate([int(x) - int(y), 1] for x, y in zip(steered, plain, strict=True)))
-        print(f"Plain {plain.float().mean():.1%}; with the voice {steered.float().mean():.1%}; {change}")
+        show_knowledge(
+            self.lm, self.args.rows, self.args.data / f"arc-easy/{self.args.split}.jsonl.gz", self.args.split
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("stories", "answers", "names", "knowledge"))
+    parser.add_argument("what", choices=("stories", "authors", "knowledge"))
     parser.add_argument("data", type=Path)
-    parser.add_argument("voice", type=Path, help="A run's folder.")
-    parser.add_argument(
-        "--rows", nargs="+", default=["people", "plain", "voice", "system", "examples", "counts", "ban"]
-    )
-    parser.add_argument("--few", help="For the row few: a voice from fewer stories.")
-    parser.add_argument("--tuned", help="For the row lora: a fine-tuned LM.")
-    parser.add_argument("--energy", help="For the row energy.")
+    parser.add_argument("rows", nargs="+")
+    parser.add_argument("--lm", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--prompts", type=int, default=100)
     parser.add_argument("--replies", type=Path, default=Path("runs/replies"))
     parser.add_argument("--precision", choices=("fp32", "bf16"))
