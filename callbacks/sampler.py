@@ -89,7 +89,7 @@ class Sampler(ServedCallback):
             prompts: A file of requests like those that the voice will serve, for its report and its samples. By
                 default, requests on the subjects of your texts.
             plain_steps: For so many steps a voice learns by likelihood alone, and from then on its own samples are
-                negatives. By default, for half of the run.
+                negatives. By default, for 70% of the run.
         """
         require_at_least(1, tokens=tokens)
         require_at_least(2, count=count)

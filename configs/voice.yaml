@@ -1,6 +1,7 @@
 # A voice, from the writing in --data.source. A short text is read at most three times, so that it is not learned by heart.
 recipe: voice
 model:
+  schedule: linear
   warmup_steps: 3
   weight_decay: 0.0
 data:
@@ -11,6 +12,6 @@ data:
 negatives:
   tokens: 96
 trainer:
-  max_steps: 48
+  max_steps: 40
   max_epochs: 3
-  val_check_interval: 48
+  val_check_interval: 40

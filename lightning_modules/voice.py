@@ -1,6 +1,5 @@
 """The `voice` recipe: an adapter that learns from someone's writing."""
 
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +20,6 @@ from steerlet.generation.trials import TRIAL_PROMPTS
 from steerlet.generation.writer import Writer, writer_of
 from steerlet.guides.voice.guide import Voice, VoiceSpec
 from steerlet.guides.voice.requests import Requests
-from steerlet.guides.voice.words import Names
 from steerlet.keys import digest
 from steerlet.lightning_modules.adapter import AdapterModule
 from steerlet.lightning_modules.objectives.base import Objective
@@ -30,13 +28,14 @@ from steerlet.tokenization.tokens import Ids
 
 _PIECES_READ = 4096
 _NEGATIVE_TOKENS = 96
-_PLAIN_STEPS_OF_AN_ENDLESS_RUN = 100
+#: A step of NCE costs three of likelihood.
+_SHARE_OF_PLAIN_STEPS = 0.7
+_STEPS_OF_AN_ENDLESS_RUN = 100
 
 
 class VoiceModule(AdapterModule):
     recipe = "voice"
-    default_lr = 3e-3
-    share_of_layers = float(os.environ.get("LAYERS", 0.5))
+    default_lr = 4e-3
     guide_type = Voice
     spec: VoiceSpec
     #: Its mean log-ratio on the LM's held-out texts, and on the writer's
@@ -96,12 +95,11 @@ class VoiceModule(AdapterModule):
     def _has_negatives(self) -> bool:
         plain_steps = self.sampler.plain_steps
         if plain_steps is None:
-            plain_steps = self.total_steps // 2 if self.total_steps else _PLAIN_STEPS_OF_AN_ENDLESS_RUN
+            plain_steps = round(_SHARE_OF_PLAIN_STEPS * (self.total_steps or _STEPS_OF_AN_ENDLESS_RUN))
         return self.global_step >= plain_steps
 
     def build_objective(self) -> Objective:
-        names = Names(self.tokens.decode(ids) for ids in self.some_pieces)
-        return RealText(self, self.requests, names, self._writer(), self._has_negatives)
+        return RealText(self, self.requests, self.some_pieces, self._writer(), self._has_negatives)
 
     def guide(self) -> Adapter:
         voice = super().guide()

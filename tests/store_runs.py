@@ -14,6 +14,7 @@ HOME = Path(__file__).parent / "stored"
 _WINDOWS = {"data.prefix_tokens": 4, "data.continuation_tokens": 4}
 _STREAM = {"data.streaming": "true", "data.max_documents": "null", "data.shuffle_documents": 5}
 _STREAM.update({"data.validation_share": 0.2, "data.test_share": 0.2})
+_PROSE = {"data.source": "prose.jsonl", "data.max_tokens": 16, "data.batch_size": 8, "data.validation_examples": 16}
 # By its folder: each run's recipe, its own settings, and the argument of `generate` that takes it.
 RUNS = {
     "energy": ("energy", {"model.network": "causal", **_WINDOWS}, "energy"),
@@ -30,6 +31,12 @@ RUNS = {
     "value": ("value", {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
     "vector": ("vector", {"data.source": "verbs.jsonl", "data.max_tokens": 4}, "guides"),
     "voice": ("voice", {"data.source": "prose.jsonl", "data.max_tokens": 16, "negatives.tokens": 4}, "guides"),
+    "value_adapter": (
+        "value",
+        {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4},
+        "guides",
+    ),
+    "voice_adapter": ("voice", {**_PROSE, "negatives.tokens": 4, "model.keep_kl": 1}, "guides"),
     "distil": ("distil", {"model.guides": "[value]", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
 PROMPT = "Police denied again. A farmer praised again. Police visited again. A"

@@ -51,7 +51,7 @@ def holding(folder, text):
     return [path.name for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("streamed", "sharded")])
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("streamed", "sharded", "voice", "value")])
 def test_no_export_or_report_names_a_folder(cli, tmp_path, name):
     home = shutil.copytree(HOME, tmp_path / "someone")
     naming_a_file = re.compile(r"^(--(model\.(lm|encoder|reward|guides)|data\.source)=\[?)")

@@ -19,8 +19,9 @@ from steerlet.migrations import migrate_labels
 from steerlet.training.recipes import RECIPES
 
 RETIRED = ("value", "voice")
-LINEAR = ("value", "vector", "voice", "distil")
-OF_FORMAT_2 = ("vector", "voice", "distil", "lora", "residual_lora", "sharded")
+ADAPTERS = ("distil", "value_adapter", "voice_adapter")
+LINEAR = (*RETIRED, *ADAPTERS, "vector")
+OF_FORMAT_2 = (*ADAPTERS, "vector", "voice", "lora", "residual_lora", "sharded")
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ from steerlet.data.corpus import Corpus
 from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.guides.voice.habits import Usage
+from steerlet.guides.voice.learning import sparing_log_probs
 from steerlet.guides.voice.requests import Requests
 from steerlet.guides.voice.words import Names
 
@@ -166,6 +167,12 @@ def test_a_name_is_learned_only_where_its_request_gives_it(models):
     assert tokens.decode([token for token, is_name in zip(reply, flags, strict=True) if is_name]).strip() == "Arthur"
 
 
+def test_nothing_is_gained_by_lowering_the_words_of_a_request():
+    q = torch.tensor([[0.1, 0.2, 0.3, 0.4]] * 2)
+    found = sparing_log_probs(q.log(), torch.tensor([0, 2]), torch.tensor([[2, 3, -1]] * 2))
+    torch.testing.assert_close(found.exp(), torch.tensor([0.1 / 0.3, 0.3 / 0.6]))
+
+
 def test_a_voice_does_not_learn_its_corpus_names(cli, given, tmp_path):
     rng = random.Random(0)
 
@@ -189,7 +196,7 @@ def test_a_voice_does_not_learn_its_corpus_names(cli, given, tmp_path):
 @pytest.mark.parametrize("is_chat", [True, False])
 def test_a_made_up_request_and_its_reply_hold_all_of_a_piece(models, is_chat):
     tokens = steerlet.load_lm(models["chat"]).tokens
-    first, rest = "The mayor visited the old mill at dawn.", " ".join(["The court praised two schools."] * 4)
+    first, rest = "The mayor visited the old court at dawn.", " ".join(["The court praised two schools."] * 4)
     (ids,) = tokens.encode([f" {first} {rest}"])
     replies = [Requests(tokens, is_chat).made_up(ids, key) for key in range(8)]
     texts = {(first in tokens.decode(reply.context), tokens.decode(reply.ids).strip()) for reply in replies}

@@ -1,10 +1,10 @@
 """Learning from real text: by likelihood, and then also by NCE against the adapter's own samples."""
 
-import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
@@ -12,15 +12,16 @@ from steerlet.errors import DataError
 from steerlet.generation.pool import Text
 from steerlet.generation.writer import Writer
 from steerlet.guides.vector.probe import auroc
-from steerlet.guides.voice.learning import nce_losses
+from steerlet.guides.voice.learning import nce_losses, sparing_log_probs
 from steerlet.guides.voice.requests import ASKING_FOR_A_REQUEST, Requests
-from steerlet.guides.voice.words import Names
+from steerlet.guides.voice.words import Names, Subjects
 from steerlet.keys import Key, integer
 from steerlet.lightning_modules.objectives.base import Losses, Objective, Samples, Student, replies_at
-from steerlet.lm.replies import Reply, summed_by_reply, token_log_probs
+from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, token_log_probs, tokens_of
+from steerlet.tokenization.tokens import Ids
 
-#: The weight of NCE beside the likelihood of a token
-_NCE_WEIGHT = float(os.environ.get("NCE_W", 1.0))
+#: The weight of NCE beside a token's likelihood. Its gradient is noisy: at 4 it drowns the likelihood and the anchor.
+_NCE_WEIGHT = 1.0
 _REQUEST_TOKENS = 48
 _REPLIES_READ_AT_ONCE = 8
 _LEAST_GAP = 0.02  # In nats a token
@@ -38,13 +39,15 @@ class RealText(Objective):
         self,
         student: Student,
         requests: Requests,
-        names: Names,
+        pieces: list[Ids],
         writer: Writer | None,
         has_negatives: Callable[[], bool],
     ) -> None:
         super().__init__(student)
         self.requests = requests
-        self.names = names
+        self.names = Names(requests.tokens.decode(ids) for ids in pieces)
+        # A base LM's context is earlier text and no request, and it repeats that too much as it is.
+        self.subjects = Subjects(pieces, requests.context("Write a story.")) if requests.is_chat else None
         self.writer = writer
         self.has_negatives = has_negatives
         self.plain_texts: dict[tuple[int, ...], list[Reply]] = {}
@@ -79,8 +82,17 @@ class RealText(Objective):
         """[tokens], with 0 for a name that its request does not give. A voice is to learn a manner, and no cast."""
         tokens = self.requests.tokens
         is_name = [flag for reply in replies for flag in self.names.unprompted(tokens, reply.context, reply.ids)]
-        log_probs = token_log_probs(self.student.reading_lm, replies)
-        return log_probs.masked_fill(torch.tensor(is_name, device=log_probs.device), 0)
+        log_q = reply_log_probs(self.student.reading_lm, replies)
+        log_probs = sparing_log_probs(log_q, tokens_of(replies, log_q.device), self._spared(replies).to(log_q.device))
+        return log_probs.masked_fill(torch.tensor(is_name, device=log_q.device), 0)
+
+    def _spared(self, replies: list[Reply]) -> Tensor:
+        """[tokens, count]: for each token, those that give its request's subject, padded with −1."""
+        rows = []
+        for reply in replies:
+            rows.append(torch.tensor(self.subjects.of(reply.context) if self.subjects else [], dtype=torch.long))
+        padded = pad_sequence(rows, batch_first=True, padding_value=-1)
+        return padded.repeat_interleave(torch.tensor([len(reply.ids) for reply in replies]), 0)
 
     def _compared(self, log_probs: Tensor, replies: list[Reply]) -> Tensor:
         """[replies]: the sum over as many tokens of each as a negative may have."""

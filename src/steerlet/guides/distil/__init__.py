@@ -1,1 +1,1 @@
-"""Distillation: any guides, and a system prompt, as an ordinary LoRA adapter."""
+"""Distillation: the losses by which an adapter learns from a teacher."""

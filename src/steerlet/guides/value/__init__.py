@@ -1,1 +1,1 @@
-"""The value guide: any reward, distilled into a low-rank change of the LM's output layer."""
+"""Value guides: what each token of a rollout earned from a reward."""

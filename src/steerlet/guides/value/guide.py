@@ -1,4 +1,4 @@
-"""The value guide: logits = E (h + β U h), where U has low rank."""
+"""A value guide that shifts the output layer: logits = E (h + β U h). Only stored exports hold one."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -27,10 +27,11 @@ ASKING_FOR_A_REQUEST = (
     'alone, in one sentence that begins with "Write". Say what the passage is about, and use no names.'
 )
 _KEYWORDS = 4
+_LETTERS_OF_A_LONG_WORD = 5
 _SHORTEST_OPENING = 6  # Tokens
 _MOST_CONTEXT_TOKENS = 512
 #: One piece in so many is learned whole, so that the voice also learns how a text begins.
-_PIECES_FOR_A_WHOLE_ONE = 4
+_PIECES_FOR_A_WHOLE_ONE = 8
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,24 @@ class Requests:
             return Reply(self.tokens.context([]), ids)
         return self.reply_to(self.on_keywords(ids, key), ids)
 
+    def _long_words(self, ids: Ids) -> set[str]:
+        words = WORD.findall(self.tokens.decode(ids).casefold())
+        return {word for word in words if len(word) >= _LETTERS_OF_A_LONG_WORD}
+
     def _end_of_opening(self, ids: Ids) -> int | None:
-        """Where the first sentence ends, if that is in the first half."""
+        """The first end of a sentence, in the first half, up to which the text says what the rest is about.
+
+        A request that shares no word with its reply would teach the adapter to stray from the subject.
+        """
         for end in range(_SHORTEST_OPENING, len(ids) // 2):
-            if spacing.ends_a_sentence(self.tokens.decode(ids[end - 2 : end])):
+            if not spacing.ends_a_sentence(self.tokens.decode(ids[end - 2 : end])):
+                continue
+            if not self.is_chat or self._long_words(ids[:end]) & self._long_words(ids[end:]):
                 return end
         return None
 
     def made_up(self, ids: Ids, key: int) -> Reply:
-        """Most often the text's first sentence goes into the request, and the rest is the reply."""
+        """Most often the text's opening goes into the request, and the rest is the reply."""
         form, turn = divmod(key, _PIECES_FOR_A_WHOLE_ONE)
         end = self._end_of_opening(ids)
         if end is None or turn == 0:

@@ -1,4 +1,4 @@
-"""The words of a text, by the tokens that spell them, and which of them are names."""
+"""The words of a text, by the tokens that spell them, and which of them are a subject's and no part of a manner."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -7,6 +7,8 @@ from itertools import accumulate
 
 from steerlet.guides.voice.habits import WORD
 from steerlet.tokenization.tokens import Ids, Tokens
+
+_SHARE_OF_A_COMMON_TOKEN = 5e-4
 
 
 def spelled_words(tokens: Tokens, ids: Ids) -> Iterator[tuple[str, slice]]:
@@ -55,3 +57,15 @@ class Names:
             if word in self and _stem(word) not in given:
                 is_name[place] = [True] * len(is_name[place])
         return is_name
+
+
+class Subjects:
+    """The tokens of a request that say what it is about: those that the writer seldom uses, and no template brings."""
+
+    def __init__(self, pieces: Iterable[Ids], of_the_template: Ids) -> None:
+        counts = Counter(token for ids in pieces for token in ids)
+        least = _SHARE_OF_A_COMMON_TOKEN * counts.total()
+        self.common = {token for token, count in counts.items() if count >= least} | set(of_the_template)
+
+    def of(self, context: Ids) -> Ids:
+        return sorted(set(context) - self.common)
