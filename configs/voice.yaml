@@ -7,6 +7,7 @@ model:
 data:
   batch_size: 8
   max_documents: 10000
+  validation_share: 0.12  # Twenty pages must hold out enough to show a voice.
   validation_examples: 16
   test_examples: 16
 negatives:
