@@ -75,7 +75,7 @@ class VectorModule(AnchoredModule):
             instruction: Learn from this alone, as in "Answer like a pirate." The LM writes its own pairs, for the
                 prompts of --data.source or for built-in ones.
             opposite: The instruction for the other side of each pair. By default there is none.
-            layer: Add the vector after this layer, counted from 0. By default the best of five.
+            layer: Add the vector after this layer, counted from 0. By default the best of four.
             kl: Weight 1 is set to this KL from the LM, in nats a token, or to less if that would ruin the text. `auto`
                 is 0.3 in a chat, and otherwise 1. An instruction's own KL is added to it.
             prompts: A file of prompts like those that it will meet, on which the layer and weight 1 are chosen.

@@ -17,7 +17,7 @@ from steerlet.guides.vector.probe import mean_states, position
 from steerlet.lm.residual import Vectors, adding
 
 SIGNS = (1, -1)
-_DEPTHS = (0.35, 0.42, 0.48, 0.54, 0.6)
+_DEPTHS = (0.35, 0.42, 0.48, 0.54)
 _PROMPTS_FOR_A_LAYER = 16
 _ROUGHLY = 0.3
 _FARTHEST = 2.0  # A text that lies farther out than this, such as a loop of one word, gains nothing by it.
