@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from test_chat import Spelling
 from test_reader import INPUTS
 from test_steering import WORDS
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from values import random_head, random_value
 
 import steerlet
@@ -58,7 +59,7 @@ def lm_with(kind):
 def spelled(lm, parts):
     """Each part as its usual tokens, a byte at a time, or after a token that decodes to nothing."""
     tokenizer, ids = lm.tokens.tokenizer, []
-    characters = transformers.convert_slow_tokenizer.bytes_to_unicode()
+    characters = bytes_to_unicode()
     for text, how in parts:
         in_bytes = [f"<0x{byte:02X}>" if lm.tokens.bytes else characters[byte] for byte in text.encode()]
         own = lm.tokens.encode([text])[0] if how == "usual" else tokenizer.convert_tokens_to_ids(in_bytes)
