@@ -60,13 +60,19 @@ def test_features_are_the_same_in_halves(models, card):
     torch.testing.assert_close(lm.features(texts, 8), wanted, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("recipe", ["energy", "value"])
+@pytest.mark.parametrize("recipe", ["energy", "voice"])
 def test_training_goes_on_with_the_same_samples(cli, card, models, corpus, tmp_path, recipe):
     given = {"model.lm": models["gpt2"], "data.source": corpus, "data.batch_size": 40, "samples.prompts": 0}
     given.update({"trainer.accelerator": "cpu", "trainer.max_steps": 2})
     own = {
         "energy": {"model.network": "lexical", "data.prefix_tokens": 4, "data.continuation_tokens": 4},
-        "value": {"model.reward": "values:e_count", "rollouts.tokens": 3, "model.kl": 0.02},
+        "voice": {
+            "data.max_tokens": 12,
+            "negatives.tokens": 3,
+            "negatives.plain_steps": 0,
+            **tiny.QUICK_VOICE,
+            "data.batch_size": 40,
+        },
     }
     command = ["train", "--config", recipe, "--config=smoke", *tiny.flags({**given, **own[recipe]})]
     cli(*command, "--run_dir=whole")

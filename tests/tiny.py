@@ -14,6 +14,8 @@ VERBS = ["approved", "denied", "described", "delayed", "praised", "questioned", 
 OBJECTS = ["the bridge", "a new budget", "the old mill", "its own report", "the harbour", "two schools", "the café"]
 TIMES = ["on Monday", "last night", "in March", "again", "at dawn", "this week"]
 END = "<|end|>"
+# With these, a step or two show a voice on a random LM by a wide margin.
+QUICK_VOICE = {"model.lr": 0.05, "model.keep_kl": 1, "data.batch_size": 16, "data.validation_examples": 32}
 _SPANS = [(0, 1), (0, 2), (0, 4), (1, 2), (1, 3), (2, 4), (4, 9)]
 TURN = "<|turn|>"
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}" + TURN + "{% endfor %}"
