@@ -39,7 +39,7 @@ CHAT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 SMALLER = {
     "energy": {"data.prefix_tokens": 8, "data.continuation_tokens": 6, "samples.candidates": 2},
     "vector": {"data.max_tokens": 4, "model.layer": 0},
-    "voice": {"data.max_tokens": 24, "negatives.tokens": 4, "data.batch_size": 16, "data.validation_examples": 32},
+    "voice": {"data.max_tokens": 24, "negatives.tokens": 4, **tiny.QUICK_VOICE},
     "value": {"rollouts.tokens": 2},
     "distil": {"rollouts.tokens": 2, "samples.prompts": 0},
     "evaluate": {"prefixes": 2, "candidates": 2, "analysed_prefixes": 1, "position_prefixes": 0},

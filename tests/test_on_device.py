@@ -27,7 +27,7 @@ pytestmark = pytest.mark.cuda
 WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "negatives.overlap": True, "samples.prompts": 1}
 PIECES = {"data.max_tokens": 24}
 ROLLOUTS = {"rollouts.tokens": 2, "data.prompt_tokens": 8, "samples.prompts": 0, "model.kl": 0.01}
-REPLIES = {"negatives.tokens": 2, "samples.prompts": 0, "model.kl": 0.01}
+REPLIES = {"negatives.tokens": 2, "samples.prompts": 0, **tiny.QUICK_VOICE}
 STUDENT = {"rollouts.tokens": 2, "rollouts.count": 2, "samples.prompts": 0}
 # By the name of the run: its recipe and settings. Names in braces are other runs and models.
 RUNS = {

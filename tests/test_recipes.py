@@ -29,7 +29,7 @@ def command(models, corpus, encoder, tmp_path):
             given.update({"model.reward": "values:e_count", "rollouts.tokens": 4, "model.kl": 0.02})
         elif recipe == "voice":
             given.update({"data.source": corpus, "data.max_tokens": 16, "negatives.tokens": 4})
-            given.update({"data.batch_size": 16, "data.validation_examples": 32})  # Enough to show a voice
+            given.update(tiny.QUICK_VOICE)
         elif recipe == "distil":
             given.update({"model.guides": "[values:e_count]", "model.teacher": "{candidates: 2}", "rollouts.tokens": 2})
         elif recipe == "vector":
