@@ -6,8 +6,6 @@ A migrated run opens whole and goes on. It need not reach the weights that the r
 import hashlib
 from typing import Any
 
-import torch
-
 from steerlet.data.labels import label_key, named
 from steerlet.data.shards import FileShard
 from steerlet.keys import digest
@@ -41,6 +39,8 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> None:
             del settings["data.max_tokens"]  # The same
     weights = checkpoint["state_dict"]
     if "network.ups.0" in weights:  # A student had no anchor, and was used as it was trained.
+        import torch  # Not at the top: a config is migrated before torch is loaded.
+
         for name in ("strength", "anchor_penalty", "kl_penalty"):
             weights.setdefault(name, torch.tensor(1.0))
     for group in (one for state in checkpoint.get("optimizer_states", []) for one in state["param_groups"]):
