@@ -69,7 +69,11 @@ def main() -> None:
     for name in args.concepts:
         concept = CONCEPTS[name]
         run = steerlet.train(
-            "vector", lm=args.lm, model={"instruction": concept.instruction}, run_dir=args.runs / name, **quick
+            "vector",
+            lm=args.lm,
+            model={"instruction": concept.instruction, "keep_kl": None},
+            run_dir=args.runs / name,
+            **quick,
         )
         guide, shared = steerlet.load(run), {"lm": args.lm, "samples": args.samples, "precision": args.precision}
         arms = {"vector": {"guides": guide}, "difference of means": {"guides": guide.untrained()}}

@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -45,6 +46,9 @@ class SamplingModule(Protocol):
 
     def samples_for(self, examples: Examples, is_held_out: bool) -> list[list[ScoredReply]]:
         """Each example's replies, which it writes by the callback's `write`."""
+
+    def unsharded(self) -> AbstractContextManager[None]:
+        """Meanwhile its weights are whole on every rank."""
 
 
 def _names(examples: Examples) -> list[tuple[int, int]]:
@@ -141,7 +145,9 @@ class Sampler(ServedCallback):
     def _draw(
         self, trainer: Trainer, module: LightningModule, examples: Examples, is_held_out: bool
     ) -> list[list[ScoredReply]]:
-        return together(trainer, lambda: _sampling_module(module).samples_for(examples, is_held_out))
+        sampling = _sampling_module(module)
+        with sampling.unsharded():  # A rank whose draw fails must leave no other waiting for its shard.
+            return together(trainer, lambda: sampling.samples_for(examples, is_held_out))
 
     def _begin_round(self, trainer: Trainer, module: LightningModule, examples: Examples) -> None:
         """Every rank gets the samples of all, so that the first one's checkpoint holds them."""

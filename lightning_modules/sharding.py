@@ -69,6 +69,7 @@ class Sharding:
         for name in _STEPS:
             register_fsdp_forward_method(module, name)
         self.is_gathered = False
+        self.is_unsharded = False
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -95,13 +96,15 @@ class Sharding:
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """All ranks enter, unless it is gathered. Meanwhile what lies outside the layers is whole on each."""
+        """All ranks enter, unless it is whole already. Meanwhile what lies outside the layers is whole on each."""
         root: Any = self.module
-        if self.is_gathered:
+        if self.is_gathered or self.is_unsharded:
             yield
             return
         root.unshard()
+        self.is_unsharded = True
         try:
             yield
         finally:
+            self.is_unsharded = False
             root.reshard()

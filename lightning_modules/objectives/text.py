@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError
+from steerlet.generation.adapter import Adapter
 from steerlet.generation.pool import Text
 from steerlet.generation.writer import Writer
 from steerlet.guides.vector.probe import auroc
@@ -99,19 +100,16 @@ class RealText(Objective):
         parts = log_probs.split([len(reply.ids) for reply in replies])
         return torch.stack([part[: self.student.sampler.tokens].sum() for part in parts])
 
-    def _scored(self, replies: list[Reply], weight: float) -> list[ScoredReply]:
+    def _scored(self, replies: list[Reply], guide: Adapter) -> list[ScoredReply]:
+        lm = self.student.reading_lm
         scored = []
         for start in range(0, len(replies), _REPLIES_READ_AT_ONCE):
             some = replies[start : start + _REPLIES_READ_AT_ONCE]
             cut = [Reply(reply.context, reply.ids[: self.student.sampler.tokens]) for reply in some]
-            with self.student.reading_lm.running(), self.student.guide_as_it_is(weight).hook(self._model):
+            with lm.running(), guide.hook(lm.model):
                 totals = self._compared(self._learned_log_probs(cut), cut)
             scored += [ScoredReply(reply, [total]) for reply, total in zip(some, totals.tolist(), strict=True)]
         return scored
-
-    @property
-    def _model(self) -> torch.nn.Module:
-        return self.student.reading_lm.model
 
     def training_samples(self, examples: Examples, weight: float) -> Samples:
         real = self._real_replies(examples)
@@ -124,7 +122,7 @@ class RealText(Objective):
         negatives = []
         for reply, (written,) in zip(real, groups, strict=True):
             negatives.append(Reply(written.context, written.ids[: len(reply.ids)]))
-        return [list(pair) for pair in zip(self._scored(real, weight), self._scored(negatives, weight), strict=True)]
+        return [list(pair) for pair in zip(self._scored(real, guide), self._scored(negatives, guide), strict=True)]
 
     def losses(self, batch: Examples, weight: float) -> Losses:
         samples: Samples = batch["samples"]
