@@ -31,7 +31,7 @@ _LENGTHS_OF_A_ROLLOUT = 2.4  # Loops show only in longer text than the guide lea
 
 class ValueModule(AdapterModule):
     recipe = "value"
-    default_lr = 3e-3
+    default_lr = 2e-3
 
     def __init__(
         self,

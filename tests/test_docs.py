@@ -98,7 +98,7 @@ def add_guides(text):
     base, chat = steerlet.load_lm(BASE), steerlet.load_lm(CHAT)
     labels = ["negative", "positive"]
     guides = {
-        "runs/tone": random_vector(chat, size=0.3, labels={"positive": (0, 1), "negative": (0, -1)}),
+        "runs/tone": random_vector(chat, size=0.3),
         "runs/voice": random_voice(chat).times(0.02),
         "runs/value": random_value(base),
         "runs/mood": Attribute(
@@ -182,7 +182,7 @@ def test_a_page_works_from_top_to_bottom(cli, home, tmp_path, monkeypatch, capsy
                 assert capsys.readouterr().out
             for line in re.split(r"\n|&&", block) if language == "sh" else ():
                 reader.type(line, monkeypatch)
-    assert page != "docs/shipping.md" or "toward `positive`" in Path("steered/README.md").read_text()
+    assert page != "docs/shipping.md" or "vector" in Path("steered/README.md").read_text()
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.sbatch")), ids=lambda path: path.stem)

@@ -22,6 +22,8 @@ from steerlet.lightning_modules.objectives.teacher import Teacher, share_kept
 from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, tokens_of
 from steerlet.models.settings import Sampling
 
+#: The advantages of rare tokens are mostly noise, and raising those tokens costs the most fluency.
+_AMONG_LIKELY_TOKENS = Sampling(top_k=50)
 _MOST_ADVANTAGE = 8.0
 _MOST_IMPORTANCE_WEIGHT = 5.0
 #: A rare reward, such as a word list's, may be the same for a few batches.
@@ -53,7 +55,9 @@ class Score(Objective):
         self.is_normalised = is_normalised
         self.signs = signs
         self.teacher = teacher
-        self.sampling = teacher.generator.resampler.sampling if teacher else Sampling()
+        self.sampling = _AMONG_LIKELY_TOKENS if is_normalised else Sampling()
+        if teacher:
+            self.sampling = teacher.generator.resampler.sampling
         self.plain_samples: dict[tuple[int, ...], Samples] = {}
         #: How many prompts there have been, until the rewards of one differ
         self.unvaried_prompts: int | None = 0
