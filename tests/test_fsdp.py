@@ -49,8 +49,10 @@ def assert_alike(one, other, atol):
 def test_its_losses_and_exports_are_those_of_ddp(cli, command, models, encoder, sections, tmp_path):
     windows = {"data_prefix_tokens": 8, "data_continuation_tokens": 4, "negatives_count": 3}
     taught = {"model_guides": "[values:e_count]", "model_teacher": "{candidates: 2}", "rollouts_tokens": 2}
-    voiced = {"negatives_tokens": 2, "negatives_plain_steps": 0, "samples_prompts": 0, "model_lr": 0.01}
-    voiced.update({"data_batch_size": 16, "data_validation_examples": 64, "model_keep_kl": 1})
+    voiced = {"negatives_tokens": 2, "negatives_plain_steps": 0, "samples_prompts": 0, "model_lr": 0.05}
+    voiced.update(
+        {"data_batch_size": 16, "data_validation_examples": 64, "model_keep_kl": 1, "model_lm": models["gpt2"]}
+    )
     runs = {
         "lm": {"trainer_accumulate_grad_batches": 2, "model_gradient_checkpointing": True},
         "lm_lora": {"model_lora_rank": 2},
