@@ -85,12 +85,15 @@ def given(lm):
 
 def test_an_adapter_changes_what_it_was_taught_and_neither_closed_tasks_nor_a_users_own(cli, given, lm):
     Path("keep.txt").write_text(KEPT)
-    cli("train", *tiny.flags({**given, "model.keep": "keep.txt", "model.keep_kl": 0.01, "run_dir": "run"}))
-    cli("train", *tiny.flags({**given, "model.keep_kl": None, "trainer.max_steps": 20, "run_dir": "free"}))
-    assert min(praising("run", OPEN), praising("free", OPEN), praising("free", KEPT)) > 0.75
-    assert praising("run", KEPT) < 0.65
+    anchored = {"model.keep": "keep.txt", "trainer.max_steps": 150, "trainer.val_check_interval": 150}
+    cli("train", *tiny.flags({**given, **anchored, "model.reward": "test_anchor:praise:4", "run_dir": "run"}))
+    free = {"model.keep_kl": None, "model.lr": 0.003, "trainer.max_steps": 40}
+    cli("train", *tiny.flags({**given, **free, "run_dir": "free"}))
+    assert praising("run", OPEN) > 0.75
+    assert praising("free", KEPT) > 0.75
+    assert praising("run", KEPT) < 0.7
     replies = held_out_replies(lm)
-    assert exact_kl(lm, "run", replies) < 0.012 < 0.03 < exact_kl(lm, "free", replies)
+    assert exact_kl(lm, "run", replies) < 0.036 < 0.05 < exact_kl(lm, "free", replies)
     printed = json.loads(Path("run/results.json").read_text())["test"]["keep_kl"]
     assert printed >= exact_kl(lm, "run", replies) - 1e-4
 

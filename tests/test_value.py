@@ -149,7 +149,7 @@ def test_it_raises_its_reward_and_weight_1_has_the_kl_that_was_asked_for(cli, gi
         kls += [float((q.exp() * (q - plain)).sum(-1).mean()) for q in both]
     assert sum(kls) / len(kls) == pytest.approx(0.1, rel=0.3)
     for weight in (-1, 0, 1):
-        samples = steerlet.generate(prompts, guides=f"run:{weight}", top_k=0, max_new_tokens=10, samples=4)
+        samples = steerlet.generate(prompts, guides=f"run:{weight}", top_k=50, max_new_tokens=10, samples=16)
         counts[weight] = sum(sample.text.count("e") for sample in samples)
     assert counts[-1] < counts[0] < counts[1] / 1.2
     steerlet.check_guide("run")
