@@ -84,6 +84,8 @@ def given(lm):
 
 
 def test_an_adapter_changes_what_it_was_taught_and_neither_closed_tasks_nor_a_users_own(cli, given, lm):
+    """The reward pulls on the kept request too, so only the anchor holds it."""
+    tiny.write_rows(Path("train.jsonl"), [{"prompt": OPEN}] * 56 + [{"prompt": KEPT}] * 8)
     Path("keep.txt").write_text(KEPT)
     anchored = {"model.keep": "keep.txt", "trainer.max_steps": 150, "trainer.val_check_interval": 150}
     cli("train", *tiny.flags({**given, **anchored, "model.reward": "test_anchor:praise:4", "run_dir": "run"}))
