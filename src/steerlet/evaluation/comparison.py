@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from steerlet.console import counted, notice
 from steerlet.errors import UserError
@@ -163,12 +163,32 @@ def compare_generators(
 ) -> Report:
     """`generators` are by their name and strength, and the first is the plain LM's."""
     comparison = _Comparison(texts, generators[PLAIN, None], device, **judging)
-    for (name, _), generator in generators.items():
+    return run_arms(comparison, generators)
+
+
+Arm = TypeVar("Arm", contravariant=True)
+
+
+class Trial(Protocol[Arm]):
+    """What judges arms one after another."""
+
+    def check(self, arm: Arm, /) -> None: ...
+
+    def add(self, name: str, strength: float | None, arm: Arm, /) -> None: ...
+
+    def finished(self) -> Report | None: ...
+
+    def report(self) -> Report: ...
+
+
+def run_arms(trial: Trial[Arm], arms: Mapping[tuple[str, float | None], Arm]) -> Report:
+    """Check every arm before the first one runs. If one fails later, the report of those that finished is kept."""
+    for (name, _), arm in arms.items():
         with naming_arm(name):
-            comparison.check(generator)
-    for (name, strength), generator in generators.items():
+            trial.check(arm)
+    for (name, strength), arm in arms.items():
         label = arm_label(name, strength)
         notice(f"Writing: {label}")
-        with keeping(comparison.finished, f"the arm {label!r}"):
-            comparison.add(name, strength, generator)
-    return comparison.report()
+        with keeping(trial.finished, f"the arm {label!r}"):
+            trial.add(name, strength, arm)
+    return trial.report()

@@ -20,10 +20,9 @@ from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation import judges, plots
-from steerlet.evaluation.comparison import PLAIN, arm_label, check_arm, naming_arm
+from steerlet.evaluation.comparison import PLAIN, arm_label, check_arm, run_arms
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
-from steerlet.evaluation.unfinished import keeping
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.shifts import shaded
 from steerlet.keys import permutation
@@ -201,12 +200,4 @@ def run_protocol(
     """`systems` hold a generator for each target. They are by their name and strength, the plain LM's first."""
     panel = Judges(judge, load_lm(fluency_lm, device=device, precision="fp32"), device)
     benchmark = _Benchmark(prompts, panel, systems[PLAIN, None]["positive"], fluency_lm)
-    for (name, _), system in systems.items():
-        with naming_arm(name):
-            benchmark.check(system)
-    for (name, strength), system in systems.items():
-        label = arm_label(name, strength)
-        notice(f"Writing: {label}")
-        with keeping(benchmark.finished, f"the arm {label!r}"):
-            benchmark.add(name, strength, system)
-    return benchmark.report()
+    return run_arms(benchmark, systems)
