@@ -106,7 +106,7 @@ class AnchoredModule(FrozenLmModule):
 
     def rank_mean(self, value: Tensor) -> Tensor:
         """With no gradient."""
-        return self.trainer.strategy.reduce(value.detach().clone(), reduce_op="sum") / self.trainer.world_size
+        return self.mean_over_ranks(value.detach(), value.new_ones(()))
 
     def choose_strength(self) -> None:
         """Set what weight 1 is. Every rank calls it."""
