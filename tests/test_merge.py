@@ -15,7 +15,7 @@ import transformers
 from random_lms import random_lora, tiny_lm
 from safetensors.torch import load_file, save_file
 from store_runs import HOME
-from values import guided_logits, random_value
+from values import guided_logits, random_value, random_vector
 
 import steerlet
 from steerlet.shipping import merge, prompts
@@ -321,3 +321,11 @@ def test_an_lm_whose_output_layer_is_not_linear_is_refused(tokenizer):
     lm = steerlet.load_lm(model, tokenizer=tokenizer)
     with pytest.raises(steerlet.UserError, match="no linear map"):
         steerlet.generate("A", lm=lm, guides=random_value(lm))
+
+
+def test_the_card_of_a_merged_vector_names_its_label(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("steerlet.shipping.merge.LEAST_KEPT", -1)  # A random LM keeps little of a vector.
+    labels = {"positive": (0, 1), "negative": (0, -1)}
+    vector = random_vector(steerlet.load_lm(models["llama"]), size=0.3, labels=labels)
+    out = steerlet.merge((vector, "positive"), tmp_path / "out", format="adapter")
+    assert "toward `positive`" in (out / "README.md").read_text()
