@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import steerlet
 from steerlet.data.everyday import everyday_prompts
-from steerlet.generation.adapter import Adapter, AdapterSpec, Lora
+from steerlet.generation.adapter import Adapter, AdapterSpec
 from steerlet.generation.output_shift import LowRank
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
@@ -22,6 +22,7 @@ from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import residual_maps, shape_of, stores_transposed
 from steerlet.lm.residual import decoder_layers
+from steerlet.networks.lora import Lora
 
 _END = "<|endoftext|>"
 _SHARED = {

@@ -22,7 +22,7 @@ from steerlet.console import notice, progress
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.generation.adapter import Adapter, AdapterSpec, Lora
+from steerlet.generation.adapter import Adapter, AdapterSpec
 from steerlet.generation.anchor import adapted_penalty, anchor_kl
 from steerlet.generation.prompts import Prompt
 from steerlet.lightning_modules.anchored import AnchoredModule
@@ -31,6 +31,7 @@ from steerlet.lm.low_rank import changed, residual_maps, shape_of, stores_transp
 from steerlet.lm.replies import reply_log_probs
 from steerlet.lm.residual import decoder_layers
 from steerlet.models.adapters import has_adapter
+from steerlet.networks.lora import Lora
 
 _EXAMPLES_FOR_AN_ANCHOR = 2
 #: Training sees the anchor's requests, and the budget is for others. So it aims at this share of the budget.

@@ -26,7 +26,7 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import Fingerprint
 from steerlet.lm.loading import Model, frozen_lm, mapped_lm, name_of_model
 from steerlet.lm.variants import in_precision
-from steerlet.migrations import migrate_checkpoint
+from steerlet.migrations import migrate_checkpoint, migrate_lora
 from steerlet.models.adapters import has_adapter, scales_fingerprint
 from steerlet.models.devices import multiplies_in_bf16
 from steerlet.models.names import commit_of, split_revision
@@ -267,6 +267,7 @@ class GuideModule(LightningModule):
         migrate_checkpoint(checkpoint)
         if checkpoint.get("task") is not None:
             self.set_task(**checkpoint["task"])
+        migrate_lora(self, checkpoint["state_dict"], checkpoint.get("optimizer_states", []))
         checkpoint["state_dict"].update(self._frozen())
 
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:

@@ -1,6 +1,5 @@
 """Time Control's decoder: an LM fine-tuned with a plan added to its input embeddings. Its baselines are settings."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -24,7 +23,7 @@ from steerlet.lm.forward import shifted
 from steerlet.lm.loading import Model, trainable_lm
 from steerlet.models.settings import DEFAULT_LM
 from steerlet.networks.backbones import set_dropout
-from steerlet.networks.lora import LORA_LR, with_lora
+from steerlet.networks.lora import LORA_LR, merge_lora, train_new_rows, with_lora
 
 
 class BridgeDecoder(CausalModule):
@@ -50,7 +49,7 @@ class BridgeDecoder(CausalModule):
             lm: A causal LM to start from: a Hugging Face id or a folder.
             conditioning: The encoder's latents, or a baseline: t/T alone, the section's embedding at every token or at
                 its start, nothing, or nothing on texts in the ILM form, for infilling.
-            lora_rank: Train adapters of this rank in place of the LM's weights. It needs `steerlet[lora]`.
+            lora_rank: Train adapters of this rank in place of the LM's weights.
             boundary_weight: The weight in the loss of what follows a sentence: a tag, EOS, or another sentence. Those
                 few choices make a document's structure, and at a weight of 1 a short run does not learn them.
             dropout: The LM's dropout; null keeps its own. Within one epoch there is nothing to overfit.
@@ -85,7 +84,8 @@ class BridgeDecoder(CausalModule):
         table = self.network.get_input_embeddings().weight.detach()
         self.conditioning = Conditioning(self.kind, self.marks, self.latent_size, table.shape[1], float(table.std()))
         if self.lora_rank:
-            self.network = with_lora(self.network, self.lora_rank, range(known, len(self.tokens.tokenizer)))
+            with_lora(self.network, self.lora_rank)
+            train_new_rows(self.network, range(known, len(self.tokens.tokenizer)))
             self.default_lr = LORA_LR
 
     def new_parameters(self) -> list[nn.Parameter]:
@@ -141,7 +141,7 @@ class BridgeDecoder(CausalModule):
         known["has_outlines"] = "outlines" in self.fitted
         spec = DecoderSpec(**self.origin, **known, **(self.task or {}))  # type: ignore[arg-type]
         parts = {"conditioning": self.conditioning, **self.fitted}
-        model = copy.deepcopy(self.network).merge_and_unload() if self.lora_rank else self.network
+        model = merge_lora(self.network) if self.lora_rank else self.network
         write_decoder(Path(folder), model, self.marks, parts, self.encoder, spec, training or {})
 
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:

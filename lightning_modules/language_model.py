@@ -13,12 +13,12 @@ from steerlet.generation.peft_folder import write_adapter
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import Model, is_name, trainable_lm
 from steerlet.lm.low_rank import stores_transposed
-from steerlet.models.adapters import base_of, has_adapter
+from steerlet.models.adapters import base_of
 from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import portable_name
 from steerlet.models.settings import DEFAULT_LM
 from steerlet.networks.backbones import fresh_lm
-from steerlet.networks.lora import LORA_LR, lora_changes, with_lora
+from steerlet.networks.lora import LORA_LR, has_lora, lora_changes, with_lora
 
 
 class LanguageModel(CausalModule):
@@ -41,7 +41,7 @@ class LanguageModel(CausalModule):
             pretrained: Start from its weights. Otherwise only its config and tokenizer are used.
             lm_config: Changes to that config, such as {n_layer: 12}.
             lora_rank: Train an adapter of this rank in place of the LM's weights. The run is then a guide too, which
-                takes a weight. It needs `steerlet[lora]`.
+                takes a weight.
         """
         super().__init__(**kwargs)
         if lm_config and pretrained:
@@ -58,7 +58,8 @@ class LanguageModel(CausalModule):
         self.note_commit(lm)
         self.train_from(start, gradient_checkpointing)
         if lora_rank:
-            self.network, self.default_lr = with_lora(self.network, lora_rank), LORA_LR
+            with_lora(self.network, lora_rank)
+            self.default_lr = LORA_LR
 
     def place(self, device: torch.device) -> None:
         """The weights beneath an adapter are frozen, so on a GPU they are in bf16."""
@@ -70,10 +71,10 @@ class LanguageModel(CausalModule):
         spec = {**self.origin, "chat": self.learns_from_chats}
         manifest = {"kind": "language_model", "language_model": spec, "training": training or {}}
         about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
-        if has_adapter(self.network):
+        if has_lora(self.network):
             uses.append(generating("--guide THIS_FOLDER:0.5"))
         text = card(manifest, "A language model", about, {}, uses)
-        if not has_adapter(self.network):
+        if not has_lora(self.network):
             return write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)
         changes = lora_changes(self.network)
         base = private.withheld(self.origin["lm"], Path(folder))

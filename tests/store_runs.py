@@ -15,6 +15,8 @@ _WINDOWS = {"data.prefix_tokens": 4, "data.continuation_tokens": 4}
 _STREAM = {"data.streaming": "true", "data.max_documents": "null", "data.shuffle_documents": 5}
 _STREAM.update({"data.validation_share": 0.2, "data.test_share": 0.2})
 _PROSE = {"data.source": "prose.jsonl", "data.max_tokens": 16, "data.batch_size": 8, "data.validation_examples": 16}
+_SECTIONS = {"data.max_tokens": 48, "model.conditioning": "section"}
+_TAUGHT_BY_LORAS = {"model.guides": "[residual_lora,sharded]", "model.teacher": "{candidates: 2}"}
 # By its folder: each run's recipe, its own settings, and the argument of `generate` that takes it.
 RUNS = {
     "energy": ("energy", {"model.network": "causal", **_WINDOWS}, "energy"),
@@ -26,8 +28,10 @@ RUNS = {
     "residual_lm": ("residual_lm", {"data.max_tokens": 16}, "residual"),
     "residual_lora": ("residual_lm", {"data.max_tokens": 16, "model.lora_rank": 2}, "residual"),
     "sharded": ("energy", {"model.network": "causal", "model.lora_rank": 2, **_WINDOWS}, "energy"),
+    "encoder_lora": ("energy", {"model.encoder": "lm", "model.lora_rank": 2, **_WINDOWS}, "energy"),
     "bridge_encoder": ("bridge_encoder", {"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
     "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
+    "decoder_lora": ("bridge_decoder", {**_SECTIONS, "model.lora_rank": 2}, "plan"),
     "value": ("value", {"model.reward": "attribute:odd", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
     "vector": ("vector", {"data.source": "verbs.jsonl", "data.max_tokens": 4}, "guides"),
     "voice": ("voice", {"data.source": "prose.jsonl", "data.max_tokens": 16, "negatives.tokens": 4}, "guides"),
@@ -38,6 +42,7 @@ RUNS = {
     ),
     "voice_adapter": ("voice", {**_PROSE, "negatives.tokens": 4, "model.keep_kl": 1}, "guides"),
     "distil": ("distil", {"model.guides": "[value]", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
+    "pupil": ("distil", {**_TAUGHT_BY_LORAS, "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
 PROMPT = "Police denied again. A farmer praised again. Police visited again. A"
 

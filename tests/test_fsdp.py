@@ -55,7 +55,7 @@ def test_its_losses_and_exports_are_those_of_ddp(cli, command, models, encoder, 
     )
     runs = {
         "lm": {"trainer_accumulate_grad_batches": 2, "model_gradient_checkpointing": True},
-        "lm_lora": {"model_lora_rank": 2},
+        "lm_lora": {"model_lora_rank": 2, "model_gradient_checkpointing": True},
         "residual": {"recipe": "residual_lm", "model_lora_rank": 2},
         "encoder": {"recipe": "energy", "model_encoder": models["roberta"], **windows},
         "causal": {"recipe": "energy", "model_network": "causal", "model_lora_rank": 2, **windows},
@@ -72,7 +72,7 @@ def test_its_losses_and_exports_are_those_of_ddp(cli, command, models, encoder, 
         assert one.out == other.out
     sizes = [path.stat().st_size for path in tmp_path.glob("fsdp-lm/checkpoints/shards/step-3-*/*.distcp")]
     assert len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes)
-    assert all("lora_" in name for name in whole(tmp_path / "fsdp-lm_lora")["state_dict"])
+    assert all(".lora." in name for name in whole(tmp_path / "fsdp-lm_lora")["state_dict"])
     said = cli("train", "--config=attribute", "--config=fsdp", "--model.lm", models["gpt2"], code=2)
     assert "takes no FSDP" in said.err
 

@@ -1,8 +1,12 @@
-"""`--model.lora_rank`: checkpoints and exports hold the adapter alone, and load as what was trained."""
+"""`--model.lora_rank`: it trains as peft does, and checkpoints and exports load as what was trained."""
 
+import copy
 import shutil
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import families
 import peft
 import pytest
 import tiny
@@ -11,23 +15,124 @@ import transformers
 from jobs import checkpoint
 from safetensors.torch import load_file
 from store_runs import HOME, PROMPT
+from transformers.utils import is_peft_available
 from values import guided_logits
 
 import steerlet
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
+from steerlet.lm.hooks import has_hooks
+from steerlet.migrations import migrate_lora
+from steerlet.networks.backbones import save_activations
+from steerlet.networks.lora import merge_lora, train_new_rows, with_lora
 
 TOKENS = torch.tensor([[0, 5, 9, 7]])
+VOCABULARY = 12
+NEW_TOKENS = range(8, 11)  # The table has a row after them, as where a vocabulary is padded.
+
+
+def trained_parameters(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def take_steps(model, optimizer, steps):
+    for _ in range(steps):
+        model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def adapted_by_peft(model):
+    """With trained rows for the new tokens, in tables that may be untied."""
+    rows = list(NEW_TOKENS)
+    if not model.config.tie_word_embeddings:
+        rows = {"embed_tokens": rows, "lm_head": rows}
+    config = peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", trainable_token_indices=rows)
+    return peft.get_peft_model(model, config)
+
+
+# Between them: tied and untied tables, maps that are stored transposed, scaled embeddings, and an output layer's bias
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text", "phi"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_it_takes_over_from_peft_and_trains_and_merges_as_peft_does(family):
+    base = families.build(family, VOCABULARY) if family in families.FAMILIES else tiny.causal_model(family, VOCABULARY)
+    theirs = adapted_by_peft(copy.deepcopy(base))
+    their_optimizer = torch.optim.AdamW(trained_parameters(theirs), lr=0.01)
+    take_steps(theirs, their_optimizer, 2)
+
+    ours = with_lora(base, 2)
+    train_new_rows(ours, NEW_TOKENS)
+    our_optimizer = torch.optim.AdamW(trained_parameters(ours), lr=0.01)
+    weights = {name: one for name, one in theirs.named_parameters(remove_duplicate=False) if one.requires_grad}
+    moments = copy.deepcopy(their_optimizer.state_dict())
+    migrate_lora(ours, weights, [moments])
+    assert not ours.load_state_dict(weights, strict=False).unexpected_keys
+    our_optimizer.load_state_dict(moments)
+
+    take_steps(theirs, their_optimizer, 3)
+    take_steps(ours, our_optimizer, 3)
+    wanted = theirs(input_ids=TOKENS).logits
+    merged = merge_lora(ours)
+    for model in (ours, merged):
+        torch.testing.assert_close(model(input_ids=TOKENS).logits, wanted, atol=1e-3, rtol=0)
+    torch.testing.assert_close(merged.state_dict(), theirs.merge_and_unload().state_dict(), atol=1e-3, rtol=0)
+
+
+def test_its_factors_start_at_the_size_of_pefts():
+    ours = with_lora(families.build("llama", VOCABULARY), 2)
+    theirs = adapted_by_peft(families.build("llama", VOCABULARY))
+    our_downs = torch.cat([down.flatten() for down in ours.lora.downs])
+    their_downs = torch.cat([one.flatten() for name, one in theirs.named_parameters() if "lora_A" in name])
+    torch.testing.assert_close(our_downs.std(), their_downs.std(), atol=0, rtol=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradient_checkpointing_leaves_its_gradients_as_they_are(dtype):
+    plain = with_lora(families.build("llama", VOCABULARY).to(dtype).train(), 2)
+    for up in plain.lora.ups:
+        torch.nn.init.normal_(up, std=0.1)
+    checkpointed = copy.deepcopy(plain)
+    save_activations(checkpointed, "the LM")
+    gradients = []
+    for model in (plain, checkpointed):
+        model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        gradients.append([parameter.grad for parameter in trained_parameters(model)])
+    torch.testing.assert_close(*gradients)
+    assert all(gradient.dtype == torch.float32 and gradient.any() for gradient in gradients[0])
+
+
+def test_its_hooks_do_not_cost_a_residual_lm_its_cuda_graphs():
+    assert not has_hooks(with_lora(families.build("llama", VOCABULARY), 2))
+
+
+def test_what_peft_trained_on_fused_experts_is_refused_and_not_dropped():
+    theirs = adapted_by_peft(families.build("mixtral", VOCABULARY))
+    weights = {name: one for name, one in theirs.state_dict().items() if "lora_" in name}
+    with pytest.raises(steerlet.UserError, match="fused weights of experts"):
+        migrate_lora(with_lora(families.build("mixtral", VOCABULARY), 2), weights)
+
+
+@contextmanager
+def without_peft():
+    """Importing it fails meanwhile. transformers remembers whether it is installed."""
+    is_peft_available.cache_clear()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "peft", None)
+            yield
+    finally:
+        is_peft_available.cache_clear()
 
 
 @pytest.fixture
 def trained_lm(cli, models, corpus):
-    def train(recipe, kind):
-        given = {"model.lm": models["gpt2"], "data.source": corpus, "data.max_tokens": 16, "model.lora_rank": 2}
+    def train(recipe, kind, lm=models["gpt2"]):
+        given = {"model.lm": lm, "data.source": corpus, "data.max_tokens": 16, "model.lora_rank": 2}
         flags = tiny.flags({**given, "run_dir": "run", "model.lr": 0.05, "trainer.accelerator": "cpu"})
-        cli("train", "--config", recipe, "--config=smoke", *flags)
-        assert all("lora_" in name for name in checkpoint(Path("run"))["state_dict"])
+        with without_peft():
+            cli("train", "--config", recipe, "--config=smoke", *flags)
+        assert all(".lora." in name for name in checkpoint(Path("run"))["state_dict"])
         return kind.load_from_checkpoint("run/checkpoints/best.ckpt", weights_only=True).eval()
 
     return train
@@ -45,6 +150,16 @@ def test_a_language_model_exports_a_peft_folder(trained_lm, models):
     assert (plain - wanted).abs().max() > 0.1
     as_guide = guided_logits(steerlet.load_lm(steerlet.load("run").lm_name), "run", [5], [9, 7])
     torch.testing.assert_close(as_guide, wanted[0, 1:], atol=1e-3, rtol=0)
+
+
+def test_transformers_loads_the_export_of_a_mixture_of_experts(trained_lm, models, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["gpt2"])
+    mixtral = families.build("mixtral", len(tokenizer))
+    trained = trained_lm("language_model", LanguageModel, tiny.save(tmp_path / "lm", mixtral, tokenizer)).network
+    wanted = trained(input_ids=TOKENS).logits
+    assert (mixtral(input_ids=TOKENS).logits - wanted).abs().max() > 0.1
+    for model in (steerlet.load_lm("run").model, peft.PeftModel.from_pretrained(mixtral, "run/export")):
+        torch.testing.assert_close(model(input_ids=TOKENS).logits, wanted, atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -91,7 +206,7 @@ def test_a_damaged_file_of_a_language_models_adapter_is_named(stored_lora, file)
 def test_a_residual_lm_lies_on_the_frozen_one(trained_lm, models):
     module, lm = trained_lm("residual_lm", ResidualLanguageModel), steerlet.load_lm(models["gpt2"])
     assert shares_weights(module.network, module.lm)
-    assert all("lora_" in name for name in load_file("run/export/weights.safetensors"))
+    assert all(name.startswith("lora.") for name in load_file("run/export/weights.safetensors"))
     wanted = module.logits(TOKENS, torch.ones_like(TOKENS), {})[0, 1:]
     torch.testing.assert_close(guided_logits(lm, "run", [5], [9, 7]), wanted, atol=1e-3, rtol=0)
     assert (wanted - guided_logits(lm, None, [5], [9, 7])).abs().max() > 0.1
@@ -100,14 +215,14 @@ def test_a_residual_lm_lies_on_the_frozen_one(trained_lm, models):
 @pytest.mark.parametrize("network", ["causal", "bidirectional"])
 def test_an_energy_scores_as_it_was_trained(train, network, models):
     train("run", {"model.network": network, "model.lora_rank": 2, "model.lr": 0.02})
-    assert all("lora_" in name or "projection" in name for name in checkpoint(Path("run"))["state_dict"])
+    assert all(".lora." in name or "projection" in name for name in checkpoint(Path("run"))["state_dict"])
     module = ResidualEnergy.load_from_checkpoint("run/checkpoints/best.ckpt", weights_only=True).eval()
     texts, energy = ([[5, 6, 7]], [[[8, 9], [10, 11], [4, 3], [12, 2]]]), steerlet.load("run")
     with torch.no_grad():
         wanted = module.network(*texts)
         torch.testing.assert_close(energy.weigh(module.tokens, *texts).float(), wanted, atol=1e-4, rtol=0)
         for name, parameter in module.named_parameters():
-            parameter *= "lora_B" not in name
+            parameter *= "lora.ups" not in name
         assert (module.network(*texts) - wanted).abs().max() > 1e-3
     if network == "causal":
         assert shares_weights(module.network.backbone, module.lm) and not Path("run/export/backbone").exists()

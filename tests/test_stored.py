@@ -9,7 +9,7 @@ import safetensors.torch
 import tiny
 import torch
 from flags import flags_of
-from jobs import curve
+from jobs import IN_TURN, curve, srun
 from store_runs import HOME, PROMPT, RUNS, training, written
 
 import steerlet
@@ -21,7 +21,15 @@ from steerlet.training.recipes import RECIPES
 RETIRED = ("value", "voice")
 ADAPTERS = ("distil", "value_adapter", "voice_adapter")
 LINEAR = (*RETIRED, *ADAPTERS, "vector")
-OF_FORMAT_2 = (*ADAPTERS, "vector", "voice", "lora", "residual_lora", "sharded")
+#: The losses of steps 5 to 7, when the release that stored each run went on with it. It trained by peft.
+LOSSES_BY_PEFT = {
+    "lora": [3.875441, 4.025453, 3.809105],
+    "residual_lora": [3.994418, 4.039077, 3.981408],
+    "sharded": [2.296384, 1.477003, 1.356103],
+    "encoder_lora": [1.805932, 1.512753, 1.308252],
+    "decoder_lora": [7.239822, 7.430034, 7.813346],
+}
+OF_FORMAT_2 = (*ADAPTERS, *LOSSES_BY_PEFT, "vector", "voice", "pupil")
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +65,28 @@ def test_a_stored_run_opens_and_goes_on(cli, name):
     assert written(name)["token_ids"]
 
 
+def assert_goes_on_as_by_peft(name):
+    """The losses of steps 6 and 7 depend on Adam's moments."""
+    losses = [loss for _, loss in curve(Path(name), "train/loss")[-3:]]
+    assert losses == pytest.approx(LOSSES_BY_PEFT[name], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", LOSSES_BY_PEFT)
+def test_a_lora_that_peft_trained_goes_on_as_it_would_have(cli, name):
+    cli(*training(name), "--trainer.max_steps=7")
+    assert_goes_on_as_by_peft(name)
+
+
+def test_a_lora_that_peft_trained_goes_on_under_fsdp(tmp_path):
+    """One was stored in shards, and one whole."""
+    names = ("sharded", "decoder_lora")
+    on_two_ranks = ["--config=fsdp", "--data.batch_size=1", "--trainer.max_steps=7"]
+    runs = [[*training(name), *on_two_ranks] for name in names]
+    srun([json.dumps(runs)], tmp_path, 2, 0, script=IN_TURN)
+    for name in names:
+        assert_goes_on_as_by_peft(name)
+
+
 @pytest.mark.parametrize("name", RETIRED)
 def test_an_unfinished_run_of_a_retired_trainer_gives_the_guide_that_it_holds(cli, name):
     wanted = steerlet.load(name).network.state_dict()
@@ -85,7 +115,7 @@ def test_a_stored_voice_scores_as_it_did():
     )
 
 
-@pytest.mark.parametrize("name", ["energy", "light", "sharded", "attribute", "bridge_encoder"])
+@pytest.mark.parametrize("name", ["energy", "light", "sharded", "encoder_lora", "attribute", "bridge_encoder"])
 def test_a_stored_guide_gives_a_text_the_score_that_it_gave(cli, name):
     then = json.loads((HOME / f"{name}.json").read_text())
     writer = generator(guides=f"{name}:odd" if name == "attribute" else name, lm="lm", device="cpu")

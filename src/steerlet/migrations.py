@@ -4,13 +4,19 @@ A migrated run opens whole and goes on. It need not reach the weights that the r
 """
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 from steerlet.data.labels import label_key, named
 from steerlet.data.shards import FileShard
+from steerlet.errors import UserError
 from steerlet.keys import digest
 
 _PROBES, _PROBE_BYTES = 8, 2**14
+# What ends the names under which peft held a LoRA's factors, and the rows of new tokens
+_PEFT_DOWN = ".lora_A.default.weight"
+_PEFT_UP = ".lora_B.default.weight"
+_PEFT_ROWS = ".token_adapter.trainable_tokens_delta.default"
 
 
 def migrate_config(config: dict[str, Any]) -> None:
@@ -67,6 +73,68 @@ def migrate_labels(checkpoint: dict[str, Any], task: dict[str, Any]) -> None:
             tensors[name] = tensors[name][order]
 
 
+def _names_by_peft(model: Any) -> dict[str, str]:
+    """Today's name in `model` for each parameter that peft trained there."""
+    names = {}
+    for index, name in enumerate(model.lora.names):
+        names[name + _PEFT_DOWN] = f"lora.downs.{index}"
+        names[name + _PEFT_UP] = f"lora.ups.{index}"
+    if hasattr(model, "new_rows"):
+        for name, module in model.named_modules():
+            if module is model.get_input_embeddings():
+                names[name + _PEFT_ROWS] = "new_rows.rows.0"
+            elif module is model.get_output_embeddings():
+                names[name + _PEFT_ROWS] = f"new_rows.rows.{len(model.new_rows.rows) - 1}"
+    return names
+
+
+def _transposed(tensor: Any) -> Any:
+    """FSDP cuts a tensor by its rows, so a sharded one is first put together. Loading cuts it anew."""
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.T.contiguous()
+
+
+def migrate_lora(network: Any, weights: dict[str, Any], optimizer_states: Sequence[dict[str, Any]] = ()) -> None:
+    """A LoRA that peft trained in `network` takes today's names, order and layout, and so do Adam's moments.
+
+    Shards are found by the names that they were stored under, so they must have been read, or never be.
+    """
+    from steerlet.networks.lora import has_lora  # Not at the top, as it loads torch
+
+    stored_names = [name for name in weights if name.endswith((_PEFT_DOWN, _PEFT_UP, _PEFT_ROWS))]
+    adapted = [(name, module) for name, module in network.named_modules() if has_lora(module)]
+    if not (stored_names and adapted):
+        return
+    ((path, model),) = adapted
+    prefix = f"{path}." if path else ""
+    names_by_peft = _names_by_peft(model)
+
+    new_names = []  # In the stored optimiser's order, where a LoRA's parameters come first
+    for stored_name in stored_names:
+        name = stored_name.removeprefix(prefix).removeprefix("base_model.model.")
+        if name not in names_by_peft:
+            raise UserError(
+                f"this run's adapter has {name}, which is on no linear map of its model. An adapter on the fused "
+                "weights of experts is no longer read. Use it with the steerlet that trained it, or train it again."
+            )
+        new_name = prefix + names_by_peft[name]
+        tensor = weights.pop(stored_name)
+        weights[new_name] = _transposed(tensor) if name.endswith(_PEFT_DOWN) else tensor
+        if new_name not in new_names:  # Tied rows were stored twice.
+            new_names.append(new_name)
+
+    trained = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
+    for optimizer in optimizer_states:
+        states = optimizer["state"]
+        by_name = {name: states.pop(index) for index, name in enumerate(new_names) if index in states}
+        for name, state in by_name.items():
+            if ".downs." in name:
+                state["exp_avg"] = _transposed(state["exp_avg"])
+                state["exp_avg_sq"] = _transposed(state["exp_avg_sq"])
+            states[trained.index(name)] = state
+
+
 def _probed(shard: Any) -> str:
     """Format 1 knew a file of a large corpus by its size and a few stretches of it."""
     if sheet := getattr(shard, "title", None):
@@ -91,10 +159,28 @@ def migrate_data_fingerprint(header: dict[str, Any], data: Any) -> None:
             header["fingerprints"]["data"] = data.fingerprint
 
 
+def _fingerprint_by_peft(weighted: Any) -> Any:
+    """A guide's fingerprint as it was when peft held the `down` factors of its network, transposed."""
+    from steerlet.models.pretrained import weights_fingerprint  # Not at the top, as it loads torch
+
+    network = getattr(weighted.guide, "network", None)
+    parameters = dict(network.named_parameters()) if hasattr(network, "named_parameters") else {}
+    if not any("lora.downs." in name for name in parameters):
+        return weighted.fingerprint
+    weights = weights_fingerprint(one.T if "lora.downs." in name else one for name, one in parameters.items())
+    if isinstance(weighted.fingerprint, dict):  # A residual LM's names its tokenizer too.
+        return {**weighted.fingerprint, "weights": weights}
+    return weights
+
+
 def migrate_teacher_fingerprint(header: dict[str, Any], module: Any) -> None:
     """The same for a student's teacher, whose LM was known by its weights and its tokenizer alone."""
     if "teacher" in header["fingerprints"]:
         today = module.teacher.fingerprints()
-        former = {**today, "lm": {part: today["lm"][part] for part in ("weights", "tokenizer")}}
+        former = {
+            **today,
+            "lm": {part: today["lm"][part] for part in ("weights", "tokenizer")},
+            "guides": {guide.name: _fingerprint_by_peft(guide) for guide in module.teacher.guides},
+        }
         if header["fingerprints"]["teacher"] == digest(former):
             header["fingerprints"]["teacher"] = digest(today)

@@ -5,13 +5,11 @@ itself. So an adapter needs no candidates, and every engine loads all of it.
 """
 
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
 
 from steerlet import private
 from steerlet.errors import UserError
@@ -25,8 +23,9 @@ from steerlet.generation.saved import Spec
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.low_rank import Changes, Factors
+from steerlet.lm.low_rank import Changes
 from steerlet.models.devices import pick_device
+from steerlet.networks.lora import Lora
 from steerlet.storage import MANIFEST
 
 
@@ -49,37 +48,6 @@ class AdapterSpec(Spec):
     system: str | None = None
     chat: bool = False
     recipe: str = "distil"
-
-
-class Lora(nn.Module):
-    """ΔW = up · downᵀ for each map (Hu et al., 2022). It starts as no change."""
-
-    def __init__(self, modules: Mapping[str, Sequence[int]], rank: int) -> None:
-        super().__init__()
-        self.names = list(modules)
-        self.downs = nn.ParameterList()
-        self.ups = nn.ParameterList()
-        for inputs, outputs in modules.values():
-            self.downs.append(torch.randn(inputs, rank) / inputs**0.5)
-            self.ups.append(torch.zeros(outputs, rank))
-
-    @classmethod
-    def holding(cls, changes: Changes) -> Self:
-        """A frozen one, with copies of those factors."""
-        lora = cls({}, rank=0)
-        for name, (down, up) in changes.items():
-            lora.names.append(name)
-            lora.downs.append(down.detach().clone())
-            lora.ups.append(up.detach().clone())
-        return lora.requires_grad_(False)
-
-    @property
-    def changes(self) -> Changes:
-        return dict(zip(self.names, map(Factors, self.downs, self.ups), strict=True))
-
-    def times(self, weight: float) -> Changes:
-        """Its changes at that weight, which autograd can follow."""
-        return {name: Factors(down, weight * up) for name, (down, up) in self.changes.items()}
 
 
 class Adapter(LinearGuide):

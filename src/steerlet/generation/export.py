@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from steerlet import private
 from steerlet.errors import UserError, first_line
 from steerlet.locations import relocated
-from steerlet.migrations import migrate_manifest
+from steerlet.migrations import migrate_lora, migrate_manifest
 from steerlet.models.names import located_model
 from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
 from steerlet.tokenization.chat import ends_of_turn
@@ -145,6 +145,7 @@ def load_weights(folder: Path, network: nn.Module, name: str = WEIGHTS, only: Co
     """`only` names what the file must hold, where that is not all of the network."""
     try:
         weights = load_file(folder / name)
+        migrate_lora(network, weights)
         if only is not None and (strays := weights.keys() ^ set(only)):
             raise RuntimeError(f"it does not fit the network, at {min(strays)}")
         network.load_state_dict(weights, strict=only is None)

@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from steerlet.lm.adapting import AdapterHook
 from steerlet.lm.forward import note_states
+from steerlet.lm.low_rank import LoraHook
 from steerlet.lm.residual import VectorHook
 
 
@@ -15,7 +16,7 @@ def _hooks(model: Any) -> Iterator[tuple[dict[int, Any], int]]:
     """Each one's table and id. Those that `transformers` and `Forward` put there do not count."""
     for table in (x for module in model.modules() for x in (module._forward_pre_hooks, module._forward_hooks)):
         for key, hook in list(table.items()):
-            is_ours = hook is note_states or isinstance(hook, VectorHook | AdapterHook)
+            is_ours = hook is note_states or isinstance(hook, VectorHook | AdapterHook | LoraHook)
             if not is_ours and not str(getattr(hook, "__module__", "")).startswith("transformers."):
                 yield table, key
 

@@ -1,7 +1,8 @@
 """Low-rank changes to an LM's linear maps, ΔW = up · downᵀ, as LoRA has them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -85,10 +86,28 @@ def residual_maps(model: Any, index: int) -> list[str]:
     return found
 
 
-def _add(factors: Factors, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _plus_change(factors: Factors, inputs: Tensor, output: Tensor) -> Tensor:
+    """W x + up · (downᵀ x), from `inputs` [..., inputs] and the map's own `output` [..., outputs]."""
     down, up = (part.to(output.device) for part in factors)
+    return output + (inputs.float() @ down @ up.T).to(output.dtype)
+
+
+@dataclass(eq=False)
+class LoraHook:
+    """It stays on a map of a network that is trained, and follows a trainer's autocast as the map does.
+
+    It asks for the factors at each call, since FSDP swaps parameters as it gathers them.
+    """
+
+    factors: Callable[[], Factors]
+
+    def __call__(self, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return _plus_change(self.factors(), given[0], output)
+
+
+def _add(factors: Factors, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
     with torch.autocast(output.device.type, enabled=False):
-        return output + (given[0].float() @ down @ up.T).to(output.dtype)
+        return _plus_change(factors, given[0], output)
 
 
 @contextmanager

@@ -1,47 +1,184 @@
-"""LoRA (Hu et al., 2022) for any transformer that is trained, by peft. Adapters are in fp32, whatever their base is."""
+"""LoRA (Hu et al., 2022): a trained change of low rank to each of a model's linear maps, whose weights stay frozen.
 
-import warnings
-from collections.abc import Sequence
-from typing import Any
+The factors are a module of their own, and a hook adds their product to each map's output. No map is replaced and no
+weight is read, so the base may be in any precision. The factors are in fp32. Under FSDP they lie outside the layers,
+so they are whole for all of a step.
 
+An adapter that is a guide lies on its frozen LM for one pass at a time, by `low_rank.changed`. A network that is
+trained through an adapter keeps it, by `with_lora`.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM, on_same_parameters
-from steerlet.lm.low_rank import Factors, stores_transposed
+from steerlet.lm.low_rank import Changes, Factors, LoraHook, shape_of
 from steerlet.lm.variants import in_precision
-from steerlet.models.adapters import has_adapter, import_peft
+from steerlet.models.adapters import has_adapter
 
-#: The peak learning rate of an adapter, where none is given
+#: The peak learning rate of `with_lora`'s adapter, where none is given
 LORA_LR = 5e-4
-# Their kernels read these layers' weights directly, and would pass an adapter by.
-_MAMBAS, _NO_LORA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ["out_proj", "dt_proj"]
+# That rate is for LoRA as it is usually trained: alpha is twice the rank, and `down` starts as a linear layer does.
+_ALPHA_OVER_RANK = 2.0
+_GAIN_OF_A_LINEAR_LAYER = 3**-0.5
+
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_READ_BY_MAMBAS_KERNELS = ("out_proj", "dt_proj")
 
 
-def with_lora(model: Any, rank: int, new_tokens: Sequence[int] = (), on_output: bool = False) -> Any:
-    """Only adapters on the linear layers learn, and the new tokens' rows of both embeddings.
+class Lora(nn.Module):
+    """ΔW = up · downᵀ for each map. It starts as no change.
 
-    `model` itself gets them. What is returned is peft's wrapper around it.
+    Args:
+        modules: The inputs and outputs of each map, by its name.
+        rank: Of each change.
+        gain: `down` starts with a standard deviation of gain / √inputs.
     """
-    peft, modules = import_peft("model.lora_rank"), dict(model.named_modules())
-    trainable: Any = None
-    if new_tokens:
-        tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-        names = [name for name, module in modules.items() if any(module is table for table in tables)]
-        trainable = list(new_tokens) if tables[0].weight is tables[1].weight else {x: list(new_tokens) for x in names}
-    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=linear if on_output else "all-linear",
-        exclude_modules=_NO_LORA if model.config.model_type in _MAMBAS else None,
-        fan_in_fan_out=stores_transposed(model),
-        trainable_token_indices=trainable,
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # GPT-2's output layer is stored unlike its others.
-        return peft.get_peft_model(model, config)
+
+    def __init__(self, modules: Mapping[str, Sequence[int]], rank: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.names = list(modules)
+        self.downs = nn.ParameterList()
+        self.ups = nn.ParameterList()
+        for inputs, outputs in modules.values():
+            self.downs.append(gain * torch.randn(inputs, rank) / inputs**0.5)
+            self.ups.append(torch.zeros(outputs, rank))
+
+    @classmethod
+    def holding(cls, changes: Changes) -> Self:
+        """A frozen one, with copies of those factors."""
+        lora = cls({}, rank=0)
+        for name, (down, up) in changes.items():
+            lora.names.append(name)
+            lora.downs.append(down.detach().clone())
+            lora.ups.append(up.detach().clone())
+        return lora.requires_grad_(False)
+
+    @property
+    def changes(self) -> Changes:
+        return dict(zip(self.names, map(Factors, self.downs, self.ups), strict=True))
+
+    def change(self, index: int, weight: float) -> Factors:
+        """The change to one of its maps at that weight, which autograd can follow."""
+        return Factors(self.downs[index], weight * self.ups[index])
+
+    def times(self, weight: float) -> Changes:
+        return {name: self.change(index, weight) for index, name in enumerate(self.names)}
+
+
+def _linear_maps(model: Any, on_output: bool) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each map that a hook can change. Experts with fused weights are no such maps."""
+    is_mamba = model.config.model_type in _MAMBAS
+    shapes = {}
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Linear | Conv1D):
+            continue
+        if module is model.get_output_embeddings() and not on_output:
+            continue
+        if is_mamba and name.endswith(_READ_BY_MAMBAS_KERNELS):  # They take the weight, and never call the map.
+            continue
+        shapes[name] = shape_of(module)
+    # Factors are stored by their number, which must not depend on the order in which transformers builds a layer.
+    return dict(sorted(shapes.items()))
+
+
+def with_lora(model: Any, rank: int, on_output: bool = False) -> Any:
+    """The same model, frozen, with an adapter on its linear maps as its part `lora`.
+
+    The hooks stay, so a layer that gradient checkpointing runs again in the backward pass still has its adapter.
+    """
+    model.requires_grad_(False)
+    model.lora = Lora(_linear_maps(model, on_output), rank, _GAIN_OF_A_LINEAR_LAYER).to(model.device)
+    for index, name in enumerate(model.lora.names):
+        hook = LoraHook(partial(model.lora.change, index, _ALPHA_OVER_RANK))
+        model.get_submodule(name).register_forward_hook(hook)
+    return model
+
+
+def has_lora(model: nn.Module) -> bool:
+    return isinstance(getattr(model, "lora", None), Lora)
+
+
+def lora_changes(model: Any) -> Changes:
+    """What the adapter of `with_lora` adds to the model's maps."""
+    return model.lora.times(_ALPHA_OVER_RANK)
+
+
+class NewRows(nn.Module):
+    """Trained rows for new tokens, which stand in for those of an LM's frozen embeddings and output layer.
+
+    Attributes:
+        rows: [new tokens, width], for the embeddings and then for the output layer. Tied tables share one.
+    """
+
+    def __init__(self, model: Any, tokens: range) -> None:
+        super().__init__()
+        self.span = slice(tokens.start, tokens.stop)
+        embeddings = model.get_input_embeddings()
+        output_layer = model.get_output_embeddings()
+        tables = [embeddings.weight]
+        if output_layer.weight is not embeddings.weight:
+            tables.append(output_layer.weight)
+        self.rows = nn.ParameterList(table[self.span].detach().float().clone() for table in tables)
+        embeddings.register_forward_hook(self._embed)
+        output_layer.register_forward_hook(self._predict)
+
+    def _embed(self, embeddings: nn.Module, args: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        ids = args[0]
+        is_new = (ids >= self.span.start) & (ids < self.span.stop)
+        row_numbers = torch.where(is_new, ids - self.span.start, 0)
+        scale = getattr(embeddings, "embed_scale", 1)  # Gemma's embeddings multiply their rows.
+        trained = scale * F.embedding(row_numbers, self.rows[0])  # [..., width]
+        return torch.where(is_new[..., None], trained.to(embedded.dtype), embedded)
+
+    def _predict(self, output_layer: Any, args: tuple[Tensor, ...], logits: Tensor) -> None:
+        bias = None
+        if output_layer.bias is not None:
+            bias = output_layer.bias[self.span].float()
+        logits[..., self.span] = F.linear(args[0].float(), self.rows[-1], bias)  # In place, as logits are large
+
+    def write_into(self, model: Any) -> None:
+        model.get_input_embeddings().weight[self.span] = self.rows[0]
+        model.get_output_embeddings().weight[self.span] = self.rows[-1]
+
+
+def train_new_rows(model: Any, tokens: range) -> None:
+    """Give a frozen LM trained rows for those tokens, as its part `new_rows`."""
+    if tokens:
+        model.new_rows = NewRows(model, tokens)
+
+
+def _is_of_an_adapter(hook: Any) -> bool:
+    return isinstance(hook, LoraHook) or isinstance(getattr(hook, "__self__", None), NewRows)
+
+
+@torch.no_grad()
+def merge_lora(model: Any) -> Any:
+    """A plain copy of the model, whose weights hold its adapter and any new rows."""
+    merged = copy.deepcopy(model)
+    for name, (down, up) in lora_changes(merged).items():
+        module = merged.get_submodule(name)
+        if isinstance(module, Conv1D):
+            module.weight += down @ up.T  # [inputs, outputs]
+        else:
+            module.weight += up @ down.T  # [outputs, inputs]
+    del merged.lora
+    if hasattr(merged, "new_rows"):
+        merged.new_rows.write_into(merged)
+        del merged.new_rows
+    for module in merged.modules():
+        for key, hook in list(module._forward_hooks.items()):
+            if _is_of_an_adapter(hook):
+                del module._forward_hooks[key]
+    return merged
 
 
 def sharing_lm(lm: FrozenLM) -> Any:
@@ -51,15 +188,7 @@ def sharing_lm(lm: FrozenLM) -> Any:
     return on_same_parameters((in_precision(lm, "fp32") if lm.is_int8 else lm).model)
 
 
-def lora_changes(model: Any) -> dict[str, Factors]:
-    """What the adapters of `with_lora` hold, by the names of the bare model's modules."""
-    adapted = ((name, one) for name, one in model.get_base_model().named_modules() if hasattr(one, "lora_A"))
-    return {
-        name: Factors(one.lora_A["default"].weight.T, one.scaling["default"] * one.lora_B["default"].weight)
-        for name, one in adapted
-    }
-
-
 def without_base(network: nn.Module, base: str = "") -> dict[str, Tensor]:
-    """Its state, less the weights that the adapters in its part `base` lie on."""
-    return {name: x for name, x in network.state_dict().items() if ".lora_" in name or not name.startswith(base)}
+    """Its state, less the weights that the adapter of its part `base` lies on."""
+    state = network.state_dict()
+    return {name: state[name] for name in state if name.startswith(f"{base}lora.") or not name.startswith(base)}

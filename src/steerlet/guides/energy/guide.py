@@ -29,11 +29,10 @@ from steerlet.guides.energy.windows import prompt_and_response
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference
 from steerlet.lm.kernels import without_cudnn_attention
-from steerlet.models.adapters import fold_adapters, has_adapter
 from steerlet.models.devices import pick_device
 from steerlet.models.pretrained import BUILDING, pretrained
 from steerlet.models.settings import Sampling
-from steerlet.networks.lora import without_base
+from steerlet.networks.lora import has_lora, merge_lora, without_base
 from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Ids, Tokens
 
@@ -208,9 +207,10 @@ class Energy(Guide):
 
     def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         network, parts = self.network, dict[str, list[Any]]()
-        if isinstance(network, BidirectionalEnergy) and has_adapter(network):  # Its export needs no other model.
-            network = copy.deepcopy(network, {id(self.tokens): self.tokens}).cpu()
-            fold_adapters(network.backbone)
+        if isinstance(network, BidirectionalEnergy) and has_lora(network.backbone):
+            # Its export needs no other model. In the copy, the merged backbone takes the adapted one's place.
+            in_the_copy = {id(network.backbone): merge_lora(network.backbone), id(self.tokens): self.tokens}
+            network = copy.deepcopy(network, in_the_copy).cpu()
         if isinstance(network, BidirectionalEnergy | CausalEnergy) and not self.spec.lora_rank:
             parts = {"tokenizer": [self.tokens.tokenizer], "backbone": [network.backbone.config]}
         if isinstance(network, BidirectionalEnergy):

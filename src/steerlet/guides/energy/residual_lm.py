@@ -38,8 +38,9 @@ def zero_output_layer(model: Any) -> None:
 
 def adapted_residual(lm: FrozenLM, rank: int) -> Any:
     """A second LM on the first one's weights. Its logits are all the adapter's."""
-    zero_output_layer(model := sharing_lm(lm))
-    return with_lora(model, rank, on_output=True).get_base_model()
+    model = sharing_lm(lm)
+    zero_output_layer(model)
+    return with_lora(model, rank, on_output=True)
 
 
 class _Summed(Wrapper):
