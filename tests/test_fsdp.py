@@ -86,6 +86,22 @@ def test_in_bf16_no_rank_keeps_a_copy_of_the_layers(command, models, tmp_path):
     assert {tensor.dtype for tensor in whole(tmp_path / "fsdp")["state_dict"].values()} == {torch.float32}
 
 
+def test_a_lora_with_new_rows_resumes_exactly_in_bf16(command, sections, tmp_path):
+    own = {"recipe": "bridge_decoder", "model_conditioning": "section", "data_source": sections}
+    own.update(model_lora_rank=2, model_gradient_checkpointing=True)
+    own.update(trainer_precision="bf16-mixed", model_schedule="constant", model_warmup_steps=0)
+    runs = [
+        command("fsdp", "whole", **own),
+        command("fsdp", "broken", **own, trainer_max_steps=1),
+        command("fsdp", "broken", **own),
+        command("ddp", "ddp", **own),
+    ]
+    assert "Resuming from step 1" in on_ranks(2, runs, tmp_path)
+    resumed = whole(tmp_path / "broken")["state_dict"]
+    torch.testing.assert_close(resumed, whole(tmp_path / "whole")["state_dict"], atol=0, rtol=0)
+    assert_alike(tmp_path / "whole", tmp_path / "ddp", 1e-2)
+
+
 def test_a_killed_run_resumes_exactly_and_on_any_ranks(cli, command, tmp_path):
     own = {"trainer_max_steps": 6, "checkpoint_every_n_steps": 1, "trainer_val_check_interval": 2}
     kill = tiny.flags(callbacks(Signal={"step": 3, "signum": int(signal.SIGKILL), "rank": 1}))

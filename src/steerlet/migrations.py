@@ -163,7 +163,7 @@ def _fingerprint_by_peft(weighted: Any) -> Any:
     """A guide's fingerprint as it was when peft held the `down` factors of its network, transposed."""
     from steerlet.models.pretrained import weights_fingerprint  # Not at the top, as it loads torch
 
-    network = getattr(weighted.guide, "network", None)
+    network: Any = getattr(weighted.guide, "network", None)
     parameters = dict(network.named_parameters()) if hasattr(network, "named_parameters") else {}
     if not any("lora.downs." in name for name in parameters):
         return weighted.fingerprint
