@@ -14,16 +14,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steerlet.callbacks.checkpoint_files import FORMAT_VERSION, HEADER, AtomicCheckpointIO
 from steerlet.callbacks.clock import Clock, ends_step, leave_signals_alone
 from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.callbacks.shards import local_part
+from steerlet.callbacks.trained import TrainedModule
 from steerlet.console import log, notice
 from steerlet.errors import DataError, SteerletError, Stopped, UserError, require_at_least
 from steerlet.processes import STOP_SIGNALS
@@ -124,11 +125,11 @@ class Checkpoints(Callback):
         has_same_budgets = all(then.get(name) == now.get(name) for name in ("model.kl", "model.keep_kl"))
         return header["format_version"] == FORMAT_VERSION and has_same_budgets
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         leave_signals_alone(trainer)
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         step = trainer.global_step
         if pooled(trainer, step, -step) != [step, -step]:
             raise UserError(f"the ranks found different checkpoints. Put {self.folder.path} on a shared filesystem.")
@@ -143,16 +144,18 @@ class Checkpoints(Callback):
         if threading.current_thread() is threading.main_thread():  # No other is told of signals.
             self.former_handlers = {signum: signal.signal(signum, self._flag) for signum in STOP_SIGNALS}
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.has_begun = True
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self.is_broken = ~outputs["loss"].isfinite() | self.is_broken
         if not ends_step(trainer, batch_idx):
             return
         self.validation = None
         is_time = time.monotonic() - self.saved_at >= self.every_seconds
-        is_broken = ~pl_module.gradient_norm.isfinite() | self.is_broken
+        is_broken = ~cast(TrainedModule, pl_module).gradient_norm.isfinite() | self.is_broken
         signum, is_broken, is_due = pooled(trainer, self.signum, is_broken, is_time)
         if is_broken:
             self._refuse_non_finite(trainer, "the loss or its gradient is")
@@ -165,7 +168,7 @@ class Checkpoints(Callback):
         """A long validation must not outlast the grace period. The clock makes up for it on the resume."""
         self.stop_on(trainer, *pooled(trainer, self.signum))
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
         self.validation = held_out_metrics(trainer, "val")
@@ -176,25 +179,26 @@ class Checkpoints(Callback):
         self._save(trainer, is_best)
         if is_best:  # So that a guide can be tried while it trains.
             best = {"best_step": trainer.global_step, "validation": self.validation}
-            with pl_module.gathered():
+            module = cast(TrainedModule, pl_module)
+            with module.gathered():
                 if trainer.is_global_zero:
-                    pl_module.export(self.folder.export, {**self.provenance(pl_module.data), **best})
+                    module.export(self.folder.export, {**self.provenance(module.data), **best})
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_if_new(trainer)
         self.stop_on(trainer, *pooled(trainer, self.signum))
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """All ranks meet a broken row in one batch, before it is used."""
         if isinstance(exception, DataError) and trainer.global_step != self.saved_step:
             self._save(trainer)
             notice(f"Step {trainer.global_step} is saved.")
         self.teardown(trainer, pl_module, "fit")  # Lightning skips it after an exception.
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         while self.former_handlers:
             signal.signal(*self.former_handlers.popitem())
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         run = {"format_version": FORMAT_VERSION, "ranks": trainer.world_size, "validation": self.validation}
         checkpoint[HEADER] = {**self.header, **run}

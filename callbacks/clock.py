@@ -7,11 +7,12 @@ the DataModule's.
 
 import math
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from steerlet.callbacks.trained import TrainedModule
 from steerlet.errors import UserError
 from steerlet.keys import integer
 
@@ -63,7 +64,7 @@ class Clock(Callback):
     def state_key(self) -> str:
         return "clock"
 
-    def plan(self, trainer: Trainer, module: Any, data: Any) -> None:
+    def plan(self, trainer: Trainer, module: TrainedModule, data: Any) -> None:
         """Work out the run's length, which the learning-rate schedule needs."""
         if data.epoch_examples is not None:
             self.epoch_batches = data.epoch_examples / (data.batch_size * trainer.world_size)
@@ -85,11 +86,11 @@ class Clock(Callback):
                 "stream of unknown size. Give --trainer.max_steps, or add --model.schedule constant."
             )
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             trainer.datamodule.is_endless = True
             trainer.val_check_interval, trainer.check_val_every_n_epoch = sys.maxsize, None
-            self.plan(trainer, pl_module, trainer.datamodule)
+            self.plan(trainer, cast(TrainedModule, pl_module), trainer.datamodule)
 
     def is_over(self, step: int, epoch: int) -> bool:
         if self.max_steps and step >= self.max_steps:
@@ -108,7 +109,7 @@ class Clock(Callback):
         done = trainer.global_step * trainer.accumulate_grad_batches
         return crossed(done - trainer.accumulate_grad_batches, done, batches) or crossed(epoch_before, epoch, epochs)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         is_over = self.is_over(trainer.global_step, trainer.datamodule.epoch)
         if self.owes_validation and trainer.enable_validation:
             trainer.validating = True
@@ -117,12 +118,14 @@ class Clock(Callback):
         self.owes_validation = False
         trainer.should_stop |= is_over
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Dropout is keyed like every other draw, so no random state is saved."""
         part = batch_idx % trainer.accumulate_grad_batches
         torch.manual_seed(integer(self.seed, "dropout", trainer.global_rank, trainer.global_step, part))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if ends_step(trainer, batch_idx):
             data = trainer.datamodule
             epoch_before = data.epoch
@@ -132,7 +135,7 @@ class Clock(Callback):
             self.owes_validation = is_due and trainer.enable_validation
         trainer.val_check_batch = 1 if self.owes_validation else sys.maxsize
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.owes_validation = False
 
@@ -142,11 +145,11 @@ class Clock(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.owes_validation = state_dict["owes_validation"]
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         del checkpoint["loops"]
         checkpoint["epoch"] = trainer.datamodule.epoch
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         steps = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
         steps.ready = steps.completed = checkpoint["global_step"]
 

@@ -7,13 +7,14 @@ batches. Lightning's own logging gives the last batch of rank 0, after the check
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steerlet.callbacks.clock import Clock, ends_step
 from steerlet.callbacks.metrics_csv import MetricsCsv
+from steerlet.callbacks.trained import TrainedModule
 from steerlet.console import notice, progress
 
 
@@ -46,18 +47,20 @@ class Curves(Callback):
     def _open_bar(self, title: str, total: int | None, done: int = 0) -> None:
         self.advance = self.bar.enter_context(progress(title, total, done, self.show_progress))
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        pl_module.logs_itself = False
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        cast(TrainedModule, pl_module).logs_itself = False
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.table:
             self.table.rewind(trainer.global_step, self.clock.owes_validation)
         self._open_bar("Training", self.clock.total_steps, trainer.global_step)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.started = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         # Lightning has divided the loss by the number of batches in a step.
         outputs = {**outputs, "loss": outputs["loss"] * trainer.accumulate_grad_batches}
         self.batches.append(torch.stack([value.to(pl_module.device).double() for value in outputs.values()]))
@@ -70,15 +73,16 @@ class Curves(Callback):
             if "tokens" in metrics:
                 tokens = metrics.pop("tokens") * len(self.batches) * trainer.world_size
                 metrics["tokens_per_second"] = tokens / (time.monotonic() - self.started)
-            metrics["gradient_norm"] = float(pl_module.gradient_norm)
-            metrics["lr"] = pl_module.current_lr(trainer.global_step - 1)
+            module = cast(TrainedModule, pl_module)
+            metrics["gradient_norm"] = float(module.gradient_norm)
+            metrics["lr"] = module.current_lr(trainer.global_step - 1)
             self._log(trainer, "train", metrics)
             note = f"loss {metrics['loss']:.3f}"
         self.advance(1, note)
         self.batches.clear()
         self.started = time.monotonic()
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             metrics = held_out_metrics(trainer, "val")
             self._log(trainer, "val", metrics)
@@ -86,17 +90,17 @@ class Curves(Callback):
             notice(f"Step {trainer.global_step}, validation: {shown}")
             self.started = time.monotonic()
 
-    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open_bar("Testing", int(sum(trainer.num_test_batches)))
 
     def on_test_batch_end(self, *_: Any, **__: Any) -> None:
         self.advance(1)
 
-    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._log(trainer, "test", held_out_metrics(trainer, "test"))
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.bar.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.bar.close()

@@ -1,9 +1,9 @@
 """What a voice found: the LM's habits beside the writer's, as a page, as W&B tables, and as a list to ban."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from steerlet import spacing
 from steerlet.callbacks.media import is_wandb, log_table, media_loggers
@@ -54,10 +54,10 @@ class Habits(SteeredSamples):
     #: The plain LM's replies, which are the same at every validation
     _plain: list[str] | None = None
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
         if not trainer.sanity_checking:
-            module: VoicingModule = pl_module
+            module = cast(VoicingModule, pl_module)
             voice = module.guide_at(1)  # Under FSDP, every rank takes part in this.
             together(trainer, lambda: self._report(trainer, module, voice) if trainer.is_global_zero else None)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from steerlet.callbacks.sampling import ServedCallback, together
 from steerlet.errors import require_at_least
@@ -15,6 +15,7 @@ from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
 from steerlet.generation.parts import by_contexts, by_rows
 from steerlet.generation.prompts import of_prefix
+from steerlet.guides.energy.guide import EnergySpec
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.graphs import has_static_steps, without_capture
@@ -28,6 +29,20 @@ Window = tuple[int, int]
 Cache = dict[Window, list[Ids]]
 
 _MOST_PAIRED_ROWS = 32
+
+
+class EnergyModule(Protocol):
+    """What the callback needs of a LightningModule."""
+
+    @property
+    def lm(self) -> FrozenLM: ...
+
+    @property
+    def spec(self) -> EnergySpec: ...
+
+    @property
+    def takes_readings(self) -> bool:
+        """Whether it scores from the LM's own states, which the callback then adds to the batch."""
 
 
 @dataclass(frozen=True)
@@ -113,19 +128,21 @@ class Negatives(ServedCallback):
         written, *reading = map(torch.cat, zip(*by_contexts(rows, recorded), strict=True))
         return Drawn(written.tolist(), Reading(*reading))
 
-    def _fetch(self, module: Any, batches: list[dict[str, Any]], cache: Cache) -> None:
+    def _fetch(self, module: EnergyModule, batches: list[dict[str, Any]], cache: Cache) -> None:
         """From the server, what the cache lacks for the first batch. EOS ends a negative: no energy reads on."""
         lm, length = module.lm, module.spec.continuation_tokens
         if all(window in cache for window in _windows(batches[0])):
             return
         lacking = [self._rows(lm, x, length) for x in batches if any(window not in cache for window in _windows(x))]
-        stops = lm.for_chat.stops if module.spec.chat else {lm.tokens.eos}
-        for window, negatives in zip(
-            _windows(batches[0]), self.served(module, lacking, self.sampling, stops), strict=True
-        ):
+        stops = [] if lm.tokens.eos is None else [lm.tokens.eos]
+        if module.spec.chat:
+            stops = lm.for_chat.stops
+        for window, negatives in zip(_windows(batches[0]), self.served(lm, lacking, self.sampling, stops), strict=True):
             cache.setdefault(window, negatives)
 
-    def _add(self, trainer: Trainer, module: Any, batches: list[dict[str, Any]], cache: Cache, reads: bool) -> None:
+    def _add(
+        self, trainer: Trainer, module: EnergyModule, batches: list[dict[str, Any]], cache: Cache, reads: bool
+    ) -> None:
         if self.server:
             together(trainer, lambda: self._fetch(module, batches, cache))
         self.add(module.lm, batches[0], module.spec.continuation_tokens, cache, reads)
@@ -139,13 +156,17 @@ class Negatives(ServedCallback):
                 part.record_stream(torch.cuda.default_stream(part.device))
         return drawn
 
-    def _draw_in_pairs(self, trainer: Any, pl_module: Any, batch: Any, following: Any, batch_idx: int) -> None:
+    def _draw_in_pairs(
+        self, trainer: Trainer, module: EnergyModule, batch: Any, following: Any, batch_idx: int
+    ) -> None:
         """Two batches share each read of the LM's weights, which bounds a CPU at so few rows.
 
         A batch's half depends on its step alone. Where its partner is missing, as on a resume, it fills both halves,
         so it always meets the same shapes.
         """
-        spec, accumulated, size = pl_module.spec, trainer.accumulate_grad_batches, len(batch["ids"])
+        spec = module.spec
+        accumulated = trainer.accumulate_grad_batches
+        size = len(batch["ids"])
         shape = [spec.prefix_tokens] * size
         if size * self.count > _MOST_PAIRED_ROWS or list(map(len, batch["prefixes"])) != shape:
             return
@@ -155,7 +176,7 @@ class Negatives(ServedCallback):
             other = following if is_paired else batch
             both = {key: [*batch[key], *other[key]] for key in ("ids", "refreshes", "prefixes", "real")}
             both["is_templated"] = batch.get("is_templated", False)
-            negatives = self.draw(pl_module.lm, both, spec.continuation_tokens).negatives
+            negatives = self.draw(module.lm, both, spec.continuation_tokens).negatives
             self.second_half = (_windows(other), negatives[size:])
         self.training.update(zip(_windows(batch), self.second_half[1] if is_second else negatives[:size], strict=True))
 
@@ -169,11 +190,12 @@ class Negatives(ServedCallback):
                 cache.setdefault(window, negatives)
         batch["negatives"] = [cache[window] for window in windows]
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         if self.server:
             return super().setup(trainer, pl_module, stage)
         device = trainer.strategy.root_device
-        is_launch_bound = device.type == "cuda" and not has_static_steps(pl_module.lm.forward, device)
+        module = cast(EnergyModule, pl_module)
+        is_launch_bound = device.type == "cuda" and not has_static_steps(module.lm.forward, device)
         if stage == "fit" and (is_launch_bound if self.overlap is None else self.overlap):
             if trainer.datamodule:
                 trainer.datamodule.batches_ahead = 1
@@ -183,33 +205,35 @@ class Negatives(ServedCallback):
             self.draws_pairs = data.reuse == 1
             data.batches_ahead = int(self.draws_pairs)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
         if self.worker:
             self.worker.shutdown(cancel_futures=True)
         self.worker, self.coming = None, {}
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        module = cast(EnergyModule, pl_module)
         data, ahead = trainer.datamodule, batch.pop("following", [])
         following = ahead[0] if ahead else None
-        is_reused, length = getattr(data, "reuse", 1) > 1, pl_module.spec.continuation_tokens
+        is_reused, length = getattr(data, "reuse", 1) > 1, module.spec.continuation_tokens
         # Readings are not cached, and a resumed run must round as an unbroken one does.
-        reads = pl_module.takes_readings and not is_reused
+        reads = module.takes_readings and not is_reused
         if self.draws_pairs and not reads:
-            self._draw_in_pairs(trainer, pl_module, batch, following, batch_idx)
-        self._add(trainer, pl_module, [batch, *ahead], self.training, reads)
+            self._draw_in_pairs(trainer, module, batch, following, batch_idx)
+        self._add(trainer, module, [batch, *ahead], self.training, reads)
         while len(self.training) > (data.reuse_span if is_reused else 0):
             del self.training[next(iter(self.training))]
         if self.worker and following and any(window not in self.training for window in _windows(following)):
-            arguments = (pl_module.lm, following, length, reads)
+            arguments = (module.lm, following, length, reads)
             self.coming = {tuple(_windows(following)): self.worker.submit(self._draw_aside, *arguments)}
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._add(trainer, pl_module, [batch], self.validation, False)
+        self._add(trainer, cast(EnergyModule, pl_module), [batch], self.validation, False)
 
     def on_test_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._add(trainer, pl_module, [batch], {}, pl_module.takes_readings)
+        module = cast(EnergyModule, pl_module)
+        self._add(trainer, module, [batch], {}, module.takes_readings)

@@ -1,15 +1,18 @@
 """Tables of plain and guided continuations."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steerlet.callbacks.media import is_wandb, log_table, media_loggers
+from steerlet.callbacks.negatives import EnergyModule, Negatives
 from steerlet.callbacks.sampling import together
+from steerlet.callbacks.trained import TrainedModule
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
@@ -18,12 +21,19 @@ from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import Prompt, of_prefix
 from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.resampling import Resampler
+from steerlet.guides.energy.guide import Energy
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Sampling
 from steerlet.storage import write_json
 
 
-class SteeringModule(Protocol):
+class ResamplingModule(EnergyModule, TrainedModule, Protocol):
+    """What a table of resampled continuations needs of a LightningModule."""
+
+    def guide(self) -> Energy: ...
+
+
+class SteeringModule(TrainedModule, Protocol):
     """What a table of steered samples needs of a LightningModule."""
 
     @property
@@ -47,21 +57,22 @@ class SampleTable(Callback):
         require_at_least(0, "samples", prompts=prompts)
         require_at_least(1, "samples", candidates=candidates)
         self.prompts, self.candidates, self.seed, self.upload = prompts, candidates, seed, upload
-        self.negatives: Any = None
+        self.negatives: Negatives | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.negatives = pl_module.generation_callback
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        self.negatives = next((one for one in trainer.callbacks if isinstance(one, Negatives)), None)
 
-    def rows(self, module: Any, data: Any) -> list[dict[str, str]]:
+    def rows(self, module: ResamplingModule, data: Any) -> list[dict[str, str]]:
         """The module must be in eval mode."""
         batch = data.collate(list(islice(data.held_out["validation"], self.prompts)))
-        length, sampling = module.spec.continuation_tokens, Sampling(**module.spec.negatives)
+        length = module.spec.continuation_tokens
+        sampling = Sampling(**module.spec.negatives)  # type: ignore[arg-type]
         lm = module.lm.for_chat if module.spec.chat else module.lm
         plain = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
-        if url := getattr(self.negatives, "server", None):
-            plain = replace(plain, server=RemoteSampler(url, module.lm, self.negatives.patience))
+        if self.negatives and self.negatives.server:
+            plain = replace(plain, server=RemoteSampler(self.negatives.server, module.lm, self.negatives.patience))
         guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
-        prefixes, decode = batch["prefixes"], module.tokens.decode
+        prefixes, decode = batch["prefixes"], module.lm.tokens.decode
         prompts = [of_prefix(prefix, module.spec.chat) for prefix in prefixes]
         return [
             {
@@ -75,8 +86,9 @@ class SampleTable(Callback):
             )
         ]
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        _log(self, trainer, pl_module)
+    def on_validation_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        module = cast(ResamplingModule, pl_module)
+        _log(self, trainer, module, lambda: self.rows(module, trainer.datamodule))
 
 
 class SteeredSamples(Callback):
@@ -102,18 +114,24 @@ class SteeredSamples(Callback):
                 row[name] = sample.text
         return rows
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         """Only now has the module set the guide's strength."""
-        _log(self, trainer, pl_module)
+        module = cast(SteeringModule, pl_module)
+        _log(self, trainer, module, lambda: self.rows(module, trainer.datamodule))
 
 
-def _log(table: SampleTable | SteeredSamples, trainer: Any, module: Any) -> None:
+def _log(
+    table: SampleTable | SteeredSamples,
+    trainer: Trainer,
+    module: TrainedModule,
+    write: Callable[[], list[dict[str, str]]],
+) -> None:
     if not table.prompts or trainer.sanity_checking:
         return
 
     def written() -> list[dict[str, str]]:
         with module.gathered():
-            return table.rows(module, trainer.datamodule) if trainer.is_global_zero else []
+            return write() if trainer.is_global_zero else []
 
     if not (rows := together(trainer, written)):
         return

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steerlet.callbacks.checkpoints import Checkpoints, pooled
 from steerlet.errors import DataError, UserError, require_at_least
@@ -103,10 +103,10 @@ class ServedCallback(Callback):
         return self._sampler
 
     def served(
-        self, module: Any, batches: Sequence[Batch], sampling: Sampling, stops: Collection[int]
+        self, lm: FrozenLM, batches: Sequence[Batch], sampling: Sampling, stops: Collection[int]
     ) -> list[list[Ids]]:
         """The first batch's samples. The others are asked for now."""
-        sampler = self.remote(module.lm)
+        sampler = self.remote(lm)
         for batch in (batch for batch in batches if _name(batch) not in self._asked):
             self._asked[_name(batch)] = sampler.submit(batch, sampling, stops)
         found = sampler.collect(self._asked.pop(_name(batches[0])))
@@ -114,14 +114,14 @@ class ServedCallback(Callback):
             del self._asked[next(iter(self._asked))]
         return found
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         if self.server and stage == "fit" and trainer.datamodule:
             trainer.datamodule.batches_ahead = _BATCHES_AHEAD
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._sampler:
             self._sampler.close()
         self._sampler, self._asked = None, {}
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")  # Lightning skips it after an exception.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback
 from torch import Tensor
@@ -70,7 +70,7 @@ class AnchoredModule(FrozenLmModule):
 
     @property
     def sampler(self) -> Sampler:
-        return self.generation_callback
+        return cast(Sampler, self.generation_callback)
 
     def _for_replies(self, lm: FrozenLM) -> FrozenLM:
         return lm.for_chat if self.spec.chat else lm

@@ -312,7 +312,7 @@ class FrozenLmModule(GuideModule):
         return in_precision(self.lm, self.lm_precision or ("bf16" if is_quicker else None))
 
     @property
-    def generation_callback(self) -> Any:
+    def generation_callback(self) -> Callback | None:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         return next((one for one in callbacks if self.brings and isinstance(one, self.brings)), None)
 
