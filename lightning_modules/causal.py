@@ -14,6 +14,7 @@ from steerlet.lightning_modules.base import GuideModule, parts_of_lm
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.linear import fuse_activations
 from steerlet.networks.backbones import save_activations
+from steerlet.networks.lora import adapt_stored_experts
 
 _STAND_IN_TOKENS = 1024  # What a batch's nats are divided by until the step's tokens are known
 
@@ -63,6 +64,7 @@ class CausalModule(GuideModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        adapt_stored_experts(self, checkpoint["state_dict"])
         self.learns_from_chats = checkpoint.get("chat", self.learns_from_chats)
 
     def check_room(self, max_tokens: int) -> None:

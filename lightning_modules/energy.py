@@ -34,7 +34,7 @@ from steerlet.networks.backbones import (
     set_dropout,
     standardise_states,
 )
-from steerlet.networks.lora import LORA_LR, with_lora
+from steerlet.networks.lora import LORA_LR, adapt_stored_experts, with_lora
 from steerlet.storage import is_export
 from steerlet.tokenization.tokens import Ids
 
@@ -152,6 +152,10 @@ class ResidualEnergy(FrozenLmModule):
 
     def configure_callbacks(self) -> list[Callback]:
         return [] if self.generation_callback else [Negatives(**(self.task or {}).get("negatives", {}))]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        adapt_stored_experts(self, checkpoint["state_dict"])
 
     def configure_model(self) -> None:
         if self.device_mesh and isinstance(self.network, CausalEnergy):  # All ranks must make the same passes.

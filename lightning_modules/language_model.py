@@ -18,7 +18,7 @@ from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import portable_name
 from steerlet.models.settings import DEFAULT_LM
 from steerlet.networks.backbones import fresh_lm
-from steerlet.networks.lora import LORA_LR, has_lora, lora_changes, with_lora
+from steerlet.networks.lora import LORA_LR, expert_changes, has_lora, lora_changes, with_lora
 
 
 class LanguageModel(CausalModule):
@@ -71,12 +71,12 @@ class LanguageModel(CausalModule):
         spec = {**self.origin, "chat": self.learns_from_chats}
         manifest = {"kind": "language_model", "language_model": spec, "training": training or {}}
         about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
-        if has_lora(self.network):
+        if has_lora(self.network) and not expert_changes(self.network):
             uses.append(generating("--guide THIS_FOLDER:0.5"))
         text = card(manifest, "A language model", about, {}, uses)
         if not has_lora(self.network):
             return write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)
         changes = lora_changes(self.network)
         base = private.withheld(self.origin["lm"], Path(folder))
-        write_adapter(Path(folder), changes, base, stores_transposed(self.network))
+        write_adapter(Path(folder), changes, base, stores_transposed(self.network), expert_changes(self.network))
         write_export(Path(folder), manifest, {}, text, {})

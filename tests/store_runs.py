@@ -17,6 +17,7 @@ _STREAM.update({"data.validation_share": 0.2, "data.test_share": 0.2})
 _PROSE = {"data.source": "prose.jsonl", "data.max_tokens": 16, "data.batch_size": 8, "data.validation_examples": 16}
 _SECTIONS = {"data.max_tokens": 48, "model.conditioning": "section"}
 _TAUGHT_BY_LORAS = {"model.guides": "[residual_lora,sharded]", "model.teacher": "{candidates: 2}"}
+_ON_EXPERTS = {"model.lm": "mixtral", "model.lora_rank": 2}  # Their release adapted the experts and the router too.
 # By its folder: each run's recipe, its own settings, and the argument of `generate` that takes it.
 RUNS = {
     "energy": ("energy", {"model.network": "causal", **_WINDOWS}, "energy"),
@@ -29,6 +30,8 @@ RUNS = {
     "residual_lora": ("residual_lm", {"data.max_tokens": 16, "model.lora_rank": 2}, "residual"),
     "sharded": ("energy", {"model.network": "causal", "model.lora_rank": 2, **_WINDOWS}, "energy"),
     "encoder_lora": ("energy", {"model.encoder": "lm", "model.lora_rank": 2, **_WINDOWS}, "energy"),
+    "experts_energy": ("energy", {"model.network": "causal", **_ON_EXPERTS, **_WINDOWS}, "energy"),
+    "experts_lm": ("language_model", {"data.max_tokens": 16, **_ON_EXPERTS}, "lm"),
     "bridge_encoder": ("bridge_encoder", {"model.hidden_size": 8, "model.latent_size": 2}, "coherence"),
     "bridge_decoder": ("bridge_decoder", {"data.max_tokens": 48, "model.encoder": "bridge_encoder"}, "plan"),
     "decoder_lora": ("bridge_decoder", {**_SECTIONS, "model.lora_rank": 2}, "plan"),

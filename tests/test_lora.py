@@ -25,7 +25,7 @@ from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
 from steerlet.lm.hooks import has_hooks
 from steerlet.migrations import migrate_lora
 from steerlet.networks.backbones import save_activations
-from steerlet.networks.lora import merge_lora, train_new_rows, with_lora
+from steerlet.networks.lora import adapt_stored_experts, merge_lora, train_new_rows, with_lora
 
 TOKENS = torch.tensor([[0, 5, 9, 7]])
 VOCABULARY = 12
@@ -52,22 +52,32 @@ def adapted_by_peft(model):
     return peft.get_peft_model(model, config)
 
 
-# Between them: tied and untied tables, maps that are stored transposed, scaled embeddings, and an output layer's bias
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text", "phi"])
+def build(family):
+    if family == "qwen2_moe":  # A dense layer, and then one with a shared expert beside the fused ones
+        experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+        return tiny.causal_model(family, VOCABULARY, num_key_value_heads=2, mlp_only_layers=[0], **experts)
+    if family in families.FAMILIES:
+        return families.build(family, VOCABULARY)
+    return tiny.causal_model(family, VOCABULARY)
+
+
+# Between them: tied and untied tables, transposed maps, scaled embeddings, and an output layer's bias.
+# In the last two, peft adapts the fused weights of experts and their router.
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text", "phi", "mixtral", "qwen2_moe"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_it_takes_over_from_peft_and_trains_and_merges_as_peft_does(family):
-    base = families.build(family, VOCABULARY) if family in families.FAMILIES else tiny.causal_model(family, VOCABULARY)
+    base = build(family)
     theirs = adapted_by_peft(copy.deepcopy(base))
     their_optimizer = torch.optim.AdamW(trained_parameters(theirs), lr=0.01)
     take_steps(theirs, their_optimizer, 2)
 
     ours = with_lora(base, 2)
     train_new_rows(ours, NEW_TOKENS)
-    our_optimizer = torch.optim.AdamW(trained_parameters(ours), lr=0.01)
     weights = {name: one for name, one in theirs.named_parameters(remove_duplicate=False) if one.requires_grad}
     moments = copy.deepcopy(their_optimizer.state_dict())
     migrate_lora(ours, weights, [moments])
     assert not ours.load_state_dict(weights, strict=False).unexpected_keys
+    our_optimizer = torch.optim.AdamW(trained_parameters(ours), lr=0.01)
     our_optimizer.load_state_dict(moments)
 
     take_steps(theirs, their_optimizer, 3)
@@ -88,10 +98,12 @@ def test_its_factors_start_at_the_size_of_pefts():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_gradient_checkpointing_leaves_its_gradients_as_they_are(dtype):
-    plain = with_lora(families.build("llama", VOCABULARY).to(dtype).train(), 2)
-    for up in plain.lora.ups:
-        torch.nn.init.normal_(up, std=0.1)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_gradient_checkpointing_leaves_its_gradients_as_they_are(family, dtype):
+    plain = with_lora(families.build(family, VOCABULARY).to(dtype).train(), 2)
+    adapt_stored_experts(plain, ["lora.experts.downs.0"])
+    for factor in plain.lora.parameters():
+        torch.nn.init.normal_(factor, std=0.1)
     checkpointed = copy.deepcopy(plain)
     save_activations(checkpointed, "the LM")
     gradients = []
@@ -106,11 +118,11 @@ def test_its_hooks_do_not_cost_a_residual_lm_its_cuda_graphs():
     assert not has_hooks(with_lora(families.build("llama", VOCABULARY), 2))
 
 
-def test_what_peft_trained_on_fused_experts_is_refused_and_not_dropped():
+def test_what_peft_trained_on_a_weight_that_the_model_lacks_is_refused_and_not_dropped():
     theirs = adapted_by_peft(families.build("mixtral", VOCABULARY))
     weights = {name: one for name, one in theirs.state_dict().items() if "lora_" in name}
-    with pytest.raises(steerlet.UserError, match="fused weights of experts"):
-        migrate_lora(with_lora(families.build("mixtral", VOCABULARY), 2), weights)
+    with pytest.raises(steerlet.UserError, match="fits no weight"):
+        migrate_lora(with_lora(families.build("llama", VOCABULARY), 2), weights)
 
 
 @contextmanager

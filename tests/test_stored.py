@@ -4,17 +4,20 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import tiny
 import torch
+import transformers
 from flags import flags_of
-from jobs import IN_TURN, curve, srun
+from jobs import IN_TURN, checkpoint, curve, srun
 from store_runs import HOME, PROMPT, RUNS, training, written
 
 import steerlet
 from steerlet.api import generator
 from steerlet.data import corpus
+from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.migrations import migrate_labels
 from steerlet.training.recipes import RECIPES
 
@@ -28,8 +31,11 @@ LOSSES_BY_PEFT = {
     "sharded": [2.296384, 1.477003, 1.356103],
     "encoder_lora": [1.805932, 1.512753, 1.308252],
     "decoder_lora": [7.239822, 7.430034, 7.813346],
+    "experts_energy": [2.290596, 0.683577, 3.064422],
+    "experts_lm": [4.030206, 3.770281, 3.728723],
 }
 OF_FORMAT_2 = (*ADAPTERS, *LOSSES_BY_PEFT, "vector", "voice", "pupil")
+WITHOUT_A_STORED_TEXT = ("streamed", "experts_lm")  # The release of the second could not load its own export.
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +48,7 @@ def test_every_recipe_has_a_stored_run():
     assert {recipe for recipe, *_ in RUNS.values()} == set(RECIPES), "Add it to store_runs.py, and run that."
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name != "streamed"])  # That one has no stored text.
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in WITHOUT_A_STORED_TEXT])
 def test_a_stored_run_writes_what_it_wrote(name):
     """The release of format 1 put a BOS before each prompt. A plan's decoder still does."""
     needs_bos = name not in (*OF_FORMAT_2, "bridge_decoder")
@@ -78,13 +84,39 @@ def test_a_lora_that_peft_trained_goes_on_as_it_would_have(cli, name):
 
 
 def test_a_lora_that_peft_trained_goes_on_under_fsdp(tmp_path):
-    """One was stored in shards, and one whole."""
-    names = ("sharded", "decoder_lora")
+    """One was stored in shards, and the others whole. The last gains parameters from its checkpoint."""
+    names = ("sharded", "decoder_lora", "experts_lm")
     on_two_ranks = ["--config=fsdp", "--data.batch_size=1", "--trainer.max_steps=7"]
     runs = [[*training(name), *on_two_ranks] for name in names]
     srun([json.dumps(runs)], tmp_path, 2, 0, script=IN_TURN)
     for name in names:
         assert_goes_on_as_by_peft(name)
+
+
+def test_a_lora_on_experts_stays_whole_in_later_checkpoints_and_exports(cli):
+    def factors_on_experts(weights):
+        return sum(tensor.numel() for name, tensor in weights.items() if ".experts." in name or ".gate." in name)
+
+    wanted = factors_on_experts(checkpoint(HOME / "experts_energy")["state_dict"])
+    shutil.rmtree("experts_energy/export")
+    cli(*training("experts_energy"), "--trainer.max_steps=5")
+    assert factors_on_experts(checkpoint(Path("experts_energy"))["state_dict"]) == wanted
+    assert factors_on_experts(steerlet.load("experts_energy").network.backbone.lora.state_dict(prefix=".")) == wanted
+    assert "Resuming from step 5" in cli(*training("experts_energy"), "--trainer.max_steps=6").err
+
+
+def test_a_language_model_with_a_lora_on_experts_is_exported_anew_as_one_that_loads(cli):
+    tokens = torch.tensor([[0, 5, 9, 7]])
+    trained = LanguageModel.load_from_checkpoint("experts_lm/checkpoints/best.ckpt", weights_only=True).eval()
+    wanted = trained.network(input_ids=tokens).logits
+
+    shutil.rmtree("experts_lm/export")
+    cli(*training("experts_lm"))
+    base = transformers.AutoModelForCausalLM.from_pretrained("mixtral")
+    for model in (steerlet.load_lm("experts_lm").model, peft.PeftModel.from_pretrained(base, "experts_lm/export")):
+        torch.testing.assert_close(model(input_ids=tokens).logits, wanted, atol=1e-4, rtol=0)
+    with pytest.raises(steerlet.UserError, match="Give it with --lm"):  # A guide would leave the experts out.
+        steerlet.load("experts_lm")
 
 
 @pytest.mark.parametrize("name", RETIRED)
@@ -115,10 +147,13 @@ def test_a_stored_voice_scores_as_it_did():
     )
 
 
-@pytest.mark.parametrize("name", ["energy", "light", "sharded", "encoder_lora", "attribute", "bridge_encoder"])
+@pytest.mark.parametrize(
+    "name", ["energy", "light", "sharded", "encoder_lora", "experts_energy", "attribute", "bridge_encoder"]
+)
 def test_a_stored_guide_gives_a_text_the_score_that_it_gave(cli, name):
     then = json.loads((HOME / f"{name}.json").read_text())
-    writer = generator(guides=f"{name}:odd" if name == "attribute" else name, lm="lm", device="cpu")
+    lm = RUNS[name][1].get("model.lm", "lm")
+    writer = generator(guides=f"{name}:odd" if name == "attribute" else name, lm=lm, device="cpu")
     (scorer,), tokens = writer.resampler.scorers, writer.lm.tokens
     found = scorer.scores(tokens, tokens.encode([PROMPT]), [[then["token_ids"]]])
     assert {scorer.name: float(found)} == pytest.approx(then["scores"], rel=1e-3, abs=1e-4)

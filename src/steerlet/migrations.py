@@ -75,10 +75,16 @@ def migrate_labels(checkpoint: dict[str, Any], task: dict[str, Any]) -> None:
 
 def _names_by_peft(model: Any) -> dict[str, str]:
     """Today's name in `model` for each parameter that peft trained there."""
+    from steerlet.networks.expert_lora import fused_weights, peft_module_name  # Not at the top, as it loads torch
+
     names = {}
     for index, name in enumerate(model.lora.names):
         names[name + _PEFT_DOWN] = f"lora.downs.{index}"
         names[name + _PEFT_UP] = f"lora.ups.{index}"
+    # In some families of mixtures of experts, such as Mixtral, peft took these for linear maps too.
+    for index, name in enumerate(fused_weights(model)):
+        names[peft_module_name(name) + _PEFT_DOWN] = f"lora.experts.downs.{index}"
+        names[peft_module_name(name) + _PEFT_UP] = f"lora.experts.ups.{index}"
     if hasattr(model, "new_rows"):
         for name, module in model.named_modules():
             if module is model.get_input_embeddings():
@@ -100,7 +106,7 @@ def migrate_lora(network: Any, weights: dict[str, Any], optimizer_states: Sequen
 
     Shards are found by the names that they were stored under, so they must have been read, or never be.
     """
-    from steerlet.networks.lora import has_lora  # Not at the top, as it loads torch
+    from steerlet.networks.lora import adapt_stored_experts, has_lora  # Not at the top, as it loads torch
 
     stored_names = [name for name in weights if name.endswith((_PEFT_DOWN, _PEFT_UP, _PEFT_ROWS))]
     adapted = [(name, module) for name, module in network.named_modules() if has_lora(module)]
@@ -114,16 +120,14 @@ def migrate_lora(network: Any, weights: dict[str, Any], optimizer_states: Sequen
     for stored_name in stored_names:
         name = stored_name.removeprefix(prefix).removeprefix("base_model.model.")
         if name not in names_by_peft:
-            raise UserError(
-                f"this run's adapter has {name}, which is on no linear map of its model. An adapter on the fused "
-                "weights of experts is no longer read. Use it with the steerlet that trained it, or train it again."
-            )
+            raise UserError(f"this run's adapter has {name}, which fits no weight of its model.")
         new_name = prefix + names_by_peft[name]
         tensor = weights.pop(stored_name)
         weights[new_name] = _transposed(tensor) if name.endswith(_PEFT_DOWN) else tensor
         if new_name not in new_names:  # Tied rows were stored twice.
             new_names.append(new_name)
 
+    adapt_stored_experts(network, new_names)
     trained = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
     for optimizer in optimizer_states:
         states = optimizer["state"]
@@ -165,9 +169,10 @@ def _fingerprint_by_peft(weighted: Any) -> Any:
 
     network: Any = getattr(weighted.guide, "network", None)
     parameters = dict(network.named_parameters()) if hasattr(network, "named_parameters") else {}
-    if not any("lora.downs." in name for name in parameters):
+    downs = {name for name in parameters if "lora.downs." in name or "lora.experts.downs." in name}
+    if not downs:
         return weighted.fingerprint
-    weights = weights_fingerprint(one.T if "lora.downs." in name else one for name, one in parameters.items())
+    weights = weights_fingerprint(one.T if name in downs else one for name, one in parameters.items())
     if isinstance(weighted.fingerprint, dict):  # A residual LM's names its tokenizer too.
         return {**weighted.fingerprint, "weights": weights}
     return weights

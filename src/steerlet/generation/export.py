@@ -19,6 +19,7 @@ from steerlet.errors import UserError, first_line
 from steerlet.locations import relocated
 from steerlet.migrations import migrate_lora, migrate_manifest
 from steerlet.models.names import located_model
+from steerlet.networks.lora import adapt_stored_experts
 from steerlet.storage import MANIFEST, is_export, replacing, write_json, write_text
 from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Tokens
@@ -145,9 +146,14 @@ def load_weights(folder: Path, network: nn.Module, name: str = WEIGHTS, only: Co
     """`only` names what the file must hold, where that is not all of the network."""
     try:
         weights = load_file(folder / name)
+        names_before = set(network.state_dict())
         migrate_lora(network, weights)
-        if only is not None and (strays := weights.keys() ^ set(only)):
-            raise RuntimeError(f"it does not fit the network, at {min(strays)}")
+        adapt_stored_experts(network, weights)
+        if only is not None:
+            added_names = network.state_dict().keys() - names_before  # Those of an adapter on experts
+            strays = weights.keys() ^ {*only, *added_names}
+            if strays:
+                raise RuntimeError(f"it does not fit the network, at {min(strays)}")
         network.load_state_dict(weights, strict=only is None)
     except (OSError, SafetensorError, RuntimeError) as error:
         raise damaged(folder / name, error) from error

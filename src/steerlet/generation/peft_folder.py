@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from steerlet.errors import UserError
 from steerlet.generation.export import damaged, save_weights
 from steerlet.lm.low_rank import Changes, Factors, of_one_rank
+from steerlet.networks.expert_lora import peft_module_name, rank_on
 from steerlet.storage import write_json
 
 _CONFIG = "adapter_config.json"
@@ -17,16 +20,23 @@ _DOWN = "base_model.model.{}.lora_A.weight"
 _UP = "base_model.model.{}.lora_B.weight"
 
 
-def write_adapter(folder: Path, changes: Changes, base: str, is_transposed: bool) -> None:
+def write_adapter(
+    folder: Path, changes: Changes, base: str, is_transposed: bool, on_experts: Changes | None = None
+) -> None:
+    """`on_experts` are the changes of an `ExpertLora`. Only peft and transformers read a folder that has them."""
     changes = of_one_rank(changes)
+    on_experts = on_experts or {}
     weights = {}
     for name, change in changes.items():
         weights[_DOWN.format(name)] = change.down.T
         weights[_UP.format(name)] = change.up
+    for name, change in on_experts.items():
+        weights[_DOWN.format(peft_module_name(name))] = change.down.T
+        weights[_UP.format(peft_module_name(name))] = change.up
     save_weights(folder / _WEIGHTS, weights)
 
     rank = max(change.rank for change in changes.values())
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
@@ -36,6 +46,9 @@ def write_adapter(folder: Path, changes: Changes, base: str, is_transposed: bool
         "target_modules": list(changes),
         "fan_in_fan_out": is_transposed,
     }
+    if on_experts:
+        ranks = {name: rank_on(name, rank) for name in on_experts}
+        config.update(target_parameters=list(on_experts), rank_pattern=ranks, alpha_pattern=ranks)
     write_json(folder / _CONFIG, config)
 
 
@@ -52,6 +65,8 @@ def read_adapter(folder: Path) -> tuple[Changes, bool]:
         is_transposed = config["fan_in_fan_out"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(folder / _CONFIG, error) from error
+    if config.get("target_parameters"):
+        raise UserError(f"{folder} changes the fused weights of experts, which a guide cannot do. Give it with --lm.")
 
     changes = {}
     try:

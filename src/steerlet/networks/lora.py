@@ -9,7 +9,7 @@ trained through an adapter keeps it, by `with_lora`.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from steerlet.lm.frozen import FrozenLM, on_same_parameters
 from steerlet.lm.low_rank import Changes, Factors, LoraHook, shape_of
 from steerlet.lm.variants import in_precision
 from steerlet.models.adapters import has_adapter
+from steerlet.networks.expert_lora import ExpertLora
 
 #: The peak learning rate of `with_lora`'s adapter, where none is given
 LORA_LR = 5e-4
@@ -112,6 +113,27 @@ def lora_changes(model: Any) -> Changes:
     return model.lora.times(_ALPHA_OVER_RANK)
 
 
+def adapt_stored_experts(network: nn.Module, stored_names: Collection[str]) -> None:
+    """Give the adapter in `network` its part `experts`, if the weights that are about to be loaded have that part.
+
+    It adds parameters, so it must come before the network is sharded and before its optimiser is built.
+    """
+    if not any("lora.experts." in name for name in stored_names):
+        return
+    models: list[Any] = [module for module in network.modules() if has_lora(module)]
+    for model in models:
+        if not hasattr(model.lora, "experts"):
+            first_down = model.lora.downs[0]  # [inputs, rank]
+            model.lora.experts = ExpertLora(model, first_down.shape[1], _ALPHA_OVER_RANK).to(first_down.device)
+
+
+def expert_changes(model: Any) -> Changes:
+    """What the adapter of `with_lora` adds to the fused weights of experts and to their routers, if anything."""
+    if hasattr(model.lora, "experts"):
+        return model.lora.experts.changes
+    return {}
+
+
 class NewRows(nn.Module):
     """Trained rows for new tokens, which stand in for those of an LM's frozen embeddings and output layer.
 
@@ -157,7 +179,9 @@ def train_new_rows(model: Any, tokens: range) -> None:
 
 
 def _is_of_an_adapter(hook: Any) -> bool:
-    return isinstance(hook, LoraHook) or isinstance(getattr(hook, "__self__", None), NewRows)
+    if isinstance(hook, partial):
+        hook = hook.func
+    return isinstance(hook, LoraHook) or isinstance(getattr(hook, "__self__", None), NewRows | ExpertLora)
 
 
 @torch.no_grad()
@@ -170,14 +194,17 @@ def merge_lora(model: Any) -> Any:
             module.weight += down @ up.T  # [inputs, outputs]
         else:
             module.weight += up @ down.T  # [outputs, inputs]
+    if hasattr(merged.lora, "experts"):
+        merged.lora.experts.write_into(merged)
     del merged.lora
     if hasattr(merged, "new_rows"):
         merged.new_rows.write_into(merged)
         del merged.new_rows
     for module in merged.modules():
-        for key, hook in list(module._forward_hooks.items()):
-            if _is_of_an_adapter(hook):
-                del module._forward_hooks[key]
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if _is_of_an_adapter(hook):
+                    del hooks[key]
     return merged
 
 
