@@ -23,7 +23,8 @@ class BadEncoding(BadRow):
 class Document:
     """`text` is always the whole of it. `parts` is the row's own form, where that is not plain text.
 
-    `spelling` is its label as it was written, and `place` its file and line, for messages.
+    `spelling` is its label as it was written, and `place` its file and line, for messages. `rules` is the
+    field in which a prompt's row may name the rules that apply to it.
     """
 
     text: str
@@ -31,6 +32,7 @@ class Document:
     parts: dict[str, Any] | None = None
     spelling: str | None = field(default=None, compare=False)
     place: str = field(default="", compare=False)
+    rules: Any = field(default=None, compare=False)
 
     @property
     def is_pair(self) -> bool:

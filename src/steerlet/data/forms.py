@@ -8,7 +8,7 @@ from steerlet import spacing
 from steerlet.data.documents import BadEncoding, BadRow, Document
 from steerlet.data.lines import is_undecoded
 from steerlet.data.messages import Conversation, joined, message_of, parsed
-from steerlet.data.settings import PromptSettings, ReadSettings
+from steerlet.data.settings import LogSettings, PromptSettings, ReadSettings
 
 # The first form whose columns are all there is taken. One that ends in ? may be missing.
 _FORMS = (
@@ -63,6 +63,8 @@ def needed_columns(names: Iterable[str], settings: ReadSettings) -> dict[str, st
         if all(name is not None or role.endswith("?") for role, name in found.items()):
             around = () if form in _DOCUMENT_FORMS else _AROUND_AN_EXCHANGE.split()
             found.update({role: _find(role.rstrip("?"), names) for role in around})
+            if isinstance(settings, PromptSettings):
+                found["rules"] = _find("rules", names)
             found["label"] = _find(settings.label_column, names)
             return {role.rstrip("?"): name for role, name in found.items() if name is not None}
     shown = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
@@ -182,6 +184,9 @@ def _text_and_parts(values: dict[str, Any], settings: ReadSettings) -> tuple[str
         turns = _turns(values, "prompt" if "prompt" in values else "messages", "user")
         text = joined((chat := _as_chat(values, turns)).get("messages", turns))
         return text, {"prompt": text, **chat}
+    if isinstance(settings, LogSettings) and "messages" in values:
+        turns = _turns(values, "messages", "user")
+        return joined(turns), _as_chat(values, turns)
     parts = _exchange(values)
     return f"{parts['prompt']}\n{parts['response']}", parts
 
@@ -190,5 +195,6 @@ def to_document(row: Mapping[str, Any], settings: ReadSettings) -> Document:
     own = {"text": settings.text_column, "label": settings.label_column}
     values = {x: _field(row, name, own.get(x, x), x == "text") for x, name in needed_columns(row, settings).items()}
     spelling = _string(values.pop("label", None), settings.label_column)
+    rules = values.pop("rules", None)
     text, parts = _text_and_parts(values, settings)
-    return Document(text, " ".join(spelling.split()) or None, parts, spelling)
+    return Document(text, " ".join(spelling.split()) or None, parts, spelling, rules=rules)

@@ -1,8 +1,9 @@
 """A file of prompts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steerlet.console import notice
 from steerlet.data.corpus import Corpus, describe
@@ -14,40 +15,60 @@ from steerlet.data.settings import PromptSettings
 from steerlet.errors import DataError
 
 
-def _rows(path: Path, tally: SkipCounter) -> Iterator[str | Chat]:
+class PromptRow(NamedTuple):
+    """A prompt, the `rules` field of its row if it has one, and its file and line."""
+
+    prompt: str | Chat
+    rules: Any
+    place: str
+
+
+def _rows_of_data(path: Path, tally: SkipCounter) -> Iterator[PromptRow]:
     corpus = Corpus(str(path), PromptSettings())
     (shard,) = corpus.splits["train"]
     for row in shard.rows(corpus.settings):
-        if document := corpus.document(shard, row, tally, keep_empty=True):
-            turns = checked_conversation(document.turns, f"{row.place} of {path}") if document.is_chat else []
-            yield Chat(turns, document.variables) if turns else document.text
+        document = corpus.document(shard, row, tally, keep_empty=True)
+        if document is None:
+            continue
+        prompt = Chat(document.turns, document.variables) if document.is_chat else document.text
+        yield PromptRow(prompt, document.rules, f"{row.place} of {path}")
 
 
-def read_prompts(path: Path, takes_conversations: bool = False) -> list[Any]:
+def prompt_rows(path: Path) -> list[PromptRow]:
     """A prompt a line, whatever the file is called, or the `prompt`, `text` or `messages` of a data file."""
     if not path.exists() or path.is_dir():
         raise DataError(f"{path} is not a file. Give one with a prompt on each line.")
     tally = SkipCounter()
     if stem_and_format(path)[1] in FORMATS.keys() - {".txt", MARKDOWN}:
         try:
-            prompts = list(_rows(path, tally))
+            rows = list(_rows_of_data(path, tally))
         except DataError as error:  # `generate` has none of the flags that the message would go on to name.
             told = str(error).partition(" (--data.")[0].partition("Name one with")
             raise DataError(told[0] + ("Name it prompt or text." if told[1] else "")) from None
     else:
-        prompts = []
-        for line in read_utf8_lines(path):
+        rows = []
+        for number, line in enumerate(read_utf8_lines(path), 1):
             if line.strip():
-                prompts.append(line)
+                rows.append(PromptRow(line, None, f"line {number} of {path}"))
             else:
                 tally["blank lines skipped"] += 1
-    if not prompts:
+    if not rows:
         raise DataError(f"{path} holds no prompts. Write one on each line.")
-    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-    if len(texts) < len(prompts) and not takes_conversations:
-        raise DataError(f"{path} holds conversations, and only `generate` takes those. Give each prompt as a text.")
-    if spaced := sum(text.endswith(" ") for text in texts):
+    spaced = sum(isinstance(row.prompt, str) and row.prompt.endswith(" ") for row in rows)
+    if spaced:
         tally["prompts ending in a space, which is kept, though an LM seldom continues one well"] = spaced
     if tally:
         notice(f"{path}: {describe(tally)}.")
+    return rows
+
+
+def read_prompts(path: Path, takes_conversations: bool = False) -> list[Any]:
+    """The prompts of a file. A conversation must await a reply."""
+    prompts = []
+    for prompt, _, place in prompt_rows(path):
+        if isinstance(prompt, Chat):
+            prompt = replace(prompt, turns=checked_conversation(prompt.turns, place))
+            if not takes_conversations:
+                raise DataError(f"{path} holds conversations, which are not taken here. Give each prompt as a text.")
+        prompts.append(prompt)
     return prompts

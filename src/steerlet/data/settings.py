@@ -62,5 +62,9 @@ class ReadSettings:
             raise UserError(f"data.encoding is {self.encoding!r}, which is unknown. Try utf-8 or cp1252.") from None
 
 
+class LogSettings(ReadSettings):
+    """Rows are logged conversations, which may end with a message that got no reply."""
+
+
 class PromptSettings(ReadSettings):
     """Rows are read as prompts, so they need no response."""

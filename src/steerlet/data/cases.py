@@ -1,0 +1,161 @@
+"""Cases: the prompts of a comparison, each with what is known of the rules that apply to it."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from steerlet.console import counted, notice
+from steerlet.data.documents import BadRow
+from steerlet.data.messages import Chat, checked_conversation, is_text, message_of
+from steerlet.data.prompts import prompt_rows
+from steerlet.data.rules import Rule, rules_in_force
+from steerlet.errors import DataError, UserError
+
+#: The column of a row, or the field of a user's message, that names the rules which apply to it
+RULES = "rules"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A request, or a conversation that awaits a reply.
+
+    Attributes:
+        labels: For each of the user's turns, the names of the rules that apply to it, or None where that is not told.
+    """
+
+    prompt: str | Chat
+    labels: tuple[frozenset[str] | None, ...] = (None,)
+
+    @property
+    def requests(self) -> list[str]:
+        """The user's turns."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        return [turn["content"] for turn in self.prompt.turns if turn["role"] == "user"]
+
+
+def named_rules(value: Any, rules: Sequence[Rule], place: str) -> frozenset[str] | None:
+    """The names in a `rules` field: a list, or a text with commas. An empty one names none. A missing one is None."""
+    if value is None or not rules:
+        return None
+    if isinstance(value, str):
+        value = re.split(r"[,;|]", re.sub(r"""[\[\]"']""", "", value))  # A CSV file may hold a list as its text.
+    if not isinstance(value, list | tuple):
+        value = [value]
+    known = {rule.name.casefold(): rule.name for rule in rules}
+    names = set()
+    for item in value:
+        name = str(item).strip()
+        if name and name.casefold() not in known:
+            raise DataError(f"{place}: there is no rule {name!r}. The rules are {', '.join(known.values())}.")
+        if name:
+            names.add(known[name.casefold()])
+    return frozenset(names)
+
+
+def _case(prompt: str | Chat, named: Any, rules: Sequence[Rule], place: str) -> Case:
+    """A logged conversation ends with a reply, which is dropped, since each arm writes its own."""
+    of_row = named_rules(named, rules, place)
+    if isinstance(prompt, str):
+        return Case(prompt, (of_row,))
+    turns = [dict(turn) for turn in prompt.turns]
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    labels = []
+    for turn in turns:
+        if turn["role"] == "user":
+            of_turn = named_rules(turn.pop(RULES, None), rules, place)
+            labels.append(of_row if of_turn is None else of_turn)
+    if not labels:
+        raise DataError(f"{place} has no message of a user.")
+    return Case(replace(prompt, turns=checked_conversation(turns, place)), tuple(labels))
+
+
+def read_cases(path: Path, rules: Sequence[Rule]) -> list[Case]:
+    """From a file of prompts."""
+    return [_case(row.prompt, row.rules, rules, row.place) for row in prompt_rows(path)]
+
+
+def _prompt_of(given: Any, place: str) -> str | Chat:
+    if is_text(given) or isinstance(given, Chat):
+        return given
+    if not isinstance(given, list | tuple):
+        raise UserError(f"{place} is not valid text. Give a string that UTF-8 can hold, or messages.")
+    try:
+        return Chat([message_of(message, f"a message of {place}") for message in given])
+    except BadRow as problem:
+        raise UserError(f"{problem}.") from None
+
+
+def as_cases(prompts: Any, rules: Sequence[Rule]) -> list[Case]:
+    """From a program's prompts: texts, lists of messages, or rows with a `prompt` or `messages`, and `rules`."""
+    every = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if every and isinstance(every[0], Mapping) and "role" in every[0]:  # One conversation
+        every = [every]
+    cases = []
+    for number, given in enumerate(every, 1):
+        place = f"prompt {number}"
+        if isinstance(given, Case):
+            cases.append(given)
+        elif isinstance(given, Mapping):
+            prompt = _prompt_of(given.get("prompt", given.get("messages")), place)
+            cases.append(_case(prompt, given.get(RULES), rules, place))
+        else:
+            cases.append(_case(_prompt_of(given, place), None, rules, place))
+    if not cases:
+        raise UserError("give a prompt or more.")
+    return cases
+
+
+def meets(rule: Rule, request: str, label: frozenset[str] | None) -> bool | None:
+    """Whether a request meets a rule's condition. It is None where neither its label nor the rule's examples tell."""
+    if not rule.when:
+        return True
+    if label is not None:
+        return rule.name in label
+    if request.strip() in rule.examples:
+        return True
+    if request.strip() in rule.exceptions:
+        return False
+    return None
+
+
+def in_force(rules: Sequence[Rule], request: str, label: frozenset[str] | None) -> list[Rule]:
+    """The rules that the reply to a request is known to have to keep."""
+    return rules_in_force([rule for rule in rules if meets(rule, request, label)])
+
+
+def _played(cases: Sequence[Case], all_turns: bool) -> Iterator[tuple[str, frozenset[str] | None]]:
+    """Each request that gets a reply, with its label."""
+    for case in cases:
+        turns = list(zip(case.requests, case.labels, strict=True))
+        yield from turns if all_turns else turns[-1:]
+
+
+def with_examples(cases: Sequence[Case], rules: Sequence[Rule], all_turns: bool) -> list[Case]:
+    """The cases, and a rule's own `examples` or `except` where no label puts a case on that side of its condition."""
+    played = list(_played(cases, all_turns))
+    requests = dict.fromkeys(request.strip() for request, _ in played)
+    added = []
+    for rule in rules:
+        if not (rule.when and rule.is_checked):
+            continue
+        sides = {rule.name in label for _, label in played if label is not None}
+        if True not in sides and not rule.examples:
+            raise UserError(
+                f"no prompt is known to meet the condition of the rule {rule.name!r}, so it cannot be checked. Give "
+                f"the rule `examples`, or name it in a `{RULES}` column of the prompts."
+            )
+        for side, examples in ((True, rule.examples), (False, rule.exceptions)):
+            if side not in sides:
+                added += [request for request in examples if request not in requests]
+                requests.update(dict.fromkeys(examples))
+        unknown = sum(meets(rule, request, label) is None for request, label in played)
+        if unknown:
+            notice(
+                f"The rule {rule.name!r} is not judged on {counted(unknown, 'requests')}, since no `{RULES}` column "
+                "says whether it applies."
+            )
+    return [*cases, *map(Case, added)]
