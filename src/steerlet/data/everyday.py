@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from steerlet.data.documents import BadRow
 from steerlet.data.formats import parse_json_row
@@ -27,6 +28,11 @@ def closed_requests(split: Split) -> list[str]:
     """Tasks that have a right answer, and requests on which a wrong tone does harm. No guide is to change these."""
     lines = list(read_utf8_lines(_FOLDER / "closed.jsonl"))
     return [json.loads(line)["prompt"] for line in lines[_PARTS[split]]]
+
+
+def marked_tasks() -> list[dict[str, Any]]:
+    """Closed tasks with what code needs to mark an answer. No guide trains on these."""
+    return [json.loads(line) for line in read_utf8_lines(_FOLDER / "tasks.jsonl")]
 
 
 @dataclass(frozen=True)
