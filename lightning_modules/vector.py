@@ -24,10 +24,11 @@ from steerlet.generation.anchor import adapted_penalty
 from steerlet.generation.calibration import KL_TOKENS, Budget, MostKl, most_kl
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
+from steerlet.guides.probe import auroc, mean_states
 from steerlet.guides.vector import learning
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 from steerlet.guides.vector.pairs import written_pairs
-from steerlet.guides.vector.probe import auroc, mean_states, probes_of
+from steerlet.guides.vector.probe import probes_of
 from steerlet.guides.vector.search import SIGNS, Search, candidate_layers, scaled
 from steerlet.keys import digest, uniforms
 from steerlet.lightning_modules.anchored import AnchoredModule

@@ -16,8 +16,8 @@ from test_anchor import exact_kl, held_out_replies
 import steerlet
 from steerlet.generation.calibration import Budget, Fluency, most_kl
 from steerlet.generation.trials import TrialPrompts
+from steerlet.guides.probe import auroc
 from steerlet.guides.vector.poles import poles_of
-from steerlet.guides.vector.probe import auroc
 
 MOODS = {"positive": ["approved", "praised", "repaired"], "negative": ["denied", "delayed", "questioned"]}
 INSTRUCTION, OPPOSITE = "Smile", "Frown"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from steerlet.generation.calibration import Budget
-from steerlet.guides.vector.probe import mean_states, position
+from steerlet.guides.probe import mean_states, position
 from steerlet.lm.residual import Vectors, adding
 
 SIGNS = (1, -1)
