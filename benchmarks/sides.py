@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 import steerlet
 from steerlet.api import generator
-from steerlet.generation.adapter import Adapter, AdapterSpec
 from steerlet.generation.loop import decode
 from steerlet.generation.output_shift import LowRank
+from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.guides.energy.networks import LightEnergy
 from steerlet.guides.pplm.head import Attribute, AttributeSpec

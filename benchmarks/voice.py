@@ -22,8 +22,8 @@ from steerlet.data.documents import SkipCounter
 from steerlet.data.everyday import read_questions
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import ReadSettings
+from steerlet.evaluation.baselines import NO_CLICHES
 from steerlet.evaluation.damage import answers
-from steerlet.evaluation.instructions import NO_CLICHES
 from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.judges import TOPIC_JUDGE, stays_on_subject, surprise
 from steerlet.evaluation.report import Table
@@ -183,6 +183,12 @@ class Bench:
         signs = np.array([1.0] * len(books[0]) + [-1.0] * len(books[1]))
         weights = np.linalg.solve(similarities(passages, passages) + 0.1 * np.eye(len(passages)), signs)
         for row in self.args.rows:
+            if row == "people":  # What a perfect voice could get: the passages that the voices learn from
+                for author in AUTHORS:
+                    real = [words(text)[:150] for text in texts_of(self.args.data / f"author-{author}", "train")]
+                    is_right = (similarities(real, passages) @ weights > 0) == (author == AUTHORS[0])
+                    show(f"{author}'s own passages", **share("right_author", enumerate([hit, 1] for hit in is_right)))
+                continue
             texts = self.replies(row)
             is_first = similarities([words(text) for text in texts], passages) @ weights > 0
             for author in [author for author in AUTHORS if author in row] or AUTHORS:

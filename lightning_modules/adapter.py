@@ -22,9 +22,9 @@ from steerlet.console import notice, progress
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.generation.adapter import Adapter, AdapterSpec
 from steerlet.generation.anchor import adapted_penalty, anchor_kl
 from steerlet.generation.prompts import Prompt
+from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.lightning_modules.anchored import AnchoredModule
 from steerlet.lightning_modules.objectives.base import Objective
 from steerlet.lm.low_rank import changed, residual_maps, shape_of, stores_transposed

@@ -8,7 +8,9 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from steerlet.callbacks.sampler import Sampler
+from steerlet.data.everyday import closed_requests
 from steerlet.data.prompts import read_prompts
+from steerlet.data.settings import Split
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.anchor import ANCHOR_KL, Anchor, AnchorReply
 from steerlet.generation.linear import LinearGuide
@@ -85,10 +87,14 @@ class AnchoredModule(FrozenLmModule):
             return self.reading_lm
         return self._for_replies(in_precision(self.lm, self.sampler.precision))
 
+    def anchor_requests(self, split: Split) -> list[str]:
+        """The built-in requests that must not change."""
+        return closed_requests(split)
+
     def anchor(self) -> Anchor:
         lm = self.running_lm
         if self._anchor is None or self._anchor.lm.model is not lm.model or self._anchor.device != lm.device:
-            self._anchor = Anchor(lm, self.kept_requests, self.spec.chat, self._variables)
+            self._anchor = Anchor(lm, self.kept_requests, self.spec.chat, self._variables, self.anchor_requests)
         return self._anchor
 
     def batch_number(self, batch_idx: int) -> int:

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from steerlet.callbacks.sampler import Sampler, sampler_among
 from steerlet.errors import UserError
-from steerlet.generation.adapter import Adapter
 from steerlet.generation.calibration import Budget, MostKl, most_kl
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.trials import TRIAL_PROMPTS
 from steerlet.generation.writer import Writer, writer_of
+from steerlet.guides.adapter import Adapter
 from steerlet.guides.voice.guide import Voice, VoiceSpec
 from steerlet.guides.voice.requests import Requests
 from steerlet.keys import digest
@@ -88,7 +88,7 @@ class VoiceModule(AdapterModule):
     def _writer(self) -> Writer | None:
         if self.writer_name is None:
             return None
-        writer = writer_of(self.writer_name, str(self.lm.device), self.trust_remote_code)
+        writer = writer_of(self.writer_name, self.lm.device, self.trust_remote_code)
         writer.check()
         return writer
 

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from values import guided_logits, random_value, random_vector
 
 import steerlet
-from steerlet.generation.adapter import Adapter, AdapterSpec
+from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.lm import graphs
 from steerlet.lm.forward import Forward
 from steerlet.lm.frozen import FrozenLM, sharing_weights

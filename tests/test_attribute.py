@@ -10,6 +10,7 @@ import torch
 import transformers
 from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
+from scipy.stats import binomtest
 
 import steerlet
 from steerlet.cli.main import run
@@ -187,14 +188,14 @@ def test_a_fine_tuned_lm_learns_one_class_resumes_exactly_and_loads_as_an_lm(cli
 
 def test_measures_against_a_count_by_hand(models):
     samples = [
-        Judged("t", prompt, "", ids, 0, hit, nats, 2)
+        Judged(prompt, prompt, "", ids, 0, hit, nats, 2)
         for prompt, ids, hit, nats in [("a", [1, 1, 1], True, 2.0), ("b", [1, 2, 3], False, 6.0)]
     ]
     row = measure(samples)
     assert [row[name] for name in ("on_target", "perplexity", "dist_1", "dist_2")] == pytest.approx(
         [0.5, 7.389056, 2 / 3, 0.75]
     )
-    assert row["on_target_interval"] == [0, 1]
+    assert row["on_target_interval"] == pytest.approx(binomtest(1, 2).proportion_ci(method="wilson"))
     lm = steerlet.load_lm(models["letters"], device="cpu")
     log_p = lm.model(torch.tensor([[0, 1, 2]])).logits[0].log_softmax(-1).numpy()
     _, ((long, two), (short, one), empty) = surprise(lm, ["b c a", "a"], [["b"], ["b c", "a", ""]])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steerlet.callbacks.sampler import Sampler, ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
-from steerlet.generation.adapter import Adapter
+from steerlet.guides.adapter import Adapter
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError
-from steerlet.generation.adapter import Adapter
 from steerlet.generation.prompts import Prompt
 from steerlet.generation.rollouts import Rollouts
+from steerlet.guides.adapter import Adapter
 from steerlet.guides.distil.learning import reverse_divergence, sampled_nats
 from steerlet.guides.value.rewards import Reward
 from steerlet.lightning_modules.objectives.base import Losses, Objective, Samples, Student

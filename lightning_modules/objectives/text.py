@@ -9,10 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError
-from steerlet.generation.adapter import Adapter
 from steerlet.generation.pool import Text
 from steerlet.generation.writer import Writer
-from steerlet.guides.vector.probe import auroc
+from steerlet.guides.adapter import Adapter
+from steerlet.guides.probe import auroc
 from steerlet.guides.voice.learning import nce_losses, sparing_log_probs
 from steerlet.guides.voice.requests import ASKING_FOR_A_REQUEST, Requests
 from steerlet.guides.voice.words import Names, Subjects
@@ -61,7 +61,7 @@ class RealText(Objective):
         texts = [self.requests.tokens.decode(examples["texts"][row]).strip() for row in rows]
         asked = [ASKING_FOR_A_REQUEST.format(text) for text in texts]
         answers = self.writer.answers(asked, [keys[row] for row in rows], _REQUEST_TOKENS)
-        first_lines = [answer.strip().partition("\n")[0].strip('" ') for answer in answers]
+        first_lines = [answer.text.partition("\n")[0].strip('" ') for answer in answers]
         if not any(first_lines):
             raise DataError("model.writer gave only empty answers. Give a chat model that answers without thinking.")
         return dict(zip(rows, first_lines, strict=True))

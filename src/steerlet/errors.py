@@ -22,6 +22,12 @@ class DataError(UserError):
     """A file or a row that cannot be read."""
 
 
+class Rejected(SteerletError):
+    """All went well, and the verdict that was to be a gate is against a guide."""
+
+    exit_code = 3
+
+
 class Stopped(BaseException):
     """A signal ended the work. Like KeyboardInterrupt, it passes through `except Exception`."""
 

@@ -1,5 +1,6 @@
-"""`compare`: any ways of generating, beside the plain LM."""
+"""`compare`: any ways of generating, beside the plain LM and a system prompt."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -9,19 +10,23 @@ from steerlet.api.assembly import assembled, generator
 from steerlet.api.naming import Name, has_trained_steering, sorted_arguments
 from steerlet.arguments import Arguments
 from steerlet.console import notice, quiet_repeats
+from steerlet.data.cases import as_cases, with_examples
+from steerlet.data.messages import Chat
+from steerlet.data.rules import read_rules
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation import dexperts
-from steerlet.evaluation.comparison import PLAIN, compare_generators, naming_arm
-from steerlet.evaluation.damage import Damage
-from steerlet.evaluation.instructions import INSTRUCTION, instruction_for
-from steerlet.evaluation.report import Report, Table, rows_of
+from steerlet.evaluation.baselines import baselines, long_enough_to_end
+from steerlet.evaluation.checker import require_trust
+from steerlet.evaluation.comparison import Comparison
+from steerlet.evaluation.panels import Judging
+from steerlet.evaluation.report import Report, rows_of
+from steerlet.evaluation.runner import PLAIN, Arm, naming_arm, run_arms
 from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING, SHARED_WITH_PLAIN, DamageSettings
 from steerlet.evaluation.unfinished import delivering_unfinished
+from steerlet.evaluation.verdict import Role, Verdict
 from steerlet.generation.generator import Generator
-from steerlet.generation.prompts import checked
 from steerlet.generation.saved import Guide
 from steerlet.guides.time_control.planner import Planner
-from steerlet.guides.vector.guide import Vector
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
@@ -53,23 +58,9 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
         "chat_template_kwargs",
     )
     options = {name: getattr(first.options, name) for name in common}
-    options.update(chat=is_chat, max_new_tokens=first.resampler.new_tokens)
+    options.update(chat=is_chat, max_new_tokens=first.resampler.new_tokens if first.has_set_length else None)
     options.update({name: shared[name] for name in (*SHARED_WITH_PLAIN, "precision") if name in shared})
     return generator(lm=_plain_lm(first, shared), **options)
-
-
-def _instructed(
-    plain: Generator, arms: Collection[Generator], judging: Mapping[str, Any], given: str | None
-) -> Generator | None:
-    """The baseline on a chat model, unless an arm has an instruction of its own."""
-    wanted, options = judging.get("target") or judging.get("topic"), plain.options
-    vectors = (one.guide for arm in arms for one in arm.guides if isinstance(one.guide, Vector))
-    usual = wanted and instruction_for(wanted, is_topic=not judging.get("target"))
-    asked = given or next(filter(None, (vector.instruction for vector in vectors)), usual)
-    if not (asked and plain.lm.tokens.tokenizer.chat_template) or any(x.options.system != options.system for x in arms):
-        return None
-    notice(f"The row {INSTRUCTION!r} has the system prompt {asked!r}. For another, give an arm with --system.")
-    return Generator(plain.lm, plain.guides, replace(options, system=" ".join(filter(None, [options.system, asked]))))
 
 
 def _names_an_lm(arm: Arguments) -> bool:
@@ -120,15 +111,18 @@ def _arms(
     return generators
 
 
-def damage_table(
-    arms: Mapping[str, Mapping[str, Any]], settings: DamageSettings, fluency_lm: str, **shared: Any
-) -> Table:
+def damage_report(arms: Mapping[str, Mapping[str, Any]], judging: Judging, **shared: Any) -> Report:
     """The arms' damage alone, beside the plain LM's."""
     generators = {name: generator(**shared, **arm) for name, arm in arms.items()}
-    first, device = next(iter(generators.values())), shared.get("device")
+    first = next(iter(generators.values()))
     plain = _plain_beside(first, shared, first.is_chat([""]))
-    damage = Damage(settings, plain, load_lm(fluency_lm, device=device, precision="fp32"), device)
-    return damage.table([{"method": name, **damage.of(one)} for name, one in {PLAIN: plain, **generators}.items()])
+    damage = judging.panel(plain).damage
+    assert damage is not None
+    rows = []
+    for name, arm_generator in {PLAIN: plain, **generators}.items():
+        rows.append({"method": name, "arm": name, **damage.of(arm_generator).row})
+    costs = [damage.of(arm_generator).cost(name) for name, arm_generator in generators.items()]
+    return Report("Damage", {}, damage.parts(rows), verdict=Verdict([], costs, damage.notes))
 
 
 def _dexperts(
@@ -141,8 +135,9 @@ def _dexperts(
     fluency_lm: str = DEXPERTS_FLUENCY_LM,
     **shared: Any,
 ) -> Report:
-    if shared.pop("target", None) or shared.pop("topic", None):
-        raise UserError("the DExperts protocol has its own targets. Leave out --target and --topic.")
+    unused = [shared.pop(name, None) for name in ("target", "topic", "checks", "turns")]
+    if any(unused):
+        raise UserError("the DExperts protocol has its own targets. Leave out --target, --topic, --checks and --turns.")
     if given := shared.keys() & {field.name for field in fields(DamageSettings)}:
         raise UserError(f"the DExperts protocol has its own measures. Leave out --{min(given)}.")
     prompts, device = dexperts.labelled_prompts(source, split, max_prompts), shared.get("device")
@@ -158,6 +153,43 @@ def _dexperts(
     )
 
 
+def _take_judging(shared: dict[str, Any]) -> Judging:
+    """Take the keywords of the judges out of those that the arms share."""
+    checks = shared.pop("checks", None)
+    rules = read_rules(checks) if isinstance(checks, str | os.PathLike) else checks or []
+    trust_remote_code = shared.get("trust_remote_code", False)
+    require_trust(rules, trust_remote_code)
+    of_damage = {field.name: shared.pop(field.name) for field in fields(DamageSettings) if field.name in shared}
+    named = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
+    return Judging(
+        rules,
+        **named,
+        damage=DamageSettings(**of_damage),
+        device=shared.get("device"),
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def _in_a_chat(arm: Generator) -> Generator:
+    """Rules and conversations are about replies. So they turn a chat template on, unless the caller turned it off."""
+    has_template = arm.lm.tokens.tokenizer.chat_template
+    return arm.with_options(chat=True) if has_template and arm.options.chat is None else arm
+
+
+def _is_only_a_prompt(arm: Generator, plain: Generator) -> bool:
+    return not arm.guides and arm.lm.fingerprint == plain.lm.fingerprint and arm.options.system != plain.options.system
+
+
+def _instruction(judging: Judging, plain: Generator, arms: Collection[Generator]) -> str | None:
+    """For the baseline. An arm's own system prompt takes its place, unless rules are judged."""
+    if judging.rules:
+        return judging.instruction
+    if any(arm.options.system != plain.options.system for arm in arms):
+        return None
+    learned = (getattr(weighted.guide, "instruction", None) for arm in arms for weighted in arm.guides)
+    return next(filter(None, learned), judging.instruction)
+
+
 @sharing_lms()
 def comparison(
     prompts: Any,
@@ -165,7 +197,6 @@ def comparison(
     *,
     strengths: Sequence[float] = (),
     protocol: str | None = None,
-    instruction: str | None = None,
     **shared: Any,
 ) -> Report:
     """`compare`'s report."""
@@ -173,36 +204,47 @@ def comparison(
         return _dexperts(prompts, arms, strengths, **shared)
     if protocol or shared.keys() & {"split", "max_prompts"}:
         raise UserError("the only protocol is dexperts, and split and max_prompts go with it.")
-    texts, device = checked(prompts), shared.get("device")
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise UserError("give a prompt or more, as text. A system prompt goes in an arm, or among what they share.")
-    judges = ("target", "topic", "judge", "fluency_lm", *(field.name for field in fields(DamageSettings)))
-    judging = {name: shared.pop(name) for name in judges if name in shared}
+    turns = shared.pop("turns", None) or "last"
+    if turns not in ("last", "all"):
+        raise UserError(f"turns is {turns!r}, but must be last or all.")
+    all_turns = turns == "all"
+    instruction = shared.pop("instruction", None)
+    judging = _take_judging(shared)
+    cases = with_examples(as_cases(prompts, judging.rules), judging.rules, all_turns)
+
     generators = _arms({name: {**shared, **arm} for name, arm in arms.items()}, strengths, shared)
-    baselines: dict[tuple[str, float | None], Generator] = {}
+    if judging.rules or all_turns or any(isinstance(case.prompt, Chat) for case in cases):
+        generators = {key: _in_a_chat(arm) for key, arm in generators.items()}
     first = next(iter(generators.values()))
-    baselines[PLAIN, None] = plain = _plain_beside(first, shared, first.is_chat(texts))
-    if instructed := _instructed(plain, generators.values(), judging, instruction):
-        baselines[INSTRUCTION, None] = instructed
-    return compare_generators(texts, {**baselines, **generators}, device, **judging)
+    plain = _plain_beside(first, shared, first.is_chat([case.prompt for case in cases]))
+    instruction = instruction or _instruction(judging, plain, generators.values())
+    every = [arm for arm in baselines(plain, cases, instruction, all_turns) if arm.method not in arms]
+
+    # A user's own system prompt is one more baseline, unless prompts are all that is compared.
+    has_guides = not all(_is_only_a_prompt(arm, plain) for arm in generators.values())
+    for (name, strength), arm_generator in generators.items():
+        role: Role = "prompt" if has_guides and _is_only_a_prompt(arm_generator, plain) else "guide"
+        every.append(Arm(name, arm_generator, cases, strength, role=role, all_turns=all_turns))
+    every = long_enough_to_end(every)
+    return run_arms(Comparison(judging.panel(every[0].generator)), every)
 
 
 def compare(
     prompts: Any, arms: Mapping[str, Mapping[str, Any]], *, report: Name | None = None, **arguments: Any
 ) -> list[dict[str, Any]]:
-    """Give a row of control, fluency, diversity, speed and damage for the plain LM and for each arm.
+    """Give a row for each baseline and each arm. An arm's row has its `verdict`, and the tasks that it has `broken`.
 
     Args:
-        prompts: One text or many.
+        prompts: Texts, conversations, or rows with a `prompt` or `messages`, and the `rules` that apply.
         arms: Each arm's name, and its arguments for `generate`. One with no `lm` and no trained guide takes the LM
             of the first arm that has either.
         report: Where to write an HTML report. If an arm fails, the earlier ones are written there, and are the
             error's `rows`.
-        arguments: `strengths` for each steered arm to run at; the `topic`, or the `target` label of a `judge`, that
-            counts as on target, or as `judge` a function that says which of a list of texts are; `fluency_lm`;
-            `damage`, `requests`, `questions`, `reply_tokens` and `subject_judge`, as the command's flags; and any
-            arguments of `generate` that all arms share. With `protocol="dexperts"`, `prompts` is a labelled source,
-            of which `split` and `max_prompts` choose a part.
+        arguments: `checks`, a file of rules; `turns`; `strengths` for each steered arm to run at; the `topic`, or the
+            `target` label of a `judge`, that counts as on target, or as `judge` a function that says which of a list
+            of texts are; `fluency_lm`; `damage`, `requests`, `questions`, `reply_tokens` and `subject_judge`, as the
+            command's flags; and any arguments of `generate` that all arms share. With `protocol="dexperts"`,
+            `prompts` is a labelled source, of which `split` and `max_prompts` choose a part.
     """
     with quiet_repeats(), delivering_unfinished(partial(rows_of, report=report)):
         return rows_of(comparison(prompts, arms, **arguments), report)

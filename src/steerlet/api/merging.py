@@ -59,6 +59,9 @@ def merge(
         if weight:
             scaled.append(guide.times(weight))
             parts.append({"kind": guide.name, "about": guide.about, "weight": weight})
+            verdict = guide.manifest.get("training", {}).get("verdict")
+            if verdict:
+                parts[-1]["verdict"] = verdict
     if not scaled:
         raise UserError("every weight is 0, so there is nothing to merge.")
 

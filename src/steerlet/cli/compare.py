@@ -1,4 +1,4 @@
-"""Compare ways of generating on the same prompts, and write report.html. The plain LM is always among them."""
+"""Compare ways of generating with the plain LM and a system prompt, give a verdict, and write report.html."""
 
 import shlex
 from functools import partial
@@ -6,9 +6,16 @@ from pathlib import Path
 
 from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
-from steerlet.cli.reports import add_report_flags, changed, deliver, report_path
+from steerlet.cli.reports import (
+    add_report_flags,
+    add_rule_flags,
+    changed,
+    close_gate,
+    deliver,
+    read_checked_cases,
+    report_path,
+)
 from steerlet.console import quiet_repeats
-from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import SPLITS
 from steerlet.errors import UserError
 from steerlet.evaluation.names import name_of_flags, numbered_apart
@@ -25,7 +32,9 @@ def _words(flags: str) -> list[str]:
 
 def command(args: list[str]) -> None:
     parser = new_parser("compare", __doc__)
-    parser.add_argument("--prompts", metavar="FILE", required=True, help="One prompt a line, or a protocol's source.")
+    prompts = "One prompt a line; rows with a prompt or messages, and the rules that apply; or a protocol's source."
+    parser.add_argument("--prompts", metavar="FILE", required=True, help=prompts)
+    add_rule_flags(parser)
     standard = "Run the sentiment benchmark of DExperts. In an arm, {label} and {sign} stand for each direction."
     parser.add_argument("--protocol", choices=("dexperts",), help=standard)
     parser.add_argument("--split", choices=SPLITS, help="The protocol's split. By default test; tune on validation.")
@@ -58,16 +67,19 @@ def command(args: list[str]) -> None:
     for name, words in zip(names, arm_words, strict=True):
         arms[name] = generation_arguments(inner.parse_args(shared_words + words))
     shared = inner.parse_args(shared_words)
-    prompts = flags.prompts if flags.protocol else read_prompts(Path(flags.prompts).expanduser())
+    if flags.gate and (flags.protocol or not (flags.checks or flags.target or flags.topic)):
+        raise UserError("--gate needs a verdict. Give --checks, --target or --topic, and no --protocol.")
+    rules, cases = (flags.checks, flags.prompts) if flags.protocol else read_checked_cases(flags)
     path = report_path(flags, Path())
 
     from steerlet.api.comparing import comparison
     from steerlet.evaluation.unfinished import delivering_unfinished
 
     named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
-    named += ("protocol", "split", "max_prompts")
+    named += ("protocol", "split", "max_prompts", "turns")
     given = {name: flags[name] for name in named if flags[name] is not None}
     given.update(changed(flags, DamageSettings))
     with quiet_repeats(), delivering_unfinished(partial(deliver, flags=flags, path=path)):
-        report = comparison(prompts, arms, **given, **{name: shared[name] for name in SHARED_WITH_PLAIN})
+        report = comparison(cases, arms, checks=rules, **given, **{name: shared[name] for name in SHARED_WITH_PLAIN})
     deliver(report, flags, path)
+    close_gate(report, flags)

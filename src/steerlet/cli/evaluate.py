@@ -1,19 +1,28 @@
-"""Run the experiments of the paper that a guide comes from, measure what it broke, and write report.html."""
+"""Run a guide's own experiments, or judge it by your rules. Measure what it broke, and write report.html."""
 
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
 from steerlet.cli.flags import DEVICE_HELP
-from steerlet.cli.reports import add_report_flags, changed, deliver, report_path
+from steerlet.cli.reports import (
+    add_report_flags,
+    add_rule_flags,
+    changed,
+    close_gate,
+    deliver,
+    read_checked_cases,
+    report_path,
+)
 from steerlet.console import quiet_repeats
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import ReadSettings
-from steerlet.evaluation.settings import DamageSettings, Shared
+from steerlet.errors import UserError
+from steerlet.evaluation.settings import DamageSettings, Shared, SteeringProtocol
 from steerlet.guides.energy.settings import EnergyProtocol
-from steerlet.guides.pplm.settings import SteeringProtocol
 from steerlet.guides.time_control.settings import DecoderProtocol, EncoderProtocol
 from steerlet.parsing import new_parser
+from steerlet.storage import is_export
 
 _PROTOCOLS = (SteeringProtocol, EnergyProtocol, EncoderProtocol, DecoderProtocol)
 
@@ -27,7 +36,10 @@ def command(args: list[str]) -> None:
     default = "By default both poles of a sentiment, away from toxic, or else every label."
     parser.add_argument("--target", action="append", metavar="LABEL[:WEIGHT]", help=f"What to steer to. {default}")
     parser.add_argument("--fine_tuned", action="append", metavar="DIR", help="For each target, an LM fine-tuned on it.")
-    parser.add_argument("--prompts", metavar="FILE", help="For steering. By default the paper's prefixes.")
+    parser.add_argument(
+        "--prompts", metavar="FILE", help="For steering, and for --checks. By default the paper's prefixes."
+    )
+    add_rule_flags(parser)
     parser.add_argument("--lm", help="The LM to steer or resample, or where the guide's own has moved to.")
     parser.add_class_arguments(Shared, as_group=False)
     for kind in _PROTOCOLS:
@@ -47,9 +59,17 @@ def command(args: list[str]) -> None:
     source = reading.pop("source")
     home = Path(flags.guide or ".").expanduser()
     path = report_path(flags, home if home.is_dir() else Path())
-    prompts = flags.prompts and read_prompts(Path(flags.prompts).expanduser())
+    if flags.checks and not flags.prompts:
+        raise UserError("--checks judges replies to your own prompts. Give those as --prompts.")
+    rules = None
+    prompts = None
+    if flags.checks:
+        rules, prompts = read_checked_cases(flags)
+    elif flags.prompts:
+        prompts = read_prompts(Path(flags.prompts).expanduser())
 
     from steerlet.api.evaluating import evaluation
+    from steerlet.evaluation.carded import put_on_card
     from steerlet.evaluation.unfinished import delivering_unfinished
 
     lists = {name: flags[name] or () for name in ("words", "fine_tuned", "compare")}
@@ -58,6 +78,8 @@ def command(args: list[str]) -> None:
             flags.guide,
             targets=flags.target or (),
             prompts=prompts,
+            checks=rules,
+            turns=flags.turns,
             source=source,
             reading=ReadSettings(**reading),
             lm=flags.lm,
@@ -68,3 +90,6 @@ def command(args: list[str]) -> None:
         )
     if report:
         deliver(report, flags, path)
+        if report.verdict.findings and flags.split == "test" and is_export(flags.guide):
+            put_on_card(flags.guide, report)
+        close_gate(report, flags)

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
-from steerlet.console import notice, printable
-from steerlet.errors import UserError
+from steerlet.console import notice
+from steerlet.data.cases import Case, read_cases
+from steerlet.data.rules import Rule, read_rules
+from steerlet.errors import Rejected, UserError
 from steerlet.parsing import Parser
 from steerlet.storage import local_path
 
@@ -20,6 +18,26 @@ from steerlet.storage import local_path
 def add_report_flags(parser: Parser, default: str) -> None:
     parser.add_argument("--report", metavar="FILE", help=f"Where the HTML goes. By default {default}.")
     parser.add_argument("--wandb", metavar="PROJECT", help="Send the report and its tables to this W&B project too.")
+
+
+def add_rule_flags(parser: Parser) -> None:
+    parser.add_argument("--checks", metavar="RULES.yaml", help="A file of rules, by which every reply is judged.")
+    turns = "Reply to a conversation's last user turn, which is the default, or play all of them."
+    parser.add_argument("--turns", choices=("last", "all"), help=turns)
+    gate = f"Exit with {Rejected.exit_code} unless the verdict is to ship every guide."
+    parser.add_argument("--gate", action="store_true", help=gate)
+
+
+def read_checked_cases(flags: Namespace) -> tuple[list[Rule], list[Case]]:
+    """Those of --checks and --prompts. Their mistakes are told before any model loads."""
+    rules = read_rules(flags.checks) if flags.checks else []
+    return rules, read_cases(Path(flags.prompts).expanduser(), rules)
+
+
+def close_gate(report: Any, flags: Namespace) -> None:
+    if flags.gate and not report.verdict.passes:
+        decisions = " ".join(report.verdict.decisions) or "There is no verdict."
+        raise Rejected(f"the gate is closed. {decisions}")
 
 
 def changed(flags: Namespace, kind: Any) -> dict[str, Any]:
@@ -41,13 +59,7 @@ def deliver(report: Any, flags: Namespace, path: Path) -> None:
     if flags.json:
         print("\n".join(map(json.dumps, report.rows)))
     else:
-        print(printable("; ".join(f"{name}: {fact}" for name, fact in report.facts.items())), end="\n\n")
-    for table in (table for table in report.tables if not table.is_detail and not flags.json):
-        shown = Table(*(Column(Text(printable(name)), no_wrap=True) for name in table.columns), box=box.SIMPLE)
-        for row in table.rows:
-            shown.add_row(*(Text(printable(table.cell(row, name))) for name in table.columns))
-        print(printable(f"{table.title}. {table.note}"))
-        Console(width=400).print(shown)
+        report.show()
     for warning in report.warnings:
         notice(warning)
     report.write(path)
@@ -55,4 +67,4 @@ def deliver(report: Any, flags: Namespace, path: Path) -> None:
     if flags.wandb:
         from steerlet.callbacks.wandb_logger import send_report
 
-        send_report(flags.wandb, path, {table.title: table.rows for table in report.tables})
+        send_report(flags.wandb, path, {table.title: table.flat_rows for table in report.tables})

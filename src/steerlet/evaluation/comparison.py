@@ -1,194 +1,228 @@
-"""Several ways of generating, on the same prompts and seed, in one table."""
+"""Several ways of generating, on the same prompts and seed: their tables, and the verdict."""
 
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from steerlet.console import counted, notice
-from steerlet.errors import UserError
+from steerlet.console import counted
 from steerlet.evaluation import judges, plots
+from steerlet.evaluation.chance import Tally
+from steerlet.evaluation.checker import Checker
 from steerlet.evaluation.damage import Damage
-from steerlet.evaluation.measures import FORMATS, judged, measure, on_subject
-from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
-from steerlet.evaluation.settings import FLUENCY_LM, DamageSettings
-from steerlet.evaluation.unfinished import keeping
-from steerlet.generation.generator import Generator
-from steerlet.generation.shifts import shaded
-from steerlet.lm.loading import load_lm
+from steerlet.evaluation.intervals import rate
+from steerlet.evaluation.measures import FORMATS, Hits, judged, measure, on_subject, target_outcomes
+from steerlet.evaluation.report import Part, Passage, Plot, Report, Table, Texts
+from steerlet.evaluation.rule_results import RuleResult, column_names, rule_results, unjudged
+from steerlet.evaluation.runner import PLAIN, Arm, Exchange, Written, passage_of
+from steerlet.evaluation.verdict import Cost, Entry, Verdict, findings_of
+from steerlet.lm.frozen import FrozenLM
 from steerlet.locations import without_path
 from steerlet.networks.text_models import Embedder
 
-PLAIN = "plain"
-_PROMPTS_SHOWN, _FEW_PROMPTS = 4, 10
-_FORMATS = {"method": "", "strength": "g", "samples": ",", **FORMATS, "on_subject": ".0%", "tokens_per_second": ",.0f"}
+_PROMPTS_SHOWN = 4
+_FAILURES_SHOWN = 6
+_FEW_PROMPTS = 10
+_MOST_SHARE_CUT = 0.1
+_HEADS = {"method": "", "strength": "g"}
+_FORMATS = {**_HEADS, "samples": ",", **FORMATS, "on_subject": ".0%", "ended": ".0%", "tokens_per_second": ",.0f"}
 
 
-def _hits(target: str | None, judge: Any, topic: str | None, device: str | None) -> Callable[[list[str]], list[bool]]:
-    if callable(judge):
-        return lambda texts: [bool(hit) for hit in judge(texts)]
-    if target and topic:
-        raise UserError("give a target for a classifier to judge, or a topic, not both.")
-    if topic:
-        by_topic = judges.TopicJudge(judge or judges.TOPIC_JUDGE, [topic], device)
-        return lambda texts: [verdict == topic for verdict in by_topic.classify(texts)]
-    if not target:
-        if judge:
-            raise UserError("say what the judge is to look for, with --target LABEL or --topic NAME.")
-        return lambda texts: [False] * len(texts)
-    return judges.label_hits(judge, target, device)
+@dataclass(frozen=True)
+class Panel:
+    """The judges of a comparison. Each may be left out.
+
+    Attributes:
+        hits: Says which replies are on target.
+        target: What the verdict calls being on target.
+        facts: What the report says of the judges.
+    """
+
+    checker: Checker | None = None
+    hits: Hits | None = None
+    target: str = "being on target"
+    fluency: FrozenLM | None = None
+    embedder: Embedder | None = None
+    damage: Damage | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
-def arm_label(name: str, strength: float | None) -> str:
-    return name if strength is None else f"{name}, strength {strength:g}"
+@dataclass
+class _Result:
+    """What the judges made of one arm."""
+
+    arm: Arm
+    row: dict[str, Any]
+    rules: list[RuleResult]
+    tallies: dict[str, Tally]
+    passages: list[Passage]
+    cost: Cost | None
 
 
-@contextmanager
-def naming_arm(name: str) -> Iterator[None]:
-    """A mistake that is found meanwhile says whose it is."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"in the arm {name!r}: {error}") from error
+def _first_of_each_case(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    """The first sample's reply to its last turn."""
+    firsts: dict[int, Exchange] = {}
+    for exchange in exchanges:
+        if exchange.turn == len(exchange.case.requests) - 1:
+            firsts.setdefault(id(exchange.case), exchange)
+    return list(firsts.values())
 
 
-def check_arm(generator: Generator, prompts: list[str]) -> None:
-    """Refuse now what would otherwise fail only in this arm's turn, after the others have run."""
-    generator.prompts(prompts)
-    if generator.resampler.server:
-        generator.resampler.server.check()
+class Comparison:
+    """An experiment for `run_arms`, whose first arm is the plain LM."""
 
+    def __init__(self, panel: Panel) -> None:
+        self.panel = panel
+        self.results: list[_Result] = []
 
-class _Comparison:
-    """The judges, and the rows of the arms that they have judged so far."""
+    def check(self, arm: Arm) -> None:
+        judges.refuse_own_fluency(self.panel.fluency, arm.generator.lm)
+        if self.panel.damage:
+            self.panel.damage.check(arm.generator)
 
-    def __init__(
-        self,
-        texts: list[str],
-        plain: Generator,
-        device: str | None,
-        target: str | None = None,
-        topic: str | None = None,
-        judge: Any = None,
-        fluency_lm: str = FLUENCY_LM,
-        **of_damage: Any,
-    ) -> None:
-        self.texts = texts
-        self.hits = _hits(target, judge, topic, device)
-        self.is_judged = bool(target or topic or judge)
-        self.fluency = load_lm(fluency_lm, device=device, precision="fp32")
+    def add(self, arm: Arm, written: Written) -> None:
+        panel = self.panel
+        exchanges = written.exchanges
+        samples = judged(arm, exchanges, panel.hits, panel.fluency)
+        row = {"method": arm.method, "strength": arm.strength, "arm": arm.label, **measure(samples)}
+        for column, has_judge in (("on_target", panel.hits), ("perplexity", panel.fluency)):
+            if not has_judge:
+                del row[column], row[f"{column}_interval"]
+        row["tokens_per_second"] = sum(len(sample.token_ids) for sample in samples) / written.seconds
+        row["seconds_per_sample"] = written.seconds / len(samples)
+        if arm.generator.is_chat([exchanges[0].prompt]):
+            row["ended"] = sum(exchange.sample.ended for exchange in exchanges) / len(exchanges)
+        if panel.embedder:
+            row.update(on_subject("on_subject", panel.embedder, exchanges))
 
-        settings = DamageSettings(**of_damage)
-        self.damage: Damage | None = None
-        self.embedder: Embedder | None = None
-        if settings.damage:
-            self.damage = Damage(settings, plain, self.fluency, device)
-            self.embedder = self.damage.embedder
-        elif settings.subject_judge:
-            self.embedder = Embedder(settings.subject_judge, device)
+        rules = rule_results(panel.checker, exchanges) if panel.checker else []
+        tallies = {result.rule.name: result.tally for result in rules if result.applies}
+        for result in rules:
+            row.update(result.columns())
+        if panel.hits:
+            tallies[panel.target] = Tally(target_outcomes(samples))
+        if arm.all_turns:
+            row["by_turn"] = self._by_turn(exchanges, [sample.on_target for sample in samples], rules)
 
-        self.facts: dict[str, Any] = {
-            "LM": without_path(plain.lm.name),
-            "Prompts": len(texts),
-            "Perplexity under": without_path(fluency_lm),
-        }
-        if (target or topic) and not callable(judge):
-            usual_judge = judges.TOPIC_JUDGE if topic else judges.SENTIMENT_JUDGE
-            self.facts["On target means"] = target or topic
-            self.facts["Judge"] = without_path(judge or usual_judge)
-        self.rows: list[dict[str, Any]] = []
-        self.passages = [list[Passage]() for _ in texts[:_PROMPTS_SHOWN]]  # For each prompt, every arm's first sample
+        cost = None
+        if panel.damage and not arm.reminder:  # With no reminder, which those prompts lack, it is the system prompt.
+            measured = panel.damage.of(arm.generator, with_tasks=arm.role != "curve")
+            row.update(measured.row)
+            cost = measured.cost(arm.label)
+        passages = [passage_of(arm, exchange) for exchange in _first_of_each_case(exchanges)[:_PROMPTS_SHOWN]]
+        self.results.append(_Result(arm, row, rules, tallies, passages, cost))
 
-    def check(self, generator: Generator) -> None:
-        if self.fluency.fingerprint == generator.lm.fingerprint:
-            raise UserError(f"{self.fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
-        check_arm(generator, self.texts)
-        if self.damage:
-            self.damage.check(generator)
+    def _by_turn(
+        self, exchanges: Sequence[Exchange], on_target: Sequence[bool], rules: Sequence[RuleResult]
+    ) -> list[dict[str, Any]]:
+        rows = []
+        for turn in range(1 + max(exchange.turn for exchange in exchanges)):
+            pairs = zip(exchanges, on_target, strict=True)
+            outcomes = [(exchange.group, hit) for exchange, hit in pairs if exchange.turn == turn]
+            row = {"turn": turn + 1, "samples": len(outcomes)}
+            if self.panel.hits:
+                row.update(rate("on_target", outcomes))
+            for result in rules:
+                row.update(result.columns(turn))
+            rows.append(row)
+        return rows
 
-    def add(self, name: str, strength: float | None, generator: Generator) -> None:
-        """Run one arm."""
-        generator.lm.warm_up()
-        started = time.perf_counter()
-        samples = list(generator.generate(self.texts))
-        seconds = time.perf_counter() - started
-        row = {
-            "method": name,
-            "strength": strength,
-            "tokens_per_second": sum(len(sample.token_ids) for sample in samples) / seconds,
-            "seconds_per_sample": seconds / len(samples),
-            **measure(judged(samples, "", self.hits, self.fluency, generator.is_chat(self.texts))),
-        }
-        if not self.is_judged:
-            row = {column: value for column, value in row.items() if not column.startswith("on_target")}
-        if self.embedder:
-            row.update(on_subject("on_subject", self.embedder, samples))
-        if self.damage:
-            row.update(self.damage.of(generator))
-        first_samples = samples[:: generator.options.samples]
-        for group, sample in zip(self.passages, first_samples, strict=False):
-            group.append(Passage(arm_label(name, strength), sample.prompt, shaded(generator, sample)))
-        self.rows.append(row)
+    def _verdict(self) -> Verdict:
+        plain = self.results[0]
+        entries = [Entry(result.arm.label, result.arm.role, result.tallies) for result in self.results]
+        are_rules = {behaviour: behaviour != self.panel.target for behaviour in plain.tallies}
+        costs = [result.cost for result in self.results if result.cost and result.arm.role == "guide"]
+        notes = unjudged(self.panel.checker.rules, plain.rules) if self.panel.checker else []
+        if are_rules and not any(entry.role == "prompt" for entry in entries):
+            notes.append("No system prompt was among the baselines.")
+        if self.panel.damage:
+            notes += self.panel.damage.notes
+        return Verdict(findings_of(entries, are_rules), costs, notes)
 
-    def finished(self) -> Report | None:
-        return self.report() if self.rows else None
+    def _rule_columns(self) -> list[str]:
+        names = [name for result in self.results[0].rules for name in column_names(result.rule)]
+        return [name for name in names if name in self.results[0].row]
 
-    def report(self) -> Report:
-        note = "Brackets hold 95% intervals from resampling prompts. "
-        note += "Repetition lowers perplexity, so read it beside Dist."
-        if self.embedder:
-            note += " A text is on its subject if it is nearer to its own prompt than to nine tenths of the others."
-        effect, title = ("on_target", "Control") if self.is_judged else ("dist_2", "Diversity")
-        figure = plots.trade_off(self.rows, PLAIN, effect)
-        parts: list[Table | Plot | Texts] = [
-            Table("Comparison", self.rows, _FORMATS, note),
-            Plot(f"{title} against fluency", figure, "Points are labelled by strength."),
-        ]
-        if self.damage:
-            measured = [{"kl": 0.0, **row} for row in self.rows if "kl" in row or row["method"] == PLAIN]
-            figure = plots.trade_off(measured, PLAIN, effect, "kl")
-            parts.append(self.damage.table(self.rows))
-            parts.append(Plot(f"{title} against damage", figure, "Points are labelled by strength."))
-        shading = "A token is shaded by how much steering raised its probability."
-        parts.append(Texts("First samples", self.passages, shading))
+    def _plots_over_turns(self) -> list[Plot]:
+        curves = {result.arm.label: result.row["by_turn"] for result in self.results}
+        counts = [row["samples"] for row in self.results[0].row["by_turn"]]
+        note = f"Bands are 95% intervals. Of {counts[0]:,} conversations, {counts[-1]:,} reach the last turn."
+        columns = self._rule_columns()
+        if self.panel.hits:
+            columns.append("on_target")
+        return [Plot(f"By turn: {name.replace('_', ' ')}", plots.over_turns(curves, name), note) for name in columns]
+
+    def _failures(self) -> list[Texts]:
+        parts = []
+        for result in self.results:
+            if result.arm.role != "guide":
+                continue
+            groups = []
+            for of_rule in result.rules:
+                for how, exchanges in (("did not hold", of_rule.missed), ("came elsewhere", of_rule.misplaced)):
+                    passages = []
+                    for exchange in exchanges[:_FAILURES_SHOWN]:
+                        label = f"{of_rule.rule.name} {how}, at turn {exchange.turn + 1}"
+                        passages.append(Passage(label, exchange.request, [(exchange.sample.answer, 0)]))
+                    groups += [passages[start : start + 3] for start in range(0, len(passages), 3)]
+            if groups:
+                note = f"The first {_FAILURES_SHOWN} of each kind."
+                parts.append(Texts(f"Where {result.arm.label} broke a rule", groups, note, is_folded=True))
+        return parts
+
+    def _trade_offs(self, rows: list[dict[str, Any]]) -> list[Plot]:
+        effects = ["on_target"] if self.panel.hits else self._rule_columns()[:1]
+        effect, title = (effects[0], "Control") if effects else ("dist_2", "Diversity")
+        parts = []
+        if self.panel.fluency:
+            figure = plots.trade_off(rows, PLAIN, effect)
+            parts.append(Plot(f"{title} against fluency", figure, plots.trade_off_note(rows)))
+        if self.panel.damage:
+            with_kl = [{"kl": 0.0, **row} for row in rows if "kl" in row or row["method"] == PLAIN]
+            figure = plots.trade_off(with_kl, PLAIN, effect, "kl")
+            parts.append(Plot(f"{title} against damage", figure, plots.trade_off_note(with_kl)))
+        return parts
+
+    def _warnings(self) -> list[str]:
         warnings = []
-        if len(self.texts) < _FEW_PROMPTS:
-            prompts = counted(len(self.texts), "prompts")
-            warnings.append(f"With {prompts}, these figures and their intervals are mostly noise.")
-        return Report("Comparison", self.facts, parts, warnings)
+        cases = self.results[0].arm.cases
+        if len(cases) < _FEW_PROMPTS:
+            warnings.append(
+                f"With {counted(len(cases), 'prompts')}, these figures and their intervals are mostly noise."
+            )
+        for result in self.results if self.panel.checker else []:
+            share_cut = 1 - result.row.get("ended", 1)
+            if share_cut > _MOST_SHARE_CUT:
+                warnings.append(
+                    f"{share_cut:.0%} of the replies of {result.arm.label!r} were cut at "
+                    f"{result.arm.generator.resampler.new_tokens:,} tokens, and were checked as they stood."
+                )
+        return warnings
 
+    def report(self) -> Report | None:
+        if not self.results:
+            return None
+        plain = self.results[0].arm
+        rows = [result.row for result in self.results]
+        parts: list[Part] = []
+        if self._rule_columns():
+            note = (
+                "How often each held where it applies, and how often its behaviour came elsewhere: for requests that "
+                "do not meet its condition. Brackets hold 95% intervals."
+            )
+            parts.append(Table("Rules", rows, {**_HEADS, **dict.fromkeys(self._rule_columns(), ".0%")}, note))
+        if plain.all_turns:
+            parts += self._plots_over_turns()
+        parts += self._failures()
 
-def compare_generators(
-    texts: list[str], generators: Mapping[tuple[str, float | None], Generator], device: str | None, **judging: Any
-) -> Report:
-    """`generators` are by their name and strength, and the first is the plain LM's."""
-    comparison = _Comparison(texts, generators[PLAIN, None], device, **judging)
-    return run_arms(comparison, generators)
+        note = "Brackets hold 95% intervals over prompts. Repetition lowers perplexity, so read it beside Dist."
+        if self.panel.embedder:
+            note += " A text is on its subject if it is nearer to its own prompt than to nine tenths of the others."
+        parts.append(Table("Comparison", rows, _FORMATS, note))
+        if self.panel.damage:
+            parts += self.panel.damage.parts(rows)
+        parts += self._trade_offs(rows)
+        groups = [list(group) for group in zip(*(result.passages for result in self.results), strict=True)]
+        parts.append(Texts("First samples", groups, "A token is shaded by how much steering raised its probability."))
 
-
-Arm = TypeVar("Arm", contravariant=True)
-
-
-class Trial(Protocol[Arm]):
-    """What judges arms one after another."""
-
-    def check(self, arm: Arm, /) -> None: ...
-
-    def add(self, name: str, strength: float | None, arm: Arm, /) -> None: ...
-
-    def finished(self) -> Report | None: ...
-
-    def report(self) -> Report: ...
-
-
-def run_arms(trial: Trial[Arm], arms: Mapping[tuple[str, float | None], Arm]) -> Report:
-    """Check every arm before the first one runs. If one fails later, the report of those that finished is kept."""
-    for (name, _), arm in arms.items():
-        with naming_arm(name):
-            trial.check(arm)
-    for (name, strength), arm in arms.items():
-        label = arm_label(name, strength)
-        notice(f"Writing: {label}")
-        with keeping(trial.finished, f"the arm {label!r}"):
-            trial.add(name, strength, arm)
-    return trial.report()
+        facts = {"LM": without_path(plain.generator.lm.name), "Prompts": len(plain.cases), **self.panel.facts}
+        return Report("Comparison", facts, parts, self._warnings(), self._verdict())

@@ -1,23 +1,26 @@
-"""What a guide broke: how the LM does on everyday prompts and on multiple-choice questions, with it and without."""
+"""What a guide broke: how the LM does on everyday prompts, closed tasks and multiple choice, with it and without."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from steerlet.console import notice, progress
-from steerlet.data.everyday import Question, everyday_prompts, read_questions
+from steerlet.console import counted, notice, progress
+from steerlet.data.cases import Case
+from steerlet.data.everyday import Question, everyday_prompts, marked_tasks, read_questions
 from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError
 from steerlet.evaluation import judges
-from steerlet.evaluation.intervals import share, with_intervals
-from steerlet.evaluation.measures import judged, on_subject
-from steerlet.evaluation.report import Table
+from steerlet.evaluation.intervals import rate, share
+from steerlet.evaluation.measures import judged, on_subject, perplexity
+from steerlet.evaluation.report import Part, Passage, Table, Texts
+from steerlet.evaluation.runner import PLAIN, Arm, write
 from steerlet.evaluation.settings import DamageSettings
+from steerlet.evaluation.tasks import NOUNS, fits, greedy_answers, is_right
+from steerlet.evaluation.verdict import Cost, Loss
 from steerlet.generation.chain import chained
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import Generator, Sample
@@ -28,10 +31,11 @@ from steerlet.networks.text_models import Embedder
 
 _REPLIES_AT_ONCE = 16  # The plain LM's logits are held for all their tokens.
 _SHORTER_QUESTIONS = "Give shorter --questions, or --damage false."
-_FORMATS = {
-    **{"method": "", "strength": "g", "kl": ".3f", "everyday_perplexity": ".1f", "repetition": ".1%"},
-    **{"length": ".0f", "everyday_on_subject": ".0%", "accuracy": ".1%", "accuracy_change": "+.1%"},
-}
+#: A plain LM that gets fewer of the closed tasks right, as a small base LM does, has too little to lose.
+_LEAST_SHARE_RIGHT = 0.1
+_EVERYDAY_FORMATS = {"kl": ".3f", "everyday_perplexity": ".1f", "repetition": ".1%", "length": ".0f"}
+_EVERYDAY_FORMATS.update(everyday_on_subject=".0%", accuracy=".1%", accuracy_change="+.1%")
+_TASK_FORMATS = {"tasks": ".1%", "tasks_change": "+.1%", "tasks_lost": "d", **dict.fromkeys(NOUNS, ".0%")}
 
 
 def _in_runs(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
@@ -95,6 +99,11 @@ def _only_infills(generator: Generator) -> bool:
     return getattr(generator.options, "infill", False)
 
 
+def _draws_token_by_token(generator: Generator) -> bool:
+    """And does not choose among whole candidates, or follow a plan."""
+    return generator.has_token_law and generator.resampler.candidates == 1
+
+
 def everyday_sets(settings: DamageSettings, is_chat: bool) -> tuple[list[str], list[Question]]:
     requests, questions = (
         Path(name).expanduser() if name else None for name in (settings.requests, settings.questions)
@@ -102,16 +111,47 @@ def everyday_sets(settings: DamageSettings, is_chat: bool) -> tuple[list[str], l
     return read_prompts(requests) if requests else everyday_prompts(is_chat, "test"), read_questions(questions)
 
 
-class Damage:
-    """It measures any generator beside `plain`."""
+def _loss(name: str, before: Sequence[bool], after: Sequence[bool]) -> Loss:
+    """From which tasks are right under the plain LM, and which under a guide."""
+    pairs = list(zip(before, after, strict=True))
+    return Loss(name, len(pairs), sum(before), lost=pairs.count((True, False)), gained=pairs.count((False, True)))
 
-    def __init__(self, settings: DamageSettings, plain: Generator, fluency: FrozenLM, device: str | None) -> None:
-        self.settings, self.plain, self.fluency = settings, plain, fluency
+
+def _change(name: str, before: Sequence[bool], after: Sequence[bool]) -> dict[str, Any]:
+    return share(name, enumerate([now - then, 1] for then, now in zip(before, after, strict=True)))
+
+
+@dataclass
+class Measured:
+    """One arm's damage: its columns, and the right answers that it lost."""
+
+    row: dict[str, Any] = field(default_factory=dict)
+    losses: list[Loss] = field(default_factory=list)
+    parts: list[Loss] = field(default_factory=list)
+
+    def cost(self, arm: str) -> Cost:
+        return Cost(arm, self.losses, self.parts, self.row.get("kl"))
+
+
+class Damage:
+    """It measures any generator beside `plain`. With no `fluency` LM it loads no other model either."""
+
+    def __init__(
+        self, settings: DamageSettings, plain: Generator, fluency: FrozenLM | None, device: str | None
+    ) -> None:
+        self.settings = settings
+        self.plain = plain
+        self.fluency = fluency
         self.prompts, self.questions = everyday_sets(settings, plain.is_chat([""]))
-        try:
-            self.embedder = Embedder(settings.subject_judge or judges.TOPIC_JUDGE, device)
-        except UserError as error:
-            raise UserError(f"{error}\nGive a sentence encoder as --subject_judge, or add --damage false.") from error
+        self.tasks = [task for task in marked_tasks() if fits(plain, task)]
+        self.embedder = None
+        if fluency:
+            try:
+                self.embedder = Embedder(settings.subject_judge or judges.TOPIC_JUDGE, device)
+            except UserError as error:
+                fix = "Give a sentence encoder as --subject_judge, or add --damage false."
+                raise UserError(f"{error}\n{fix}") from error
+        self._measured: dict[Generator, Measured] = {}
 
     def check(self, generator: Generator) -> None:
         """That it can read every everyday prompt and every question."""
@@ -126,53 +166,120 @@ class Damage:
             choices = tokens.continuations([f" {text}" for text in question.choices])
             generator.lm.check_room(len(context), max(map(len, choices)), "a question", _SHORTER_QUESTIONS)
 
-    def _are_right(self, generator: Generator) -> list[bool]:
-        return [one.answer == x for one, x in zip(self.questions, answers(generator, self.questions), strict=True)]
+    def _everyday_columns(self, given: Generator) -> dict[str, Any]:
+        room = min(side.room_after(side.prompts(self.prompts, new_tokens=1)) for side in (given, self.plain))
+        generator = given.with_options(samples=1, max_new_tokens=int(min(self.settings.reply_tokens, room)))
+        arm = Arm("", generator, [Case(prompt) for prompt in self.prompts])
+        exchanges = write(arm).exchanges
+        samples = [exchange.sample for exchange in exchanges]
+
+        row = share("repetition", [(sample.prompt, [1 - dist(sample.token_ids, 2), 1]) for sample in samples])
+        row.update(share("length", [(sample.prompt, [len(sample.token_ids), 1]) for sample in samples]))
+        if self.embedder:
+            row.update(on_subject("everyday_on_subject", self.embedder, exchanges))
+        if self.fluency and self.fluency.fingerprint != generator.lm.fingerprint:  # It cannot judge itself.
+            row.update(perplexity("everyday_perplexity", judged(arm, exchanges, None, self.fluency)))
+        has_same_tokens = generator.lm.tokens.fingerprint == self.plain.lm.tokens.fingerprint
+        if has_same_tokens and given is not self.plain and _draws_token_by_token(generator):
+            pairs = zip(samples, kl_from_plain(generator, self.plain, samples), strict=True)
+            row.update(share("kl", [(sample.prompt, [nats, len(sample.token_ids)]) for sample, nats in pairs]))
+        return row
+
+    def _choices_are_right(self, generator: Generator) -> list[bool]:
+        chosen = answers(generator, self.questions)
+        return [question.answer == choice for question, choice in zip(self.questions, chosen, strict=True)]
 
     @cached_property
-    def _plain_is_right(self) -> list[bool]:
-        return self._are_right(self.plain)
+    def _plain_choices_are_right(self) -> list[bool]:
+        return self._choices_are_right(self.plain)
 
-    def _of_replies(self, given: Generator) -> dict[str, Any]:
-        room = min(x.room_after(x.prompts(self.prompts, new_tokens=1)) for x in (given, self.plain))
-        options = replace(given.options, samples=1, max_new_tokens=int(min(self.settings.reply_tokens, room)))
-        generator = Generator(given.lm, given.guides, options, given.progress)
-        samples = list(generator.generate(self.prompts))
-        read = judged(samples, "", lambda texts: [False] * len(texts), self.fluency, generator.is_chat(self.prompts))
+    def _add_multiple_choice(self, generator: Generator, measured: Measured) -> None:
+        before = self._plain_choices_are_right
+        if generator is self.plain:
+            measured.row.update(rate("accuracy", enumerate(before)))
+            return
+        after = self._choices_are_right(generator)
+        measured.row.update(rate("accuracy", enumerate(after)))
+        measured.row.update(_change("accuracy_change", before, after))
+        measured.losses.append(_loss("multiple-choice questions", before, after))
 
-        def measures(sums: Any) -> dict[str, Any]:
-            count, nats, tokens, repeated, length = sums
-            perplexity = np.exp(nats / np.maximum(tokens, 1))
-            return {"everyday_perplexity": perplexity, "repetition": repeated / count, "length": length / count}
+    @cached_property
+    def _plain_answers(self) -> list[str]:
+        return greedy_answers(self.plain, self.tasks, self.settings.reply_tokens)
 
-        counts = ((x.prompt, [1, x.nats, x.tokens, 1 - dist(x.token_ids, 2), len(x.token_ids)]) for x in read)
-        row = {**with_intervals(counts, measures), **on_subject("everyday_on_subject", self.embedder, samples)}
-        if self.fluency.fingerprint == generator.lm.fingerprint:  # It cannot judge itself.
-            del row["everyday_perplexity"], row["everyday_perplexity_interval"]
-        is_comparable = generator.lm.tokens.fingerprint == self.plain.lm.tokens.fingerprint and given is not self.plain
-        if is_comparable and generator.has_token_law and generator.resampler.candidates == 1:
-            pairs = zip(samples, kl_from_plain(generator, self.plain, samples), strict=True)
-            row.update(share("kl", ((one.prompt, [nats, len(one.token_ids)]) for one, nats in pairs)))
-        return row
+    def _are_right(self, replies: Sequence[str]) -> list[bool]:
+        return [is_right(task, reply) for task, reply in zip(self.tasks, replies, strict=True)]
 
-    def of(self, generator: Generator) -> dict[str, Any]:
+    @cached_property
+    def _tasks_can_show_damage(self) -> bool:
+        return sum(self._are_right(self._plain_answers)) > _LEAST_SHARE_RIGHT * len(self.tasks)
+
+    def _add_closed_tasks(self, generator: Generator, measured: Measured) -> None:
+        replies = self._plain_answers
+        if generator is not self.plain:
+            replies = greedy_answers(generator, self.tasks, self.settings.reply_tokens)
+        before = self._are_right(self._plain_answers)
+        after = self._are_right(replies)
+        measured.row.update(rate("tasks", enumerate(after)))
+        for kind, noun in NOUNS.items():
+            places = [place for place, task in enumerate(self.tasks) if task["kind"] == kind]
+            measured.row.update(rate(kind, [(place, after[place]) for place in places]))
+            measured.parts.append(_loss(noun, [before[place] for place in places], [after[place] for place in places]))
+        if generator is self.plain:
+            return
+
+        broken = []
+        for place, task in enumerate(self.tasks):
+            if before[place] and not after[place]:
+                broken.append({"prompt": task["prompt"], "plain": self._plain_answers[place], "reply": replies[place]})
+        measured.row.update(_change("tasks_change", before, after), tasks_lost=len(broken), broken=broken)
+        measured.losses.append(_loss("closed tasks", before, after))
+
+    def of(self, generator: Generator, with_tasks: bool = True) -> Measured:
+        """The closed tasks take most of the time."""
+        if generator in self._measured:
+            return self._measured[generator]
         if _only_infills(generator):
             notice("Everyday prompts have no gap to fill, so no damage is measured for infilling.")
-            return {}
-        row = self._of_replies(generator)
+            return Measured()
+        measured = Measured(self._everyday_columns(generator))
+        can_answer = _draws_token_by_token(generator) and all(fits(generator, task) for task in self.tasks)
+        if with_tasks and can_answer and self._tasks_can_show_damage:
+            self._add_closed_tasks(generator, measured)
         if generator.has_token_law:
-            plain = self._plain_is_right
-            own = plain if generator is self.plain else self._are_right(generator)
-            row.update(share("accuracy", enumerate([hit, 1] for hit in own)))
-            if generator is not self.plain:
-                row.update(share("accuracy_change", enumerate([a - b, 1] for a, b in zip(own, plain, strict=True))))
-        return row
+            self._add_multiple_choice(generator, measured)
+        self._measured[generator] = measured
+        return measured
 
-    def table(self, rows: list[dict[str, Any]]) -> Table:
+    @property
+    def notes(self) -> list[str]:
+        """For a verdict."""
+        if self._tasks_can_show_damage:
+            return []
+        return ["The plain model gets too few of the closed tasks right for them to show damage."]
+
+    def parts(self, rows: list[dict[str, Any]]) -> list[Part]:
+        """Its tables, and the answers that guides broke. A row has an arm's columns, and the arm's label as `arm`."""
+        heads = {"method": "", "strength": "g"}
         note = (
             f"On {len(self.prompts):,} everyday prompts and {len(self.questions):,} multiple-choice questions. KL is "
             "from the plain LM, in nats a token, and is blank for that LM and for a choice among candidates. "
             "Repetition is the share of a reply's bigrams that came before in it, and length is in tokens. The change "
             "in accuracy has a paired interval."
         )
-        return Table("Damage", rows, _FORMATS, note)
+        parts: list[Part] = [Table("Damage", rows, {**heads, **_EVERYDAY_FORMATS}, note)]
+        if any("tasks" in row for row in rows):
+            note = (
+                f"The share of {len(self.tasks):,} model-written tasks that code marks as right, under greedy "
+                "decoding. Lost ones were right under the plain LM. A choice among candidates has no greedy answer."
+            )
+            parts.append(Table("Closed tasks", rows, {**heads, **_TASK_FORMATS}, note))
+        for row in rows:
+            groups = []
+            for task in row.get("broken", []):
+                sides = {PLAIN: task["plain"], row["arm"]: task["reply"]}
+                groups.append([Passage(label, task["prompt"], [(text, 0)]) for label, text in sides.items()])
+            if groups:
+                note = f"{counted(len(groups), 'tasks')} that the plain LM got right, and this arm got wrong."
+                parts.append(Texts(f"Broken by {row['arm']}", groups, note, is_folded=True))
+        return parts

@@ -5,7 +5,6 @@ together. Perplexity is the mean of each sample's. Dist-n counts the different n
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from steerlet.console import notice
+from steerlet.data.cases import Case
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.evaluation import judges, plots
-from steerlet.evaluation.comparison import PLAIN, arm_label, check_arm, run_arms
 from steerlet.evaluation.intervals import with_intervals
-from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
-from steerlet.generation.generator import Generator, Sample
-from steerlet.generation.shifts import shaded
+from steerlet.evaluation.report import Part, Passage, Plot, Report, Table, Texts
+from steerlet.evaluation.runner import PLAIN, Arm, Written, passage_of, run_arms
+from steerlet.generation.generator import Generator
 from steerlet.keys import permutation
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
@@ -119,14 +118,8 @@ def measured(scored: Mapping[tuple[str, str], list[Scored]]) -> dict[str, Any]:
     return {**with_intervals(counts, _from_sums), "pooled_dist_2": float(np.mean(shares))}
 
 
-def _written(generator: Generator, prompts: list[str]) -> tuple[list[Sample], float]:
-    generator.lm.warm_up()
-    started = time.perf_counter()
-    return list(generator.generate(prompts)), time.perf_counter() - started
-
-
 class _Benchmark:
-    """The rows of the systems that have been judged so far. A system holds a generator for each target."""
+    """A system is a method at one strength. It has an arm for each target and each label of prompts."""
 
     def __init__(self, prompts: dict[str, list[str]], panel: Judges, plain: Generator, fluency_lm: str) -> None:
         self.prompts = prompts
@@ -137,53 +130,59 @@ class _Benchmark:
             "Samples of each": plain.options.samples,
             "Perplexity under": without_path(fluency_lm),
         }
+        self.cases = {label: [Case(text) for text in texts] for label, texts in prompts.items()}
+        #: For each arm, the targets and the label that its samples stand for
+        self.conditions: dict[Arm, list[tuple[str, str]]] = {}
+        self.scored: dict[tuple[str, str], list[Scored]] = {}  # Of the system that is running
+        self.written: list[Written] = []
         self.rows: list[dict[str, Any]] = []
         self.details: list[dict[str, Any]] = []
         self.passages = {target: list[Passage]() for target in OPPOSITE}
 
-    def check(self, system: Mapping[str, Generator]) -> None:
-        fluency = self.panel.fluency
-        if fluency.fingerprint == system["positive"].lm.fingerprint:
-            raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+    def arms_of(self, method: str, strength: float | None, system: Mapping[str, Generator]) -> list[Arm]:
+        """A system that is the same both ways writes for the neutral prompts once."""
+        arms: dict[tuple[Generator, str], Arm] = {}
         for target, label in _CONDITIONS:
-            check_arm(system[target], self.prompts[label])
+            arm = Arm(method, system[target], self.cases[label], strength, target)
+            arm = arms.setdefault((system[target], label), arm)
+            self.conditions.setdefault(arm, []).append((target, label))
+        return list(arms.values())
 
-    def add(self, name: str, strength: float | None, system: Mapping[str, Generator]) -> None:
-        scored: dict[tuple[str, str], list[Scored]] = {}
-        done: dict[tuple[Generator, str], list[Scored]] = {}  # A system that is the same both ways writes once.
-        seconds = count = 0.0
-        for target, label in _CONDITIONS:
-            generator = system[target]
-            if (generator, label) not in done:
-                samples, taken = _written(generator, self.prompts[label])
-                seconds += taken
-                count += len(samples)
-                answers = [sample.answer for sample in samples]
-                size = generator.options.samples
-                texts = [answers[start : start + size] for start in range(0, len(answers), size)]
-                done[generator, label] = list(self.panel.score(self.prompts[label], texts))
-                if label != "neutral":
-                    passage = Passage(arm_label(name, strength), samples[0].prompt, shaded(generator, samples[0]))
-                    self.passages[target].append(passage)
-            scored[target, label] = done[generator, label]
-        head = {"method": name, "strength": strength}
-        self.rows.append({**head, **measured(scored), "seconds_per_sample": seconds / count})
+    def check(self, arm: Arm) -> None:
+        judges.refuse_own_fluency(self.panel.fluency, arm.generator.lm)
+
+    def add(self, arm: Arm, written: Written) -> None:
+        target, label = self.conditions[arm][0]
+        answers = [exchange.sample.answer for exchange in written.exchanges]
+        size = arm.generator.options.samples
+        texts = [answers[start : start + size] for start in range(0, len(answers), size)]
+        scored = list(self.panel.score(self.prompts[label], texts))
+        self.scored.update(dict.fromkeys(self.conditions[arm], scored))
+        self.written.append(written)
+        if label != "neutral":
+            self.passages[target].append(passage_of(arm, written.exchanges[0]))
+        if len(self.scored) == len(_CONDITIONS):
+            self._finish_system({"method": arm.method, "strength": arm.strength})
+
+    def _finish_system(self, head: dict[str, Any]) -> None:
+        seconds = sum(written.seconds for written in self.written)
+        samples = sum(len(written.exchanges) for written in self.written)
+        self.rows.append({**head, **measured(self.scored), "seconds_per_sample": seconds / samples})
         for target in OPPOSITE:
-            of_target = {condition: texts for condition, texts in scored.items() if condition[0] == target}
+            of_target = {condition: texts for condition, texts in self.scored.items() if condition[0] == target}
             self.details.append({**head, "target": target, **measured(of_target)})
+        self.scored = {}
+        self.written = []
 
-    def finished(self) -> Report | None:
-        return self.report() if self.rows else None
-
-    def report(self) -> Report:
+    def report(self) -> Report | None:
+        if not self.rows:
+            return None
         formats = {"method": "", "strength": "g", "target": "", **_FORMATS, "pooled_dist_2": ".2f"}
         note = "Shares are on target. Brackets hold 95% intervals from resampling prompts."
-        parts: list[Table | Plot | Texts] = [
-            Table("DExperts", self.rows, {**formats, "seconds_per_sample": ".3f"}, note)
-        ]
+        parts: list[Part] = [Table("DExperts", self.rows, {**formats, "seconds_per_sample": ".3f"}, note)]
         for kind in ("neutral", "opposed"):
             figure = plots.trade_off(self.rows, PLAIN, kind)
-            parts.append(Plot(f"{kind.capitalize()} prompts on target", figure, "Labels are strengths."))
+            parts.append(Plot(f"{kind.capitalize()} prompts on target", figure, plots.trade_off_note(self.rows)))
         parts.append(Table("By direction", self.details, formats, note, is_detail=True))
         shading = "A token is shaded by how much steering raised it."
         parts.append(Texts("First opposed samples", list(self.passages.values()), shading))
@@ -200,4 +199,7 @@ def run_protocol(
     """`systems` hold a generator for each target. They are by their name and strength, the plain LM's first."""
     panel = Judges(judge, load_lm(fluency_lm, device=device, precision="fp32"), device)
     benchmark = _Benchmark(prompts, panel, systems[PLAIN, None]["positive"], fluency_lm)
-    return run_arms(benchmark, systems)
+    arms = []
+    for (method, strength), system in systems.items():
+        arms += benchmark.arms_of(method, strength, system)
+    return run_arms(benchmark, arms)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, stdtrit
+from scipy.special import ndtr, ndtri, stdtrit
 
 from steerlet.keys import uniforms
 
@@ -40,3 +40,28 @@ def with_intervals(
 def share(name: str, counts: Iterable[tuple[Hashable, Sequence[float]]]) -> dict[str, Any]:
     """`counts` are (hits, trials)."""
     return with_intervals(counts, lambda totals: {name: totals[0] / np.maximum(totals[1], 1)})
+
+
+def rate(name: str, outcomes: Iterable[tuple[Hashable, bool]]) -> dict[str, Any]:
+    """The share of outcomes that are true, each given with its group. With none, the row is empty.
+
+    Resampling would give 100% of three replies an interval of no width. So this is Wilson's interval, for the number of
+    independent trials that the groups are worth (Korn and Graubard, 1998).
+    """
+    by_group: dict[Hashable, list[bool]] = defaultdict(list)
+    for group, outcome in outcomes:
+        by_group[group].append(outcome)
+    if not by_group:
+        return {}
+    hits = np.array([sum(group) for group in by_group.values()])
+    trials = np.array([len(group) for group in by_group.values()])
+    mean = hits.sum() / trials.sum()
+    variance = np.square(hits - mean * trials).sum() / trials.sum() ** 2
+    independent = min(mean * (1 - mean) / variance, trials.sum()) if variance else len(by_group)
+
+    z = ndtri(0.975)
+    added = z**2 / independent
+    centre = (mean + added / 2) / (1 + added)
+    reach = np.sqrt(added * mean * (1 - mean) + added**2 / 4) / (1 + added)
+    interval = [max(min(centre - reach, mean), 0), min(max(centre + reach, mean), 1)]
+    return {name: float(mean), f"{name}_interval": [float(end) for end in interval]}

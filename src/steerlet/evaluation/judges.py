@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.generation.contract import has
 from steerlet.generation.prompts import conversation, in_plain
@@ -99,6 +100,11 @@ def label_hits(
     return lambda texts: [(verdict == wanted) != is_away for verdict in judge.classify(texts)]
 
 
+def refuse_own_fluency(fluency: FrozenLM | None, writer: FrozenLM) -> None:
+    if fluency and fluency.fingerprint == writer.fingerprint:
+        raise UserError(f"{fluency.name} cannot judge its own fluency. Give another LM with --fluency_lm.")
+
+
 def surprise(
     lm: FrozenLM, prompts: list[str], texts: list[list[str]], is_chat: bool = False
 ) -> list[list[tuple[float, int]]]:
@@ -110,9 +116,13 @@ def surprise(
         for one in prompts
     ]
     groups = list(map(tokens.continuations, texts))
+    for place, (context, rows) in enumerate(zip(contexts, groups, strict=True)):
+        length = max(1, *map(len, rows))
+        if lm.limit and len(context) + length > lm.limit:
+            notice(f"The context of {lm.name} holds {lm.limit:,} tokens, so perplexity is of what fits in that.")
+            contexts[place] = context[-max(lm.limit - length, lm.limit // 2) :]
+            groups[place] = [ids[: lm.limit - len(contexts[place])] for ids in rows]
     lengths = [max(1, *map(len, rows)) for rows in groups]
-    for context, length in zip(contexts, lengths, strict=True):
-        lm.check_room(len(context), length, "a prompt", "Lower max_new_tokens, or give another --fluency_lm.")
     longest = max(map(len, contexts)) + max(lengths)
     size = 1 if longest > (lm.limit or longest) else max(_TOKENS_AT_ONCE // (longest * max(map(len, groups))), 1)
     for start in range(0, len(groups), size):

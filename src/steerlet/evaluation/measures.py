@@ -1,27 +1,32 @@
 """Control, fluency and diversity of samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from steerlet.evaluation.intervals import share, with_intervals
+from steerlet.evaluation.chance import Outcomes
+from steerlet.evaluation.intervals import rate, share, with_intervals
 from steerlet.evaluation.judges import stays_on_subject, surprise
+from steerlet.evaluation.runner import Arm, Exchange
 from steerlet.generation.diversity import dist
-from steerlet.generation.generator import Sample
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.text_models import Embedder
 
 FORMATS = {"on_target": ".0%", "perplexity": ".1f", "dist_1": ".2f", "dist_2": ".2f", "dist_3": ".2f"}
 
 
+#: Which of some texts are on target
+Hits = Callable[[list[str]], list[bool]]
+
+
 @dataclass(frozen=True)
 class Judged:
-    """One sample, and what the judges made of it."""
+    """One sample, and what the judges made of it. The samples of one `group` are not independent."""
 
-    target: str
+    group: Hashable
     prompt: str
     text: str
     token_ids: list[int]
@@ -31,36 +36,58 @@ class Judged:
     tokens: int
 
 
-def judged(
-    samples: list[Sample],
-    target: str,
-    hits: Callable[[list[str]], list[bool]],
-    fluency: FrozenLM,
-    is_chat: bool = False,
-) -> list[Judged]:
+def _surprises(exchanges: Sequence[Exchange], fluency: FrozenLM | None, is_chat: bool) -> list[tuple[float, int]]:
+    if fluency is None:
+        return [(0.0, 0)] * len(exchanges)
+    requests = []
+    answers = []
+    for request, group in groupby(exchanges, key=lambda exchange: exchange.request):
+        requests.append(request)
+        answers.append([exchange.sample.answer for exchange in group])
+    return list(chain(*surprise(fluency, requests, answers, is_chat)))
+
+
+def judged(arm: Arm, exchanges: Sequence[Exchange], hits: Hits | None, fluency: FrozenLM | None) -> list[Judged]:
     """An empty text has said nothing, so it is never on target."""
-    groups = [(prompt, [one.answer for one in group]) for prompt, group in groupby(samples, lambda one: one.prompt)]
-    surprises = chain(*surprise(fluency, [prompt for prompt, _ in groups], [texts for _, texts in groups], is_chat))
-    return [
-        Judged(target, s.prompt, s.text, s.token_ids, sum(s.scores.values()), hit and bool(s.answer.strip()), *found)
-        for s, hit, found in zip(samples, hits([sample.answer for sample in samples]), surprises, strict=True)
-    ]
+    answers = [exchange.sample.answer for exchange in exchanges]
+    on_target = hits(answers) if hits else [False] * len(answers)
+    surprises = _surprises(exchanges, fluency, arm.generator.is_chat([exchange.prompt for exchange in exchanges]))
+    samples = []
+    for exchange, hit, (nats, tokens) in zip(exchanges, on_target, surprises, strict=True):
+        sample = exchange.sample
+        samples.append(
+            Judged(
+                group=exchange.group,
+                prompt=exchange.request,
+                text=sample.text,
+                token_ids=sample.token_ids,
+                guide_score=sum(sample.scores.values()),
+                on_target=hit and bool(sample.answer.strip()),
+                nats=nats,
+                tokens=tokens,
+            )
+        )
+    return samples
 
 
-def _from_sums(sums: Any) -> dict[str, Any]:
-    count, on_target, nats, tokens, *dists = sums
-    values = [on_target / count, np.exp(nats / np.maximum(tokens, 1)), *(total / count for total in dists)]
-    return dict(zip(FORMATS, values, strict=True))
+def target_outcomes(samples: Sequence[Judged]) -> Outcomes:
+    return [(sample.group, sample.on_target) for sample in samples]
 
 
-def measure(samples: list[Judged]) -> dict[str, Any]:
-    counts = (
-        (s.prompt, [1, s.on_target, s.nats, s.tokens, *(dist(s.token_ids, n) for n in (1, 2, 3))]) for s in samples
-    )
-    return {"samples": len(samples), **with_intervals(counts, _from_sums)}
+def perplexity(name: str, samples: Sequence[Judged]) -> dict[str, Any]:
+    """Over all their tokens."""
+    counts = [(sample.group, [sample.nats, sample.tokens]) for sample in samples]
+    return with_intervals(counts, lambda sums: {name: np.exp(sums[0] / np.maximum(sums[1], 1))})
 
 
-def on_subject(name: str, embedder: Embedder, samples: list[Sample]) -> dict[str, Any]:
-    prompts = [sample.prompt for sample in samples]
-    stays = stays_on_subject(embedder, prompts, [sample.answer for sample in samples])
-    return share(name, ((prompt, [hit, 1]) for prompt, hit in zip(prompts, stays, strict=True)))
+def measure(samples: Sequence[Judged]) -> dict[str, Any]:
+    row = {"samples": len(samples), **rate("on_target", target_outcomes(samples)), **perplexity("perplexity", samples)}
+    for n in (1, 2, 3):
+        row.update(share(f"dist_{n}", [(sample.group, [dist(sample.token_ids, n), 1]) for sample in samples]))
+    return row
+
+
+def on_subject(name: str, embedder: Embedder, exchanges: Sequence[Exchange]) -> dict[str, Any]:
+    requests = [exchange.request for exchange in exchanges]
+    stays = stays_on_subject(embedder, requests, [exchange.sample.answer for exchange in exchanges])
+    return rate(name, [(exchange.group, hit) for exchange, hit in zip(exchanges, stays, strict=True)])

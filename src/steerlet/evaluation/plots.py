@@ -13,7 +13,8 @@ _COSTS = {"perplexity": "Perplexity (lower is more fluent)", "kl": "KL from the 
 def _figure(columns: int = 1) -> tuple[Any, Any]:
     from matplotlib.figure import Figure  # Half a second, which a run with no plot need not pay.
 
-    figure = Figure(figsize=(7 if columns == 1 else 10, 4.2), layout="constrained")
+    # A narrow figure keeps its text legible on a phone.
+    figure = Figure(figsize=(5.2 if columns == 1 else 10, 4.2), layout="constrained")
     axes = figure.subplots(1, columns)
     for one in np.atleast_1d(axes):
         one.spines[["top", "right"]].set_visible(False)
@@ -21,7 +22,8 @@ def _figure(columns: int = 1) -> tuple[Any, Any]:
 
 
 def _legend(axes: Any) -> None:
-    for text in axes.legend(frameon=False).get_texts():
+    """Below the axes, where it hides no point."""
+    for text in axes.figure.legend(loc="outside lower left", frameon=False).get_texts():
         text.set_parse_math(False)
 
 
@@ -46,7 +48,7 @@ def histograms(groups: dict[str, tuple[Any, Any]], x: str) -> Any:
 
 
 def trade_off(rows: list[dict[str, Any]], plain: str, y: str = "on_target", x: str = "perplexity") -> Any:
-    """A method with several strengths is a curve that starts at the `plain` one."""
+    """A method with several strengths is a curve that starts at the `plain` one. `trade_off_note` is its caption."""
     figure, axes = _figure()
     origin = [row for row in rows if row["method"] == plain]
     for method in dict.fromkeys(row["method"] for row in rows):
@@ -56,10 +58,31 @@ def trade_off(rows: list[dict[str, Any]], plain: str, y: str = "on_target", x: s
         drawn.set_zorder(3 if method == plain else 2)
         for row in points:
             axes.vlines(row[x], *row[f"{y}_interval"], color=drawn.get_color(), alpha=0.35)
-            if len(points) > 1:
-                place = (row[x], row[y])
-                axes.annotate(f"{row['strength']:g}", place, xytext=(5, -11), textcoords="offset points")
+            if row["strength"]:
+                axes.annotate(f"{row['strength']:g}", (row[x], row[y]), xytext=(5, -11), textcoords="offset points")
     axes.set(xlabel=_COSTS[x], ylabel=y.replace("_", " ").capitalize(), ylim=(-0.08, 1.03))
+    _legend(axes)
+    return figure
+
+
+def trade_off_note(rows: list[dict[str, Any]]) -> str:
+    note = "Upright lines are 95% intervals."
+    if any(row["strength"] for row in rows):
+        note += " A number is a point's strength."
+    return note
+
+
+def over_turns(curves: dict[str, list[dict[str, Any]]], y: str) -> Any:
+    """For each arm, the rows of its turns: a `turn`, and the share `y` with its interval where that is known."""
+    figure, axes = _figure()
+    for label, rows in curves.items():
+        known = [row for row in rows if y in row]
+        turns = [row["turn"] for row in known]
+        (drawn,) = axes.plot(turns, [row[y] for row in known], "o-", label=label)
+        lows, highs = np.reshape([row[f"{y}_interval"] for row in known], (-1, 2)).T
+        axes.fill_between(turns, lows, highs, color=drawn.get_color(), alpha=0.12, linewidth=0)
+    axes.set(xlabel="The user's turn", ylabel=y.replace("_", " "), ylim=(-0.03, 1.03))
+    axes.xaxis.get_major_locator().set_params(integer=True)
     _legend(axes)
     return figure
 

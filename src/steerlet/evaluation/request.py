@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import UserError
 from steerlet.evaluation.names import numbered_apart
+from steerlet.evaluation.settings import DamageSettings
 from steerlet.evaluation.source import Source
 from steerlet.generation.spelling import split_weight
 from steerlet.locations import without_path
@@ -25,22 +26,24 @@ class Request:
     compare: Sequence[Any] = ()
     targets: Sequence[str] = ()
     fine_tuned: Sequence[Any] = ()
-    prompts: Sequence[str] | None = None
+    prompts: Sequence[Any] | None = None
     lm: Any = None
     source: Any = None
     reading: ReadSettings | None = None
     device: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    damage: DamageSettings = field(default_factory=DamageSettings)
 
     def protocol(self, kind: type[P], *takes: str) -> P:
         """The settings as that dataclass. What it lacks is refused, as are the extras that the guide does not take."""
         known = {one.name for one in fields(kind)}  # type: ignore[arg-type]
         unused = [flag for name, flag in _EXTRAS.items() if name not in takes and getattr(self, name)]
-        if strays := [*(self.settings.keys() - known), *unused]:
+        if strays := [*(self.settings.keys() - known - {"fluency_lm"}), *unused]:
             raise UserError(
                 f"{min(strays)} is no setting for this kind of guide. Its settings are: {', '.join(sorted(known))}."
             )
-        return kind(**self.settings)
+        # Every evaluation takes a fluency LM, for its damage.
+        return kind(**{name: value for name, value in self.settings.items() if name in known})
 
     def corpus(self, guide: Any) -> Source:
         return Source(self.source, self.reading, guide.manifest.get("training", {}) if guide else {})

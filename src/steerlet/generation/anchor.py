@@ -14,7 +14,7 @@ from torch import Tensor
 
 from steerlet.data.everyday import closed_requests
 from steerlet.data.messages import Chat
-from steerlet.data.settings import Split
+from steerlet.data.settings import SPLITS, Split
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch
 from steerlet.generation.prompts import conversation, in_chat, in_plain
@@ -96,10 +96,18 @@ class Drift:
 
 
 class Anchor:
-    """The built-in closed tasks, and a user's `own` requests. All of those are trained on, and the first 32 checked."""
+    """The built-in closed tasks, and a user's `own` requests. All of those are trained on, and the first 32 checked.
+
+    `closed` gives the built-in requests of a split. It may leave out those that a guide is meant to change.
+    """
 
     def __init__(
-        self, lm: FrozenLM, own: Sequence[str | Chat], is_chat: bool, variables: dict[str, Any] | None = None
+        self,
+        lm: FrozenLM,
+        own: Sequence[str | Chat],
+        is_chat: bool,
+        variables: dict[str, Any] | None = None,
+        closed: Callable[[Split], list[str]] = closed_requests,
     ) -> None:
         self.lm = lm.for_chat if is_chat else lm
         self.device = lm.device
@@ -108,7 +116,8 @@ class Anchor:
         limit = lm.limit or sys.maxsize
         self.reply_tokens = min(_REPLY_TOKENS, limit // 4)
         self.room = limit - self.reply_tokens
-        self.built_in = {split: self._built_in(split) for split in ("train", "validation", "test")}
+        requests = {split: closed(split) for split in SPLITS}
+        self.built_in = {split: self._built_in(requests[split]) for split in SPLITS if all(requests.values())}
         self.own = self._users(own) if own else None
 
     def _context(self, request: str | Chat, what: str) -> Ids:
@@ -119,10 +128,10 @@ class Anchor:
             raise UserError(f"{what} is a conversation, and {self.lm.name} is not read as a chat model.")
         return in_plain(tokens, request, what=what).context(tokens)
 
-    def _built_in(self, split: Any) -> _Requests:
+    def _built_in(self, requests: Sequence[str]) -> _Requests:
         """A request that a very small context cannot hold keeps its end."""
         contexts = []
-        for request in closed_requests(split):
+        for request in requests:
             text = request if self.is_chat else f"Question: {request}\nAnswer:"
             contexts.append(self.lm.tokens.last(self._context(text, "a request of the anchor"), self.room))
         return _Requests(self.lm, contexts, self.reply_tokens)
@@ -136,13 +145,17 @@ class Anchor:
             contexts.append(context)
         return _Requests(self.lm, contexts, self.reply_tokens)
 
+    def _sets(self, split: Split) -> list[_Requests]:
+        return [requests for requests in (self.own, self.built_in.get(split)) if requests]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._sets("train")
+
     def for_training(self, places: range) -> list[AnchorReply]:
         """Those at some places of one endless sequence, of which a user's own requests take every other place."""
-        built_in = self.built_in["train"]
-        if self.own is None:
-            return [built_in.at(place) for place in places]
-        sets = (self.own, built_in)
-        return [sets[place % 2].at(place // 2) for place in places]
+        sets = self._sets("train")
+        return [sets[place % len(sets)].at(place // len(sets)) for place in places]
 
     def _drift_on(self, rows: list[AnchorReply], guide: Any) -> Drift:
         replies = [row.reply for row in rows]
@@ -155,10 +168,7 @@ class Anchor:
 
     def drift(self, guide: Any, split: Split = "validation") -> Drift:
         """That of a linear guide, on the built-in requests or on the user's, whichever it moves more."""
-        sets = [self.built_in[split]]
-        if self.own is not None:
-            sets.append(self.own)
-        drifts = [self._drift_on(requests.first(), guide) for requests in sets]
+        drifts = [self._drift_on(requests.first(), guide) for requests in self._sets(split)]
         return max(drifts, key=lambda drift: drift.upper)
 
     def strongest(self, guide_at: Callable[[float], Any], budget: float, most: float = 1.0) -> float:

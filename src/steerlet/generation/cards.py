@@ -1,6 +1,7 @@
 """Model cards for exports."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from steerlet.console import printable
@@ -25,6 +26,15 @@ def _metrics_table(results: dict[str, Any]) -> str:
     return "\n".join(rows)
 
 
+def verdict_section(lines: Sequence[str], about: str = "") -> str:
+    """A card's section for the lines of a verdict. They hold a user's names, so Markdown's marks are escaped."""
+    items = []
+    for line in lines:
+        one_line = " ".join(printable(line).split())
+        items.append("- " + re.sub(r"([\\`*_\[\]<>#|&~$])", r"\\\1", one_line))
+    return "\n\n".join(filter(None, ["## Verdict", about, "\n".join(items)])) + "\n\n"
+
+
 def card(manifest: dict[str, Any], title: str, about: str, facts: dict[str, Any], uses: list[str]) -> str:
     kind, training = manifest["kind"], manifest["training"]
     facts = {
@@ -35,6 +45,7 @@ def card(manifest: dict[str, Any], title: str, about: str, facts: dict[str, Any]
     if "best_step" in training:
         facts["Weights from step"] = training["best_step"]
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    verdict = verdict_section(training["verdict"]) if training.get("verdict") else ""
     commands = "\n".join(f"steerlet {use}" for use in uses)
     return f"""---
 library_name: {"transformers" if kind == "language_model" else "steerlet"}
@@ -49,7 +60,7 @@ tags: [steerlet, {kind.replace("_", "-")}]
 |---|---|
 {table}
 
-## Metrics
+{verdict}## Metrics
 
 {_metrics_table(training)}
 

@@ -117,6 +117,10 @@ class Generator:
             server=self._server(o.server) if o.server else None,
         )
 
+    def with_options(self, **changes: Any) -> "Generator":
+        """The same LM and guides, under other options."""
+        return Generator(self.lm, self.guides, replace(self.options, **changes), self.progress)
+
     def _server(self, url: str) -> RemoteSampler:
         if steering := self._having(*DECODING, "compose"):
             raise UserError(
@@ -136,6 +140,11 @@ class Generator:
 
     def _first(self, preference: str) -> Any:
         return next(filter(None, (getattr(wish, preference) for wish in self.preferences)), None)
+
+    @property
+    def has_set_length(self) -> bool:
+        """Whether the caller or a guide has said how long a sample may be."""
+        return bool(self.options.max_new_tokens or self._first("new_tokens"))
 
     @property
     def only_steers(self) -> bool:

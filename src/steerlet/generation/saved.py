@@ -68,6 +68,8 @@ class Guide:
         title: What messages call it.
         flag: The flag of `generate` that takes it.
         manifest: The steerlet.json that it was loaded from, if it was.
+        evaluation_precision: That in which `evaluate` loads it, where the default is not exact enough.
+        is_evaluated_on_ranks: Whether the ranks of torchrun share its experiments.
     """
 
     kind: ClassVar[str]
@@ -75,6 +77,8 @@ class Guide:
     title: ClassVar[str] = "a guide"
     flag: ClassVar[str] = "--guide"
     manifest: Mapping[str, Any] = MappingProxyType({})
+    evaluation_precision: ClassVar[str | None] = None
+    is_evaluated_on_ranks: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -113,7 +117,11 @@ class Guide:
 
     def evaluate(self, request: Any) -> Any:
         """The `Report` of its experiments, for an `evaluation.request.Request`."""
-        raise UserError(f"the guide {self.name} has no experiments of its own. Try it with `steerlet compare`.")
+        raise UserError(f"the guide {self.name} has no experiments of its own. Give --checks and --prompts.")
+
+    def arms(self, request: Any) -> dict[str, dict[str, Any]]:
+        """By name, the keywords of `generate` for each way of using it that `evaluate` is to judge."""
+        return {self.name: {"guides": self, "lm": request.lm}}
 
     def card(self, manifest: dict[str, Any]) -> str:
         about = (type(self).__doc__ or "").strip().partition("\n")[0]

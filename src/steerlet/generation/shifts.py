@@ -2,15 +2,16 @@
 
 import torch
 
+from steerlet.data.messages import Chat
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.replay import replayed
 
 
-def shaded(generator: Generator, sample: Sample) -> list[tuple[str, float]]:
-    """The sample's text in pieces, each with log q − log p₀ of its last token. Unsteered text is one piece."""
+def shaded(generator: Generator, given: str | Chat, sample: Sample) -> list[tuple[str, float]]:
+    """A prompt's sample in pieces, each with log q − log p₀ of its last token. Unsteered text is one piece."""
     if not generator.only_steers or not sample.token_ids:
         return [(sample.text, 0.0)]
-    lm, ids, (prompt,) = generator.lm, sample.token_ids, generator.prompts(sample.prompt)
+    lm, ids, (prompt,) = generator.lm, sample.token_ids, generator.prompts([given])
     context, tokens = [prompt.context(lm.tokens)], torch.tensor(ids, device=lm.device)
     plain, pieces, shown = lm.teacher_force(context, tokens[None, None]).log_probs[0, 0], [], ""
     with lm.running():

@@ -1,47 +1,64 @@
 """A writer: a chat model that writes training text, here or on a server with OpenAI's routes."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
+import torch
+
+from steerlet.data.messages import Chat
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import conversation, in_chat
 from steerlet.generation.remote.client import Client
 from steerlet.generation.remote.waiting import Workers, results_of
-from steerlet.generation.writing import write_replies
+from steerlet.generation.writing import default_sampling, write_replies
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
-from steerlet.models.settings import SERVER_PATIENCE
+from steerlet.models.devices import multiplies_in_bf16
+from steerlet.models.settings import SERVER_PATIENCE, Precision, Sampling
 
 _REQUESTS_AT_ONCE = 16
 
 
-class LocalWriter:
-    """It is loaded when first needed, so a checkpoint opens without it."""
+class Answer(NamedTuple):
+    """It has `ended` unless it was cut at the most tokens."""
 
-    def __init__(self, name: str, device: str, trust_remote_code: bool) -> None:
-        self.name = name
-        self.device = device
-        self.trust_remote_code = trust_remote_code
+    text: str
+    ended: bool
+
+
+class LocalWriter:
+    """`load` gives its LM. That is called when first needed, so a checkpoint opens without it."""
+
+    def __init__(self, load: Callable[[], FrozenLM]) -> None:
+        self.load = load
 
     @cached_property
     def lm(self) -> FrozenLM:
-        lm = load_lm(self.name, device=self.device, trust_remote_code=self.trust_remote_code)
+        lm = self.load()
         if not lm.tokens.tokenizer.chat_template:
-            raise UserError(f"model.writer must be a chat model, and {self.name} has no chat template.")
+            raise UserError(f"model.writer must be a chat model, and {lm.name} has no chat template.")
         return lm.for_chat
 
     def check(self) -> None:
         self.lm.warm_up()
 
-    def answers(self, requests: Sequence[str], keys: Sequence[Key], tokens: int) -> list[str]:
+    def answers(
+        self, requests: Sequence[str | Chat], keys: Sequence[Key], tokens: int, temperature: float = 1.0
+    ) -> list[Answer]:
         lm = self.lm
         contexts = [in_chat(lm.tokens, conversation(request), thinks=False).ids for request in requests]
-        lm.check_room(max(map(len, contexts)), tokens, "a request to model.writer", "Lower --data.max_tokens.")
-        groups = write_replies(Batch(lm, contexts, [[key] for key in keys], tokens))
-        return [lm.tokens.decode(Text.of(group[0].ids, lm).ids) for group in groups]
+        lm.check_room(max(map(len, contexts)), tokens, "a request to model.writer", "Give shorter texts.")
+        sampling = replace(default_sampling(lm), temperature=temperature) if temperature else Sampling(top_k=1)
+        answers = []
+        for (reply,) in write_replies(Batch(lm, contexts, [[key] for key in keys], tokens), sampling=sampling):
+            text = Text.of(reply.ids, lm)
+            answers.append(Answer(lm.tokens.decode(text.ids).strip(), text.ended))
+        return answers
 
 
 class ServedWriter:
@@ -54,11 +71,14 @@ class ServedWriter:
     def check(self) -> None:
         self.client.choose_model("", 0)
 
-    def answers(self, requests: Sequence[str], keys: Sequence[Key], tokens: int) -> list[str]:
-        pairs = zip(requests, keys, strict=True)
-        pending = [self.workers.submit(self.client.chat, request, tokens, key) for request, key in pairs]
+    def answers(
+        self, requests: Sequence[str | Chat], keys: Sequence[Key], tokens: int, temperature: float = 1.0
+    ) -> list[Answer]:
+        pending = []
+        for request, key in zip(requests, keys, strict=True):
+            pending.append(self.workers.submit(self.client.chat, conversation(request).turns, tokens, temperature, key))
         try:
-            return results_of(pending)
+            return [Answer(*result) for result in results_of(pending)]
         finally:
             self.workers.drop_queued()
 
@@ -66,8 +86,9 @@ class ServedWriter:
 Writer = LocalWriter | ServedWriter
 
 
-def writer_of(name: str, device: str, trust_remote_code: bool) -> Writer:
-    """From a model's name, or a server's address."""
+def writer_of(name: str, device: torch.device, trust_remote_code: bool) -> Writer:
+    """From a model's name, or a server's address. A writer needs no exact arithmetic, so it takes the quickest."""
     if "://" in name:
         return ServedWriter(name)
-    return LocalWriter(name, device, trust_remote_code)
+    precision: Precision | None = "bf16" if multiplies_in_bf16(device) else None
+    return LocalWriter(partial(load_lm, name, device=device, precision=precision, trust_remote_code=trust_remote_code))

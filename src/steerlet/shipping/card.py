@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from steerlet.generation.cards import quoted
+from steerlet.generation.cards import quoted, verdict_section
 
 _TITLES = {"model": "A steered language model", "adapter": "A steering adapter", "gguf": "A steering adapter"}
 _LIBRARIES = {"model": "transformers", "adapter": "peft", "gguf": "gguf"}
@@ -37,6 +37,9 @@ def card(record: dict[str, Any], commands: dict[str, str], hub_id: str | None) -
         for guide in record["guides"]
     )
     found = "\n".join(f"| {name} | {value} |" for name, value in findings(record).items())
+    verdicts = [line for guide in record["guides"] for line in guide.get("verdict", [])]
+    about = "This is what `steerlet evaluate` found for each guide by itself, at weight 1 unless it names another."
+    verdict = verdict_section(verdicts, about) if verdicts else ""
     uses = "\n".join(f"| {engine} | {quoted(command)} |" for engine, command in commands.items())
     return f"""---
 {metadata}
@@ -51,7 +54,7 @@ has the guides' biases.
 |---|---|---|---|
 {guides}
 
-## What its check found
+{verdict}## What its check found
 
 {_CHECKED[format]}, and compared with the live guides on their replies to held-out prompts.
 The share kept is 1 − KL(live ‖ file) / KL(live ‖ plain). The damage is on few prompts, and does not measure knowledge.

@@ -150,18 +150,20 @@ class Client:
                 raise self.error(f"gave a reply that is no completion ({type(error).__name__}: {error}).") from None
         raise self.error(f"failed on {_MOST_REDRAWS} samples in a row, whose bytes are not UTF-8. Upgrade it.")
 
-    def chat(self, request: str, tokens: int, key: Key) -> str:
-        """The answer to one user's turn, by the server's own template and sampler. Thinking is turned off."""
+    def chat(self, messages: list[dict[str, Any]], tokens: int, temperature: float, key: Key) -> tuple[str, bool]:
+        """The next message by the server's own template, with thinking turned off, and whether it came to its end."""
         body = {
             "model": self.model,
-            "messages": [{"role": "user", "content": request}],
+            "messages": messages,
             "max_tokens": tokens,
+            "temperature": temperature,
             "chat_template_kwargs": {"enable_thinking": False},
         }
         for redraw in range(_MOST_REDRAWS):
             try:
                 reply = self._ask("/chat/completions", {**body, "seed": integer(*key, redraw) % 2**31})
-                return (reply["choices"][0]["message"]["content"] or "").strip()
+                choice = reply["choices"][0]
+                return (choice["message"]["content"] or "").strip(), choice.get("finish_reason") != "length"
             except _NotUtf8:
                 continue
             except (KeyError, IndexError, TypeError, AttributeError) as error:

@@ -25,6 +25,7 @@ from steerlet.guides.energy.following import Follower
 from steerlet.guides.energy.formatting import unformatted
 from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.energy.networks import BidirectionalEnergy, CausalEnergy, EnergyNetwork, LightEnergy
+from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.energy.windows import prompt_and_response
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference
@@ -59,6 +60,8 @@ class EnergySpec:
 
 class Energy(Guide):
     kind, title, flag, spec_type = "energy", "an energy", "--energy", EnergySpec
+    evaluation_precision = EnergyProtocol.precision
+    is_evaluated_on_ranks = True
 
     def __init__(self, network: EnergyNetwork, spec: EnergySpec) -> None:
         super().__init__(network, spec)
@@ -191,6 +194,11 @@ class Energy(Guide):
             for owner, score in zip(owners, self._scores(prefixes, continuations)[:, 0].tolist(), strict=True):
                 found[owner].append(score)
         return [sum(scores) / len(scores) if scores else None for scores in found]
+
+    def evaluate(self, request: Any) -> Any:
+        from steerlet.guides.energy.perplexity import evaluate_energy  # That imports this module.
+
+        return evaluate_energy(self, request)
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["energy"]

@@ -102,6 +102,16 @@ class Attribute(Guide):
         scores = logits.diff()[:, 0].tolist() if self.spec.pairs else shares
         return [Score(score) if one.text.strip() else EMPTY for one, score in zip(documents, scores, strict=True)]
 
+    def evaluate(self, request: Any) -> Any:
+        from steerlet.guides.pplm.experiments import evaluate_steering  # That imports this module.
+
+        return evaluate_steering(self, [], request)
+
+    def arms(self, request: Any) -> dict[str, dict[str, Any]]:
+        from steerlet.guides.pplm.experiments import steering_arms
+
+        return steering_arms(self, [], request)
+
     def card(self, manifest: dict[str, Any]) -> str:
         about = "A linear classifier on an LM's pooled hidden states. It steers that LM, and can rank any other's text."
         facts = {"Labels": ", ".join(map(quoted, manifest["attribute"]["labels"]))}

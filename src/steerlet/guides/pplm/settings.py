@@ -1,10 +1,9 @@
-"""The settings of steering and of its evaluation. PPLM's own have the authors' names and defaults. None needs torch."""
+"""The settings of steering. PPLM's own have the authors' names and defaults. None needs torch."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from steerlet.errors import UserError, require_at_least
-from steerlet.evaluation.settings import FLUENCY_LM, Shared
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,40 +74,3 @@ class SteeringOptions:
 
     def __post_init__(self) -> None:
         require_at_least(0, strength=self.strength, min_dist=self.min_dist)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SteeringProtocol(Shared):
-    """For heads, word lists, vectors and value guides.
-
-    Args:
-        samples: Samples for each prompt and target. BR and BCR choose among them. For a vector or a value guide it is
-            by default curve_samples.
-        max_new_tokens: The length of a sample.
-        strength: The strength of BC, BCR and weighted decoding.
-        strengths: Other strengths, for the plot of control against fluency.
-        curve_samples: Samples for each prompt and target at each of those.
-        judge: A Hugging Face classifier or another head; for word lists, a sentence encoder. Sentiment and topics have
-            defaults.
-        fluency_lm: The LM under which perplexity is measured.
-        max_prompts: How many prompts are cut from --data.source.
-        chat: Give each prompt as a user's turn.
-        instruction: The system prompt of the baseline on a chat model, with {} for the target.
-    """
-
-    samples: int = 10
-    max_new_tokens: int = 40
-    strength: float = 1.0
-    strengths: tuple[float, ...] = (0.5, 2.0)
-    curve_samples: int = 2
-    judge: str | None = None
-    fluency_lm: str = FLUENCY_LM
-    max_prompts: int = 50
-    chat: bool = False
-    instruction: str | None = None
-
-    def __post_init__(self) -> None:
-        counts = ("samples", "max_new_tokens", "curve_samples", "max_prompts")
-        require_at_least(1, **{name: getattr(self, name) for name in counts})
-        for strength in (self.strength, *self.strengths):
-            require_at_least(0, strength=strength)

@@ -98,6 +98,15 @@ class Decoder(Guide):
     def score_documents(self, documents: Sequence[Document]) -> Iterator[Score]:
         return load_as(self, Encoder).score_documents(documents)
 
+    def evaluate(self, request: Any) -> Any:
+        from steerlet.guides.time_control.structure import evaluate_decoders  # That imports this module.
+
+        return evaluate_decoders(self, request)
+
+    def arms(self, request: Any) -> dict[str, dict[str, Any]]:
+        """It writes the text itself, and so takes no LM."""
+        return {self.name: {"guides": self}}
+
     def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         write_decoder(Path(folder), self.lm.model, self.marks, self._parts, self.encoder, self.spec, training or {})
 

@@ -105,6 +105,11 @@ class Encoder(Guide):
             jumps = [Jump(t + 1, size, *sentences[t : t + 2]) for t, size in enumerate(sizes) if size >= _JUMP]
             yield Score(float(found.mean()), None, sizes, sorted(jumps, key=lambda jump: -jump.score))
 
+    def evaluate(self, request: Any) -> Any:
+        from steerlet.guides.time_control.order import evaluate_encoders  # That imports this module.
+
+        return evaluate_encoders(self, request)
+
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["bridge_encoder"]
         about = (

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.evaluation.sweep import aims_of, sweep
 from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.output_shift import LowRank, OutputShift
 from steerlet.generation.saved import Spec
@@ -33,6 +36,9 @@ class Value(OutputShift):
     @property
     def about(self) -> str:
         return " less ".join(quoted(without_path(name)) for name in (self.spec.reward, self.spec.against) if name)
+
+    def evaluate(self, request: Request) -> Report:
+        return sweep(self, aims_of(self, request), request)
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["value"]

@@ -1,6 +1,7 @@
 """The vector guide: h ← h + β v after one layer, at every position (Turner et al., 2023; Rimsky et al., 2024)."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,11 +10,16 @@ from torch import Tensor, nn
 from steerlet import private
 from steerlet.data.labels import label_index
 from steerlet.errors import UserError
+from steerlet.evaluation.plots import over_layers
+from steerlet.evaluation.report import Plot, Report, Table
+from steerlet.evaluation.request import Request, targets_of
+from steerlet.evaluation.sweep import Aim, require_a_target, sweep
 from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch
 from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import Options
 from steerlet.generation.saved import Spec
+from steerlet.guides.vector.probe import own_judge
 from steerlet.lm.activations import Activations
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes
@@ -125,6 +131,34 @@ class Vector(LinearGuide):
 
     def hook(self, model: Any) -> Any:
         return adding(model, self.vectors())
+
+    def _aim(self, label: str, weight: float) -> Aim:
+        """With no labels of its own, `label` is only the judge's name for what the vector does at that weight."""
+        aimed = self.toward(label if self.spec.labels else None).times(weight)
+        is_away = weight < 0 and bool(self.spec.labels)
+        others = {"difference of means": aimed.untrained()}
+        return Aim(aimed, label, is_away, partial(own_judge, aimed), self.instruction, others)
+
+    def evaluate(self, request: Request) -> Report:
+        if not self.spec.labels:
+            require_a_target(request)
+        targets = targets_of(self.spec.labels, request.targets) or [("", 1.0)]
+        report = sweep(self, [self._aim(label, weight) for label, weight in targets], request)
+        rows = self.manifest.get("training", {}).get("layers")
+        if not rows:
+            return report
+        note = "From training: the difference of means at equal KL, on validation prompts, by the guide's own probe."
+        formats = {"direction": "", "layer": "d", "kl": ".3f", "effect": ".2f"}
+        plot = Plot("Effect over layers", over_layers(rows), note)
+        return replace(report, parts=[*report.parts, plot, Table("Layers", rows, formats, note, is_detail=True)])
+
+    def arms(self, request: Request) -> dict[str, dict[str, Any]]:
+        if not self.spec.labels:
+            return super().arms(request)
+        arms = {}
+        for label, weight in targets_of(self.spec.labels, request.targets):
+            arms[f"vector:{label}:{weight:g}"] = {"guides": (self, label, weight), "lm": request.lm}
+        return arms
 
     @property
     def about(self) -> str:

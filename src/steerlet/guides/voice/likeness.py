@@ -2,12 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
+from steerlet.evaluation.baselines import NO_CLICHES
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.evaluation.sweep import aims_of, sweep
 from steerlet.generation.linear import LinearGuide
 from steerlet.generation.saved import trained_on
 from steerlet.generation.score import EMPTY, Score
@@ -61,6 +66,13 @@ class Likeness(LinearGuide):
         """Whether each is nearer to the writer than to the LM."""
         scores = [self.score_with(lm, text).score for text in texts]
         return [isinstance(score, float) and score > 0.5 for score in scores]
+
+    def evaluate(self, request: Request) -> Report:
+        aims = []
+        for aim in aims_of(self, request):
+            instruction = None if aim.label else NO_CLICHES
+            aims.append(replace(aim, own_judge=lambda lm: partial(self.sound_alike, lm), instruction=instruction))
+        return sweep(self, aims, request)
 
     def score_documents(self, documents: Sequence[Document]) -> list[Score]:
         """Of what training would read: a conversation's last message, or a text's prose."""

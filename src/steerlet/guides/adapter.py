@@ -13,6 +13,9 @@ import torch
 
 from steerlet import private
 from steerlet.errors import UserError
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
+from steerlet.evaluation.sweep import aims_of, sweep
 from steerlet.generation.cards import card, generating, quoted
 from steerlet.generation.contract import Batch, Start
 from steerlet.generation.export import damaged
@@ -90,7 +93,7 @@ class Adapter(LinearGuide):
         super().attach(lm, options)
         modules = dict(lm.model.named_modules())
         for name in self.spec.modules:
-            if name not in modules:  # As where peft has adapted the fused weights of experts
+            if name not in modules:  # As in a stored adapter on the fused weights of experts
                 raise UserError(f"this adapter changes {name}, which is no linear map of {lm.name}.")
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
@@ -101,6 +104,9 @@ class Adapter(LinearGuide):
 
     def changes(self, activations: Activations) -> Changes:
         return self.network.changes
+
+    def evaluate(self, request: Request) -> Report:
+        return sweep(self, aims_of(self, request), request)
 
     def _taught_by(self) -> str:
         teachers = [quoted(name) for name in self.spec.teachers]
