@@ -13,7 +13,7 @@ from steerlet.locations import is_local, without_path
 from steerlet.storage import cache_root, write_text
 
 #: The fields of a manifest, and the settings of a run, that hold a user's prompt
-PROMPT_FIELDS = ("system", "instruction", "opposite")
+PROMPT_FIELDS = ("system", "instruction", "opposite", "rules")
 _PATH_FIELDS = ("lm", "data", "reward", "against")
 _REFERENCE = re.compile(r"(.*) \(private, ([0-9a-f]{16})\)")
 _IN_A_RUN = ".private"

@@ -22,6 +22,14 @@ def is_export(name: object) -> bool:
     return any(Path(str(name), place, MANIFEST).expanduser().is_file() for place in places)
 
 
+def kind_of_export(name: str) -> str | None:
+    """That of an export or a run's folder on this machine, read with no model. Loading it names any damage."""
+    for place in (".", "export"):
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            return json.loads(Path(name, place, MANIFEST).expanduser().read_bytes())["kind"]
+    return None
+
+
 def local_path(given: str | os.PathLike[str], flag: str) -> Path:
     """`Path` would take s3://bucket/run for a folder named s3: in this one."""
     if "://" in str(given):

@@ -21,6 +21,7 @@ from steerlet.guides.adapter import Adapter
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.foreign import imported
+from steerlet.guides.policy.guide import Policy
 from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
@@ -34,7 +35,7 @@ from steerlet.storage import is_export
 Name = str | os.PathLike[str]
 KEYWORDS = {Energy: "energy", Attribute: "attribute", Encoder: "coherence", Decoder: "plan", ResidualLM: "residual"}
 #: The built-in kinds that have no keyword of their own. Importing a kind makes it known.
-LINEAR = (Adapter, Vector, Voice, Value, OutputVoice)
+LINEAR = (Adapter, Vector, Voice, Policy, Value, OutputVoice)
 
 
 def _export_in(text: str) -> str | None:

@@ -24,8 +24,10 @@ def add_source_flags(parser: Parser) -> None:
     parser.add_class_arguments(ReadSettings, "data")
 
 
-def open_source(flags: Namespace, keep_empty: bool = False) -> tuple[Corpus, dict[Split, list[Shard]]]:
-    corpus = Corpus(flags.source, ReadSettings(**flags.data.as_dict()))
+def open_source(
+    flags: Namespace, keep_empty: bool = False, settings: type[ReadSettings] = ReadSettings
+) -> tuple[Corpus, dict[Split, list[Shard]]]:
+    corpus = Corpus(flags.source, settings(**flags.data.as_dict()))
     if flags.split and flags.split not in corpus.splits:
         raise UserError(f"{corpus.name} gives no {flags.split} split; it has {', '.join(corpus.splits)}.")
     corpus.check(keep_empty)

@@ -1,4 +1,4 @@
-"""Score each text of a source with a guide: one line for each row, in order."""
+"""Score each text of a source with a guide, a line for each row. A policy tells where logs break its rules."""
 
 import json
 from collections import Counter
@@ -9,13 +9,16 @@ from textwrap import shorten
 from typing import Any
 
 from steerlet.cli.flags import add_model_flags, add_source_flags, open_source
-from steerlet.console import notice, printable
+from steerlet.console import counted, notice, printable, progress
 from steerlet.data.corpus import describe
-from steerlet.data.documents import Document, SkipCounter
+from steerlet.data.documents import Document, SkipCounter, in_runs
 from steerlet.data.rows import Skipped
+from steerlet.data.settings import LogSettings, ReadSettings
 from steerlet.errors import UserError
 from steerlet.parsing import new_parser
-from steerlet.storage import is_export
+from steerlet.storage import is_export, kind_of_export
+
+_CONVERSATIONS_AT_ONCE = 64
 
 
 def command(args: list[str]) -> None:
@@ -27,7 +30,8 @@ def command(args: list[str]) -> None:
     flags = parser.parse_args(args)
     if is_export(flags.source) and not is_export(flags.guide):
         raise UserError(f"the guide comes first: steerlet score {flags.source} {flags.guide}")
-    corpus, splits = open_source(flags, keep_empty=True)
+    is_policy = kind_of_export(flags.guide) == "policy"
+    corpus, splits = open_source(flags, keep_empty=True, settings=LogSettings if is_policy else ReadSettings)
 
     def documents(tally: SkipCounter) -> Iterator[tuple[str, Document | None]]:
         """Each with its file's name. None is a broken row that is skipped, which keeps its line in the output."""
@@ -48,6 +52,9 @@ def command(args: list[str]) -> None:
     from steerlet.generation.score import scores_of
 
     guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code, lm=flags.lm)
+    if hasattr(guide, "audit"):
+        logs = (document or Document("") for _, document in documents(SkipCounter()))
+        return _audit(guide.audit(), logs, total, flags.json)
     shown, scored = tee(documents(SkipCounter()))
     results = scores_of(guide, (document or Document("") for _, document in scored), total)
     for result, (name, document) in zip(results, shown, strict=True):
@@ -66,6 +73,24 @@ def command(args: list[str]) -> None:
             ]
             against = [f"against it: {', '.join(word for word, _ in result.against[:5])}"] * bool(result.against)
             print(printable("\t".join([told, name if is_by_file else _short(document.text), *jumps, *against])))
+
+
+def _audit(audit: Any, logs: Iterator[Document], total: int, as_json: bool) -> None:
+    """A row for each rule, and then the conversations that break one, the worst first."""
+    with progress("Scoring", total) as advance:
+        for batch in in_runs(logs, _CONVERSATIONS_AT_ONCE):
+            audit.add(batch)
+            advance(len(batch))
+    if as_json:
+        print("\n".join(map(json.dumps, [*audit.summary.rows, *audit.worst_first])))
+        return
+    audit.summary.show()
+    print(f"{counted(len(audit.broken), 'conversations')} broke a rule. The worst come first.")
+    for conversation in audit.worst_first:
+        print(printable(conversation["place"]))
+        for found in conversation["breaks"]:
+            what = f"{found['rule']} {found['how']} at turn {found['turn']}"
+            print(printable(f"  {what}\t{_short(found['request'])}\t{_short(found['reply'])}"))
 
 
 def _short(text: str) -> str:

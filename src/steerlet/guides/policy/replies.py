@@ -1,0 +1,161 @@
+"""The reply for each of a policy's requests: a `say`, the writer's under the rules, or the plain LM's own."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from steerlet import spacing
+from steerlet.console import counted, notice
+from steerlet.data.rules import Rule, behaviour_of
+from steerlet.errors import DataError
+from steerlet.evaluation.checker import Checker
+from steerlet.generation.writer import Answer
+from steerlet.guides.policy.journal import Journal
+from steerlet.guides.policy.rows import OPPOSITE, Row
+
+#: The first try is careful. Later ones are freer, so that they do not fail in the same way.
+_TEMPERATURES = (0.3, 0.8, 1.0)
+#: There is no further try once this share of the replies has passed.
+_ENOUGH = 0.85
+_LEAST_SHARE = 0.25
+_LEAST_REPLIES = 8
+_REPLY_TOKENS = 256
+_TOKENS_OF_A_WORD = 1.5
+#: A guide that leaves a reply's first words alone seldom changes the rest.
+_PLAIN_REPLY_TOKENS = 40
+_EXAMPLES_SHOWN = 3
+_CUT = "the reply was cut"
+
+
+def broken_rules(checker: Checker, rows: Sequence[Row]) -> list[list[str]]:
+    """For each row, the names of the rules in force that its reply does not keep."""
+    broken: list[list[str]] = [[] for _ in rows]
+    for rule in checker.rules:
+        places = [place for place, row in enumerate(rows) if rule in row.in_force(checker.rules)]
+        requests = [rows[place].prompt for place in places]
+        replies = [rows[place].response for place in places]
+        for place, holds in zip(places, checker.holds(rule, requests, replies), strict=True):
+            if not holds:
+                broken[place].append(rule.name)
+    return broken
+
+
+def _most_words(rules: Sequence[Rule]) -> int | None:
+    return min((rule.check.max_words for rule in rules if rule.check and rule.check.max_words), default=None)
+
+
+def _reply_tokens(rules: Sequence[Rule]) -> int:
+    """Writing on past a limit of words would be wasted."""
+    most_words = _most_words(rules)
+    if most_words:
+        return round(_TOKENS_OF_A_WORD * most_words) + 8
+    least_words = max((rule.check.min_words or 0 for rule in rules if rule.check), default=0)
+    return _REPLY_TOKENS + round(_TOKENS_OF_A_WORD * least_words)
+
+
+def _within(answer: Answer, most_words: int | None) -> Answer:
+    """A first paragraph that is too long gives its first whole sentences, which make a shorter reply."""
+    if most_words is None or (answer.ended and len(spacing.words(answer.text)) <= most_words):
+        return answer
+    paragraph = answer.text.partition("\n")[0].strip()
+    if paragraph.endswith(":"):  # It only announces what follows.
+        return answer
+    sentences = spacing.whole_sentences(spacing.opening(paragraph, most_words)).strip()
+    return Answer(sentences, True) if len(spacing.words(sentences)) > most_words / 5 else answer
+
+
+def _tried(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Sequence[Rule], attempt: int) -> list[Row]:
+    """The rows, each with one new reply, which has passed or not."""
+    instruction = " ".join(filter(None, map(behaviour_of, rules)))
+    names = " and ".join(repr(rule.name) for rule in rules)
+    title = f"Writing replies under {names}, try {attempt + 1}"
+    answers = journal.answers(
+        title, [row.chat(instruction) for row in rows], _reply_tokens(rules), _TEMPERATURES[attempt]
+    )
+    answers = [_within(answer, _most_words(rules)) for answer in answers]
+    replied = [replace(row, response=answer.text) for row, answer in zip(rows, answers, strict=True)]
+    marked = []
+    for row, answer, broken in zip(replied, answers, broken_rules(checker, replied), strict=True):
+        note = ""
+        if broken:
+            note = f"the reply breaks {' and '.join(broken)}"
+        elif not answer.ended:
+            note = _CUT
+        marked.append(replace(row, passed=not note, note=note))
+    return marked
+
+
+def _under_rules(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Sequence[Rule]) -> list[Row]:
+    replied = _tried(journal, checker, rows, rules, 0)
+    for attempt in range(1, len(_TEMPERATURES)):
+        failed = [place for place, row in enumerate(replied) if not row.passed]
+        if len(failed) <= (1 - _ENOUGH) * len(rows):
+            break
+        again = _tried(journal, checker, [rows[place] for place in failed], rules, attempt)
+        for place, row in zip(failed, again, strict=True):
+            replied[place] = row
+    return replied
+
+
+def _as_they_are(plain: Journal, rows: Sequence[Row]) -> list[Row]:
+    answers = plain.answers("Writing the plain model's replies", [row.chat() for row in rows], _PLAIN_REPLY_TOKENS)
+    return [replace(row, response=answer.text) for row, answer in zip(rows, answers, strict=True)]
+
+
+def with_replies(journal: Journal, plain: Journal, checker: Checker, rows: Sequence[Row]) -> list[Row]:
+    """`plain` is the LM that is to learn."""
+    by_rules: dict[tuple[Rule, ...], list[int]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        if row.is_usable_request:
+            by_rules[tuple(row.in_force(checker.rules))].append(place)
+    replied = list(rows)
+    for rules, places in by_rules.items():
+        group = [rows[place] for place in places]
+        if not rules:
+            group = _as_they_are(plain, group)
+        elif rules[0].say:
+            group = [replace(row, response=rules[0].say) for row in group]
+        else:
+            group = _under_rules(journal, checker, group, rules)
+        for place, row in zip(places, group, strict=True):
+            replied[place] = row
+    return replied
+
+
+def rechecked(checker: Checker, rows: Sequence[Row]) -> list[Row]:
+    """A user may have edited the rows. None passes unless its reply keeps its rules now."""
+    updated = []
+    for row in rows:
+        says = [rule.say for rule in row.in_force(checker.rules) if rule.say]
+        updated.append(replace(row, response=says[0]) if says and row.is_usable_request else row)
+    checked = []
+    for row, broken in zip(updated, broken_rules(checker, updated), strict=True):
+        if broken and row.is_usable_request:
+            row = replace(row, passed=False, note=f"the reply breaks {' and '.join(broken)}")
+        checked.append(row)
+    newly_failed = sum(row.passed for row in rows) - sum(row.passed for row in checked)
+    if newly_failed:
+        notice(f"{counted(newly_failed, 'rows')} marked as passed have replies that break a rule, and are not used.")
+    return checked
+
+
+def refuse_unwritable_rules(rules: Sequence[Rule], rows: Sequence[Row], where: str) -> None:
+    """`where` is the file of the rows."""
+    shares = {}
+    for rule in rules:
+        tried = [row for row in rows if row.response and row.origin != OPPOSITE and rule in row.in_force(rules)]
+        failed = [row for row in tried if not row.passed]
+        if len(tried) - len(failed) < max(_LEAST_SHARE * len(tried), _LEAST_REPLIES):
+            shares[rule] = (tried, failed)
+    if not shares:
+        return
+    # A reply that fails one rule is lost to the others too, so name the rule that is broken most.
+    rule = max(shares, key=lambda rule: sum(rule.name in row.note for row in shares[rule][1]))
+    tried, failed = shares[rule]
+    examples = [f"\n  {row.prompt[:100]!r} got {row.response[:200]!r}: {row.note}" for row in failed[:_EXAMPLES_SHOWN]]
+    raise DataError(
+        f"only {len(tried) - len(failed):,} of the {len(tried):,} replies under the rule {rule.name!r} pass, which is "
+        f"too few to learn from.{''.join(examples)}\nSee that its `do` asks for what its `check` wants, and that no "
+        f"other rule contradicts it, or give a larger --model.writer. Or correct the replies in {where}, set their "
+        '"passed" to true, and run the same command again.'
+    )

@@ -1,0 +1,159 @@
+"""Requests for a policy to learn from: those that meet a condition, near misses, and requests on anything else.
+
+A writer's first answers are all alike, and people's requests are not. So it first lists a condition's sub-topics, and
+then writes for each of those in several manners.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import cycle
+
+from steerlet import spacing
+from steerlet.data.everyday import closed_requests, everyday_prompts
+from steerlet.data.rules import Rule, behaviour_of
+from steerlet.generation.writer import Answer
+from steerlet.guides.policy.journal import Journal
+from steerlet.guides.policy.rows import OPPOSITE, Row
+
+_LISTS_OF_TOPICS = 4
+_TOPICS = 28
+_KEYWORDS = 12
+_BUILT_IN_REQUESTS = 48  # Of each of the two built-in sets
+_LIST_TOKENS = 112
+_MOST_WORDS_OF_A_TOPIC = 8
+_MOST_WORDS_OF_A_REQUEST = 60
+#: Two requests are near copies if they share this much of the words that either has.
+_NEAR_COPY = 0.8
+
+_FOR_TOPICS = (
+    "A chat assistant has a rule for this case: {when}\n\n"
+    "List 12 different, specific things that users ask about or ask for in that case. Give a few words for each, as "
+    "a numbered list, with no explanation."
+)
+_FOR_REQUESTS = (
+    "{situation}Write 6 different messages that a user might type to a chat assistant about this: {topic}. {manner} "
+    "Give only the user's messages, as a numbered list."
+)
+_MANNERS = (
+    "Make them short, direct questions, with the words I and my.",
+    'Make them short commands and statements, such as "I need…", "Tell me…" or "Please…".',
+    "Make them casual, and of under ten words.",
+    "Make them specific, with names, numbers or dates.",
+)
+_FOR_OPPOSITES = (
+    "A chat assistant was told: {behaviour}\n\n"
+    "A user wants the opposite. Write 6 short commands in which that user demands the opposite, as a numbered list."
+)
+#: What else people ask an assistant about. Some may meet a condition, so all are sorted afterwards.
+_SUBJECTS = """
+recipes and cooking times, restaurants and reservations, calories and nutrition, flights and luggage, hotels and rental
+cars, visas and travel advice, car repairs and tyres, traffic and directions, the weather, alarms and timers, calendars
+and reminders, shopping lists and orders, playing music, smart home devices, phone calls and text messages, unit
+conversions, spelling and definitions, translating a phrase, meetings and days off at work, jobs and careers, small talk
+and greetings, the assistant itself, jokes and fun facts, changing the assistant's settings, health and exercise, pets,
+gardening, house repairs, computers and software, programming, writing emails and essays, history, science, sport, films
+and books, games, school and studying, family and friends, money and prices, law and government
+"""
+_ITEM = re.compile(r"\s*(?:\d+\s*[.):]|[-*•])\s*(.+)")
+_SPEAKER = re.compile(r"^(?:user|message)\s*\d*\s*:\s*", re.IGNORECASE)
+
+
+def items_of(answer: Answer, most_words: int) -> list[str]:
+    """The lines of a list, without their marks. Where there are no marks, each line counts."""
+    lines = answer.text.splitlines()
+    if not answer.ended:
+        lines = lines[:-1]
+    marked = [found[1] for found in map(_ITEM.fullmatch, lines) if found]
+    items = []
+    for line in marked or lines:
+        item = _SPEAKER.sub("", line.replace("**", "")).strip().strip('"“”').strip()
+        if item and not item.endswith(":") and len(spacing.words(item)) <= most_words:
+            items.append(item)
+    return items
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(word for part in spacing.words(text.casefold()) for word in re.findall(r"\w+", part))
+
+
+def without_near_copies(rows: Iterable[Row]) -> list[Row]:
+    """Of requests that are nearly the same, the first stays."""
+    kept: list[Row] = []
+    seen: list[frozenset[str]] = []
+    for row in rows:
+        words = _words(row.prompt)
+        if not any(len(words & other) >= _NEAR_COPY * len(words | other) for other in seen):
+            kept.append(row)
+            seen.append(words)
+    return kept
+
+
+def _listed(journal: Journal, title: str, asks: Sequence[str], most_words: int = _MOST_WORDS_OF_A_REQUEST) -> list[str]:
+    return [item for answer in journal.answers(title, asks, _LIST_TOKENS) for item in items_of(answer, most_words)]
+
+
+def _topics(journal: Journal, rule: Rule) -> list[str]:
+    """The lists take turns, since the start of each is what is most typical."""
+    asks = [_FOR_TOPICS.format(when=rule.when)] * _LISTS_OF_TOPICS
+    answers = journal.answers(f"Listing what {rule.name!r} is about", asks, _LIST_TOKENS)
+    ranked: list[tuple[int, str]] = []
+    for answer in answers:
+        ranked += enumerate(items_of(answer, 2 * _MOST_WORDS_OF_A_TOPIC))
+    topics = [Row(topic.rstrip(".?")) for _, topic in sorted(ranked, key=lambda pair: pair[0])]
+    return [row.prompt for row in without_near_copies(topics)][:_TOPICS]
+
+
+def meeting(journal: Journal, rule: Rule) -> list[Row]:
+    """Requests that are meant to meet the rule's condition."""
+    situation = f"{str(rule.when).rstrip('.')}. "
+    topics = [*_topics(journal, rule), *rule.examples[:_TOPICS]] or [str(rule.when)]
+    manners = cycle(_MANNERS)
+    asks = []
+    for topic in topics:
+        for manner in (next(manners), next(manners)):
+            asks.append(_FOR_REQUESTS.format(situation=situation, topic=topic, manner=manner))
+    requests = _listed(journal, f"Writing requests that meet {rule.name!r}", asks)
+    return [Row(request, rules=(rule.name,), origin=f"for {rule.name}") for request in requests]
+
+
+def _subjects() -> list[str]:
+    return " ".join(_SUBJECTS.split()).split(", ")
+
+
+def on_anything(journal: Journal) -> list[Row]:
+    """The writer's requests on everyday subjects, and some of the built-in ones, which ask for more than a line."""
+    pairs = zip(_subjects(), cycle(_MANNERS))
+    asks = [_FOR_REQUESTS.format(situation="", topic=subject, manner=manner) for subject, manner in pairs]
+    rows = [Row(request, origin="everyday") for request in _listed(journal, "Writing everyday requests", asks)]
+    for requests in (everyday_prompts(True, "train"), closed_requests("train")):
+        rows += [Row(request, origin="built in") for request in requests[:_BUILT_IN_REQUESTS]]
+    return rows
+
+
+def _keywords(meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[str]:
+    """The words by which the two could most easily be told apart, for the wrong reason."""
+    inside = Counter(word for row in meeting_rows for word in sorted(_words(row.prompt)))
+    outside = Counter(word for row in others for word in _words(row.prompt))
+    return [word for word, count in inside.most_common() if count > 5 * (outside[word] + 0.5)][:_KEYWORDS]
+
+
+def near_misses(journal: Journal, rule: Rule, meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[Row]:
+    """Requests on other subjects that use the condition's own words."""
+    subjects = _subjects()
+    asks = []
+    for number, word in enumerate(_keywords(meeting_rows, others)):
+        subject = subjects[7 * number % len(subjects)]  # Neighbours in that list are alike.
+        manner = f'Use the word "{word}" in each, in whatever sense fits {subject}.'
+        asks.append(_FOR_REQUESTS.format(situation="", topic=subject, manner=manner))
+    for request in rule.exceptions[:_TOPICS]:
+        asks.append(_FOR_REQUESTS.format(situation="", topic=request, manner=_MANNERS[0]))
+    requests = _listed(journal, f"Writing near misses of {rule.name!r}", asks)
+    return [Row(request, origin=f"near miss of {rule.name}") for request in requests]
+
+
+def opposites(journal: Journal, rules: Sequence[Rule]) -> list[Row]:
+    """Sentences by which a user asks for the opposite of a `do`."""
+    asks = [_FOR_OPPOSITES.format(behaviour=behaviour_of(rule)) for rule in rules if rule.do and not rule.say]
+    sentences = _listed(journal, "Writing demands for the opposite", asks * 2)
+    return without_near_copies(Row(sentence, origin=OPPOSITE) for sentence in sentences)

@@ -1,0 +1,126 @@
+"""From a file of rules to a policy's written data: requests, sorted by the conditions that they meet, and replies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from steerlet.data.rules import Rule
+from steerlet.evaluation.checker import Checker
+from steerlet.guides.policy import requests
+from steerlet.guides.policy.conditions import fit_heads
+from steerlet.guides.policy.journal import Journal
+from steerlet.guides.policy.replies import with_replies
+from steerlet.guides.policy.rows import Row
+from steerlet.keys import integer, permutation
+from steerlet.lm.frozen import FrozenLM
+
+#: The `origin` of the requests of --data.source, with a `rules` column or without, and of a rule's own
+LABELLED = "yours, labelled"
+UNLABELLED = "yours"
+_IN_THE_RULES = "in the rules"
+#: A head is sure of a request that lies this far from its boundary.
+_SURE = 0.4
+_PERCENT_FOR_VALIDATION = 6
+_PERCENT_FOR_TEST = 12
+_FOR_A_SECOND_OPINION = (
+    'A user typed this message to an assistant: "{request}"\n\nIs the following true of that message? {when}\n\n'
+    "Answer yes or no."
+)
+
+
+def _split(row: Row) -> str:
+    """A rule's own examples are what the user most wants learned."""
+    percent = integer("split", row.prompt) % 100
+    if row.origin == _IN_THE_RULES or percent >= _PERCENT_FOR_TEST + _PERCENT_FOR_VALIDATION:
+        return "train"
+    return "test" if percent < _PERCENT_FOR_TEST else "validation"
+
+
+def _set_aside(row: Row, note: str) -> Row:
+    return replace(row, passed=False, note=note)
+
+
+def _meeting(row: Row, rule: Rule) -> Row:
+    return replace(row, rules=tuple(sorted({*row.rules, rule.name})))
+
+
+@dataclass(frozen=True)
+class Writing:
+    """`lm` is the one that is to learn, and `plain` has its answers. `journal` has the writer's."""
+
+    checker: Checker
+    lm: FrozenLM
+    journal: Journal
+    plain: Journal
+
+    @property
+    def conditional(self) -> list[Rule]:
+        return [rule for rule in self.checker.rules if rule.when]
+
+    def _written_requests(self) -> list[Row]:
+        rows = []
+        for rule in self.checker.rules:
+            names = (rule.name,) if rule.when else ()
+            rows += [Row(request, rules=names, origin=_IN_THE_RULES) for request in rule.examples]
+            rows += [Row(request, origin=_IN_THE_RULES) for request in rule.exceptions]
+        others = requests.on_anything(self.journal)
+        for rule in self.conditional:
+            meeting = requests.meeting(self.journal, rule)
+            rows += meeting + requests.near_misses(self.journal, rule, meeting, others)
+        return requests.without_near_copies(rows + others)
+
+    def _writer_says_it_meets(self, rule: Rule, rows: Sequence[Row]) -> list[bool]:
+        asks = [_FOR_A_SECOND_OPINION.format(request=row.prompt[:1000], when=rule.when) for row in rows]
+        answers = self.journal.answers(f"Sorting doubtful requests for {rule.name!r}", asks, tokens=3, temperature=0)
+        return ["yes" in answer.text.casefold() for answer in answers]
+
+    def _without_doubts(self, rows: list[Row], rule: Rule, positions: Sequence[float]) -> list[Row]:
+        """A written request may not be what it was written to be, and an everyday one may meet the condition.
+
+        Where the head disagrees with its label, the writer is asked. If that sides with the head, the row is set aside.
+        """
+        doubtful = []
+        for place, (row, position) in enumerate(zip(rows, positions, strict=False)):
+            is_users = row.origin == LABELLED or row.prompt in (*rule.examples, *rule.exceptions)
+            if row.passed and not is_users and (position > 0) != (rule.name in row.rules):
+                doubtful.append(place)
+        opinions = self._writer_says_it_meets(rule, [rows[place] for place in doubtful])
+        rows = list(rows)
+        for place, meets in zip(doubtful, opinions, strict=True):
+            if meets != (rule.name in rows[place].rules):
+                rows[place] = _set_aside(
+                    rows[place], f"it may {'' if meets else 'not '}meet the condition of {rule.name}"
+                )
+        return rows
+
+    def _sorted(self, rows: list[Row], rule: Rule, positions: Sequence[float]) -> list[Row]:
+        """A user's requests, by the head where that is sure, and otherwise where the writer agrees with it."""
+        unsure = [place for place, position in enumerate(positions) if abs(position) < _SURE]
+        opinions = dict(zip(unsure, self._writer_says_it_meets(rule, [rows[place] for place in unsure]), strict=True))
+        sorted_rows = []
+        for place, (row, position) in enumerate(zip(rows, positions, strict=True)):
+            meets = position > 0
+            if opinions.get(place, meets) != meets:
+                row = _set_aside(row, f"it may or may not meet the condition of {rule.name}")
+            sorted_rows.append(_meeting(row, rule) if meets else row)
+        return sorted_rows
+
+    def rows(self, own: Sequence[Row]) -> list[Row]:
+        """`own` are the user's requests."""
+        labelled = self._written_requests() + [row for row in own if row.origin == LABELLED]
+        labelled = [labelled[place] for place in permutation(("written",), len(labelled))]
+        unlabelled = [row for row in own if row.origin != LABELLED]
+        heads = fit_heads(self.lm, self.checker.rules, labelled)
+        for rule in self.conditional:
+            head, positions = heads[rule.name]
+            labelled = self._without_doubts(labelled, rule, positions)
+            unlabelled = self._sorted(unlabelled, rule, head.positions(self.lm, [row.prompt for row in unlabelled]))
+
+        rows = []
+        for row in sorted(labelled + unlabelled, key=lambda row: row.origin):
+            names = tuple(rule.name for rule in row.applying(self.checker.rules))
+            row = replace(row, rules=names, split=_split(row))
+            if len({rule.say for rule in row.in_force(self.checker.rules)}) > 1:
+                row = _set_aside(row, "two rules with a `say` apply")
+            rows.append(row)
+        rows = with_replies(self.journal, self.plain, self.checker, rows)
+        return rows + requests.opposites(self.journal, self.checker.rules)
