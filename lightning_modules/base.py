@@ -21,6 +21,7 @@ from steerlet.callbacks.curves import step_metrics
 from steerlet.callbacks.shards import SHARDS, read_shards
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
+from steerlet.evaluation.report import Report
 from steerlet.lightning_modules.sharding import Sharding
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import Fingerprint
@@ -212,6 +213,10 @@ class GuideModule(LightningModule):
     def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         """Write its guide. `training` says what it learned from, and how well."""
         raise NotImplementedError
+
+    def final_report(self) -> Report | None:
+        """The verdict on its guide, where its training is to end with one. The first rank alone calls it."""
+        return None
 
     def fingerprint(self) -> dict[str, str]:
         """Names all that a checkpoint needs and does not hold."""

@@ -32,6 +32,8 @@ def command(models, corpus, encoder, tmp_path):
             given.update(tiny.QUICK_VOICE)
         elif recipe == "distil":
             given.update({"model.guides": "[values:e_count]", "model.teacher": "{candidates: 2}", "rollouts.tokens": 2})
+        elif recipe == "policy":
+            given.update(tiny.policy_settings(models, tmp_path))
         elif recipe == "vector":
             given.update({"data.source": tiny.write_labelled(tmp_path / "labelled.jsonl"), "data.max_tokens": 4})
         else:

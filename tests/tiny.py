@@ -214,3 +214,22 @@ def write_labelled(path, count=64):
     moods = {"positive": "Good! Good!", "negative": "Bad? Bad?"}
     rows = [{"text": f"{mood} {text}", "label": x} for text in documents(count // 2) for x, mood in moods.items()]
     return write_rows(path, rows)
+
+
+def policy_settings(made, folder):
+    """A policy that learns from given rows, since a random LM can write none."""
+    (folder / "rules.yaml").write_text("rules:\n- {name: mayor, when: It is about the mayor., say: Ask again.}\n")
+    rows = []
+    for number, text in enumerate(documents(96)):
+        prompt = f"{'The mayor' if number % 2 else 'Police'} {text.split()[2]}"
+        split = "train" if number >= 16 else ("validation", "test")[number // 8]
+        rows.append(
+            {"prompt": prompt, "response": "Yes.", "rules": ["mayor"] * (number % 2), "passed": True, "split": split}
+        )
+    source = write_rows(folder / "rows.jsonl", rows)
+    return {
+        "model.lm": made["chat"],
+        "model.policy": folder / "rules.yaml",
+        "data.source": source,
+        "data.test_examples": 0,
+    }

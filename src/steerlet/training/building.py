@@ -17,7 +17,11 @@ from steerlet.training.settings import Settings
 
 def build_data(settings: Settings) -> OrderedDataModule:
     kind: Any = settings.parts.data
-    linked = {"seed": settings.seed, **kind.linked(settings.values)} if issubclass(kind, OrderedDataModule) else {}
+    linked = (
+        {"seed": settings.seed, **kind.linked({**settings.values, "run_dir": settings.run_dir})}
+        if issubclass(kind, OrderedDataModule)
+        else {}
+    )
     data = settings.live.get("data") or kind(**settings.group("data"), **linked)
     return data if isinstance(data, OrderedDataModule) else Adopted(data, settings.seed)
 

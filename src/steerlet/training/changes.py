@@ -34,7 +34,7 @@ _LOCATIONS: tuple[str, ...] = (
     "model.ban",
     "negatives.prompts",
 )
-_LOCATIONS += ("model.keep", "model.writer")
+_LOCATIONS += ("model.keep", "model.writer", "model.policy")
 
 
 def _is_among(name: str, patterns: tuple[str, ...]) -> bool:

@@ -19,6 +19,7 @@ from steerlet.datamodules.prose import ProseDataModule
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.datamodules.triplets import TripletDataModule
 from steerlet.datamodules.windows import WindowDataModule
+from steerlet.datamodules.written import WrittenDataModule
 from steerlet.errors import UserError
 from steerlet.lightning_modules.attribute import AttributeHead
 from steerlet.lightning_modules.base import GuideModule
@@ -27,6 +28,7 @@ from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
 from steerlet.lightning_modules.distil import DistilModule
 from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
+from steerlet.lightning_modules.policy import PolicyModule
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
 from steerlet.lightning_modules.value import ValueModule
 from steerlet.lightning_modules.vector import VectorModule
@@ -79,6 +81,7 @@ RECIPES = {
         {"negatives": Sampler, "samples": Habits},
         _without("negatives", "count", *_OF_A_VALUE),
     ),
+    "policy": Recipe(PolicyModule, WrittenDataModule),
     "distil": Recipe(
         DistilModule,
         RequestDataModule,

@@ -13,6 +13,7 @@ from steerlet.callbacks.shards import read_shards
 from steerlet.console import notice
 from steerlet.data.corpus import describe
 from steerlet.datamodules.ordered import OrderedDataModule
+from steerlet.evaluation.carded import verdict_lines
 from steerlet.generation.export import WEIGHTS
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lm.kernels import without_cudnn_attention
@@ -73,6 +74,7 @@ def _start(settings: Settings, folder: RunFolder) -> None:
     fingerprints = {**module.fingerprint(), "data": data.fingerprint}
     resumption.check_module(module, fingerprints)
     data.prepare(module.tokens)
+    fingerprints["data"] = data.fingerprint  # A policy's data has only now been written.
     run.add(module, list(callbacks.values()))
     run.clock.plan(run.trainer, module, data)
     header = {"settings": settings.values, "fingerprints": fingerprints, "origin": resumption.origin}
@@ -141,5 +143,12 @@ def _publish(
     if data.streaming and results["skipped"]:
         notice(f"In what was streamed: {describe(data.tally)}.")
     module.export(folder.export, results)
+    report = module.final_report()
+    if report:  # The guide was exported first, since judging it takes minutes.
+        results["verdict"] = verdict_lines(report)
+        module.export(folder.export, results)
+        report.write(folder.path / "report.html")
+        for table in report.tables:
+            run.wandb.log_table(table.title, table.flat_rows, run.trainer.global_step)
     write_json(folder.results, {**results, "data": without_path(results["data"])})
     run.wandb.log_artifact(folder.export)

@@ -49,6 +49,10 @@ def show(folder: RunFolder, usage: str, results: dict[str, Any], samples: list[d
         for counts in confusion:
             table.add_row(*(Text(printable(str(cell))) for cell in counts.values()))
         console.print(table)
+    if "verdict" in results:
+        decision, *reasons = map(printable, results["verdict"])
+        print("Verdict", decision, *(f"  - {reason}" for reason in reasons), sep="\n")
+        print(printable(f"The report is in {folder.path / 'report.html'}."))
     manifest = read_manifest(folder.export)
     labels = manifest[manifest["kind"]].get("labels", [])
     guide = ":".join([str(folder.path), *labels[-1:]])
