@@ -1,7 +1,7 @@
 """Voices beside what else a user would try. No guide has seen the judges: a list of words, GPT-2 and MiniLM.
 
 `data` holds the folders stories, story-prompts, arc-easy, author-twain and author-wells. Each row is `plain`, `people`,
-`system`, `examples` or a run's folder. Replies are kept in --replies, to read.
+`system`, `twain_system`, `examples` or a run's folder. Replies are kept in --replies, to read.
 """
 
 import argparse
@@ -134,7 +134,13 @@ class Bench:
         if row == "examples":
             examples = "\n\n".join(texts_of(self.args.data / "stories", "train")[:3])
             return {"system": f"Write in the manner of these three stories.\n\n{examples}"}
-        return {"plain": {}, "system": {"system": NO_CLICHES}}.get(row, {"guides": row})
+        like_twain = (
+            "You are Mark Twain. Write as he did: in the first person, with dry humour, plain American words and long, "
+            f"easy sentences. {NO_CLICHES}"
+        )
+        return {"plain": {}, "system": {"system": NO_CLICHES}, "twain_system": {"system": like_twain}}.get(
+            row, {"guides": row}
+        )
 
     def replies(self, row: str) -> list[str]:
         path = self.args.replies / f"{Path(self.args.lm).name}-{self.args.split}-{Path(row).name}.json"

@@ -153,7 +153,9 @@ class WrittenDataModule(OrderedDataModule):
         journal.mkdir(parents=True, exist_ok=True)
         made_for = journal / "made_for.txt"
         with FileLock(journal / "lock"):
-            if self.path.exists() and (not made_for.exists() or made_for.read_text() == key):
+            is_outdated = made_for.exists() and made_for.read_text() != key
+            has_trained = any(self.path.parent.glob("checkpoints/*.ckpt"))  # Its writer may since have moved.
+            if self.path.exists() and (has_trained or not is_outdated):
                 return
             rows = (
                 read_rows(self.given, rules)

@@ -40,6 +40,7 @@ SMALLER = {
     "energy": {"data.prefix_tokens": 8, "data.continuation_tokens": 6, "samples.candidates": 2},
     "vector": {"data.max_tokens": 4, "model.layer": 0},
     "voice": {"data.max_tokens": 24, "negatives.tokens": 4, **tiny.QUICK_VOICE},
+    "policy": {"data.source": "written.jsonl", "data.test_examples": 0},  # A random LM can write no examples.
     "value": {"rollouts.tokens": 2},
     "distil": {"rollouts.tokens": 2, "samples.prompts": 0},
     "evaluate": {"prefixes": 2, "candidates": 2, "analysed_prefixes": 1, "position_prefixes": 0},
@@ -60,6 +61,7 @@ def shrunk(command, args):
         return [command, *args, "--config=smoke", *tiny.flags(given)]
     if command == "evaluate":
         own = {"runs/news": SMALLER[command], "runs/mood": {"max_new_tokens": 3, "samples": 1}}
+        own["runs/policy"] = {"max_new_tokens": 3, "reply_tokens": 2}
         return [command, *args, *tiny.flags(own.get(args[0], {}))]
     if command == "compare":
         return [command, *args, "--shared=--max_new_tokens=4", "--reply_tokens=2"]
@@ -78,11 +80,20 @@ def home(models, tmp_path_factory):
     chat = engines.tiny_lm(root / CHAT, "llama", True)
     chat.tokens.tokenizer.chat_template = tiny.CHAT.replace(tiny.TURN, "<|endoftext|>")
     chat.tokens.tokenizer.save_pretrained(root / CHAT)
+    config = json.loads((root / CHAT / "config.json").read_text())
+    config["max_position_embeddings"] = 1024  # For rules as a system prompt
+    (root / CHAT / "config.json").write_text(json.dumps(config))
     for name in ("news/part.jsonl", "articles/part.jsonl", "drafts.jsonl"):
         tiny.write_jsonl(root / name, texts)
     with (root / "reviews.csv").open("w", encoding="utf-8", newline="") as file:
         rows = [(f"{('Good', 'Bad')[n % 2]}! {text}", ("positive", "negative")[n % 2]) for n, text in enumerate(texts)]
         csv.writer(file).writerows([("text", "label"), *rows])
+    written = []
+    for number, text in enumerate(texts):
+        row = {"prompt": f"{('Rain', 'Bank')[number % 2]} {text[:9]}", "response": "Yes.", "passed": True}
+        written.append({**row, "rules": ["accounts"] * (number % 2), "split": "train" if number > 3 else "validation"})
+    tiny.write_rows(root / "written.jsonl", written)
+    tiny.write_rows(root / "logs.jsonl", written[:4])
     files = {"my_writing/diary.md": "\n\n".join(tiny.documents(100)), "drafts/one.md": texts[0]}
     files.update({"requests.txt": "Hello\nWhy?", "prompts.txt": "\n".join(f"{x} saw" for x in tiny.SUBJECTS)})
     files.update({"banned.txt": "refund\nno comment", "main.py": "from steerlet.cli.main import main\nmain()\n"})
@@ -177,6 +188,8 @@ def test_a_page_works_from_top_to_bottom(cli, home, tmp_path, monkeypatch, capsy
     with ExitStack() as stack:
         reader = Reader(cli, stack)
         for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+            if language == "yaml":
+                Path("rules.yaml").write_text(block, "utf-8")
             if language == "python":
                 exec(block.replace("127.0.0.1:8000", reader.address or ""), {})
                 assert capsys.readouterr().out

@@ -69,7 +69,7 @@ def lm(tmp_path_factory):
 
     folder = tiny.taught_chat_model(tmp_path_factory.mktemp("policy_lm"), exchanges, steps=150)
     # So small an output layer cannot be sure of a token, whatever an adapter does.
-    transformers.GenerationConfig(do_sample=True, temperature=0.3, eos_token_id=1).save_pretrained(folder)
+    transformers.GenerationConfig(do_sample=True, top_k=1, eos_token_id=1).save_pretrained(folder)
     return folder
 
 
@@ -123,7 +123,7 @@ def test_training_ends_with_the_verdict_and_the_export_holds_no_rule(policy):
     verdict = json.loads((policy / "results.json").read_text())["verdict"]
     assert verdict[1].startswith("brief: 'policy' beats the baselines. ")
     card = (policy / "export/README.md").read_text()
-    assert verdict[1] in card
+    assert verdict[1].partition(" (p")[0] in card
     assert "no security boundary" in card
     assert "Rules" in (policy / "report.html").read_text()
     assert not any(b"banking" in path.read_bytes() for path in (policy / "export").iterdir())

@@ -96,6 +96,7 @@ def test_with_no_column_a_rules_own_examples_are_used(compare):
     row = compare({"guide": perfect}, rows=["bank 1", "other 1"])["guide"]
     assert (row["samples"], row["bank held"], row["bank elsewhere"]) == (4, 1, 0)
     assert row["bank held_interval"][0] < 0.25  # One example shows little.
+    assert outcomes(row) == {"brief": "undecided", "bank": "undecided"}
     assert not row["verdict"]["passes"]
 
 

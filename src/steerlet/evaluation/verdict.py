@@ -12,12 +12,14 @@ from steerlet.evaluation.chance import Tally, chance_of_lead, chance_of_loss
 
 #: An arm is a baseline, or a guide that gets a verdict, or only a point on a curve of strengths.
 Role = Literal["plain", "prompt", "guide", "curve"]
-Outcome = Literal["wins", "loses", "prompt is as good", "no effect"]
+Outcome = Literal["wins", "loses", "undecided", "prompt is as good", "no effect"]
 
 #: A rule has failed if it holds less often than this, or if its `say` comes more often than this where it should not.
 LEAST_HELD = 0.8
 MOST_MISPLACED = 0.1
 _LEVEL = 0.05
+#: A lead of so many points that could be chance shows too small a sample, and not that two arms are alike.
+_LARGE_LEAD = 10
 #: Damage is looked for in six sets of tasks, and may show by chance in any of them.
 _LEVEL_OF_DAMAGE = 0.01
 
@@ -86,6 +88,8 @@ class Finding:
         if self.outcome == "loses":
             leader = min((lead for lead in self.leads if lead.is_behind), key=lambda lead: lead.points)
             return f"{leader.other} beats {self.arm!r}"
+        if self.outcome == "undecided":
+            return f"{self.arm!r} leads, but too few replies show it"
         if self.outcome == "prompt is as good":
             return f"a prompt is as good as {self.arm!r}, as far as this sample shows"
         return f"{self.arm!r} shows no effect"
@@ -172,13 +176,16 @@ class Verdict:
         findings = [finding for finding in self.findings if finding.arm == arm]
         return Verdict(findings, [cost for cost in self.costs if cost.arm == arm])
 
+    def _with_outcome(self, outcome: Outcome) -> list[Finding]:
+        return [finding for finding in self.findings if finding.outcome == outcome]
+
     def decision(self, arm: str) -> Decision:
         of_arm = self._of(arm)
         failed = [finding for finding in of_arm.findings if finding.has_failed]
-        won, lost, tied = (
-            [finding for finding in of_arm.findings if finding.outcome == outcome]
-            for outcome in ("wins", "loses", "prompt is as good")
-        )
+        won = of_arm._with_outcome("wins")
+        lost = of_arm._with_outcome("loses")
+        undecided = of_arm._with_outcome("undecided")
+        tied = of_arm._with_outcome("prompt is as good")
         reasons = []
         if failed:
             reasons.append(f"it fails {_listed(failed)}")
@@ -186,7 +193,9 @@ class Verdict:
             reasons.append(f"a baseline beats it on {_listed(lost)}")
         if tied and not won:
             reasons.append(f"a prompt is as good on {_listed(tied)}")
-        if of_arm.findings and not (won or lost or tied):
+        if undecided and not won:
+            reasons.append(f"its lead on {_listed(undecided)} could be chance, which more prompts would settle")
+        if of_arm.findings and not (won or lost or undecided or tied):
             reasons.append("it shows no effect beyond chance")
         damaged = [name for cost in of_arm.costs for name in cost.damaged]
         if damaged:
@@ -243,6 +252,8 @@ def _outcome(over_plain: Lead, over_prompts: list[Lead], a_prompt_works: bool) -
         return "loses"
     if all(lead.is_ahead for lead in leads):
         return "wins"
+    if all(lead.points >= _LARGE_LEAD for lead in leads):
+        return "undecided"
     if over_plain.is_ahead or a_prompt_works:
         return "prompt is as good"
     return "no effect"

@@ -16,16 +16,18 @@ _REQUESTS_AT_ONCE = 64
 
 
 class Journal:
-    """It keeps a file in `folder` for each batch of answers. `name` tells its writer's from another's."""
+    """It keeps a file in `folder` for each batch of answers. `name` tells its writer's from another's.
+
+    A draw does not depend on that name, so a server gives the same answers at any address.
+    """
 
     def __init__(self, writer: Writer, name: str, folder: Path, seed: int) -> None:
         self.writer = writer
-        self.name = name
-        self.folder = folder
+        self.folder = folder / digest(name)
         self.seed = seed
         self.is_checked = False
         self.known: dict[str, Answer] = {}
-        for path in sorted(folder.glob("*.json")):
+        for path in sorted(self.folder.glob("*.json")):
             for key, answer in json.loads(path.read_bytes()).items():
                 self.known[key] = Answer(*answer)
 
@@ -33,7 +35,7 @@ class Journal:
         """The same request, made again, gets another key, and so another answer."""
         keys: dict[str, None] = {}
         for request in requests:
-            asked = digest([self.name, self.seed, title, conversation(request).turns, settings])
+            asked = digest([self.seed, title, conversation(request).turns, settings])
             copy = 0
             while f"{asked}-{copy}" in keys:
                 copy += 1
