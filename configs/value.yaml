@@ -11,5 +11,5 @@ rollouts:
   count: 4
   tokens: 20
 trainer:
-  max_steps: 128
-  val_check_interval: 128
+  max_steps: 80
+  val_check_interval: 80

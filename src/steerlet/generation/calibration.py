@@ -13,7 +13,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -206,17 +205,9 @@ class Budget:
         """The largest scale up to `most` at which the text is fluent, for all of `signs`. It is 0 if there is none."""
         if not most:
             return 0.0
-
-        def is_fluent(scale: float) -> bool:
-            return all(self.allows(guide_at(sign * scale)) for sign in signs)
-
-        if is_fluent(most):
-            return most
-        for too_strong, share in pairwise(_SCALES):
-            if is_fluent(most * share):
-                # A step halves the KL, which costs much of the effect. So try halfway back.
-                between = most * (too_strong * share) ** 0.5
-                return between if is_fluent(between) else most * share
+        for share in _SCALES:
+            if all(self.allows(guide_at(sign * most * share)) for sign in signs):
+                return most * share
         return 0.0
 
     def strongest(self, guide_at: GuideAt, signs: Sequence[int] = (1, -1), most: float = math.inf) -> float:
