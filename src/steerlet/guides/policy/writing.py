@@ -19,6 +19,7 @@ UNLABELLED = "yours"
 _IN_THE_RULES = "in the rules"
 #: A head is sure of a request that lies this far from its boundary.
 _SURE = 0.4
+_CONTROLS = 4
 _PERCENT_FOR_VALIDATION = 6
 _PERCENT_FOR_TEST = 12
 _FOR_A_SECOND_OPINION = (
@@ -68,41 +69,57 @@ class Writing:
             rows += meeting + requests.near_misses(self.journal, rule, meeting, others)
         return requests.without_near_copies(rows + others)
 
-    def _writer_says_it_meets(self, rule: Rule, rows: Sequence[Row]) -> list[bool]:
+    def _asked(self, rule: Rule, rows: Sequence[Row]) -> list[bool]:
         asks = [_FOR_A_SECOND_OPINION.format(request=row.prompt[:1000], when=rule.when) for row in rows]
         answers = self.journal.answers(f"Sorting doubtful requests for {rule.name!r}", asks, tokens=3, temperature=0)
         return ["yes" in answer.text.casefold() for answer in answers]
 
-    def _without_doubts(self, rows: list[Row], rule: Rule, positions: Sequence[float]) -> list[Row]:
+    def _can_sort(self, rule: Rule, rows: Sequence[Row], positions: Sequence[float]) -> bool:
+        """A small writer may answer "no" to everything. So it is first tried on the clearest requests of each side."""
+        order = sorted(range(len(positions)), key=lambda place: positions[place])
+        clearest = order[:_CONTROLS] + order[-_CONTROLS:]
+        opinions = self._asked(rule, [rows[place] for place in clearest])
+        return opinions == [positions[place] > 0 for place in clearest]
+
+    def _second_opinions(
+        self, rule: Rule, rows: Sequence[Row], positions: Sequence[float], can_sort: bool
+    ) -> list[bool | None]:
+        """Whether each meets the condition: by a writer that can sort, and otherwise by the head where it is sure."""
+        if can_sort:
+            return list(self._asked(rule, rows))
+        return [position > 0 if abs(position) >= _SURE else None for position in positions]
+
+    def _without_doubts(self, rows: list[Row], rule: Rule, positions: Sequence[float], can_sort: bool) -> list[Row]:
         """A written request may not be what it was written to be, and an everyday one may meet the condition.
 
-        Where the head disagrees with its label, the writer is asked. If that sides with the head, the row is set aside.
+        A row is set aside if both the head and a second opinion are against its label.
         """
         doubtful = []
         for place, (row, position) in enumerate(zip(rows, positions, strict=False)):
             is_users = row.origin == LABELLED or row.prompt in (*rule.examples, *rule.exceptions)
             if row.passed and not is_users and (position > 0) != (rule.name in row.rules):
                 doubtful.append(place)
-        opinions = self._writer_says_it_meets(rule, [rows[place] for place in doubtful])
+        opinions = self._second_opinions(
+            rule, [rows[place] for place in doubtful], [positions[place] for place in doubtful], can_sort
+        )
         rows = list(rows)
         for place, meets in zip(doubtful, opinions, strict=True):
-            if meets != (rule.name in rows[place].rules):
-                rows[place] = _set_aside(
-                    rows[place], f"it may {'' if meets else 'not '}meet the condition of {rule.name}"
-                )
+            if meets == (positions[place] > 0):
+                note = f"it may {'' if meets else 'not '}meet the condition of {rule.name}"
+                rows[place] = _set_aside(rows[place], note)
         return rows
 
-    def _sorted(self, rows: list[Row], rule: Rule, positions: Sequence[float]) -> list[Row]:
-        """A user's requests, by the head where that is sure, and otherwise where the writer agrees with it."""
+    def _sorted(self, rows: list[Row], rule: Rule, positions: Sequence[float], can_sort: bool) -> list[Row]:
+        """A user's requests, by the head where that is sure, and otherwise where a second opinion agrees with it."""
         unsure = [place for place, position in enumerate(positions) if abs(position) < _SURE]
-        opinions = dict(zip(unsure, self._writer_says_it_meets(rule, [rows[place] for place in unsure]), strict=True))
-        sorted_rows = []
-        for place, (row, position) in enumerate(zip(rows, positions, strict=True)):
-            meets = position > 0
-            if opinions.get(place, meets) != meets:
-                row = _set_aside(row, f"it may or may not meet the condition of {rule.name}")
-            sorted_rows.append(_meeting(row, rule) if meets else row)
-        return sorted_rows
+        opinions = self._second_opinions(
+            rule, [rows[place] for place in unsure], [positions[place] for place in unsure], can_sort
+        )
+        rows = [_meeting(row, rule) if position > 0 else row for row, position in zip(rows, positions, strict=True)]
+        for place, meets in zip(unsure, opinions, strict=True):
+            if meets != (positions[place] > 0):
+                rows[place] = _set_aside(rows[place], f"it may or may not meet the condition of {rule.name}")
+        return rows
 
     def rows(self, own: Sequence[Row]) -> list[Row]:
         """`own` are the user's requests."""
@@ -112,8 +129,10 @@ class Writing:
         heads = fit_heads(self.lm, self.checker.rules, labelled)
         for rule in self.conditional:
             head, positions = heads[rule.name]
-            labelled = self._without_doubts(labelled, rule, positions)
-            unlabelled = self._sorted(unlabelled, rule, head.positions(self.lm, [row.prompt for row in unlabelled]))
+            can_sort = self._can_sort(rule, labelled, positions)
+            labelled = self._without_doubts(labelled, rule, positions, can_sort)
+            of_unlabelled = head.positions(self.lm, [row.prompt for row in unlabelled])
+            unlabelled = self._sorted(unlabelled, rule, of_unlabelled, can_sort)
 
         rows = []
         for row in sorted(labelled + unlabelled, key=lambda row: row.origin):
