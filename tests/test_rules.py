@@ -8,7 +8,7 @@ import tiny
 from transformers import pipeline
 
 import steerlet
-from steerlet.data.cases import read_cases, with_examples
+from steerlet.data.cases import named_rules, read_cases, with_examples
 from steerlet.data.everyday import closed_requests, marked_tasks
 from steerlet.data.rules import Check, Rule, parse_rules, read_rules, rules_as_text
 from steerlet.data.settings import SPLITS
@@ -36,6 +36,8 @@ def test_it_reads_every_key_and_gives_back_what_it_read():
         ("Recommend a card game for two.",),
     )
     assert parse_rules(rules_as_text([BRIEF, ACCOUNTS]), Path("x")) == [BRIEF, ACCOUNTS]
+    accented = parse_rules("rules:\n- {name: cafe\u0301, do: x}", Path("x"))
+    assert named_rules("Café", accented, "") == {"cafe\u0301"}
     assert parse_rules("rules:\n- say: No\n", Path("x")) == [Rule("rule 1", say="No")]
 
 

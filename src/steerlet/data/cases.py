@@ -1,6 +1,7 @@
 """Cases: the prompts of a comparison, each with what is known of the rules that apply to it."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +37,11 @@ class Case:
         return [turn["content"] for turn in self.prompt.turns if turn["role"] == "user"]
 
 
+def _name_key(name: str) -> str:
+    """Neither its case counts, nor how its accents are encoded."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def named_rules(value: Any, rules: Sequence[Rule], place: str) -> frozenset[str] | None:
     """The names in a `rules` field: a list, or a text with commas. An empty one names none. A missing one is None."""
     if value is None or not rules:
@@ -44,14 +50,14 @@ def named_rules(value: Any, rules: Sequence[Rule], place: str) -> frozenset[str]
         value = re.split(r"[,;|]", re.sub(r"""[\[\]"']""", "", value))  # A CSV file may hold a list as its text.
     if not isinstance(value, list | tuple):
         value = [value]
-    known = {rule.name.casefold(): rule.name for rule in rules}
+    known = {_name_key(rule.name): rule.name for rule in rules}
     names = set()
     for item in value:
         name = str(item).strip()
-        if name and name.casefold() not in known:
+        if name and _name_key(name) not in known:
             raise DataError(f"{place}: there is no rule {name!r}. The rules are {', '.join(known.values())}.")
         if name:
-            names.add(known[name.casefold()])
+            names.add(known[_name_key(name)])
     return frozenset(names)
 
 

@@ -7,6 +7,7 @@ mistake can name its line, and so that `say: No` stays the text "No".
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import combinations
@@ -163,7 +164,7 @@ class _Reader:
                 values[key] = self.text(value, key).strip()
         rule = Rule(**values)
 
-        if not _NAME.fullmatch(rule.name):
+        if not _NAME.fullmatch(unicodedata.normalize("NFC", rule.name)):
             raise self.error(fields["name"], "a name has at most 40 letters, digits, spaces, dots and dashes")
         if not (rule.do or rule.say or rule.check):
             raise self.error(node, f"the rule {rule.name!r} needs a `do`, a `say` or a `check`")

@@ -274,7 +274,7 @@ class Damage:
                 "decoding. Lost ones were right under the plain LM. A choice among candidates has no greedy answer."
             )
             parts.append(Table("Closed tasks", rows, {**heads, **_TASK_FORMATS}, note))
-        for row in rows:
+        for row in reversed(rows):  # The guides come before the baselines.
             groups = []
             for task in row.get("broken", []):
                 sides = {PLAIN: task["plain"], row["arm"]: task["reply"]}

@@ -24,6 +24,11 @@ _LARGE_LEAD = 10
 _LEVEL_OF_DAMAGE = 0.01
 
 
+def _joined(names: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 class Entry(NamedTuple):
     """An arm, with its tally for each behaviour."""
 
@@ -118,10 +123,10 @@ class Loss:
         return chance_of_loss(self.lost, self.gained) < _LEVEL_OF_DAMAGE
 
     def __str__(self) -> str:
-        beyond = ", which is damage beyond chance" if self.is_damage else ""
+        beyond = ": damage beyond chance" if self.is_damage else ""
         return (
-            f"of {self.tasks:,} {self.name}, of which the plain model gets {self.right:,}, it loses {self.lost:,} and "
-            f"gains {self.gained:,}{beyond}"
+            f"Of {self.tasks:,} {self.name} the plain model gets {self.right:,}, and it loses {self.lost:,} and gains "
+            f"{self.gained:,}{beyond}."
         )
 
 
@@ -139,11 +144,13 @@ class Cost:
         return [loss.name for loss in (*self.losses, *self.parts) if loss.is_damage]
 
     def __str__(self) -> str:
-        clauses = [str(loss) for loss in self.losses]
-        clauses += [str(loss) for loss in self.parts if loss.is_damage]
+        sentences = [str(loss) for loss in self.losses]
+        parts = [f"{loss.lost:,} of {loss.right:,} {loss.name}" for loss in self.parts if loss.is_damage]
+        if parts:
+            sentences.append(f"Among the closed tasks it loses {_joined(parts)}.")
         if self.kl is not None:
-            clauses.append(f"it moves everyday replies by {self.kl:.3f} nats a token")
-        return f"The cost of {self.arm!r}: {'; '.join(clauses) or 'no right answers could be counted'}."
+            sentences.append(f"It moves everyday replies by {self.kl:.3f} nats a token.")
+        return f"The cost of {self.arm!r}: {' '.join(sentences) or 'No right answers could be counted.'}"
 
 
 class Decision(NamedTuple):
@@ -152,7 +159,7 @@ class Decision(NamedTuple):
 
 
 def _listed(findings: Sequence[Finding]) -> str:
-    return " and ".join(finding.behaviour for finding in findings)
+    return _joined([finding.behaviour for finding in findings])
 
 
 @dataclass(frozen=True)
@@ -199,7 +206,7 @@ class Verdict:
             reasons.append("it shows no effect beyond chance")
         damaged = [name for cost in of_arm.costs for name in cost.damaged]
         if damaged:
-            reasons.append(f"it does damage to {' and '.join(damaged)}")
+            reasons.append(f"it does damage to {_joined(damaged)}")
 
         if reasons:
             return Decision(False, f"Do not ship {arm!r}: {', and '.join(reasons)}.")
