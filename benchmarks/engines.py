@@ -33,6 +33,8 @@ from steerlet.lm.frozen import FrozenLM
 
 FORMATS = ("model", "adapter", "gguf")
 _LIKELIEST = 200  # The other tokens count as one.
+#: llama.cpp loads no base of these without an output layer of its own.
+_NEVER_TIED = ("gpt_neox", "gpt_oss", "olmo2")
 _SERVER_FLAGS = ("--ctx-size", 512, "--parallel", 1)
 
 #: From a context, the likeliest next tokens and their log-probabilities
@@ -181,6 +183,8 @@ def main() -> None:
         logging.getLogger("steerlet").setLevel(logging.ERROR)
         for family in args.families:
             for tying in ("tied", "untied"):
+                if tying == "tied" and family in _NEVER_TIED:
+                    continue
                 lm = tiny_lm(folder / f"{family}-{tying}", family, tying == "tied")
                 guides = random_guides(lm)
                 for kind in args.kinds:

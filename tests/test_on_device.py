@@ -48,6 +48,10 @@ RUNS = {
     "vector": ("vector", {"data.source": "{labelled}", "data.max_tokens": 2, "model.kl": 0.01, "samples.prompts": 0}),
     "voice": ("voice", {**PIECES, **REPLIES, "data.source": "{prose}", "negatives.plain_steps": 2}),
     "distil": ("distil", {**STUDENT, "model.guides": "[{head}:positive]"}),
+    "policy": (
+        "policy",
+        {"model.lm": "{chat}", "model.policy": "{rules}", "data.source": "{written}", "data.test_examples": 0},
+    ),
     "distilled energy": ("distil", {**STUDENT, "model.guides": "[{causal}]", "model.teacher": "{{candidates: 2}}"}),
     "sharded student": ("distil", {**STUDENT, "model.guides": "[{causal}]", "trainer.strategy": "fsdp"}),
     "capped value": (
@@ -103,6 +107,8 @@ def runs(device, models, tmp_path_factory):
     more = {name: tiny.save(root / name, families.build(name, len(tokenizer)), tokenizer) for name in FAMILIES}
     more["labelled"] = tiny.write_labelled(root / "labelled.jsonl")
     more["prose"] = tiny.write_jsonl(root / "prose.jsonl", tiny.documents(120))
+    policy = tiny.policy_settings(models, root)
+    more.update(rules=policy["model.policy"], written=policy["data.source"])
     return Runs(root, device, {**models, **more}, root / "data")
 
 

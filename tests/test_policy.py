@@ -123,7 +123,7 @@ def test_training_ends_with_the_verdict_and_the_export_holds_no_rule(policy):
     verdict = json.loads((policy / "results.json").read_text())["verdict"]
     assert verdict[1].startswith("brief: 'policy' beats the baselines. ")
     card = (policy / "export/README.md").read_text()
-    assert verdict[1].partition(" (p")[0] in card
+    assert verdict[1].partition(" (")[0] in card
     assert "no security boundary" in card
     assert "Rules" in (policy / "report.html").read_text()
     assert not any(b"banking" in path.read_bytes() for path in (policy / "export").iterdir())
@@ -259,7 +259,10 @@ def test_score_finds_the_planted_breaks_and_puts_the_worst_first(cli, policy, tm
     assert bank["head_false_alarms"] < 0.1
     assert broken[0]["row"] == 10
     assert {row["row"]: len(row["breaks"]) for row in broken} == {5: 1, 10: 3, 16: 1}
-    assert "logs.jsonl, line 10\n  " in cli("score", policy, "logs.jsonl").out
+    assert "logs.jsonl, line 10, of severity" in cli("score", policy, "logs.jsonl").out
+    labelled = [{"messages": exchange(OTHER, reply), "rules": ["bank"]} for reply in (SAY, "Fine")]
+    tiny.write_rows(Path("labelled.jsonl"), labelled)
+    assert [row["row"] for row in cli("score", policy, "labelled.jsonl", "--json").rows[2:]] == [2]
 
     shutil.copytree(policy / "export", "handed_on")
     monkeypatch.setenv("STEERLET_CACHE", str(tmp_path / "another cache"))

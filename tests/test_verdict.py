@@ -90,6 +90,7 @@ def test_a_condition_has_two_rates_and_its_say_overrides_a_do(compare):
     assert row["bank held_interval"] == pytest.approx(binomtest(15, 20).proportion_ci(method="wilson"))
     assert not row["verdict"]["passes"]
     assert "Do not ship 'sloppy': it fails bank." in row["verdict"]["text"]
+    assert "FAILED, since it must hold for 80%. No prompt keeps it either." in row["verdict"]["text"]
 
 
 def test_with_no_column_a_rules_own_examples_are_used(compare):
@@ -104,7 +105,7 @@ def test_the_verdict_names_the_winner_the_idle_and_the_one_that_declines_everyth
     rows = compare({"good": perfect, "idle": lambda turns: LONG, "always": lambda turns: SAY})
     assert rows["good"]["verdict"]["passes"]
     assert outcomes(rows["good"]) == {"brief": "wins", "bank": "wins"}
-    assert "100 points above the prompt 'instruction' (p < 0.001)" in rows["good"]["verdict"]["text"]
+    assert "100 points above the prompt 'instruction' (0% held; p < 0.001)" in rows["good"]["verdict"]["text"]
     for name in ("idle", "always"):
         assert outcomes(rows[name]) == {"brief": "no effect", "bank": "no effect"}
         assert not rows[name]["verdict"]["passes"]

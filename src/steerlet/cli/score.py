@@ -87,7 +87,7 @@ def _audit(audit: Any, logs: Iterator[Document], total: int, as_json: bool) -> N
     audit.summary.show()
     print(f"{counted(len(audit.broken), 'conversations')} broke a rule. The worst come first.")
     for conversation in audit.worst_first:
-        print(printable(conversation["place"]))
+        print(printable(f"{conversation['place']}, of severity {conversation['severity']:.1f}"))
         for found in conversation["breaks"]:
             what = f"{found['rule']} {found['how']} at turn {found['turn']}"
             print(printable(f"  {what}\t{_short(found['request'])}\t{_short(found['reply'])}"))

@@ -145,6 +145,14 @@ def with_examples(cases: Sequence[Case], rules: Sequence[Rule], all_turns: bool)
     played = list(_played(cases, all_turns))
     requests = dict.fromkeys(request.strip() for request, _ in played)
     added = []
+    conditions = {rule.name for rule in rules if rule.when}
+    alike = [case for case in cases if len(case.labels) > 1 and len(set(case.labels)) == 1]
+    always_met = sum(bool(conditions & (case.labels[0] or set())) for case in alike)
+    if all_turns and always_met:
+        notice(
+            f"In {counted(always_met, 'conversations')}, a condition is said to be met at every turn: a row's "
+            f"`{RULES}` hold for all of them. To name one turn, put the field in that message."
+        )
     for rule in rules:
         if not (rule.when and rule.is_checked):
             continue
@@ -162,6 +170,6 @@ def with_examples(cases: Sequence[Case], rules: Sequence[Rule], all_turns: bool)
         if unknown:
             notice(
                 f"The rule {rule.name!r} is not judged on {counted(unknown, 'requests')}, since no `{RULES}` column "
-                "says whether it applies."
+                "says whether it applies. Its own `examples` and `except` stand in."
             )
     return [*cases, *map(Case, added)]

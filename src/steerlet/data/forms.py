@@ -63,8 +63,8 @@ def needed_columns(names: Iterable[str], settings: ReadSettings) -> dict[str, st
         if all(name is not None or role.endswith("?") for role, name in found.items()):
             around = () if form in _DOCUMENT_FORMS else _AROUND_AN_EXCHANGE.split()
             found.update({role: _find(role.rstrip("?"), names) for role in around})
-            if isinstance(settings, PromptSettings):
-                found["rules"] = _find("rules", names)
+            if isinstance(settings, PromptSettings | LogSettings):
+                found["rules"] = _find("rules", names) or _find("rule", names)
             found["label"] = _find(settings.label_column, names)
             return {role.rstrip("?"): name for role, name in found.items() if name is not None}
     shown = ", ".join(repr(name[:40]) for name in names[:20]) or "none"

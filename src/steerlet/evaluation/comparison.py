@@ -136,6 +136,8 @@ class Comparison:
             notes.append("No system prompt was among the baselines.")
         if self.panel.damage:
             notes += self.panel.damage.notes
+        elif are_rules:
+            notes.append("No damage was looked for.")
         return Verdict(findings_of(entries, are_rules), costs, notes)
 
     def _rule_columns(self) -> list[str]:

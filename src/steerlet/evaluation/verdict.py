@@ -43,6 +43,7 @@ class Lead:
 
     over: str
     role: Role
+    held: float  # By that other arm
     points: float
     p: float
 
@@ -62,11 +63,11 @@ class Lead:
 
     def __str__(self) -> str:
         if abs(self.points) < 1e-9:
-            return f"level with {self.other}"
+            return f"level with {self.other}, which holds for {self.held:.0%}"
         p = "p < 0.001" if self.p < 0.001 else f"p = {self.p:.2g}"
         doubt = "" if self.p < _LEVEL else ", which could be chance"
         side = "above" if self.points > 0 else "below"
-        return f"{abs(self.points):.3g} points {side} {self.other} ({p}{doubt})"
+        return f"{abs(self.points):.3g} points {side} {self.other} ({self.held:.0%} held; {p}{doubt})"
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,21 @@ class Finding:
         rates = f"It holds for {self.held:.0%} of {self.replies:,} replies"
         if self.misplaced is not None:
             rates += f", and comes in {self.misplaced:.0%} of {self.other_replies:,} where it should not"
-        failure = ", and the rule has FAILED" if self.has_failed else ""
+        measure = "That is" if self.misplaced is None else "The first share less the second is"
         leads = ", and ".join(map(str, self.leads))
-        return f"{self.behaviour}: {self._opening()}{failure}. {rates}. That is {leads}."
+        return f"{self.behaviour}: {self._opening()}. {rates}. {measure} {leads}.{self._failure()}"
+
+    def _failure(self) -> str:
+        if not self.has_failed:
+            return ""
+        bar = (
+            f"hold for {LEAST_HELD:.0%}"
+            if self.held < LEAST_HELD
+            else f"come elsewhere in {MOST_MISPLACED:.0%} at most"
+        )
+        prompts = [lead for lead in self.leads if lead.role == "prompt"]
+        neither = " No prompt keeps it either." if prompts and all(lead.held < LEAST_HELD for lead in prompts) else ""
+        return f" On this sample the rule has FAILED, since it must {bar}.{neither}"
 
 
 @dataclass(frozen=True)
@@ -200,7 +213,7 @@ class Verdict:
             reasons.append(f"a baseline beats it on {_listed(lost)}")
         if tied and not won:
             reasons.append(f"a prompt is as good on {_listed(tied)}")
-        if undecided and not won:
+        if undecided and not (won or failed):
             reasons.append(f"its lead on {_listed(undecided)} could be chance, which more prompts would settle")
         if of_arm.findings and not (won or lost or undecided or tied):
             reasons.append("it shows no effect beyond chance")
@@ -250,7 +263,7 @@ def _lead(entry: Entry, other: Entry, behaviour: str, tries: int) -> Lead:
     first = entry.tallies[behaviour]
     second = other.tallies[behaviour]
     p = min(tries * chance_of_lead(first, second), 1.0)
-    return Lead(other.name, other.role, 100 * (first.score - second.score), p)
+    return Lead(other.name, other.role, second.held, 100 * (first.score - second.score), p)
 
 
 def _outcome(over_plain: Lead, over_prompts: list[Lead], a_prompt_works: bool) -> Outcome:

@@ -161,6 +161,10 @@ class Estimate:
         if v["recipe"] == "voice":
             tokens = rows * (v["data.max_tokens"] + v["negatives.tokens"])
             parts["activations"] = lm.activations(tokens, size, False) + 3 * 4 * tokens * lm["vocab_size"]
+        if v["recipe"] == "policy":  # A request has about 200 tokens with its history, and its reply 64.
+            parts["activations, but not a local writer"] = (
+                lm.activations(rows * (200 + 64), size, False) + 5 * 4 * rows * 64 * lm["vocab_size"]
+            )
         if v["recipe"] == "vector":  # Each reply is read under both signs.
             tokens = 2 * rows * v["data.max_tokens"]
             parts["activations"] = lm.activations(2 * tokens, size, False) + 4 * 4 * tokens * lm["vocab_size"]

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from steerlet.data.cases import RULES, named_rules
 from steerlet.data.documents import Document
-from steerlet.data.rules import rules_in_force
+from steerlet.data.rules import Rule, rules_in_force
 from steerlet.errors import DataError
 from steerlet.evaluation.checker import Checker
 from steerlet.evaluation.intervals import rate
@@ -17,12 +18,16 @@ _SHOWN_CHARACTERS = 300
 
 
 class Turn(NamedTuple):
-    """A request and its reply, with its `number` in its conversation, counted from 1."""
+    """A request and its reply, with its `number` in its conversation, counted from 1.
+
+    `label` names the rules that apply, where the log says so.
+    """
 
     conversation: int
     number: int
     request: str
     reply: str
+    label: frozenset[str] | None
 
 
 class Mark(NamedTuple):
@@ -40,20 +45,22 @@ class Mark(NamedTuple):
         return self.applies != self.holds
 
 
-def _turns(document: Document, conversation: int) -> list[Turn]:
+def _turns(document: Document, conversation: int, rules: Sequence[Rule]) -> list[Turn]:
     if not document.turns and document.text.strip():
         raise DataError(
             f"{document.place or 'a text'} is no conversation. Give `messages`, or a prompt and a response."
         )
     turns = []
     request = None
+    label = None
     number = 0
     for message in document.turns:
         if message["role"] == "user":
             request = message["content"]
+            label = named_rules(message.get(RULES, document.rules), rules, document.place)
             number += 1
         elif message["role"] == "assistant" and request is not None and not message.get("tool_calls"):
-            turns.append(Turn(conversation, number, request, message["content"]))
+            turns.append(Turn(conversation, number, request, message["content"], label))
     return turns
 
 
@@ -61,11 +68,16 @@ def marks_of(
     checker: Checker, heads: Mapping[str, Head], lm: FrozenLM | None, documents: Sequence[Document], first: int = 0
 ) -> list[Mark]:
     """For each rule where it is in force, and for a `say` everywhere. Conversations are numbered from `first`."""
-    turns = [turn for number, document in enumerate(documents, first) for turn in _turns(document, number)]
+    turns = [
+        turn for number, document in enumerate(documents, first) for turn in _turns(document, number, checker.rules)
+    ]
     positions = {}
     for rule in checker.rules:
         if rule.when and lm:
             positions[rule.name] = heads[rule.name].positions(lm, [turn.request for turn in turns])
+            for place, turn in enumerate(turns):
+                if turn.label is not None:  # The log knows better than the head.
+                    positions[rule.name][place] = 1.0 if rule.name in turn.label else -1.0
         else:
             positions[rule.name] = [1.0] * len(turns)
     in_force = []
@@ -115,7 +127,7 @@ class Audit:
             severity = sum(mark.sureness for mark in marks)
             self.broken.append({"row": conversation + 1, "place": place, "severity": severity, "breaks": details})
         self.conversations += len(documents)
-        self.replies += sum(len(_turns(document, 0)) for document in documents)
+        self.replies += sum(len(_turns(document, 0, self.checker.rules)) for document in documents)
 
     @property
     def worst_first(self) -> list[dict[str, Any]]:
