@@ -107,7 +107,17 @@ class PolicyModule(AdapterModule):
             rows = [rows[place] for place in permutation(("heads",), len(rows))]
             heads = {name: fitted.head for name, fitted in fit_heads(self.running_lm, self.rules, rows).items()}
             self.heads = self.trainer.strategy.broadcast(heads)
-        self._anchor = None
+        self._anchor = None  # The heads decide which requests it has.
+        self._drop_an_empty_anchor()
+
+    def on_validation_start(self) -> None:
+        self._drop_an_empty_anchor()
+        super().on_validation_start()
+
+    def on_test_start(self) -> None:
+        self._drop_an_empty_anchor()
+
+    def _drop_an_empty_anchor(self) -> None:
         if self.keep_kl is not None and self.anchor().is_empty:
             self.keep_kl = None
 

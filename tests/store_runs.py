@@ -18,6 +18,7 @@ _PROSE = {"data.source": "prose.jsonl", "data.max_tokens": 16, "data.batch_size"
 _SECTIONS = {"data.max_tokens": 48, "model.conditioning": "section"}
 _TAUGHT_BY_LORAS = {"model.guides": "[residual_lora,sharded]", "model.teacher": "{candidates: 2}"}
 _ON_EXPERTS = {"model.lm": "mixtral", "model.lora_rank": 2}  # Their release adapted the experts and the router too.
+_RULES = {"model.lm": "chat_lm", "model.policy": "rules.yaml", "model.keep_kl": 1}
 # By its folder: each run's recipe, its own settings, and the argument of `generate` that takes it.
 RUNS = {
     "energy": ("energy", {"model.network": "causal", **_WINDOWS}, "energy"),
@@ -45,6 +46,7 @@ RUNS = {
     ),
     "voice_adapter": ("voice", {**_PROSE, "negatives.tokens": 4, "model.keep_kl": 1}, "guides"),
     "distil": ("distil", {"model.guides": "[value]", "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
+    "policy": ("policy", {**_RULES, "data.source": "written_rows.jsonl", "data.test_examples": 0}, "guides"),
     "pupil": ("distil", {**_TAUGHT_BY_LORAS, "data.prompt_tokens": 6, "rollouts.tokens": 4}, "guides"),
 }
 PROMPT = "Police denied again. A farmer praised again. Police visited again. A"
@@ -96,6 +98,16 @@ if __name__ == "__main__":
         tiny.write_rows(Path("verbs.jsonl"), rows)
     if not Path("prose.jsonl").exists():
         tiny.write_jsonl(Path("prose.jsonl"), tiny.documents(100))
+    if not Path("chat_lm").exists():
+        shutil.copytree("lm", "chat_lm")
+        Path("chat_lm/chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} again. {% endfor %}")
+        Path("rules.yaml").write_text("rules:\n- {name: mayor, when: It is about the mayor., say: Police again.}\n")
+        rows = []
+        for number in range(48):
+            prompt = f"{('farmer', 'mayor')[number % 2]} {tiny.VERBS[number // 2 % 8]}"
+            row = {"prompt": prompt, "response": "A farmer", "rules": ["mayor"] * (number % 2), "passed": True}
+            rows.append({**row, "split": "train" if number >= 4 else "validation"})
+        tiny.write_rows(Path("written_rows.jsonl"), rows)
     for name in RUNS:
         if not Path(name).exists():
             store(name)

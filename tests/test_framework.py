@@ -54,6 +54,10 @@ def parts(models, corpus, encoder, tmp_path, monkeypatch):
             given.update(source=tiny.write_labelled(tmp_path / "labelled.jsonl"), max_tokens=4, validation_examples=4)
         if recipe == "voice":
             given.update(source=corpus / "c.jsonl", max_tokens=48, validation_examples=4)
+        if recipe == "policy":
+            flags = tiny.policy_settings(models, tmp_path)
+            own["policy"] = {"lm": flags["model.lm"], "policy": str(flags["model.policy"])}
+            given = {"source": flags["data.source"], "batch_size": 16, "folder": tmp_path}
         own.update(value={"reward": "values:e_count"}, distil={"guides": ["words.txt"]})
         Path("words.txt").write_text("the")
         own["distil"]["teacher"] = {"method": "weighted"}

@@ -169,7 +169,7 @@ def test_shading_is_the_log_ratio_of_the_steered_and_plain_probabilities(models)
         lm=models["gpt2"], words=WordList("some", ("the",)), method="weighted", greedy=True, max_new_tokens=3
     )
     (sample,) = writer.generate("A")
-    pieces = shaded(writer, sample)
+    pieces = shaded(writer, sample.prompt, sample)
     assert "".join(text for text, _ in pieces) == sample.text
     assert pieces[0][0] == " the"
     assert pieces[0][1] > 1

@@ -54,8 +54,9 @@ def holding(folder, text):
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("streamed", "sharded", "voice", "value")])
 def test_no_export_or_report_names_a_folder(cli, tmp_path, name):
     home = shutil.copytree(HOME, tmp_path / "someone")
-    naming_a_file = re.compile(r"^(--(model\.(lm|encoder|reward|guides)|data\.source)=\[?)")
-    cli(*(naming_a_file.sub(rf"\1{home}/", flag) for flag in training(name)), "--run_dir=run")
+    naming_a_file = re.compile(r"^(--(model\.(lm|encoder|reward|guides|policy)|data\.source)=\[?)")
+    flags = [naming_a_file.sub(rf"\1{home}/", flag).replace(",sharded", f",{home}/sharded") for flag in training(name)]
+    cli(*flags, "--run_dir=run")
     assert holding("run/export", "someone") == []
     reports = [path for path in Path("run").iterdir() if path.suffix in (".json", ".html", ".txt", ".csv")]
     assert [path.name for path in reports if "someone" in path.read_text()] == []

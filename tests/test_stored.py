@@ -34,7 +34,7 @@ LOSSES_BY_PEFT = {
     "experts_energy": [2.290596, 0.683577, 3.064422],
     "experts_lm": [4.030206, 3.770281, 3.728723],
 }
-OF_FORMAT_2 = (*ADAPTERS, *LOSSES_BY_PEFT, "vector", "voice", "pupil")
+OF_FORMAT_2 = (*ADAPTERS, *LOSSES_BY_PEFT, "vector", "voice", "pupil", "policy")
 WITHOUT_A_STORED_TEXT = ("streamed", "experts_lm")  # The release of the second could not load its own export.
 
 

@@ -1,0 +1,70 @@
+# The settings of a steerlet run.
+recipe: policy
+run_dir: policy
+ckpt_path: null
+seed: 0
+model:
+  policy: rules.yaml
+  writer: null
+  rank: 16
+  trust_remote_code: false
+  lm: chat_lm
+  keep: null
+  keep_kl: 1.0
+  precision: null
+  lr: 0.05
+  schedule: linear
+  warmup_steps: 4
+  weight_decay: 0.0
+data:
+  source: written_rows.jsonl
+  batch_size: 2
+  validation_examples: 4
+  test_examples: 0
+  max_documents: 200
+  text_column: text
+  label_column: label
+  encoding: utf-8
+  text_unit: auto
+  on_bad_row: refuse
+  subset: null
+  markdown: false
+checkpoint:
+  every_minutes: 5.0
+  every_n_steps: null
+wandb:
+  project: null
+  entity: null
+  name: null
+  tags: null
+  mode: disabled
+  log_export: false
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  max_epochs: null
+  max_steps: 4
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  profiler: null
+  detect_anomaly: false
+  plugins: null
+  sync_batchnorm: false

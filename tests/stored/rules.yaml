@@ -1,0 +1,2 @@
+rules:
+- {name: mayor, when: It is about the mayor., say: Police again.}
