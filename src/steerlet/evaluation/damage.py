@@ -19,12 +19,12 @@ from steerlet.evaluation.measures import judged, on_subject, perplexity
 from steerlet.evaluation.report import Part, Passage, Table, Texts
 from steerlet.evaluation.runner import PLAIN, Arm, write
 from steerlet.evaluation.settings import DamageSettings
-from steerlet.evaluation.tasks import NOUNS, fits, greedy_answers, is_right
+from steerlet.evaluation.tasks import NOUNS, asking, fits, greedy_answers, is_right
 from steerlet.evaluation.verdict import Cost, Loss
 from steerlet.generation.chain import chained
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import Generator, Sample
-from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
+from steerlet.generation.prompts import Prompt
 from steerlet.generation.replay import replayed
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.text_models import Embedder
@@ -62,11 +62,10 @@ def kl_from_plain(generator: Generator, plain: Generator, samples: Sequence[Samp
 
 def _asking(generator: Generator, question: str) -> Prompt:
     """In a chat the reply is begun for the LM, so that how a guide would open it does not count as knowledge."""
-    tokens, o = generator.lm.tokens, generator.options
-    if not generator.is_chat([""]):
-        return in_plain(tokens, f"Question: {question}\nAnswer:")
-    prompt = in_chat(tokens, conversation(question, o.system, o.chat_template_kwargs), thinks=False)
-    return replace(prompt, ids=prompt.ids + tokens.continuations(["Answer:"])[0])
+    prompt = asking(generator, question)
+    if not prompt.is_chat:
+        return prompt
+    return replace(prompt, ids=prompt.ids + generator.lm.tokens.continuations(["Answer:"])[0])
 
 
 def answers(generator: Generator, questions: Sequence[Question]) -> list[int]:

@@ -51,17 +51,18 @@ def is_right(task: Task, reply: str) -> bool:
     return _defines_function(reply, task)
 
 
-def _asking(generator: Generator, task: Task) -> Prompt:
+def asking(generator: Generator, question: str) -> Prompt:
+    """A question as a user's turn, or for a base LM as a text to continue."""
     tokens = generator.lm.tokens
     if not generator.is_chat([""]):
-        return in_plain(tokens, f"Question: {task['prompt']}\nAnswer:")
+        return in_plain(tokens, f"Question: {question}\nAnswer:")
     options = generator.options
-    return in_chat(tokens, conversation(task["prompt"], options.system, options.chat_template_kwargs), thinks=False)
+    return in_chat(tokens, conversation(question, options.system, options.chat_template_kwargs), thinks=False)
 
 
 def fits(generator: Generator, task: Task) -> bool:
     """Whether the LM's context holds it, and a token of an answer."""
-    return generator.room_after([_asking(generator, task)]) >= 1
+    return generator.room_after([asking(generator, task["prompt"])]) >= 1
 
 
 def greedy_answers(generator: Generator, tasks: Sequence[Task], reply_tokens: int) -> list[str]:
@@ -69,7 +70,7 @@ def greedy_answers(generator: Generator, tasks: Sequence[Task], reply_tokens: in
     stop = generator.options.stop if generator.is_chat([""]) else "\nQuestion:"  # A base LM would ask its own next.
     answers = []
     for kind, group in groupby(tasks, key=lambda task: task["kind"]):
-        prompts = [_asking(generator, task) for task in group]
+        prompts = [asking(generator, task["prompt"]) for task in group]
         tokens = int(min(math.ceil(_ROOM[kind] * reply_tokens), generator.room_after(prompts)))
         greedy = generator.with_options(greedy=True, samples=1, max_new_tokens=tokens, stop=stop)
         answers += [sample.answer for sample in greedy.generate_encoded(prompts)]
