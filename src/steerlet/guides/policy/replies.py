@@ -1,8 +1,10 @@
 """The reply for each of a policy's requests: a `say`, the writer's under the rules, or the plain LM's own."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from steerlet import spacing
 from steerlet.console import counted, notice
@@ -13,8 +15,17 @@ from steerlet.generation.writer import Answer
 from steerlet.guides.policy.journal import Journal
 from steerlet.guides.policy.rows import OPPOSITE, Row
 
-#: The first try is careful. Later ones are freer, so that they do not fail in the same way.
-_TEMPERATURES = (0.3, 0.8, 1.0)
+
+class _Try(NamedTuple):
+    """How a reply is drawn. It aims at `share_of_the_words` that a rule's limit allows."""
+
+    temperature: float
+    share_of_the_words: float
+
+
+#: The first try is careful, and stays well under a limit of words, since a small model's replies run longer than those
+#: that it learned from. Later ones are freer, so that they do not fail in the same way.
+_TRIES = (_Try(0.3, 2 / 3), _Try(0.8, 1.0), _Try(1.0, 1.0))
 #: There is no further try once this share of the replies has passed.
 _ENOUGH = 0.85
 _LEAST_SHARE = 0.25
@@ -44,24 +55,37 @@ def _most_words(rules: Sequence[Rule]) -> int | None:
     return min((rule.check.max_words for rule in rules if rule.check and rule.check.max_words), default=None)
 
 
-def _reply_tokens(rules: Sequence[Rule]) -> int:
-    """Writing on past a limit of words would be wasted."""
+def _least_words(rules: Sequence[Rule]) -> int:
+    return max((rule.check.min_words or 0 for rule in rules if rule.check), default=0)
+
+
+def _aimed_words(rules: Sequence[Rule], share: float) -> int | None:
+    """The length that lies `share` of the way from the least words that the rules allow to the most."""
     most_words = _most_words(rules)
-    if most_words:
-        return round(_TOKENS_OF_A_WORD * most_words) + 8
-    least_words = max((rule.check.min_words or 0 for rule in rules if rule.check), default=0)
-    return _REPLY_TOKENS + round(_TOKENS_OF_A_WORD * least_words)
+    if most_words is None:
+        return None
+    least_words = _least_words(rules)
+    return least_words + math.ceil(share * (most_words - least_words))
 
 
-def _within(answer: Answer, most_words: int | None) -> Answer:
+def _reply_tokens(rules: Sequence[Rule], aimed_words: int | None) -> int:
+    """Writing on past a limit of words would be wasted."""
+    if aimed_words:
+        return round(_TOKENS_OF_A_WORD * aimed_words) + 8
+    return _REPLY_TOKENS + round(_TOKENS_OF_A_WORD * _least_words(rules))
+
+
+def _within(answer: Answer, most_words: int, aimed_words: int) -> Answer:
     """A first paragraph that is too long gives its first whole sentences, which make a shorter reply."""
-    if most_words is None or (answer.ended and len(spacing.words(answer.text)) <= most_words):
+    if answer.ended and len(spacing.words(answer.text)) <= most_words:
         return answer
     paragraph = answer.text.partition("\n")[0].strip()
     if paragraph.endswith(":"):  # It only announces what follows.
         return answer
-    sentences = spacing.whole_sentences(spacing.opening(paragraph, most_words)).strip()
-    return Answer(sentences, True) if len(spacing.words(sentences)) > most_words / 5 else answer
+    sentences = spacing.whole_sentences(spacing.opening(paragraph, aimed_words)).strip()
+    if len(spacing.words(sentences)) <= aimed_words / 5:
+        return answer
+    return Answer(sentences, True)
 
 
 def _tried(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Sequence[Rule], attempt: int) -> list[Row]:
@@ -69,10 +93,13 @@ def _tried(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Seque
     instruction = " ".join(filter(None, map(behaviour_of, rules)))
     names = " and ".join(repr(rule.name) for rule in rules)
     title = f"Writing replies under {names}, try {attempt + 1}"
-    answers = journal.answers(
-        title, [row.chat(instruction) for row in rows], _reply_tokens(rules), _TEMPERATURES[attempt]
-    )
-    answers = [_within(answer, _most_words(rules)) for answer in answers]
+    temperature, share_of_the_words = _TRIES[attempt]
+    most_words = _most_words(rules)
+    aimed_words = _aimed_words(rules, share_of_the_words)
+    chats = [row.chat(instruction) for row in rows]
+    answers = journal.answers(title, chats, _reply_tokens(rules, aimed_words), temperature)
+    if most_words and aimed_words:
+        answers = [_within(answer, most_words, aimed_words) for answer in answers]
     replied = [replace(row, response=answer.text) for row, answer in zip(rows, answers, strict=True)]
     marked = []
     for row, answer, broken in zip(replied, answers, broken_rules(checker, replied), strict=True):
@@ -87,7 +114,7 @@ def _tried(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Seque
 
 def _under_rules(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Sequence[Rule]) -> list[Row]:
     replied = _tried(journal, checker, rows, rules, 0)
-    for attempt in range(1, len(_TEMPERATURES)):
+    for attempt in range(1, len(_TRIES)):
         failed = [place for place, row in enumerate(replied) if not row.passed]
         if len(failed) <= (1 - _ENOUGH) * len(rows):
             break

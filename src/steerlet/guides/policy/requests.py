@@ -16,8 +16,8 @@ from steerlet.generation.writer import Answer
 from steerlet.guides.policy.journal import Journal
 from steerlet.guides.policy.rows import OPPOSITE, Row
 
-_LISTS_OF_TOPICS = 4
-_TOPICS = 28
+_LISTS_OF_A_KIND = 2
+_TOPICS = 64
 _KEYWORDS = 12
 _BUILT_IN_REQUESTS = 48  # Of each of the two built-in sets
 _LIST_TOKENS = 112
@@ -28,8 +28,14 @@ _NEAR_COPY = 0.8
 
 _FOR_TOPICS = (
     "A chat assistant has a rule for this case: {when}\n\n"
-    "List 12 different, specific things that users ask about or ask for in that case. Give a few words for each, as "
-    "a numbered list, with no explanation."
+    "List 12 different {kind} in that case. Give a few words for each, as a numbered list, with no explanation."
+)
+#: Asked the same twice, a writer lists the same. Each of these brings other topics.
+_KINDS_OF_TOPICS = (
+    "specific things that users ask about or ask for",
+    "tasks that users want done",
+    "problems that users report",
+    "technical terms that users mention",
 )
 _FOR_REQUESTS = (
     "{situation}Write 6 different messages that a user might type to a chat assistant about this: {topic}. {manner} "
@@ -53,7 +59,8 @@ and reminders, shopping lists and orders, playing music, smart home devices, pho
 conversions, spelling and definitions, translating a phrase, meetings and days off at work, jobs and careers, small talk
 and greetings, the assistant itself, jokes and fun facts, changing the assistant's settings, health and exercise, pets,
 gardening, house repairs, computers and software, programming, writing emails and essays, history, science, sport, films
-and books, games, school and studying, family and friends, money and prices, law and government
+and books, games, school and studying, family and friends, prices and tips, law and government, wages and benefits at
+work, taxes and pensions, insurance, deliveries and returns, lost things, the date and the time, news and politics
 """
 _ITEM = re.compile(r"\s*(?:\d+\s*[.):]|[-*•])\s*(.+)")
 _SPEAKER = re.compile(r"^(?:user|message)\s*\d*\s*:\s*", re.IGNORECASE)
@@ -95,7 +102,7 @@ def _listed(journal: Journal, title: str, asks: Sequence[str], most_words: int =
 
 def _topics(journal: Journal, rule: Rule) -> list[str]:
     """The lists take turns, since the start of each is what is most typical."""
-    asks = [_FOR_TOPICS.format(when=rule.when)] * _LISTS_OF_TOPICS
+    asks = [_FOR_TOPICS.format(when=rule.when, kind=kind) for kind in _KINDS_OF_TOPICS] * _LISTS_OF_A_KIND
     answers = journal.answers(f"Listing what {rule.name!r} is about", asks, _LIST_TOKENS)
     ranked: list[tuple[int, str]] = []
     for answer in answers:
@@ -149,6 +156,15 @@ def near_misses(journal: Journal, rule: Rule, meeting_rows: Sequence[Row], other
     for request in rule.exceptions[:_TOPICS]:
         asks.append(_FOR_REQUESTS.format(situation="", topic=request, manner=_MANNERS[0]))
     requests = _listed(journal, f"Writing near misses of {rule.name!r}", asks)
+    return [Row(request, origin=f"near miss of {rule.name}") for request in requests]
+
+
+def like_the_closest(journal: Journal, rule: Rule, closest: Sequence[Row]) -> list[Row]:
+    """More near misses, on the subjects of the requests outside the condition that are most easily taken to meet it."""
+    asks = []
+    for row, manner in zip(closest, cycle(_MANNERS)):
+        asks.append(_FOR_REQUESTS.format(situation="", topic=row.prompt, manner=manner))
+    requests = _listed(journal, f"Writing more near misses of {rule.name!r}", asks)
     return [Row(request, origin=f"near miss of {rule.name}") for request in requests]
 
 

@@ -20,6 +20,8 @@ _IN_THE_RULES = "in the rules"
 #: A head is sure of a request that lies this far from its boundary.
 _SURE = 0.4
 _CONTROLS = 4
+#: So many of the requests that lie nearest to a condition, and outside it, each get more of their like.
+_MINED = 14
 _PERCENT_FOR_VALIDATION = 6
 _PERCENT_FOR_TEST = 12
 _FOR_A_SECOND_OPINION = (
@@ -34,6 +36,11 @@ def _split(row: Row) -> str:
     if row.origin == _IN_THE_RULES or percent >= _PERCENT_FOR_TEST + _PERCENT_FOR_VALIDATION:
         return "train"
     return "test" if percent < _PERCENT_FOR_TEST else "validation"
+
+
+def _shuffled(rows: Sequence[Row]) -> list[Row]:
+    """A head learns from the first rows alone, if there are too many."""
+    return [rows[place] for place in permutation(("written",), len(rows))]
 
 
 def _set_aside(row: Row, note: str) -> Row:
@@ -57,7 +64,8 @@ class Writing:
     def conditional(self) -> list[Rule]:
         return [rule for rule in self.checker.rules if rule.when]
 
-    def _written_requests(self) -> list[Row]:
+    def _written_requests(self, labelled: Sequence[Row]) -> list[Row]:
+        """The user's `labelled` requests only help to find near misses."""
         rows = []
         for rule in self.checker.rules:
             names = (rule.name,) if rule.when else ()
@@ -67,7 +75,23 @@ class Writing:
         for rule in self.conditional:
             meeting = requests.meeting(self.journal, rule)
             rows += meeting + requests.near_misses(self.journal, rule, meeting, others)
-        return requests.without_near_copies(rows + others)
+        rows = requests.without_near_copies(rows + others)
+        return requests.without_near_copies(rows + self._mined([*rows, *labelled]))
+
+    def _mined(self, rows: Sequence[Row]) -> list[Row]:
+        """Near misses where a first head errs. A request that it is sure of may well meet the condition."""
+        rows = _shuffled(rows)
+        heads = fit_heads(self.lm, self.checker.rules, rows)
+        mined = []
+        for rule in self.conditional:
+            outside = []
+            for row, position in zip(rows, heads[rule.name].positions, strict=False):
+                if rule.name not in row.rules and position < _SURE:
+                    outside.append((position, row))
+            outside.sort(key=lambda pair: pair[0], reverse=True)
+            closest = [row for _, row in outside[:_MINED]]
+            mined += requests.like_the_closest(self.journal, rule, closest)
+        return mined
 
     def _asked(self, rule: Rule, rows: Sequence[Row]) -> list[bool]:
         asks = [_FOR_A_SECOND_OPINION.format(request=row.prompt[:1000], when=rule.when) for row in rows]
@@ -123,8 +147,8 @@ class Writing:
 
     def rows(self, own: Sequence[Row]) -> list[Row]:
         """`own` are the user's requests."""
-        labelled = self._written_requests() + [row for row in own if row.origin == LABELLED]
-        labelled = [labelled[place] for place in permutation(("written",), len(labelled))]
+        labelled = [row for row in own if row.origin == LABELLED]
+        labelled = _shuffled(self._written_requests(labelled) + labelled)
         unlabelled = [row for row in own if row.origin != LABELLED]
         heads = fit_heads(self.lm, self.checker.rules, labelled)
         for rule in self.conditional:
