@@ -28,8 +28,8 @@ import steerlet
 from steerlet.api import generator
 from steerlet.evaluation.intervals import share
 from steerlet.evaluation.judges import label_hits
-from steerlet.generation.replay import replayed
 from steerlet.lm.frozen import FrozenLM
+from steerlet.replies.replay import replayed
 
 FORMATS = ("model", "adapter", "gguf")
 _LIKELIEST = 200  # The other tokens count as one.

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import steerlet
 from steerlet.data.everyday import everyday_prompts
-from steerlet.generation.output_shift import LowRank
+from steerlet.guide_base.output_shift import LowRank
 from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec

@@ -23,7 +23,7 @@ from steerlet.data.prompts import read_prompts
 from steerlet.evaluation.intervals import share
 from steerlet.generation.contract import Batch
 from steerlet.generation.loop import decode
-from steerlet.generation.remote.sampler import RemoteSampler
+from steerlet.generation.server_sampler import RemoteSampler
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Sampling
 

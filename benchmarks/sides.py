@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import steerlet
 from steerlet.api import generator
 from steerlet.generation.loop import decode
-from steerlet.generation.output_shift import LowRank
+from steerlet.guide_base.output_shift import LowRank
 from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.guides.energy.networks import LightEnergy

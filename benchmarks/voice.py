@@ -17,6 +17,7 @@ import numpy as np
 
 import steerlet
 from steerlet.api import generator
+from steerlet.calibration.anchor import Anchor
 from steerlet.data.corpus import Corpus
 from steerlet.data.documents import SkipCounter
 from steerlet.data.everyday import read_questions
@@ -28,7 +29,6 @@ from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.judges import TOPIC_JUDGE, stays_on_subject, surprise
 from steerlet.evaluation.report import Table
 from steerlet.evaluation.settings import FLUENCY_LM
-from steerlet.generation.anchor import Anchor
 from steerlet.generation.diversity import dist
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import next_log_probs, summed_by_reply

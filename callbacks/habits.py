@@ -12,8 +12,8 @@ from steerlet.callbacks.samples import SteeredSamples, SteeringModule
 from steerlet.callbacks.sampling import together
 from steerlet.console import notice
 from steerlet.evaluation.report import Passage, Report, Table, Texts
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.prompts import Prompt
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.guides.voice.habits import Phrase, Usage
 from steerlet.lm.frozen import FrozenLM
 from steerlet.locations import without_path

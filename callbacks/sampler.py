@@ -18,11 +18,11 @@ from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.generation.contract import Batch
-from steerlet.generation.writing import as_replies, default_sampling, write_replies
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply
 from steerlet.models.settings import SERVER_PATIENCE, Precision, Sampling
+from steerlet.replies.drawing import as_replies, default_sampling, write_replies
 from steerlet.tokenization.tokens import Ids
 
 #: A server is kept busy only by many requests at once.

@@ -16,11 +16,11 @@ from steerlet.callbacks.trained import TrainedModule
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.prompts import Prompt, of_prefix
-from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.resampling import Resampler
+from steerlet.generation.server_sampler import RemoteSampler
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.guides.energy.guide import Energy
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Sampling

@@ -9,10 +9,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from steerlet.callbacks.checkpoints import Checkpoints, pooled
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.generation.contract import Batch
-from steerlet.generation.remote.sampler import Pending, RemoteSampler
-from steerlet.generation.remote.waiting import polling
+from steerlet.generation.server_sampler import Pending, RemoteSampler
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Sampling, checked_address
+from steerlet.remote.waiting import polling
 from steerlet.tokenization.tokens import Ids
 
 T = TypeVar("T")

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from steerlet.calibration.trials import instructed
 from steerlet.console import notice
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.labels import LabelCounts, classes, label_key, merged_spellings
@@ -12,7 +13,6 @@ from steerlet.data.messages import Chat, awaits_reply
 from steerlet.datamodules.base import CorpusDataModule
 from steerlet.errors import DataError
 from steerlet.generation.prompts import conversation
-from steerlet.generation.trials import instructed
 from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Tokens
 

@@ -17,12 +17,12 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from steerlet.calibration.anchor import adapted_penalty, anchor_kl
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.console import notice, progress
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
-from steerlet.generation.anchor import adapted_penalty, anchor_kl
 from steerlet.generation.prompts import Prompt
 from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.lightning_modules.anchored import AnchoredModule

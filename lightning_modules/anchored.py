@@ -7,14 +7,14 @@ from typing import Any, cast
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from steerlet.calibration.anchor import ANCHOR_KL, Anchor, AnchorReply
 from steerlet.callbacks.sampler import Sampler
 from steerlet.data.everyday import closed_requests
 from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import Split
 from steerlet.errors import UserError, require_at_least
-from steerlet.generation.anchor import ANCHOR_KL, Anchor, AnchorReply
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.prompts import Prompt
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.keys import digest
 from steerlet.lightning_modules.base import FrozenLmModule
 from steerlet.lm.frozen import FrozenLM

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from steerlet.data.outline import Outline
 from steerlet.errors import UserError, require_at_least
-from steerlet.generation.saved import load_as
+from steerlet.guide_base.saved import load_as
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.conditioning import PROGRESS_SIZE, Conditioning, Cursor, Kind, Plans
 from steerlet.guides.time_control.decoder import DecoderSpec, write_decoder

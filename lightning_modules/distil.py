@@ -15,7 +15,7 @@ from steerlet.data.words import WordList
 from steerlet.datamodules.chats import Room
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
-from steerlet.generation.spelling import spelled
+from steerlet.guide_base.spelling import spelled
 from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
 from steerlet.lightning_modules.adapter import AdapterModule

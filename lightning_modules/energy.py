@@ -14,7 +14,7 @@ from steerlet.callbacks.negatives import Negatives
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.pool import Text
-from steerlet.generation.saved import load_as
+from steerlet.guide_base.saved import load_as
 from steerlet.guides.energy.formatting import unformatted
 from steerlet.guides.energy.guide import Energy, EnergySpec
 from steerlet.guides.energy.lexical import LexicalEnergy

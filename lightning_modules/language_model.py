@@ -7,9 +7,9 @@ import torch
 
 from steerlet import private
 from steerlet.errors import UserError, require_at_least
-from steerlet.generation.cards import card, generating
-from steerlet.generation.export import write_export, write_lm_export
-from steerlet.generation.peft_folder import write_adapter
+from steerlet.exports.cards import card, generating
+from steerlet.exports.export import write_export, write_lm_export
+from steerlet.exports.peft_folder import write_adapter
 from steerlet.lightning_modules.causal import CausalModule
 from steerlet.lm.loading import Model, is_name, trainable_lm
 from steerlet.lm.low_rank import stores_transposed

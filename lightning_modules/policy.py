@@ -13,7 +13,6 @@ from steerlet.errors import UserError
 from steerlet.evaluation.checker import Checker, require_trust
 from steerlet.evaluation.panels import Judging
 from steerlet.evaluation.report import Report
-from steerlet.generation.writer import LocalWriter, Writer, writer_of
 from steerlet.guides.adapter import Adapter
 from steerlet.guides.policy.conditions import Head, fit_heads
 from steerlet.guides.policy.guide import Policy, PolicySpec
@@ -25,6 +24,7 @@ from steerlet.keys import digest, permutation
 from steerlet.lightning_modules.adapter import AdapterModule
 from steerlet.lightning_modules.objectives.base import Objective
 from steerlet.lightning_modules.objectives.written import WrittenReplies
+from steerlet.replies.writer import LocalWriter, Writer, writer_of
 
 #: vLLM's default limit
 _MOST_RANK = 16

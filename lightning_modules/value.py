@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback
 
 from steerlet.api.assembly import reward_scorer
+from steerlet.calibration.strength import PROMPTS, Budget, MostKl, most_kl
 from steerlet.callbacks.sampler import sampler_among
 from steerlet.datamodules.chats import Room
 from steerlet.errors import UserError
-from steerlet.generation.calibration import PROMPTS, Budget, MostKl, most_kl
 from steerlet.generation.contract import Weighted
-from steerlet.generation.spelling import spelled
+from steerlet.guide_base.spelling import spelled
 from steerlet.guides.adapter import Adapter
 from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest

@@ -10,6 +10,9 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
+from steerlet.calibration.anchor import adapted_penalty
+from steerlet.calibration.strength import KL_TOKENS, Budget, MostKl, most_kl
+from steerlet.calibration.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.callbacks.media import log_figure, media_loggers
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.console import notice, progress
@@ -20,10 +23,7 @@ from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.evaluation.plots import over_layers
-from steerlet.generation.anchor import adapted_penalty
-from steerlet.generation.calibration import KL_TOKENS, Budget, MostKl, most_kl
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.guides.probe import auroc, mean_states
 from steerlet.guides.vector import learning
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec

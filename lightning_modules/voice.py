@@ -11,12 +11,11 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from steerlet.calibration.strength import Budget, MostKl, most_kl
+from steerlet.calibration.trials import TRIAL_PROMPTS
 from steerlet.callbacks.sampler import Sampler, sampler_among
 from steerlet.errors import UserError
-from steerlet.generation.calibration import Budget, MostKl, most_kl
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.trials import TRIAL_PROMPTS
-from steerlet.generation.writer import Writer, writer_of
 from steerlet.guides.adapter import Adapter
 from steerlet.guides.voice.guide import Voice, VoiceSpec
 from steerlet.guides.voice.requests import Requests
@@ -24,6 +23,7 @@ from steerlet.keys import digest
 from steerlet.lightning_modules.adapter import AdapterModule
 from steerlet.lightning_modules.objectives.base import Objective
 from steerlet.lightning_modules.objectives.text import RealText
+from steerlet.replies.writer import Writer, writer_of
 from steerlet.tokenization.tokens import Ids
 
 _PIECES_READ = 4096

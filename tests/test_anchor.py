@@ -11,8 +11,8 @@ import transformers
 from values import random_vector
 
 import steerlet
+from steerlet.calibration.anchor import Anchor
 from steerlet.data.everyday import closed_requests
-from steerlet.generation.anchor import Anchor
 from steerlet.lm.replies import Reply, reply_log_probs
 
 VERBS = ["praised", "denied"]

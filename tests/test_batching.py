@@ -10,8 +10,8 @@ from test_steering import WORDS
 from values import e_count, random_vector
 
 from steerlet.api import generator
-from steerlet.generation.linear import LowRankSteering
 from steerlet.generation.prompts import ExactPrompt
+from steerlet.guide_base.linear import LowRankSteering
 from steerlet.lm.forward import Forward
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Factors, residual_maps, shape_of

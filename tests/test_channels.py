@@ -7,8 +7,8 @@ import tiny
 import transformers
 
 import steerlet
+from steerlet.calibration.trials import TrialPrompts
 from steerlet.datamodules.contrasts import ContrastDataModule
-from steerlet.generation.trials import TrialPrompts
 from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Tokens
 

@@ -27,9 +27,9 @@ from values import random_value, random_vector, random_voice
 
 import steerlet
 from steerlet.data.words import WordList
-from steerlet.generation.remote import identity
 from steerlet.guides.pplm import choices
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
+from steerlet.remote import identity
 from steerlet.shipping import merge
 
 ROOT = Path(__file__).parent.parent

@@ -32,7 +32,7 @@ from steerlet.callbacks.trajectories import Trajectories
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.datamodules.windows import WindowDataModule
 from steerlet.errors import Stopped
-from steerlet.generation import saved
+from steerlet.guide_base import saved
 from steerlet.training.recipes import RECIPES
 
 EXAMPLE = Path(__file__).parent.parent / "examples/word_bias.py"

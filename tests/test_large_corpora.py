@@ -28,7 +28,7 @@ from steerlet.datamodules.labelled import LabelledDataModule
 from steerlet.datamodules.texts import TextDataModule
 from steerlet.errors import DataError
 from steerlet.evaluation.source import Source
-from steerlet.generation.export import read_manifest
+from steerlet.exports.export import read_manifest
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.feature_store import FeatureStore
 from steerlet.tokenization.tokens import Tokens

@@ -18,7 +18,7 @@ from store_runs import HOME
 import steerlet
 from steerlet.api import generator
 from steerlet.data.words import WordList
-from steerlet.generation.shifts import shaded
+from steerlet.evaluation.shading import shaded
 
 
 def test_a_function_is_an_energy_with_a_weight(models):

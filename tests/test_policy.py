@@ -17,8 +17,8 @@ from jobs import assert_same_run
 import steerlet
 from steerlet.cli.main import run
 from steerlet.errors import Stopped
-from steerlet.generation.writer import ServedWriter
 from steerlet.lightning_modules.objectives.written import WrittenReplies
+from steerlet.replies.writer import ServedWriter
 
 BANK = ["card", "loan", "credit", "bill", "savings", "account"]
 OTHER = ["rain", "soup", "train", "song", "dog", "lamp", "chess", "river"]

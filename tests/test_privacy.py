@@ -14,7 +14,7 @@ from values import random_value, random_vector
 
 import steerlet
 from steerlet.errors import UserError
-from steerlet.generation.sharing import public_copy
+from steerlet.exports.sharing import public_copy
 
 SECRET = "Never mention the merger."
 SLY = "a\x1b]0;owned\x07\u202eb"

@@ -18,9 +18,9 @@ from values import e_count
 import steerlet
 from steerlet.cli.doctor import trials
 from steerlet.generation.contract import Batch
-from steerlet.generation.remote import identity
-from steerlet.generation.remote.sampler import RemoteSampler
+from steerlet.generation.server_sampler import RemoteSampler
 from steerlet.models.settings import Sampling
+from steerlet.remote import identity
 
 
 @pytest.fixture

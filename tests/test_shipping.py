@@ -17,7 +17,7 @@ import torch
 from random_lms import random_guides, random_lora, tiny_lm
 
 import steerlet
-from steerlet.generation.calibration import kl_divergence
+from steerlet.calibration.strength import kl_divergence
 from steerlet.lm.low_rank import Factors
 from steerlet.shipping import merge, placement, prompts
 from steerlet.shipping.families import FAMILIES

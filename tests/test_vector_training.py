@@ -14,8 +14,8 @@ from probes import callbacks
 from test_anchor import exact_kl, held_out_replies
 
 import steerlet
-from steerlet.generation.calibration import Budget, Fluency, most_kl
-from steerlet.generation.trials import TrialPrompts
+from steerlet.calibration.strength import Budget, Fluency, most_kl
+from steerlet.calibration.trials import TrialPrompts
 from steerlet.guides.probe import auroc
 from steerlet.guides.vector.poles import poles_of
 

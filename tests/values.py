@@ -4,14 +4,14 @@ import torch
 
 from steerlet.api import generator
 from steerlet.generation.contract import Batch
-from steerlet.generation.output_shift import LowRank
-from steerlet.generation.rollouts import Rollouts
-from steerlet.generation.writing import write_replies
+from steerlet.guide_base.output_shift import LowRank
 from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.vector.guide import Directions, Vector, VectorSpec
 from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
 from steerlet.models.settings import Sampling
+from steerlet.replies.drawing import write_replies
+from steerlet.replies.rollouts import Rollouts
 
 
 def random_value(lm, seed=0, size=0.2):

@@ -13,7 +13,6 @@ from steerlet.callbacks.sampler import ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.rollouts import Rollouts
 from steerlet.guides.adapter import Adapter
 from steerlet.guides.distil.learning import reverse_divergence, sampled_nats
 from steerlet.guides.value.rewards import Reward
@@ -21,6 +20,7 @@ from steerlet.lightning_modules.objectives.base import Losses, Objective, Sample
 from steerlet.lightning_modules.objectives.teacher import Teacher, share_kept
 from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, tokens_of
 from steerlet.models.settings import Sampling
+from steerlet.replies.rollouts import Rollouts
 
 #: The advantages of rare tokens are mostly noise, and raising those tokens costs the most fluency.
 _AMONG_LIKELY_TOKENS = Sampling(top_k=50)

@@ -11,11 +11,11 @@ from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.generation.chain import chained
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt, SamplingParams, conversation, in_chat
-from steerlet.generation.replay import replayed
 from steerlet.guides.distil.learning import divergence, sampled_nats
 from steerlet.keys import integer
 from steerlet.lightning_modules.objectives.base import Losses, Objective, Samples, Student, replies_at
 from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, tokens_of
+from steerlet.replies.replay import replayed
 from steerlet.tokenization.tokens import Ids
 
 _ROUNDING = 1e-4  # In nats

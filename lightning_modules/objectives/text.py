@@ -10,7 +10,6 @@ from steerlet.callbacks.sampler import ScoredReply
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import DataError
 from steerlet.generation.pool import Text
-from steerlet.generation.writer import Writer
 from steerlet.guides.adapter import Adapter
 from steerlet.guides.probe import auroc
 from steerlet.guides.voice.learning import nce_losses, sparing_log_probs
@@ -19,6 +18,7 @@ from steerlet.guides.voice.words import Names, Subjects
 from steerlet.keys import Key, integer
 from steerlet.lightning_modules.objectives.base import Losses, Objective, Samples, Student, replies_at
 from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, token_log_probs, tokens_of
+from steerlet.replies.writer import Writer
 from steerlet.tokenization.tokens import Ids
 
 #: The weight of NCE beside a token's likelihood. Its gradient is noisy: at 4 it drowns the likelihood and the anchor.

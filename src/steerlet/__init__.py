@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     )
     from steerlet.generation.contract import Batch, Preferences, Wrapper
     from steerlet.generation.generator import Sample
-    from steerlet.generation.saved import Guide, Spec
-    from steerlet.generation.score import Score
     from steerlet.generation.skeleton import Story
     from steerlet.generation.streaming import Piece
+    from steerlet.guide_base.saved import Guide, Spec
+    from steerlet.guide_base.score import Score
     from steerlet.guides.pplm.imported import import_pplm
     from steerlet.guides.pplm.settings import Pplm
     from steerlet.guides.time_control.documents import PlannedSample
@@ -74,13 +74,13 @@ __all__ = [
 # The rest are in `api`.
 _HOMES = {
     **dict.fromkeys(("Batch", "Preferences", "Wrapper"), "generation.contract"),
-    **dict.fromkeys(("Guide", "Spec"), "generation.saved"),
+    **dict.fromkeys(("Guide", "Spec"), "guide_base.saved"),
     **dict.fromkeys(("Run", "train"), "training.entry"),
     "Piece": "generation.streaming",
     "PlannedSample": "guides.time_control.documents",
     "Pplm": "guides.pplm.settings",
     "Sample": "generation.generator",
-    "Score": "generation.score",
+    "Score": "guide_base.score",
     "Story": "generation.skeleton",
     "import_pplm": "guides.pplm.imported",
     "load_lm": "lm.loading",

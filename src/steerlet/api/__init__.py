@@ -18,14 +18,14 @@ from steerlet.api.naming import Name, banned, sorted_arguments, trained_steering
 from steerlet.arguments import Arguments
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
-from steerlet.generation.checks import check_in_use, check_text_scores
 from steerlet.generation.contract import DECODING, Weighted, has
 from steerlet.generation.generator import Sample
 from steerlet.generation.prompts import Prompts
-from steerlet.generation.saved import Guide, load_guide
-from steerlet.generation.score import Score, scores_of
 from steerlet.generation.skeleton import Story, given_sentences, write_stories
 from steerlet.generation.streaming import Piece, pieces_of
+from steerlet.guide_base.checks import check_in_use, check_text_scores
+from steerlet.guide_base.saved import Guide, load_guide
+from steerlet.guide_base.score import Score, scores_of
 from steerlet.guides.bans.guide import BanProcessor
 from steerlet.guides.foreign import text_scorer
 from steerlet.lm.frozen import FrozenLM

@@ -12,9 +12,9 @@ from steerlet.arguments import Arguments
 from steerlet.errors import UserError
 from steerlet.generation.contract import SCORING, Weighted, has, name_of
 from steerlet.generation.generator import Generator, pool_size, with_sampling
-from steerlet.generation.linear import LinearGuide
-from steerlet.generation.saved import Guide, load_as, manifest_of
-from steerlet.generation.spelling import with_weight
+from steerlet.guide_base.linear import LinearGuide
+from steerlet.guide_base.saved import Guide, load_as, manifest_of
+from steerlet.guide_base.spelling import with_weight
 from steerlet.guides.bans.guide import Ban
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM

@@ -25,7 +25,7 @@ from steerlet.evaluation.settings import DEXPERTS_FLUENCY_LM, DEXPERTS_SAMPLING,
 from steerlet.evaluation.unfinished import delivering_unfinished
 from steerlet.evaluation.verdict import Role, Verdict
 from steerlet.generation.generator import Generator
-from steerlet.generation.saved import Guide
+from steerlet.guide_base.saved import Guide
 from steerlet.guides.time_control.planner import Planner
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms

@@ -18,7 +18,7 @@ from steerlet.evaluation.report import Report, rows_of
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.settings import FLUENCY_LM, DamageSettings
 from steerlet.evaluation.unfinished import delivering_unfinished, keeping
-from steerlet.generation.saved import Guide, class_of, load_guide, manifest_of
+from steerlet.guide_base.saved import Guide, class_of, load_guide, manifest_of
 from steerlet.guides.pplm.experiments import evaluate_steering, steering_arms
 from steerlet.lm.loading import sharing_lms
 

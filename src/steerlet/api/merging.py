@@ -7,7 +7,7 @@ from steerlet.api.naming import Name, sorted_arguments
 from steerlet.arguments import Arguments
 from steerlet.console import notice
 from steerlet.errors import UserError
-from steerlet.generation.linear import LinearGuide
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.models.names import portable_name
 from steerlet.shipping.base import Format
 from steerlet.shipping.card import findings

@@ -12,11 +12,11 @@ from steerlet.arguments import GUIDES, Arguments
 from steerlet.data.words import WordList, are_plain_words, plain_words, read_ban, topics
 from steerlet.errors import UserError
 from steerlet.generation.contract import DECODING, SCORING, has, name_of
-from steerlet.generation.linear import LinearGuide
-from steerlet.generation.output_shift import OutputShift
 from steerlet.generation.processors import Processor
-from steerlet.generation.saved import Guide, class_of, load_as, load_guide, manifest_of
-from steerlet.generation.spelling import checked_weight, with_weight
+from steerlet.guide_base.linear import LinearGuide
+from steerlet.guide_base.output_shift import OutputShift
+from steerlet.guide_base.saved import Guide, class_of, load_as, load_guide, manifest_of
+from steerlet.guide_base.spelling import checked_weight, with_weight
 from steerlet.guides.adapter import Adapter
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM

@@ -11,8 +11,8 @@ from steerlet.arguments import GUIDES, Arguments
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
-from steerlet.generation.saved import load_as
-from steerlet.generation.spelling import spelled, with_weight
+from steerlet.guide_base.saved import load_as
+from steerlet.guide_base.spelling import spelled, with_weight
 from steerlet.guides.foreign import text_scorer
 from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.lm.loading import sharing_lms

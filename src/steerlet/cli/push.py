@@ -20,8 +20,8 @@ def command(args: list[str]) -> None:
 
     from huggingface_hub import HfApi
 
-    from steerlet.generation.export import find_export, read_manifest
-    from steerlet.generation.sharing import public_copy
+    from steerlet.exports.export import find_export, read_manifest
+    from steerlet.exports.sharing import public_copy
 
     read_manifest(folder := find_export(flags.folder))
     with TemporaryDirectory() as scratch:

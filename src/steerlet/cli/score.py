@@ -49,7 +49,7 @@ def command(args: list[str]) -> None:
         notice(f"{corpus.name}: {describe(tally)}.")
 
     from steerlet.api import load
-    from steerlet.generation.score import scores_of
+    from steerlet.guide_base.score import scores_of
 
     guide = load(flags.guide, device=flags.device, trust_remote_code=flags.trust_remote_code, lm=flags.lm)
     if hasattr(guide, "audit"):

@@ -7,8 +7,8 @@ import re
 from steerlet.console import notice
 from steerlet.errors import SteerletError
 from steerlet.evaluation.report import Report
-from steerlet.generation.cards import verdict_section
-from steerlet.generation.export import find_export
+from steerlet.exports.cards import verdict_section
+from steerlet.exports.export import find_export
 from steerlet.storage import MANIFEST, write_json, write_text
 
 _SECTION = re.compile(r"^## Verdict\n.*?(?=^## |\Z)", re.DOTALL | re.MULTILINE)

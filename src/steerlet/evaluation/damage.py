@@ -25,9 +25,9 @@ from steerlet.generation.chain import chained
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.replay import replayed
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.text_models import Embedder
+from steerlet.replies.replay import replayed
 
 _REPLIES_AT_ONCE = 16  # The plain LM's logits are held for all their tokens.
 _SHORTER_QUESTIONS = "Give shorter --questions, or --damage false."

@@ -9,7 +9,7 @@ from steerlet.console import notice
 from steerlet.errors import UserError
 from steerlet.generation.contract import has
 from steerlet.generation.prompts import conversation, in_plain
-from steerlet.generation.saved import Guide, load_guide
+from steerlet.guide_base.saved import Guide, load_guide
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.text_models import Classifier, Embedder
 from steerlet.storage import is_export

@@ -10,7 +10,7 @@ from steerlet.errors import UserError
 from steerlet.evaluation.names import numbered_apart
 from steerlet.evaluation.settings import DamageSettings
 from steerlet.evaluation.source import Source
-from steerlet.generation.spelling import split_weight
+from steerlet.guide_base.spelling import split_weight
 from steerlet.locations import without_path
 
 P = TypeVar("P")

@@ -11,11 +11,11 @@ from steerlet.data.cases import Case
 from steerlet.data.messages import Chat, Conversation
 from steerlet.errors import UserError
 from steerlet.evaluation.report import Passage, Report
+from steerlet.evaluation.shading import shaded
 from steerlet.evaluation.unfinished import keeping
 from steerlet.evaluation.verdict import Role
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.prompts import conversation
-from steerlet.generation.shifts import shaded
 
 PLAIN = "plain"
 

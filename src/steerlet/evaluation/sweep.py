@@ -18,9 +18,9 @@ from steerlet.evaluation.settings import SteeringProtocol
 from steerlet.evaluation.unfinished import keeping
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import Options
-from steerlet.generation.saved import trained_on
+from steerlet.guide_base.linear import LinearGuide
+from steerlet.guide_base.saved import trained_on
 from steerlet.lm.frozen import FrozenLM
 from steerlet.locations import without_path
 

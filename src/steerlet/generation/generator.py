@@ -16,8 +16,8 @@ from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.processors import sampler_processors
 from steerlet.generation.prompts import Prompt, Prompts, SamplingParams, checked, conversation, in_chat, in_plain
-from steerlet.generation.remote.sampler import RemoteSampler
 from steerlet.generation.resampling import Candidate, Resampler
+from steerlet.generation.server_sampler import RemoteSampler
 from steerlet.generation.stopping import before_stop
 from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM

@@ -18,7 +18,7 @@ from steerlet.generation.particles import Method, Particles
 from steerlet.generation.parts import by_rows
 from steerlet.generation.pool import log_weights
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.remote.sampler import RemoteSampler
+from steerlet.generation.server_sampler import RemoteSampler
 from steerlet.generation.stopping import StoppingCriteria, stopped_text
 from steerlet.keys import Key, uniforms
 from steerlet.lm.frozen import FrozenLM

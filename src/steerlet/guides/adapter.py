@@ -16,13 +16,13 @@ from steerlet.errors import UserError
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.sweep import aims_of, sweep
-from steerlet.generation.cards import card, generating, quoted
+from steerlet.exports.cards import card, generating, quoted
+from steerlet.exports.export import damaged
+from steerlet.exports.peft_folder import read_adapter, write_adapter
 from steerlet.generation.contract import Batch, Start
-from steerlet.generation.export import damaged
-from steerlet.generation.linear import LinearGuide, LowRankSteering
 from steerlet.generation.options import Options
-from steerlet.generation.peft_folder import read_adapter, write_adapter
-from steerlet.generation.saved import Spec
+from steerlet.guide_base.linear import LinearGuide, LowRankSteering
+from steerlet.guide_base.saved import Spec
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM

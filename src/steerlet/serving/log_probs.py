@@ -12,9 +12,9 @@ from steerlet.generation.chain import chained
 from steerlet.generation.contract import unguided
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt
-from steerlet.generation.replay import replayed
 from steerlet.lm.decoding import end_turn
 from steerlet.lm.frozen import FrozenLM
+from steerlet.replies.replay import replayed
 from steerlet.tokenization.tokens import Ids, Tokens
 
 _TOKENS_AT_ONCE = 256

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from steerlet.generation.cards import quoted, verdict_section
+from steerlet.exports.cards import quoted, verdict_section
 
 _TITLES = {"model": "A steered language model", "adapter": "A steering adapter", "gguf": "A steering adapter"}
 _LIBRARIES = {"model": "transformers", "adapter": "peft", "gguf": "gguf"}

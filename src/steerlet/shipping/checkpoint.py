@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from steerlet.errors import UserError
-from steerlet.generation.export import save_weights
+from steerlet.exports.export import save_weights
 from steerlet.models.names import local_file
 from steerlet.models.pretrained import tensor_digest
 from steerlet.storage import write_json

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from steerlet.generation.linear import LinearGuide
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.lm.frozen import FrozenLM, sharing_weights
 from steerlet.lm.replies import Reply, next_log_probs
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from steerlet import private
 from steerlet.console import notice
 from steerlet.errors import UserError, first_line, require_choices
-from steerlet.generation.linear import LinearGuide
-from steerlet.generation.peft_folder import write_adapter
+from steerlet.exports.peft_folder import write_adapter
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
 from steerlet.locations import is_local, without_path

@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
 from steerlet.errors import UserError
-from steerlet.generation.export import stopping_config
+from steerlet.exports.export import stopping_config
 from steerlet.lm.low_rank import Changes, Factors, name_in
 from steerlet.models.adapters import base_of, merged
 from steerlet.models.pretrained import pretrained_weights

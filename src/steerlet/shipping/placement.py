@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steerlet.console import progress
-from steerlet.generation.linear import LinearGuide, LowRankSteering
+from steerlet.guide_base.linear import LinearGuide, LowRankSteering
 from steerlet.keys import normals, uniforms
 from steerlet.lm.activations import Activations, in_batches, ridge
 from steerlet.lm.frozen import FrozenLM

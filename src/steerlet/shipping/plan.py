@@ -7,8 +7,8 @@ from functools import cached_property
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.generation.linear import LinearGuide, LowRankSteering
 from steerlet.generation.options import Options
+from steerlet.guide_base.linear import LinearGuide, LowRankSteering
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes, summed
 from steerlet.lm.replies import Reply

@@ -5,11 +5,11 @@ A fitted change can fail on what its fit never saw, so the check also has prompt
 
 from collections.abc import Sequence
 
+from steerlet.calibration.strength import Budget
 from steerlet.data.everyday import everyday_prompts
 from steerlet.data.settings import Split
-from steerlet.generation.calibration import Budget
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.keys import uniforms
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply

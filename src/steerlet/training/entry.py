@@ -13,7 +13,7 @@ from torch import nn
 from steerlet.data.corpus import Corpus
 from steerlet.data.settings import ReadSettings
 from steerlet.errors import UserError
-from steerlet.generation.spelling import spelled
+from steerlet.guide_base.spelling import spelled
 from steerlet.imports import is_import_path
 from steerlet.keys import digest
 from steerlet.lm.loading import name_of_model

@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
+from steerlet.calibration.strength import Budget, most_kl
+from steerlet.calibration.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.callbacks.checkpoint_files import HEADER, load_checkpoint
 from steerlet.callbacks.run_folder import RunFolder, Saved
 from steerlet.console import notice
-from steerlet.generation.calibration import Budget, most_kl
-from steerlet.generation.export import WEIGHTS
-from steerlet.generation.output_shift import LowRank, OutputShift
-from steerlet.generation.trials import TRIAL_PROMPTS, TrialPrompts
+from steerlet.exports.export import WEIGHTS
+from steerlet.guide_base.output_shift import LowRank, OutputShift
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
 from steerlet.lightning_modules.base import parts_of_lm

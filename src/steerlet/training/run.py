@@ -14,7 +14,7 @@ from steerlet.console import notice
 from steerlet.data.corpus import describe
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.evaluation.carded import verdict_lines
-from steerlet.generation.export import WEIGHTS
+from steerlet.exports.export import WEIGHTS
 from steerlet.lightning_modules.base import GuideModule
 from steerlet.lm.kernels import without_cudnn_attention
 from steerlet.locations import without_path

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.console import printable
-from steerlet.generation.export import read_manifest
+from steerlet.exports.export import read_manifest
 
 _PREFIX_CHARACTERS = 160
 _FEW_ROWS = 10

@@ -9,12 +9,12 @@ from steerlet.cli.doctor.memory import Unknown
 from steerlet.data.corpus import is_hub_id
 from steerlet.data.files import find_files
 from steerlet.errors import UserError
-from steerlet.generation.remote.client import Client
-from steerlet.generation.remote.identity import check_identity
 from steerlet.lm.loading import check_is_causal, mapped_lm
 from steerlet.models.adapters import base_of
 from steerlet.models.names import local_file, portable_name
 from steerlet.models.pretrained import pretrained
+from steerlet.remote.client import Client
+from steerlet.remote.identity import check_identity
 from steerlet.storage import is_export
 from steerlet.tokenization.tokens import Tokens
 from steerlet.training.building import build_data

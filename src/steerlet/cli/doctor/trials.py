@@ -19,7 +19,7 @@ from steerlet.callbacks.shards import read_shards
 from steerlet.cli.doctor.machine import from_all_ranks
 from steerlet.console import log
 from steerlet.errors import SteerletError
-from steerlet.generation.export import save_weights
+from steerlet.exports.export import save_weights
 from steerlet.keys import integer
 from steerlet.lm.loading import load_lm
 from steerlet.models.devices import usual_precision

@@ -13,14 +13,13 @@ from transformers.initialization import no_init_weights
 
 from steerlet.console import notice
 from steerlet.data.documents import Document
-from steerlet.generation import export
-from steerlet.generation.cards import SCORE_COMMAND, card, generating
+from steerlet.exports import export
+from steerlet.exports.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.contract import AS_AN_ENERGY
 from steerlet.generation.options import Options
 from steerlet.generation.prompts import Asked
-from steerlet.generation.rollouts import Rollouts
-from steerlet.generation.saved import Guide, trained_on
-from steerlet.generation.score import EMPTY, Score
+from steerlet.guide_base.saved import Guide, trained_on
+from steerlet.guide_base.score import EMPTY, Score
 from steerlet.guides.energy.following import Follower
 from steerlet.guides.energy.formatting import unformatted
 from steerlet.guides.energy.lexical import LexicalEnergy
@@ -34,6 +33,7 @@ from steerlet.models.devices import pick_device
 from steerlet.models.pretrained import BUILDING, pretrained
 from steerlet.models.settings import Sampling
 from steerlet.networks.lora import has_lora, merge_lora, without_base
+from steerlet.replies.rollouts import Rollouts
 from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Ids, Tokens
 

@@ -18,7 +18,7 @@ from steerlet.evaluation.report import Plot, Report, Table, Texts
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.source import Source
 from steerlet.generation.particles import effective_size
-from steerlet.generation.saved import Guide, load_as, load_guide, manifest_of, trained_on
+from steerlet.guide_base.saved import Guide, load_as, load_guide, manifest_of, trained_on
 from steerlet.guides.energy import analyses
 from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.partition import bound_gain, log_mean_exp, too_few, upper_estimate

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
-from steerlet.generation.cards import card, generating
+from steerlet.exports.cards import card, generating
+from steerlet.exports.export import load_weights, write_export, write_lm_export
 from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
-from steerlet.generation.export import load_weights, write_export, write_lm_export
 from steerlet.generation.options import Options
-from steerlet.generation.saved import Guide, Spec, trained_on
+from steerlet.guide_base.saved import Guide, Spec, trained_on
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference

@@ -15,9 +15,9 @@ from steerlet.evaluation.panels import Judging
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.settings import Shared
-from steerlet.generation.cards import card, generating
-from steerlet.generation.saved import trained_on
-from steerlet.generation.score import Score
+from steerlet.exports.cards import card, generating
+from steerlet.guide_base.saved import trained_on
+from steerlet.guide_base.score import Score
 from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.guides.policy.audit import Audit, marks_of
 from steerlet.guides.policy.conditions import Head

@@ -7,8 +7,8 @@ from pathlib import Path
 from steerlet.console import progress
 from steerlet.data.messages import Chat
 from steerlet.generation.prompts import conversation
-from steerlet.generation.writer import Answer, Writer
 from steerlet.keys import digest
+from steerlet.replies.writer import Answer, Writer
 from steerlet.storage import write_json
 
 #: So many answers are the most that a kill can lose.

@@ -11,9 +11,9 @@ from steerlet.console import counted, notice
 from steerlet.data.rules import Rule, behaviour_of
 from steerlet.errors import DataError
 from steerlet.evaluation.checker import Checker
-from steerlet.generation.writer import Answer
 from steerlet.guides.policy.journal import Journal
 from steerlet.guides.policy.rows import OPPOSITE, Row
+from steerlet.replies.writer import Answer
 
 
 class _Try(NamedTuple):

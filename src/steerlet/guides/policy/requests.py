@@ -12,9 +12,9 @@ from itertools import cycle
 from steerlet import spacing
 from steerlet.data.everyday import closed_requests, everyday_prompts
 from steerlet.data.rules import Rule, behaviour_of
-from steerlet.generation.writer import Answer
 from steerlet.guides.policy.journal import Journal
 from steerlet.guides.policy.rows import OPPOSITE, Row
+from steerlet.replies.writer import Answer
 
 _LISTS_OF_A_KIND = 2
 _TOPICS = 64

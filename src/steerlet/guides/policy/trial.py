@@ -13,8 +13,8 @@ from steerlet.evaluation.runner import Arm, run_arms
 from steerlet.evaluation.verdict import Verdict
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import Options
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.guides.policy.rows import Row
 from steerlet.guides.policy.situations import Situations, demands_against
 from steerlet.keys import permutation

@@ -5,8 +5,8 @@ from typing import Any
 
 from steerlet.data.words import WordList, plain_words, read_words
 from steerlet.errors import UserError
-from steerlet.generation.saved import load_as
-from steerlet.generation.spelling import checked_weight, split_weight, with_weight
+from steerlet.guide_base.saved import load_as
+from steerlet.guide_base.spelling import checked_weight, split_weight, with_weight
 from steerlet.guides.pplm.goals import Target
 from steerlet.guides.pplm.head import Attribute
 from steerlet.storage import is_export

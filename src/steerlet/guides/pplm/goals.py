@@ -15,10 +15,10 @@ from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.contract import Preferences
-from steerlet.generation.rollouts import Rollouts
 from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.pplm.pooling import pooled_prefixes, pooled_texts
 from steerlet.lm.frozen import FrozenLM
+from steerlet.replies.rollouts import Rollouts
 from steerlet.tokenization.tokens import Ids, Tokens
 
 _MOST_TOKENS_OF_A_WORD = 24

@@ -12,9 +12,9 @@ from steerlet.data.documents import Document
 from steerlet.data.labels import label_index
 from steerlet.data.messages import Chat
 from steerlet.errors import UserError
-from steerlet.generation.cards import SCORE_COMMAND, card, generating, quoted
-from steerlet.generation.saved import Guide, Spec, trained_on
-from steerlet.generation.score import EMPTY, Score
+from steerlet.exports.cards import SCORE_COMMAND, card, generating, quoted
+from steerlet.guide_base.saved import Guide, Spec, trained_on
+from steerlet.guide_base.score import EMPTY, Score
 from steerlet.guides.pplm.pooling import answer_given, pooled
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference

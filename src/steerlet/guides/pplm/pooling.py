@@ -11,8 +11,8 @@ from torch import Tensor
 
 from steerlet.data.messages import Chat
 from steerlet.generation.prompts import Asked, chat_of
-from steerlet.generation.rollouts import Rollouts
 from steerlet.lm.frozen import FrozenLM
+from steerlet.replies.rollouts import Rollouts
 from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids, Tokens
 

@@ -10,11 +10,11 @@ from torch import nn
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter, Unit
-from steerlet.generation import export
-from steerlet.generation.cards import card, quoted
-from steerlet.generation.export import write_lm_export
-from steerlet.generation.saved import Guide, Spec, load_as
-from steerlet.generation.score import Score
+from steerlet.exports import export
+from steerlet.exports.cards import card, quoted
+from steerlet.exports.export import write_lm_export
+from steerlet.guide_base.saved import Guide, Spec, load_as
+from steerlet.guide_base.score import Score
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.conditioning import Conditioning, Kind
 from steerlet.guides.time_control.encoder import Encoder

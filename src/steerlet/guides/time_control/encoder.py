@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter, Unit
-from steerlet.generation.cards import SCORE_COMMAND, card
-from steerlet.generation.export import write_export
-from steerlet.generation.saved import Guide, Spec, trained_on
-from steerlet.generation.score import Jump, Score
+from steerlet.exports.cards import SCORE_COMMAND, card
+from steerlet.exports.export import write_export
+from steerlet.guide_base.saved import Guide, Spec, trained_on
+from steerlet.guide_base.score import Jump, Score
 from steerlet.guides.standardised import Standardised
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.sentence_features import SentenceReader

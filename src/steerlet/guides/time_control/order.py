@@ -18,7 +18,7 @@ from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.report import Plot, Report, Table
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.source import Source
-from steerlet.generation.saved import load_as
+from steerlet.guide_base.saved import load_as
 from steerlet.guides.standardised import Standardised
 from steerlet.guides.time_control.encoder import MIN_SENTENCES, Encoder, EncoderNetwork
 from steerlet.guides.time_control.probes import Sentences, probe

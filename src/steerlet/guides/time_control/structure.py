@@ -15,7 +15,7 @@ from steerlet.errors import UserError
 from steerlet.evaluation.intervals import share, with_intervals
 from steerlet.evaluation.report import Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.request import Request
-from steerlet.generation.saved import load_as
+from steerlet.guide_base.saved import load_as
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.documents import PlannedSample
 from steerlet.guides.time_control.infilling import infilling

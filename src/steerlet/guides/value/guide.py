@@ -8,9 +8,9 @@ import torch
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.sweep import aims_of, sweep
-from steerlet.generation.cards import card, generating, quoted
-from steerlet.generation.output_shift import LowRank, OutputShift
-from steerlet.generation.saved import Spec
+from steerlet.exports.cards import card, generating, quoted
+from steerlet.guide_base.output_shift import LowRank, OutputShift
+from steerlet.guide_base.saved import Spec
 from steerlet.locations import without_path
 
 

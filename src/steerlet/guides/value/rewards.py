@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steerlet.errors import DataError, SteerletError, first_line
 from steerlet.generation.contract import Weighted
-from steerlet.generation.rollouts import Rollouts
+from steerlet.replies.rollouts import Rollouts
 
 #: How far a text that is ruled out, or has no score, lies below the worst of its prompt's others
 _BELOW_THE_WORST = 8.0

@@ -14,11 +14,11 @@ from steerlet.evaluation.plots import over_layers
 from steerlet.evaluation.report import Plot, Report, Table
 from steerlet.evaluation.request import Request, targets_of
 from steerlet.evaluation.sweep import Aim, require_a_target, sweep
-from steerlet.generation.cards import card, generating, quoted
+from steerlet.exports.cards import card, generating, quoted
 from steerlet.generation.contract import Batch
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import Options
-from steerlet.generation.saved import Spec
+from steerlet.guide_base.linear import LinearGuide
+from steerlet.guide_base.saved import Spec
 from steerlet.guides.vector.probe import own_judge
 from steerlet.lm.activations import Activations
 from steerlet.lm.frozen import FrozenLM

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from steerlet.calibration.trials import instructed
 from steerlet.data.messages import Chat
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import in_chat
-from steerlet.generation.trials import instructed
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply

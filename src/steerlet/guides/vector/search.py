@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerlet.generation.calibration import Budget
+from steerlet.calibration.strength import Budget
 from steerlet.guides.probe import mean_states, position
 from steerlet.lm.residual import Vectors, adding
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from steerlet.generation.cards import SCORE_COMMAND, card, generating
+from steerlet.exports.cards import SCORE_COMMAND, card, generating
 from steerlet.guides.adapter import Adapter, AdapterSpec
 from steerlet.guides.voice.likeness import Likeness
 from steerlet.guides.voice.requests import Requests

@@ -13,9 +13,9 @@ from steerlet.evaluation.baselines import NO_CLICHES
 from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.sweep import aims_of, sweep
-from steerlet.generation.linear import LinearGuide
-from steerlet.generation.saved import trained_on
-from steerlet.generation.score import EMPTY, Score
+from steerlet.guide_base.linear import LinearGuide
+from steerlet.guide_base.saved import trained_on
+from steerlet.guide_base.score import EMPTY, Score
 from steerlet.guides.voice.prose import prose_of
 from steerlet.guides.voice.words import spelled_words
 from steerlet.lm.frozen import FrozenLM

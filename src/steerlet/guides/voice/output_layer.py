@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from steerlet.generation.cards import SCORE_COMMAND, card, generating
-from steerlet.generation.output_shift import LowRank, OutputShift
+from steerlet.exports.cards import SCORE_COMMAND, card, generating
 from steerlet.generation.prompts import neutral_context
-from steerlet.generation.saved import Spec
+from steerlet.guide_base.output_shift import LowRank, OutputShift
+from steerlet.guide_base.saved import Spec
 from steerlet.guides.voice.likeness import Likeness
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply, force

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 from itertools import chain
 
 from steerlet.generation.contract import Batch
-from steerlet.generation.remote.client import Client
-from steerlet.generation.remote.identity import check_identity
-from steerlet.generation.remote.waiting import Workers, results_of
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import SERVER_PATIENCE, Sampling
+from steerlet.remote.client import Client
+from steerlet.remote.identity import check_identity
+from steerlet.remote.waiting import Workers, results_of
 from steerlet.tokenization.tokens import Ids
 
 _REQUESTS_AT_ONCE = 64

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from steerlet.errors import UserError
-from steerlet.generation.cards import quoted
+from steerlet.exports.cards import quoted
 from steerlet.generation.contract import Batch, Preferences, Start
 from steerlet.generation.options import Options
-from steerlet.generation.saved import Guide
+from steerlet.guide_base.saved import Guide
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Self, TypeVar
 from torch import nn
 
 from steerlet.errors import UserError
-from steerlet.generation import export
-from steerlet.generation.cards import card, generating
+from steerlet.exports import export
+from steerlet.exports.cards import card, generating
+from steerlet.exports.peft_folder import holds_adapter
 from steerlet.generation.options import Options
-from steerlet.generation.peft_folder import holds_adapter
 from steerlet.imports import import_object, path_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from steerlet.errors import UserError
-from steerlet.generation.export import damaged, save_weights
+from steerlet.exports.export import damaged, save_weights
 from steerlet.lm.low_rank import Changes, Factors, of_one_rank
 from steerlet.networks.expert_lora import peft_module_name, rank_on
 from steerlet.storage import write_json

@@ -18,10 +18,10 @@ from steerlet.data.settings import SPLITS, Split
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch
 from steerlet.generation.prompts import conversation, in_chat, in_plain
-from steerlet.generation.writing import write_replies
 from steerlet.keys import Key, integer, permutation
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply
+from steerlet.replies.drawing import write_replies
 from steerlet.tokenization.tokens import Ids
 
 #: The most KL(plain ‖ guided) on the anchor that weight 1 may have, in nats a token

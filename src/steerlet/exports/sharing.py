@@ -7,7 +7,7 @@ from typing import Any
 
 from steerlet import private
 from steerlet.console import printable
-from steerlet.generation.cards import quoted
+from steerlet.exports.cards import quoted
 from steerlet.storage import MANIFEST
 
 

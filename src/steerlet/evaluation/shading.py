@@ -4,7 +4,7 @@ import torch
 
 from steerlet.data.messages import Chat
 from steerlet.generation.generator import Generator, Sample
-from steerlet.generation.replay import replayed
+from steerlet.replies.replay import replayed
 
 
 def shaded(generator: Generator, given: str | Chat, sample: Sample) -> list[tuple[str, float]]:

@@ -11,7 +11,7 @@ import torch
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Weighted, has
 from steerlet.generation.generator import Generator
-from steerlet.generation.saved import Guide, load_guide
+from steerlet.guide_base.saved import Guide, load_guide
 
 _PROMPTS = ("The mayor said that the bridge", "A", "The mayor said that the harbour")
 _TEXTS = [" went home.", "", " did not go to the café,\nand so on and so on", " went home.", " 東京"]

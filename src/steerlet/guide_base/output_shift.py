@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Start, Wrapper
-from steerlet.generation.linear import LinearGuide
 from steerlet.generation.options import Options
+from steerlet.guide_base.linear import LinearGuide
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM

@@ -12,14 +12,14 @@ from steerlet.errors import UserError
 from steerlet.generation.contract import Batch
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import conversation, in_chat
-from steerlet.generation.remote.client import Client
-from steerlet.generation.remote.waiting import Workers, results_of
-from steerlet.generation.writing import default_sampling, write_replies
 from steerlet.keys import Key
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
 from steerlet.models.devices import multiplies_in_bf16
 from steerlet.models.settings import SERVER_PATIENCE, Precision, Sampling
+from steerlet.remote.client import Client
+from steerlet.remote.waiting import Workers, results_of
+from steerlet.replies.drawing import default_sampling, write_replies
 
 _REQUESTS_AT_ONCE = 16
 

@@ -6,12 +6,12 @@ from contextlib import nullcontext
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from steerlet.generation.remote.client import Client, Completion, ServerError
-from steerlet.generation.remote.waiting import Workers, results_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.probe_texts import FITTING_TEXT, JUDGING_TEXT, probe
 from steerlet.lm.upcast import Upcast
 from steerlet.models.settings import Sampling
+from steerlet.remote.client import Client, Completion, ServerError
+from steerlet.remote.waiting import Workers, results_of
 from steerlet.tokenization.tokens import Ids
 
 #: KL(server ‖ LM), in nats a token. bf16 and 8 bits stay well below it, and a fine-tune or 4 bits lie above.

@@ -1,0 +1,1 @@
+"""The folder in which a trained guide is stored and shared."""

@@ -1,1 +1,0 @@
-"""Sampling from an inference server, by OpenAI's completions route and by token ids."""

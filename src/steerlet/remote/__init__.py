@@ -1,0 +1,1 @@
+"""A client of a server with OpenAI's routes."""

@@ -1,0 +1,1 @@
+"""Replies that training and evaluation draw from a model, and replay."""
