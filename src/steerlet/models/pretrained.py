@@ -11,13 +11,15 @@ import torch
 from accelerate.utils import align_module_device
 from huggingface_hub.errors import GatedRepoError
 from torch import Tensor
-from transformers import AutoConfig, Mxfp4Config
+from transformers import AutoConfig, AutoModelForMultimodalLM, Mxfp4Config
 
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
 from steerlet.models.adapters import base_of, import_peft, moved_base
 from steerlet.models.devices import SPREAD, Device, pick_device
 from steerlet.models.names import UNNAMED, split_revision
+from steerlet.models.quantised import keep_layout
+from steerlet.models.wrappers import lm_class_for, loses_its_wrapper, name_in
 
 #: Hold it to build a model. transformers patches its classes meanwhile, and two threads leave the patches in place.
 BUILDING = threading.RLock()
@@ -59,6 +61,31 @@ def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **op
         ) from error
 
 
+def empty_wrapper(config: Any) -> Any:
+    """The multimodal model of a config, with its modules and no weights."""
+    with BUILDING, torch.device("meta"):
+        return AutoModelForMultimodalLM.from_config(config)
+
+
+def _adapts_wrapper(adapter: str, base_config: Any) -> bool:
+    """Whether an adapter names its modules as the wrapper does, and not as the text model alone."""
+    wrapper = empty_wrapper(base_config)
+    decoder_name = name_in(wrapper, wrapper.get_decoder())
+    repository, revision = split_revision(adapter)
+    peft = import_peft(f"the adapter {adapter}")
+    weights = peft.load_peft_weights(repository, device="cpu", revision=revision)
+    return any(f".{decoder_name}." in key for key in weights)
+
+
+def lm_class(name: str, trust_remote_code: bool) -> Any:
+    """The auto class that loads `name` as an LM. An adapter gets the class that it was made for."""
+    base = base_of(name)
+    config = pretrained(AutoConfig, base or name, trust_remote_code)
+    if base and loses_its_wrapper(config) and _adapts_wrapper(name, config):
+        return AutoModelForMultimodalLM
+    return lm_class_for(config)
+
+
 def _dequantising(name: str, trust_remote_code: bool) -> dict[str, Any]:
     """The options that unpack an MXFP4 model, such as gpt-oss, whose loader ignores `use_kernels`."""
     config = pretrained(AutoConfig, name, trust_remote_code)
@@ -92,6 +119,7 @@ def pretrained_weights(
             f"{name!r} has no weights for {missing[0]} ({len(missing)} tensors in all), "
             f"so it is not a whole {type(model).__name__}. Give a model of that kind."
         )
+    keep_layout(model)
     return model
 
 
