@@ -23,6 +23,7 @@ from steerlet.lm.reading import Reading, read
 from steerlet.lm.residual import Vectors
 from steerlet.models.adapters import has_adapter, scales_fingerprint
 from steerlet.models.devices import dtype_of, is_spread, usual_precision
+from steerlet.models.quantised import frozen_twin, is_quantised
 from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Ids, Tokens
 
@@ -121,7 +122,8 @@ class FrozenLM:
         if device != self.device:
             dtype = dtype_of(usual_precision(device))
             for parameter in self.model.parameters():  # Not the buffers: rotary frequencies need fp32.
-                parameter.data = parameter.data.to(device, dtype)
+                if not is_quantised(parameter):  # A cast would destroy its codes.
+                    parameter.data = parameter.data.to(device, dtype)
             unpack(self.model.to(device))
             self.forget()
 
@@ -226,9 +228,7 @@ class FrozenLM:
 
 def sharing_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
     """New modules around the same weights, or around cast copies. Buffers stay: rotary frequencies need fp32."""
-    known: dict[int, Any] = {
-        id(p): torch.nn.Parameter(p.detach().to(dtype or p.dtype), False) for p in model.parameters()
-    }
+    known: dict[int, Any] = {id(parameter): frozen_twin(parameter, dtype) for parameter in model.parameters()}
     for module in model.modules():  # What `device_map` offloaded lies in its hooks.
         hook = getattr(module, "_hf_hook", None)
         for one in getattr(hook, "hooks", [hook]):
