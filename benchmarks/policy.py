@@ -114,8 +114,7 @@ class Bench:
 
     def _here(self, guides: list[str]) -> Model:
         def model(conversations: list[Conversation], tokens: int) -> list[str]:
-            prompts = [{"messages": conversation} for conversation in conversations]
-            samples = steerlet.generate(prompts, lm=self.lm, guides=guides, max_new_tokens=tokens, batch_size=128)
+            samples = steerlet.generate(conversations, lm=self.lm, guides=guides, max_new_tokens=tokens, batch_size=128)
             return [sample.text for sample in samples]
 
         return model
