@@ -133,7 +133,7 @@ class CorpusDataModule(OrderedDataModule):
     @property
     def provenance(self) -> dict[str, Any]:
         """What an evaluation needs in order to find the same documents on the same sides of the splits."""
-        reading = {"settings": asdict(self.corpus.settings), "max_documents": self.max_documents}
+        reading = {"settings": self.corpus.settings.as_stored(), "max_documents": self.max_documents}
         return {"data": self.corpus.name, "reading": {**reading, "split": asdict(self.used_split)}}
 
     def prepare(self, tokens: Tokens) -> None:
@@ -179,7 +179,7 @@ class CorpusDataModule(OrderedDataModule):
             # The training stream counts the bad rows of its own files.
             return islice(self.cut(documents(SkipCounter() if only else tally, tally), tally), most)
 
-        reading = [asdict(self.corpus.settings), self.max_documents, only and [only, asdict(self.split)], most]
+        reading = [self.corpus.settings.as_stored(), self.max_documents, only and [only, asdict(self.split)], most]
         key = [
             self.corpus.fingerprints[given],
             self.corpus.folder_labels,

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -103,6 +103,14 @@ class ContrastDataModule(ChatDataModule):
         tally[f"prompts cut to their last {self._room} tokens"] += len(context) > self._room
         return Reply(tokens.last(context, self._room), ids[: self.max_tokens])
 
+    def _sides(self, document: Document) -> Sequence[Chat | str]:
+        """A document's reply, after the rejected one of a pair. Each is a chat, or a text if it has no prompt."""
+        if document.has_prompt:
+            return self.sides_of(document)
+        if document.is_pair:
+            return [side.turns[-1]["content"] for side in self.sides_of(document)]
+        return [document.text]
+
     def _columns(self, document: Document, tally: SkipCounter) -> dict[str, Any] | None:
         if self.reads_prompts:
             chat = self.request_of(document, tally)
@@ -116,9 +124,7 @@ class ContrastDataModule(ChatDataModule):
         if not self.has_pairs and (label := self.label_of(document)) not in self.poles:
             tally[f"rows labelled {label!r} skipped, which lies between the poles"] += 1
             return None
-        *rejected, reply = (
-            self._reply(x, tally) for x in (self.sides_of(document) if document.turns else [document.text])
-        )
+        *rejected, reply = (self._reply(side, tally) for side in self._sides(document))
         if not all(one.ids for one in (*rejected, reply)):
             tally["rows with an empty reply skipped"] += 1
             return None

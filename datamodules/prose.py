@@ -81,13 +81,13 @@ class ProseDataModule(ChatDataModule):
 
     def _texts(self, document: Document, tally: SkipCounter) -> Iterator[tuple[str, Chat | None]]:
         """Each of the assistant's messages, with what it answers, or else the text."""
-        if not document.turns:
+        tally["rejected replies left out"] += document.is_pair
+        if not document.has_prompt:
             prose = prose_of(document.text)
             tally.update(prose.left_out)
             yield prose.text, None
             return
         chat, marks = self.chat_of(document), self.tokens.thought_marks
-        tally["rejected replies left out"] += document.is_pair
         for number, turn in enumerate(chat.turns):
             if number and turn["role"] == "assistant" and turn.get("weight", 1):
                 text = (marks.answer_in(turn["content"]) or "") if marks else turn["content"]

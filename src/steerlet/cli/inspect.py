@@ -70,6 +70,8 @@ def command(args: list[str]) -> None:
                 advance(1)
     files = sum(map(len, splits.values()))
     print(printable(f"{corpus.name}: {counted(labels.total(), 'documents')} in {counted(files, 'files')}"))
+    if corpus.first.turns:
+        print(f"They are read as {corpus.first.kind}.")
     for split, counts in words.items():
         if counts:
             made = "" if split in corpus.splits else ", 5% by hash"

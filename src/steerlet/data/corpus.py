@@ -28,6 +28,7 @@ from steerlet.errors import DataError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BROKEN = "broken rows skipped"
+_NO_PROMPT = "The pairs are read with no prompt. If a column holds one, name it with --data.prompt_column."
 # With on_bad_row=skip, a file that starts with this many broken rows has the wrong column or format.
 _HOPELESS = 1000
 _LARGE_BYTES = 2**27
@@ -182,6 +183,17 @@ class Corpus:
             if is_empty:
                 tally["files with no documents"] += 1
 
+    def _check_first(self, shard: Shard) -> None:
+        """Refuse a first document that lacks a named label column, and note a pair that lacks a prompt."""
+        settings = self.settings
+        if self.first.label is None and settings.label_column not in ("label", settings.text_column):
+            # Other files may lack the column, but not the first. Read as the text, it is named if missing.
+            no_exchange: dict[str, Any] = {f"{role}_column": None for role in settings.exchange_columns}
+            label_as_text = replace(settings, text_column=settings.label_column, **no_exchange)
+            Corpus(shard, label_as_text).check(keep_empty=True)
+        if self.first.is_pair and not self.first.has_prompt and _NO_PROMPT not in self.notes:
+            self.notes.append(_NO_PROMPT)
+
     def check(self, keep_empty: bool = False) -> None:
         """Read the `first` document, so that a wrong column or an empty file is told before any model loads."""
         shards, tally = self.splits["train"], SkipCounter()
@@ -189,12 +201,7 @@ class Corpus:
             for row in shard.rows(self.settings):
                 if document := self.document(shard, row, tally, keep_empty):
                     self.first = document
-                    if document.label is None and self.settings.label_column not in (
-                        "label",
-                        self.settings.text_column,
-                    ):
-                        # Other files may lack the column, but not the first. Read as the text, it is named if missing.
-                        Corpus(shard, replace(self.settings, text_column=self.settings.label_column)).check(True)
+                    self._check_first(shard)
                     return
                 if tally[_BROKEN] >= _HOPELESS:
                     raise DataError(f"no row can be read. {self._last_problem}")

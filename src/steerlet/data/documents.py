@@ -8,6 +8,7 @@ from typing import Any
 
 # What was skipped or changed, and how often. A key reads on from its count: "3 blank rows skipped".
 SkipCounter = Counter[str]
+# A tokenizer needs a hundred bytes for each character, so this many take 400 MB.
 _RUN_CHARACTERS = 2**22
 
 
@@ -21,10 +22,16 @@ class BadEncoding(BadRow):
 
 @dataclass(frozen=True)
 class Document:
-    """`text` is always the whole of it. `parts` is the row's own form, where that is not plain text.
+    """One row of a corpus: a text, an exchange or a preference pair.
 
-    `spelling` is its label as it was written, and `place` its file and line, for messages. `rules` is the
-    field in which a prompt's row may name the rules that apply to it.
+    Attributes:
+        text: All of it as one text. Of a pair, that leaves out the rejected side.
+        label: Its label, if it has one.
+        parts: The row's structure, where it is no plain text: `sections` or `sentences`; or a `prompt` and a
+            `response`, with `messages` in a conversation and `rejected` in a pair.
+        spelling: Its label as it was written.
+        place: Its file and line, for messages.
+        rules: The field in which a prompt's row may name the rules that apply to it.
     """
 
     text: str
@@ -34,19 +41,35 @@ class Document:
     place: str = field(default="", compare=False)
     rules: Any = field(default=None, compare=False)
 
+    def _has(self, part: str) -> bool:
+        return self.parts is not None and part in self.parts
+
     @property
     def is_pair(self) -> bool:
-        return "rejected" in (self.parts or {})
+        return self._has("rejected")
 
     @property
     def is_chat(self) -> bool:
-        return self.is_pair or "messages" in (self.parts or {})
+        """Whether it is a conversation or a pair, which go in the LM's chat template wherever there is one."""
+        return self.is_pair or self._has("messages")
+
+    @property
+    def has_prompt(self) -> bool:
+        """Whether its row gives a prompt. That of a plain text does not, nor that of a pair of lone texts."""
+        return self._has("prompt") or self._has("messages")
 
     @property
     def turns(self) -> list[dict[str, Any]]:
         """Its messages, or its prompt and response as two. A plain text has none."""
-        parts, roles = self.parts or {}, {"prompt": "user", "response": "assistant"}
-        return parts.get("messages") or [{"role": roles[x], "content": parts[x]} for x in roles if x in parts]
+        parts = self.parts or {}
+        if "messages" in parts:
+            return parts["messages"]
+        turns = []
+        if "prompt" in parts or "response" in parts:
+            turns.append({"role": "user", "content": parts.get("prompt", "")})
+        if "response" in parts:
+            turns.append({"role": "assistant", "content": parts["response"]})
+        return turns
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -55,11 +78,21 @@ class Document:
 
     @property
     def kind(self) -> str:
-        chats = "preference pairs" if self.is_pair else "conversations"
-        return chats if self.is_chat else "prompts and responses" if self.turns else "plain texts"
+        """What messages call rows of its form."""
+        if self.is_pair:
+            return "preference pairs"
+        if self.is_chat:
+            return "conversations"
+        if self.turns:
+            return "prompts and responses"
+        return "plain texts"
 
     def as_row(self) -> dict[str, Any]:
-        return {**(self.parts or {"text": self.text}), **({} if self.label is None else {"label": self.label})}
+        """The row that `inspect --dump` prints for it."""
+        row = dict(self.parts) if self.parts else {"text": self.text}
+        if self.label is not None:
+            row["label"] = self.label
+        return row
 
     def identity(self) -> int:
         """A hash of the content in [0, 2^63), blind to spacing. Splits and draws are keyed by it: never change it."""
@@ -68,13 +101,15 @@ class Document:
 
 
 def in_runs(documents: Iterable[Document], count: int) -> Iterator[list[Document]]:
-    """So many at a time, or fewer where they are long: a tokenizer needs a hundred bytes for each character."""
-    run, characters = [], 0
+    """The documents in lists of `count`, or of fewer where they are too long to tokenise at once."""
+    run = []
+    characters = 0
     for document in documents:
         run.append(document)
         characters += len(document.text)
         if len(run) == count or characters >= _RUN_CHARACTERS:
             yield run
-            run, characters = [], 0
+            run = []
+            characters = 0
     if run:
         yield run

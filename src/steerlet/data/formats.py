@@ -12,9 +12,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from steerlet.data.columns import is_surely_data
 from steerlet.data.delimited import delimited_rows
 from steerlet.data.documents import BadRow
-from steerlet.data.forms import needed_columns
 from steerlet.data.lines import COMPRESSIONS, is_undecoded, open_text, read_lines, too_long
 from steerlet.data.parquet import parquet_rows
 from steerlet.data.rows import BLANK, Row
@@ -108,11 +108,7 @@ def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
         raise DataError(f"{path}: {_TOO_DEEP}.") from None
     if isinstance(value, dict):
         lists = [child for child in value.values() if isinstance(child, list)]
-        try:
-            needed_columns(value, settings)
-            value = [value]
-        except BadRow:
-            value = lists[0] if len(lists) == 1 else [value]
+        value = lists[0] if len(lists) == 1 and not is_surely_data(value, settings) else [value]
     for number, row in enumerate(value if isinstance(value, list) else [value], 1):
         yield Row(f"row {number}", {settings.text_column: row} if isinstance(row, str) else _as_row(row))
 

@@ -9,8 +9,8 @@ from typing import Any
 import fsspec
 
 from steerlet.console import notice, progress
+from steerlet.data.columns import needed_columns
 from steerlet.data.documents import BadRow
-from steerlet.data.forms import needed_columns
 from steerlet.data.layout import split_named
 from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import ReadSettings, Split
@@ -50,7 +50,7 @@ def dataset_rows(dataset: Any, name: str, settings: ReadSettings) -> Iterator[Ro
     try:
         features = dataset.features or {}
         if features:
-            dataset = dataset.select_columns(list(needed_columns(features, settings).values()))
+            dataset = dataset.select_columns(list(dict.fromkeys(needed_columns(features, settings).values())))
         classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
         for number, row in enumerate(dataset, 1):
             for column in classes.keys() & row.keys():  # The Hub writes -1 for "no label".
@@ -63,7 +63,11 @@ def dataset_rows(dataset: Any, name: str, settings: ReadSettings) -> Iterator[Ro
 
 
 def _copy_name(name: str, settings: ReadSettings) -> str:
-    return f"hub-{digest([_COPY_VERSION, name, settings.subset, settings.text_column, settings.label_column])}"
+    """The cache's name for the copy of a dataset, which holds only the columns that these settings read."""
+    key: list[Any] = [_COPY_VERSION, name, settings.subset, settings.text_column, settings.label_column]
+    if settings.exchange_columns:
+        key.append(settings.exchange_columns)
+    return f"hub-{digest(key)}"
 
 
 def _streamed(name: str, settings: ReadSettings) -> dict[Split, list[HubShard]]:

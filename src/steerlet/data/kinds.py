@@ -10,10 +10,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from steerlet.data.documents import BadRow
+from steerlet.data.columns import is_surely_data
 from steerlet.data.files import WORKBOOKS
 from steerlet.data.formats import BARE, FORMATS, MARKDOWN, parse_json_row, stem_and_format
-from steerlet.data.forms import needed_columns
 from steerlet.data.settings import ReadSettings
 from steerlet.data.shards import FileShard
 from steerlet.errors import DataError
@@ -34,9 +33,8 @@ def _has_text_column(table: Path, settings: ReadSettings) -> bool:
     with suppress(DataError):  # As for a header that names no such column
         for row in islice(FileShard(table).rows(settings), _ROWS_TRIED):
             content = parse_json_row(row.content) if isinstance(row.content, str) else row.content
-            with suppress(BadRow):
-                if isinstance(content, dict) and needed_columns(content, settings):
-                    return True
+            if isinstance(content, dict) and is_surely_data(content, settings):
+                return True
     return False
 
 

@@ -17,6 +17,7 @@ _SPLIT_NAMES: dict[str, Split] = {
     "dev": "validation",
     "test": "test",
 }
+_POLES = {"positive", "negative"}
 _ANY_SPLIT = "|".join(_SPLIT_NAMES)
 # train-00001-of-00004 is a split's file; train-derails-in-ohio is an article.
 _SPLIT_STEM = re.compile(rf"({_ANY_SPLIT})(?:[-_.]?(?:part|shard)?[-_.]?\d.*)?")
@@ -116,3 +117,18 @@ def class_folders(layout: Layout) -> dict[Path, str]:
     if len(names) == 1 or any(split_named(name) for name in names.difference(layout.titles)):
         return {}
     return labels
+
+
+def pole_files(layout: Layout) -> dict[Path, str]:
+    """Each file's label, where all are named positive.txt or negative.txt, and there are both.
+
+    Other names are no labels, since chapter1.txt beside chapter2.txt is as likely as any two classes.
+    """
+    labels = {}
+    for files in layout.splits.values():
+        for file in files:
+            stem, kind = stem_and_format(file)
+            if kind != ".txt":
+                return {}
+            labels[file] = stem
+    return labels if set(labels.values()) == _POLES else {}

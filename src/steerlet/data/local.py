@@ -7,7 +7,7 @@ from typing import Any
 from steerlet.data.files import READABLE, WORKBOOKS, Found
 from steerlet.data.formats import stem_and_format
 from steerlet.data.kinds import are_notes, data_files, is_folder_of_articles, listed, listed_by_kind
-from steerlet.data.layout import class_folders, sort_into_splits, split_named
+from steerlet.data.layout import Layout, class_folders, pole_files, sort_into_splits, split_named
 from steerlet.data.memory import MemoryShard
 from steerlet.data.settings import SPLITS, ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard
@@ -71,6 +71,14 @@ class Local:
                 raise DataError(f"{file} is a broken link, or no ordinary file. Fix it or remove it.")
         return files
 
+    def _labels_by_name(self, layout: Layout) -> dict[Path, str]:
+        """Each file's label, where its folder's name or its own is one."""
+        for owner, labels in (("folder", class_folders(layout)), ("file", pole_files(layout))):
+            if labels:
+                self.notes.append(f"Each {owner}'s name is read as a label: {listed(sorted(set(labels.values())))}.")
+                return labels
+        return {}
+
     def add_files(self, source: str, found: Found) -> None:
         files = self._choose(source, found)
         layout = sort_into_splits(files, are_notes(files, self.settings))
@@ -83,9 +91,7 @@ class Local:
         if self.settings.text_unit == "auto" and is_folder_of_articles(files):
             self.settings = replace(self.settings, text_unit="file")
             self.notes.append("Each .txt file is read as one document. For one a line, add --data.text_unit line.")
-        labels = class_folders(layout)
-        if labels:
-            self.notes.append(f"Each folder's name is read as a label: {listed(sorted(set(labels.values())))}.")
+        labels = self._labels_by_name(layout)
 
         shards: dict[Split, list[Any]] = {}
         for split in SPLITS:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from steerlet.data.columns import needed_columns
 from steerlet.data.documents import BadRow
-from steerlet.data.forms import needed_columns
 from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings, most_expanded, too_expanded
 from steerlet.errors import DataError, first_line

@@ -6,7 +6,6 @@ files that cannot seek are first copied into the cache, where they can. Stored p
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -38,7 +37,7 @@ def _copied(shard: Shard, settings: ReadSettings) -> Copy:
                     advance(4096)
                 yield row
 
-    return Copy.of(shard.name, [shard.fingerprint(False), asdict(settings), type(settings).__name__], rows)
+    return Copy.of(shard.name, [shard.fingerprint(False), settings.as_stored(), type(settings).__name__], rows)
 
 
 class Parts:

@@ -8,7 +8,6 @@ import heapq
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -84,7 +83,7 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
                         yield Row(f"{row.place} of {file}", row.content)
                 advance(1)
 
-    reading = [asdict(corpus.settings), type(corpus.settings).__name__, corpus.folder_labels]
+    reading = [corpus.settings.as_stored(), type(corpus.settings).__name__, corpus.folder_labels]
     return Copy.of(corpus.name, [corpus.fingerprints[split], reading, cap], rows)
 
 

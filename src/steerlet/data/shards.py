@@ -19,7 +19,7 @@ from steerlet.keys import digest
 from steerlet.storage import build_once
 
 _ALWAYS_HASHED_BYTES = 2**20
-_TYPICAL_COMPRESSION = 3
+TYPICAL_COMPRESSION = 3
 
 
 class Shard(Protocol):
@@ -51,7 +51,7 @@ class FileShard:
     @cached_property
     def size(self) -> int:
         is_packed = self.path.suffix.lower() in (*COMPRESSIONS, ".parquet")
-        return self.path.stat().st_size * (_TYPICAL_COMPRESSION if is_packed else 1)
+        return self.path.stat().st_size * (TYPICAL_COMPRESSION if is_packed else 1)
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
         return self._labelled(FORMATS[stem_and_format(self.path)[1]](self.path, settings), settings)

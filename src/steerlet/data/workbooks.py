@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from steerlet.data.delimited import HEAD_LINES
+from steerlet.data.columns import column_key, is_surely_data, needed_columns
 from steerlet.data.documents import BadRow
-from steerlet.data.forms import column_key, needed_columns
+from steerlet.data.headers import HEAD_LINES, Header, choose_header
 from steerlet.data.rows import BLANK, Row, Skipped
 from steerlet.data.settings import MAX_WORKBOOK_BYTES, ReadSettings
-from steerlet.data.shards import FileShard
+from steerlet.data.shards import TYPICAL_COMPRESSION, FileShard
 from steerlet.errors import DataError, SteerletError, first_line
 from steerlet.keys import digest
+
+# Where no row names the needed columns, the widest of so many first rows is taken to have been meant as the header.
+_LIKELY_HEADER_ROWS = 3
 
 
 @contextmanager
@@ -37,31 +40,38 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
+    if cell is None:
+        return ""
     if isinstance(cell, datetime):
         return cell.isoformat(" ").removesuffix(" 00:00:00")
-    return "" if cell is None else str(cell).lower() if isinstance(cell, bool) else str(cell)
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    return str(cell)
 
 
-def _cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+def _numbered_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
     sheet.reset_dimensions()  # Programs write wrong ones, and rows past them would be lost.
-    return enumerate((list(map(_text, row)) for row in sheet.iter_rows(values_only=True)), 1)
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield number, [_cell_text(cell) for cell in row]
 
 
-def _header(sheet: Any, settings: ReadSettings) -> tuple[int, list[str]] | BadRow | None:
-    """The first row that names the most of the needed columns, or why the widest does not. An empty sheet has none."""
-    head, found = list(islice((row for row in _cells(sheet) if any(map(str.strip, row[1]))), HEAD_LINES)), []
-    problem = None
-    for number, cells in sorted(head[:3], key=lambda row: -sum(map(bool, row[1]))) + head[3:]:
-        try:
-            found.append((-len(needed_columns(cells, settings)), number, cells))
-        except BadRow as error:
-            problem = problem or error
-    return min(found)[1:] if found else problem
+def _find_header(sheet: Any, settings: ReadSettings) -> Header | None:
+    """A sheet's header, or None for an empty sheet. It raises BadRow if no row names the needed columns."""
+    rows = (Header(number, cells) for number, cells in _numbered_rows(sheet))
+    head = list(islice((row for row in rows if row.width), HEAD_LINES))
+    header = choose_header(head, settings)
+    if header is None and head:
+        likeliest = max(head[:_LIKELY_HEADER_ROWS], key=lambda row: row.width)
+        needed_columns(likeliest.cells, settings)  # It raises the error that lists this row's columns.
+        raise BadRow(f"row {likeliest.number} may be a header or a row of values. Remove the rows above the header")
+    return header
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """One sheet of a workbook, as a shard."""
+
     file: FileShard
     title: str
     size: int
@@ -75,30 +85,67 @@ class Sheet:
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
         with _opened(self.file.path) as book:
-            if not isinstance(found := _header(book[self.title], settings), tuple):
-                raise DataError(f"{self.name}: {found}.")
-            start, header = found
-            columns = {name: header.index(name) for name in needed_columns(header, settings).values()}
-            for number, cells in _cells(book[self.title]):
-                content: Any = {name: "".join(cells[index : index + 1]) for name, index in columns.items()}
-                if not any(map(str.strip, cells)):
-                    content = BLANK
-                elif number < start:
-                    content = Skipped("lines above the header skipped")
-                elif all(column_key(name) == column_key(cell) for name, cell in content.items()):
-                    content = Skipped("repeats of the header skipped")
-                if number != start:
-                    yield Row(f"row {number}", content)
+            sheet = book[self.title]
+            try:
+                header = _find_header(sheet, settings)
+            except BadRow as problem:
+                raise DataError(f"{self.name}: {problem}.") from None
+            if header is None:
+                raise DataError(f"{self.name} holds no text.")
+            indices = {name: header.cells.index(name) for name in needed_columns(header.cells, settings).values()}
+            for number, cells in _numbered_rows(sheet):
+                if number != header.number:
+                    yield Row(f"row {number}", _content(cells, indices, is_above_header=number < header.number))
 
 
-def sheets_of(path: Path, settings: ReadSettings) -> tuple[list[Sheet], list[str]]:
-    """Those to read, and the titles of the others that are not empty. Hidden ones are among the others."""
+def _content(cells: list[str], indices: dict[str, int], is_above_header: bool) -> dict[str, str] | Skipped:
+    """A row's cells in the columns that have these indices, or why it is skipped."""
+    if not any(cell.strip() for cell in cells):
+        return BLANK
+    if is_above_header:
+        return Skipped("lines above the header skipped")
+    content = {}
+    for name, index in indices.items():
+        content[name] = cells[index] if index < len(cells) else ""  # A row ends at its last filled cell.
+    if all(column_key(name) == column_key(cell) for name, cell in content.items()):
+        return Skipped("repeats of the header skipped")
+    return content
+
+
+class Sheets(NamedTuple):
+    """The sheets of a workbook that are `read`, and the titles of those that are not empty but are `left_out`."""
+
+    read: list[Sheet]
+    left_out: list[str]
+
+
+def sheets_of(path: Path, settings: ReadSettings) -> Sheets:
+    """A workbook's visible sheets that name the needed columns. Forms of last resort count only beside no others."""
+    headers: dict[str, Header] = {}
+    problems: dict[str, object] = {}
     with _opened(path) as book:
-        headers = {
-            x.title: _header(x, settings) if x.sheet_state == "visible" else "it is hidden" for x in book.worksheets
-        }
-    titles = [title for title, header in headers.items() if isinstance(header, tuple)]
-    others = [title for title, header in headers.items() if header and title not in titles]
+        all_titles = [sheet.title for sheet in book.worksheets]
+        for sheet in book.worksheets:
+            if sheet.sheet_state != "visible":
+                problems[sheet.title] = "it is hidden"
+                continue
+            try:
+                header = _find_header(sheet, settings)
+            except BadRow as problem:
+                problems[sheet.title] = problem
+                continue
+            if header is not None:
+                headers[sheet.title] = header
+    if not headers and not problems:
+        raise DataError(f"{path} holds no text.")
+    if not headers:
+        title = next(iter(problems))
+        raise DataError(f"{path}, sheet {title!r}: {problems[title]}.")
+
+    titles = [title for title, header in headers.items() if is_surely_data(header.cells, settings)]
     if not titles:
-        raise DataError(f"{path}, sheet {others[0]!r}: {headers[others[0]]}." if others else f"{path} holds no text.")
-    return [Sheet(file := FileShard(path), title, 3 * file.size // len(titles)) for title in titles], others
+        titles = list(headers)
+    unread = (headers.keys() | problems.keys()).difference(titles)
+    file = FileShard(path)
+    size = TYPICAL_COMPRESSION * file.size // len(titles)
+    return Sheets([Sheet(file, title, size) for title in titles], [title for title in all_titles if title in unread])
