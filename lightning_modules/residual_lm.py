@@ -17,7 +17,10 @@ from steerlet.networks.lora import LORA_LR
 
 
 class ResidualLanguageModel(CausalModule, FrozenLmModule):
-    """The second LM is a copy of the first with an output layer of zeros, so training starts from the frozen LM."""
+    """Trains the residual LM that Deng et al. (ICLR 2020, arXiv 2004.11714) compare their energies with.
+
+    The second LM is a copy of the first with an output layer of zeros, so training starts from the frozen LM.
+    """
 
     usage = 'generate --residual {} --prompt "Some text"'
 
@@ -51,15 +54,26 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
             zero_output_layer(self.network)
 
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
+        """The two LMs' logits added, as [rows, T, vocabulary].
+
+        Their softmax is P(x_t | x_<t) · Q(x_t | x_<t), renormalised at each token, and its cross-entropy is the loss.
+        """
         with self.lm.running():
             frozen = self.lm.model(input_ids=inputs, attention_mask=present.long(), use_cache=False).logits
-        if self.tokens.bos is None:
-            return frozen.float() + super().logits(inputs, present, batch)
-        # The second LM reads each text after a BOS. A row that has one already is padded at its end in place of that.
-        lacks, padded = inputs[:, :1] != self.tokens.bos, nn.functional.pad(inputs, (0, 1), value=self.tokens.bos)
-        after_bos = torch.where(lacks, padded.roll(1, 1), padded)
-        own = super().logits(after_bos, torch.ones_like(after_bos), batch)
-        return frozen.float() + torch.where(lacks[..., None], own[:, 1:], own[:, :-1])
+        return frozen.float() + self._second_logits(inputs, present, batch)
+
+    def _second_logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
+        """The logits of the LM that learns. It reads each text after a BOS, as it does in generation."""
+        bos = self.tokens.bos
+        if bos is None:
+            return super().logits(inputs, present, batch)
+        # A row that has its BOS already is padded at its end in place of that, so all rows grow by one token.
+        lacks_bos = inputs[:, :1] != bos  # [rows, 1]
+        bos_last = nn.functional.pad(inputs, (0, 1), value=bos)  # [rows, T + 1]
+        bos_first = bos_last.roll(1, 1)
+        lengthened = torch.where(lacks_bos, bos_first, bos_last)
+        logits = super().logits(lengthened, torch.ones_like(lengthened), batch)
+        return torch.where(lacks_bos[..., None], logits[:, 1:], logits[:, :-1])
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
         spec = replace(self.spec, chat=self.learns_from_chats)

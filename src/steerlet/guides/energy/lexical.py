@@ -7,18 +7,29 @@ from torch.nn.utils.rnn import pad_sequence
 from steerlet.lm.frozen import FrozenLM
 from steerlet.tokenization.tokens import Ids
 
-_GRAMS, _NEAR = (1, 2, 3, 4), 20
-_SHARES_OF_A_WINDOW = (0.25, 0.5, 0.75)
-_ROWS_FOR_MOMENTS = 4096
+_GRAM_LENGTHS = (1, 2, 3, 4)
+_NEAR_TOKENS = 20  # A repeat within this distance is counted a second time, as a near one.
+_SHARES_OF_A_WINDOW = (0.25, 0.5, 0.75)  # The lengths that a short continuation is measured against
+_ROWS_FOR_MOMENTS = 4096  # About this many embeddings give their mean and deviation.
 
 
 def _repeats(prefix: Ids, ids: Ids) -> list[list[bool]]:
-    """For each token, whether each n-gram that it ends came before, and whether that was near."""
-    text, seen, flags = prefix + ids, dict[tuple[int, ...], int](), []
+    """For each token of `ids`, whether each n-gram that it ends came before, and then whether each did so nearby."""
+    text = prefix + ids
+    last_end: dict[tuple[int, ...], int] = {}
+    flags = []
     for end in range(1, len(text) + 1):
-        grams = [tuple(text[end - n : end]) if end >= n else () for n in _GRAMS]
-        flags.append([gram in seen for gram in grams] + [end - seen.get(gram, -_NEAR) <= _NEAR for gram in grams])
-        seen.update(dict.fromkeys(filter(None, grams), end))
+        is_repeat = [False] * len(_GRAM_LENGTHS)
+        is_near = [False] * len(_GRAM_LENGTHS)
+        for column, n in enumerate(_GRAM_LENGTHS):
+            if n > end:
+                break
+            gram = tuple(text[end - n : end])
+            if gram in last_end:
+                is_repeat[column] = True
+                is_near[column] = end - last_end[gram] <= _NEAR_TOKENS
+            last_end[gram] = end
+        flags.append(is_repeat + is_near)
     return flags[len(prefix) :]
 
 
@@ -30,7 +41,9 @@ class LexicalEnergy(nn.Module):
     """
 
     sums = False
-    _GAIN_PER_WORD, _GAIN_PER_REPEAT = 0.2, 2.0
+    # Each expert starts at 0. Its gain sets how fast its score moves at the learning rate that they share.
+    _GAIN_PER_WORD = 0.2
+    _GAIN_PER_REPEAT = 2.0
     # The rare words that the first expert rests on are seldom among the candidates that it is used on.
     _WEIGHT_OF_WORDS = 0.5
     mean: Tensor
@@ -39,14 +52,19 @@ class LexicalEnergy(nn.Module):
     def __init__(self, lm: FrozenLM, window: int = 0, width: int = 64) -> None:
         """`window` is the length of a whole continuation."""
         super().__init__()
-        self.lm, self.tokens, self.window = lm, lm.tokens, window
-        known = sorted(lm.tokens.ids)[: len(lm.model.get_input_embeddings().weight)]
-        rows = self._embedded(torch.tensor(known[:: max(len(known) // _ROWS_FOR_MOMENTS, 1)])).cpu()
-        self.register_buffer("mean", rows.mean(0))
-        self.register_buffer("spread", rows.std())
-        self.from_word = nn.Linear(rows.shape[1], width)
+        self.lm = lm
+        self.tokens = lm.tokens
+        self.window = window
+
+        vocabulary = sorted(lm.tokens.ids)[: len(lm.model.get_input_embeddings().weight)]
+        stride = max(len(vocabulary) // _ROWS_FOR_MOMENTS, 1)
+        embeddings = self._embedded(torch.tensor(vocabulary[::stride])).cpu()
+        self.register_buffer("mean", embeddings.mean(0))
+        self.register_buffer("spread", embeddings.std())
+
+        self.from_word = nn.Linear(embeddings.shape[1], width)
         self.projection = nn.Linear(width, 1)
-        self.from_counts = nn.Linear(2 * len(_GRAMS) + len(_SHARES_OF_A_WINDOW), 1, bias=False)
+        self.from_counts = nn.Linear(2 * len(_GRAM_LENGTHS) + len(_SHARES_OF_A_WINDOW), 1, bias=False)
         for parameter in (*self.projection.parameters(), *self.from_counts.parameters()):
             nn.init.zeros_(parameter)
 
@@ -55,21 +73,31 @@ class LexicalEnergy(nn.Module):
             return self.lm.model.get_input_embeddings()(ids.to(self.lm.device)).float()
 
     def experts(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        """[2, prefixes, continuations]"""
-        pairs = zip(prefixes, continuations, strict=True)
-        rows = [(prefix, self.tokens.through_eos(ids)) for prefix, group in pairs for ids in group]
+        """The score by words and the score by counts, as [2, prefixes, continuations]."""
         device = self.mean.device
-        ids = pad_sequence([torch.tensor(own) for _, own in rows], True)
-        repeats = pad_sequence([torch.tensor(_repeats(*row)) for row in rows], True).to(device)
-        lengths = torch.tensor([[len(own)] for _, own in rows], device=device)
-        is_new = (torch.arange(ids.shape[1], device=device) < lengths) & ~repeats[..., 0]
-        lacking = (self.window * torch.tensor(_SHARES_OF_A_WINDOW, device=device) - lengths).clamp(min=0)
+        texts = []
+        flags = []
+        for prefix, group in zip(prefixes, continuations, strict=True):
+            for continuation in group:
+                text = self.tokens.through_eos(continuation)
+                texts.append(torch.tensor(text))
+                flags.append(torch.tensor(_repeats(prefix, text)))
+        ids = pad_sequence(texts, batch_first=True)  # [rows, T]
+        repeats = pad_sequence(flags, batch_first=True).to(device)  # [rows, T, 2 × n-gram lengths]
+        lengths = torch.tensor([len(text) for text in texts], device=device)[:, None]
+
+        is_in_text = torch.arange(ids.shape[1], device=device) < lengths
+        is_new_word = is_in_text & ~repeats[..., 0]
+        reference_lengths = self.window * torch.tensor(_SHARES_OF_A_WINDOW, device=device)
+        shortfalls = (reference_lengths - lengths).clamp(min=0)  # [rows, shares]
         with torch.autocast(device.type, enabled=False):
-            hidden = nn.functional.gelu(self.from_word((self._embedded(ids).to(device) - self.mean) / self.spread))
-            words = self._GAIN_PER_WORD * (self.projection(hidden)[..., 0] * is_new).sum(1)
-            counts = self._GAIN_PER_REPEAT * self.from_counts(torch.cat([repeats.sum(1), lacking], dim=1))[:, 0]
-        return torch.stack([words, counts]).unflatten(1, (len(prefixes), -1))
+            embeddings = (self._embedded(ids).to(device) - self.mean) / self.spread
+            per_token = self.projection(nn.functional.gelu(self.from_word(embeddings)))[..., 0]
+            by_words = self._GAIN_PER_WORD * (per_token * is_new_word).sum(1)
+            counts = torch.cat([repeats.sum(1), shortfalls], dim=1)
+            by_counts = self._GAIN_PER_REPEAT * self.from_counts(counts)[:, 0]
+        return torch.stack([by_words, by_counts]).unflatten(1, (len(prefixes), -1))
 
     def forward(self, prefixes: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        words, counts = self.experts(prefixes, continuations)
-        return self._WEIGHT_OF_WORDS * words + counts
+        by_words, by_counts = self.experts(prefixes, continuations)
+        return self._WEIGHT_OF_WORDS * by_words + by_counts

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,9 @@ from steerlet.locations import without_path
 from steerlet.models.settings import Sampling
 from steerlet.storage import is_export
 
-_LEAST_DOCUMENTS = 20
+_LEAST_DOCUMENTS = 20  # Below this, a report warns that its intervals are rough.
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -43,184 +45,272 @@ class Entry:
     model: Energy | ResidualLM | FrozenLM
     steps: int | None
 
+    def description(self) -> Row:
+        """The columns that say which model a row is of, and what it cost."""
+        network = self.model.model if isinstance(self.model, FrozenLM) else self.model.network
+        parameters = sum(parameter.numel() for parameter in network.parameters())
+        return {"model": self.name, "steps": self.steps, "parameters": parameters}
+
+
+@dataclass
+class _Findings:
+    """The rows of the two tables of perplexity, and the report's warnings."""
+
+    headline: list[Row] = field(default_factory=list)
+    estimates: list[Row] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _window_nats(lm: FrozenLM, window: Window, residual: FrozenLM | None) -> float:
+    """−log P(y | c) of the real continuation, under an LM or under its logits plus a residual LM's."""
+    if residual is None:
+        return -float(token_log_probs(lm, window, [window.real])[0].sum())
+    context = window.context(lm.tokens)
+    logits = lm.logits_before(context, window.real)
+    logits = logits + residual.logits_before(residual.tokens.after_bos(context), window.real)
+    targets = torch.tensor(window.real, device=lm.device)
+    return float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
+
 
 def _nats(lm: FrozenLM, windows: list[Window], residual: FrozenLM | None = None) -> Tensor:
-    def own(window: Window) -> float:
-        if residual is None:
-            return -float(token_log_probs(lm, window, [window.real])[0].sum())
-        context, real = window.context(lm.tokens), window.real
-        logits = lm.logits_before(context, real) + residual.logits_before(residual.tokens.after_bos(context), real)
-        return float(torch.nn.functional.cross_entropy(logits, torch.tensor(real, device=lm.device), reduction="sum"))
-
-    key = [lm.key, lm.precision, residual and residual.fingerprint]
-    values = [cached([key, w.context(lm.tokens), w.real], lambda w=w: own(w)) for w in windows]  # type: ignore[misc]
-    return torch.tensor(values, dtype=torch.float64)
+    """Each window's `_window_nats`, through the cache."""
+    model_key = [lm.key, lm.precision, residual.fingerprint if residual else None]
+    nats = []
+    for window in windows:
+        key = [model_key, window.context(lm.tokens), window.real]
+        nats.append(cached(key, partial(_window_nats, lm, window, residual)))
+    return torch.tensor(nats, dtype=torch.float64)
 
 
-def _measured(windows: list[Window], nats: Tensor, base: Tensor) -> dict[str, Any]:
-    counts = ((w.document, [len(w.real), a, b]) for w, a, b in zip(windows, nats.tolist(), base.tolist(), strict=True))
-    return with_intervals(
-        counts, lambda sums: {"perplexity": np.exp(sums[1] / sums[0]), "gain": -np.expm1((sums[1] - sums[2]) / sums[0])}
-    )
+def _perplexity_and_gain(totals: Any) -> Row:
+    """Perplexity is exp(nats / tokens), and the gain is 1 − perplexity / the base's perplexity."""
+    tokens, nats, base_nats = totals
+    return {"perplexity": np.exp(nats / tokens), "gain": -np.expm1((nats - base_nats) / tokens)}
 
 
-def _lm_in(model: ResidualLM | FrozenLM) -> FrozenLM:
-    return model.second if isinstance(model, ResidualLM) else model
+def _measured(windows: list[Window], nats: Tensor, base_nats: Tensor) -> Row:
+    """The columns of perplexity and gain, with intervals from resampling documents."""
+    counts = []
+    for window, window_nats, window_base_nats in zip(windows, nats.tolist(), base_nats.tolist(), strict=True):
+        counts.append((window.document, [len(window.real), window_nats, window_base_nats]))
+    return with_intervals(counts, _perplexity_and_gain)
+
+
+def _has_perplexity(energy: Energy) -> bool:
+    """Whether its negatives were plain samples. NCE learns the ratio to whatever drew them."""
+    return energy.spec.negatives == asdict(Sampling())
 
 
 class _Evaluation:
+    """Measures the first entry, an energy, and sets the others beside it."""
+
     def __init__(self, entries: list[Entry], protocol: EnergyProtocol, lm: FrozenLM | None, device: str | None) -> None:
-        self.entries, self.protocol, self.device = entries, protocol, device
+        self.entries = entries
+        self.protocol = protocol
+        self.device = device
+        #: The LMs that are loaded, by their weights' fingerprint.
         self.lms = {lm.fingerprint["weights"]: lm} if lm else {}
         assert isinstance(entries[0].model, Energy)
         self.energy = entries[0].model
         self.pools = Pools(self._lm_of(self.energy), self.energy, protocol.seed)
-        self.has_perplexity = self.energy.spec.negatives == asdict(Sampling())
         if lm and lm.fingerprint != self.pools.lm.fingerprint:
             raise UserError(f"this energy has a perplexity only with {self.energy.spec.lm}, not with {lm.name}.")
         for entry in entries[1:]:
-            model = entry.model
-            tokens = (model if isinstance(model, Energy) else _lm_in(model)).tokens
-            if tokens.fingerprint != self.energy.tokens.fingerprint:
-                raise UserError(f"{entry.name} has another tokenizer, so its perplexity does not compare.")
-            if not self.has_perplexity or (isinstance(model, Energy) and model.spec.negatives != asdict(Sampling())):
-                raise UserError("an energy trained against truncated samples has no perplexity. Evaluate it by itself.")
-            if isinstance(model, Energy) and model.spec.continuation_tokens != self.energy.spec.continuation_tokens:
-                raise UserError(f"{entry.name} was trained on continuations of another length. Evaluate it by itself.")
+            self._check_comparable(entry)
+
+    def _check_comparable(self, entry: Entry) -> None:
+        model = entry.model
+        tokens = model.second.tokens if isinstance(model, ResidualLM) else model.tokens
+        if tokens.fingerprint != self.energy.tokens.fingerprint:
+            raise UserError(f"{entry.name} has another tokenizer, so its perplexity does not compare.")
+        if not _has_perplexity(self.energy) or (isinstance(model, Energy) and not _has_perplexity(model)):
+            raise UserError("an energy trained against truncated samples has no perplexity. Evaluate it by itself.")
+        if isinstance(model, Energy) and model.spec.continuation_tokens != self.energy.spec.continuation_tokens:
+            raise UserError(f"{entry.name} was trained on continuations of another length. Evaluate it by itself.")
 
     def _lm_of(self, guide: Energy | ResidualLM) -> FrozenLM:
-        wanted, precision = guide.spec.fingerprint["weights"], self.protocol.precision
-        own = self.lms.get(wanted) or getattr(guide, "lm", None)
-        self.lms[wanted] = trained_on(guide.spec, guide.manifest, own, device=self.device, precision=precision)
-        return in_precision(self.lms[wanted], precision)
+        """The LM that a guide was trained on, in the protocol's precision. Each is loaded once."""
+        weights = guide.spec.fingerprint["weights"]
+        precision = self.protocol.precision
+        loaded = self.lms.get(weights, getattr(guide, "lm", None))
+        self.lms[weights] = trained_on(guide.spec, guide.manifest, loaded, device=self.device, precision=precision)
+        return in_precision(self.lms[weights], precision)
 
     def _scores(self, pools: Pools, windows: list[Window]) -> Tensor:
+        """[windows, 1 + candidates], with the real continuation's score first."""
         rows = []
         with progress("Sampling and scoring", len(windows)) as advance:
             for window in windows:
-                rows.append(pools.pool(window, self.protocol.candidates)[1])
+                rows.append(pools.pool(window, self.protocol.candidates).scores)
                 advance(1)
         return torch.stack(rows)
 
-    def _rows(self, windows: list[Window], warnings: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        n, block, first = self.protocol.candidates, self.protocol.block_tokens, _nats(self.pools.lm, windows)
-        own = {name: value for name, value in _measured(windows, first, first).items() if "gain" not in name}
-        yield "headline", {"model": without_path(self.pools.lm.name), "kind": "base LM", **own}
+    def _measure_entries(self, windows: list[Window], findings: _Findings) -> None:
+        """Add the rows of the base LM and of each entry."""
+        precision = self.protocol.precision
+        first_lm_nats = _nats(self.pools.lm, windows)
+        base_row = {"model": without_path(self.pools.lm.name), "kind": "base LM"}
+        base_row.update(_measured(windows, first_lm_nats, first_lm_nats))
+        del base_row["gain"], base_row["gain_interval"]
+        findings.headline.append(base_row)
+
         for entry in self.entries:
             model = entry.model
-            weights = model.model if isinstance(model, FrozenLM) else model.network
-            row = {
-                "model": entry.name,
-                "steps": entry.steps,
-                "parameters": sum(p.numel() for p in weights.parameters()),
-            }
+            if isinstance(model, Energy):
+                self._measure_energy(entry, model, windows, findings)
+                continue
+            row = entry.description()
             if isinstance(model, FrozenLM):
-                nats = _nats(in_precision(model, self.protocol.precision), windows)
-                yield "headline", {**row, "kind": "LM", **_measured(windows, nats, first)}
-                continue
-            lm = self._lm_of(model)
-            base = _nats(lm, windows)
-            row["over"] = without_path(lm.name)
-            if isinstance(model, ResidualLM):
-                nats = _nats(lm, windows, in_precision(model.second, self.protocol.precision))
-                yield "headline", {**row, "kind": "RALM", **_measured(windows, nats, base)}
-                continue
-            pools, kind = Pools(lm, model, self.protocol.seed), f"{model.spec.network} energy"
-            scores = self._scores(pools, windows)
-            real, sampled = scores[:, 0], scores[:, 1:]
-            bound = base - bound_gain(real, sampled[:, : n - 1])
-            yield "headline", {**row, "kind": kind, "candidates": n, **_measured(windows, bound, base)}
-            if block:
-                blocks = base - torch.tensor([pools.block_gain(window, n, block) for window in windows])
-                measured = _measured(windows, blocks, base)
-                yield "headline", {**row, "kind": f"{kind}, blocks of {block}", "candidates": n, **measured}
-            for name, log_z in {"lower": log_mean_exp(sampled), "upper": upper_estimate(sampled)}.items():
-                told = {
-                    "model": entry.name,
-                    "estimate": name,
-                    "effective_samples": float(effective_size(sampled).mean()),
-                }
-                yield "paper", {**told, **_measured(windows, base - real + log_z, base)}
-            if too_few(scores):
-                warnings.append(
-                    f"For {entry.name}, {n} samples are too few to estimate log Z, so both of the paper's estimates "
-                    "flatter the model. Publish the bound of the sampler that you use."
-                )
+                base_nats = first_lm_nats
+                nats = _nats(in_precision(model, precision), windows)
+                row["kind"] = "LM"
+            else:
+                lm = self._lm_of(model)
+                base_nats = _nats(lm, windows)
+                nats = _nats(lm, windows, in_precision(model.second, precision))
+                row["over"] = without_path(lm.name)
+                row["kind"] = "RALM"
+            findings.headline.append(row | _measured(windows, nats, base_nats))
+
+    def _measure_energy(self, entry: Entry, energy: Energy, windows: list[Window], findings: _Findings) -> None:
+        """Add an energy's bounds, and the paper's two estimates."""
+        n = self.protocol.candidates
+        block = self.protocol.block_tokens
+        lm = self._lm_of(energy)
+        base_nats = _nats(lm, windows)
+        pools = Pools(lm, energy, self.protocol.seed)
+        scores = self._scores(pools, windows)
+        real = scores[:, 0]
+        sampled = scores[:, 1:]
+
+        kind = f"{energy.spec.network} energy"
+        gains = {kind: bound_gain(real, sampled[:, : n - 1])}  # The real text takes one of the pool's n places.
+        if block:
+            block_gains = [pools.block_gain(window, n, block) for window in windows]
+            gains[f"{kind}, blocks of {block}"] = torch.tensor(block_gains)
+        for sampler, gain in gains.items():
+            row = entry.description()
+            row.update(over=without_path(lm.name), kind=sampler, candidates=n)
+            findings.headline.append(row | _measured(windows, base_nats - gain, base_nats))
+
+        # −log P_joint(y | c) = −log P(y | c) − s(c, y) + log Z(c) (Deng et al., ICLR 2020)
+        effective_samples = float(effective_size(sampled).mean())
+        for name, log_z in {"lower": log_mean_exp(sampled), "upper": upper_estimate(sampled)}.items():
+            row = {"model": entry.name, "estimate": name, "effective_samples": effective_samples}
+            findings.estimates.append(row | _measured(windows, base_nats - real + log_z, base_nats))
+        if too_few(scores):
+            findings.warnings.append(
+                f"For {entry.name}, {n} samples are too few to estimate log Z, so both of the paper's estimates "
+                "flatter the model. Publish the bound of the sampler that you use."
+            )
+
+    def _tables(self, findings: _Findings) -> list[Table]:
+        measures = {"perplexity": ".2f", "gain": ".1%"}
+        headline = Table(
+            "Perplexity",
+            findings.headline,
+            {"model": "", "kind": "", "over": "", **measures, "parameters": ",", "steps": ",", "candidates": ","},
+            "An energy's figure is the real-in-pool bound: the sampler with that many candidates is at least this "
+            "good. Gain is the fall from the LM that a guide is over, or from the first LM.",
+        )
+        estimates = Table(
+            "The paper's estimates",
+            findings.estimates,
+            {"model": "", "estimate": "", **measures, "effective_samples": ".1f"},
+            "These are of the joint model with endless candidates, and hold only for large n.",
+        )
+        return [headline, estimates]
 
     def _against_n(self, windows: list[Window]) -> Plot:
-        scores, base = self._scores(self.pools, windows), _nats(self.pools.lm, windows)
-        real, tokens, most = scores[:, 0], sum(len(window.real) for window in windows), self.protocol.candidates
-        sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
+        """The bound and the estimates for pools of 2, 4, 8 and so on, up to the protocol's size."""
+        scores = self._scores(self.pools, windows)
+        real = scores[:, 0]
+        sampled = scores[:, 1:]
+        base_nats = _nats(self.pools.lm, windows)
+        tokens = sum(len(window.real) for window in windows)
+        largest = self.protocol.candidates
+        powers_of_two = [2**power for power in range(1, largest.bit_length())]
+        sizes = sorted({largest, *powers_of_two})
         gains = {
-            "Base LM": [real * 0 for _ in sizes],
-            "Bound": [bound_gain(real, scores[:, 1:n]) for n in sizes],
-            "Upper estimate": [real - upper_estimate(scores[:, 1 : n + 1]) for n in sizes],
-            "Lower estimate": [real - log_mean_exp(scores[:, 1 : n + 1]) for n in sizes],
+            "Base LM": [torch.zeros_like(real) for _ in sizes],
+            "Bound": [bound_gain(real, sampled[:, : n - 1]) for n in sizes],
+            "Upper estimate": [real - upper_estimate(sampled[:, :n]) for n in sizes],
+            "Lower estimate": [real - log_mean_exp(sampled[:, :n]) for n in sizes],
         }
-        curves: Any = {k: (sizes, [math.exp((base - gain).sum() / tokens) for gain in own]) for k, own in gains.items()}
+        curves: dict[str, Any] = {}
+        for name, gain_by_size in gains.items():
+            perplexities = [math.exp((base_nats - gain).sum() / tokens) for gain in gain_by_size]
+            curves[name] = (sizes, perplexities)
         note = "The estimates mean something only where they have stopped rising."
         return Plot("The estimates against n", plots.lines(curves, "n", "Perplexity", log_x=True), note)
 
     def run(self, windows: list[Window], source: Source) -> Report:
-        p, warnings = self.protocol, list[str]()
+        protocol = self.protocol
+        analysed = [window for window in windows if window.place < protocol.analysed_prefixes]
+        closely_analysed = [window for window in windows if window.place < protocol.position_prefixes]
+        findings = _Findings()
         parts: list[Table | Plot | Texts] = []
-        analysed = [window for window in windows if window.place < p.analysed_prefixes]
-        closely = [window for window in windows if window.place < p.position_prefixes]
-        if self.has_perplexity:
-            rows, measures = list(self._rows(windows, warnings)), {"perplexity": ".2f", "gain": ".1%"}
-            costs = {"parameters": ",", "steps": ",", "candidates": ","}
-            headline = Table(
-                "Perplexity",
-                [row for table, row in rows if table == "headline"],
-                {"model": "", "kind": "", "over": "", **measures, **costs},
-                "An energy's figure is the real-in-pool bound: the sampler with that many candidates is at least this "
-                "good. Gain is the fall from the LM that a guide is over, or from the first LM.",
-            )
-            paper = Table(
-                "The paper's estimates",
-                [row for table, row in rows if table == "paper"],
-                {"model": "", "estimate": "", **measures, "effective_samples": ".1f"},
-                "These are of the joint model with endless candidates, and hold only for large n.",
-            )
-            parts += [headline, paper, self._against_n(windows)]
-            parts += analyses.likelihoods(self.pools, analysed, p.candidates) if analysed else []
-            parts += analyses.positions(self.pools, closely, p.position_candidates) if closely else []
+        if _has_perplexity(self.energy):
+            self._measure_entries(windows, findings)
+            parts += self._tables(findings)
+            parts.append(self._against_n(windows))
+            if analysed:
+                parts += analyses.likelihoods(self.pools, analysed, protocol.candidates)
+            if closely_analysed:
+                parts += analyses.positions(self.pools, closely_analysed, protocol.position_candidates)
         else:
-            warnings.append("This energy was trained against truncated or tempered samples, so it has no perplexity.")
-        parts += analyses.repetition(self.pools, analysed, p.candidates) if analysed else []
-        if closely and p.block_tokens:
-            parts.append(analyses.diversity(self.pools, closely, p.candidates, p.block_tokens))
-        parts.append(analyses.accuracy(self.pools, windows, p.candidates))
+            findings.warnings.append(
+                "This energy was trained against truncated or tempered samples, so it has no perplexity."
+            )
+        if analysed:
+            parts += analyses.repetition(self.pools, analysed, protocol.candidates)
+        if closely_analysed and protocol.block_tokens:
+            parts.append(analyses.diversity(self.pools, closely_analysed, protocol.candidates, protocol.block_tokens))
+        parts.append(analyses.accuracy(self.pools, windows, protocol.candidates))
+
         documents = len({window.document for window in windows})
         if documents < _LEAST_DOCUMENTS:
-            warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are rough. Raise --prefixes.")
-        spread = f"{len(windows)}, from {documents} {p.split} documents"
+            findings.warnings.append(f"Intervals from under {_LEAST_DOCUMENTS} documents are rough. Raise --prefixes.")
         facts = {
             "Corpus": without_path(source.name),
-            "Prefixes": spread,
-            "Precision": p.precision,
+            "Prefixes": f"{len(windows)}, from {documents} {protocol.split} documents",
+            "Precision": protocol.precision,
             "Tokens in a continuation": self.energy.spec.continuation_tokens,
         }
-        return Report("Residual energy", facts, parts, warnings)
+        return Report("Residual energy", facts, parts, findings.warnings)
 
 
-def _entry(name: str, given: Any, **loading: Any) -> Entry:
-    manifest = manifest_of(given) if isinstance(given, Guide) or is_export(given) else {}
-    is_lm = not isinstance(given, Guide) and manifest.get("kind", "language_model") == "language_model"
-    model: Any = given if isinstance(given, Guide | FrozenLM) else (load_lm if is_lm else load_guide)(given, **loading)
-    model = model if isinstance(model, FrozenLM | ResidualLM) else load_as(model, Energy)
-    return Entry(name, model, manifest.get("training", {}).get("best_step"))
+def _entry(name: str, model: Any, **loading: Any) -> Entry:
+    """The entry for an energy, a residual LM or an LM, which is either loaded already or named."""
+    manifest = manifest_of(model) if isinstance(model, Guide) or is_export(model) else {}
+    if not isinstance(model, Guide | FrozenLM):
+        is_lm = manifest.get("kind", "language_model") == "language_model"
+        model = load_lm(model, **loading) if is_lm else load_guide(model, **loading)
+    if not isinstance(model, FrozenLM | ResidualLM):
+        model = load_as(model, Energy)  # It refuses every other kind of guide.
+    return Entry(name, model, steps=manifest.get("training", {}).get("best_step"))
 
 
 def evaluate_energy(energy: Energy, request: Request) -> Report | None:
-    """Under torchrun each rank fills the cache for its share of the windows, and the first then reads them all."""
-    protocol, source, lm = request.protocol(EnergyProtocol, "compare", "lm"), request.corpus(energy), request.lm
+    """An energy's report, on the first rank.
+
+    Under torchrun each rank fills the cache for its share of the windows, and the first then reads them all.
+    """
+    protocol = request.protocol(EnergyProtocol, "compare", "lm")
+    source = request.corpus(energy)
     loading: dict[str, Any] = {"device": request.device, "precision": protocol.precision}
-    entries = [_entry(name, one, **loading) for name, one in request.compared(energy).items()]
-    lm = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, **loading)
+    entries = [_entry(name, model, **loading) for name, model in request.compared(energy).items()]
+    lm = request.lm
+    if lm is not None and not isinstance(lm, FrozenLM):
+        lm = load_lm(lm, **loading)
     evaluation = _Evaluation(entries, protocol, lm, request.device)
     windows = choose_windows(evaluation.energy, source, protocol)
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if ranks > 1 and windows[rank::ranks]:
-        evaluation.run(windows[rank::ranks], source)
-    return None if rank else evaluation.run(windows, source)
+
+    rank = int(os.environ.get("RANK", 0))
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    share = windows[rank::ranks]
+    if ranks > 1 and share:
+        evaluation.run(share, source)
+    if rank > 0:
+        return None
+    return evaluation.run(windows, source)

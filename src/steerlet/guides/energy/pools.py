@@ -6,11 +6,12 @@ no other link between them.
 
 import heapq
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,18 +34,27 @@ from steerlet.tokenization.tokens import Ids, Tokens
 _PLAIN = Sampling()
 _CACHE_VERSION = 2  # Raise it when the same key would give another value.
 _MOST_DOCUMENTS = 20_000  # That windows are chosen from
+_SAMPLED_AT_ONCE_ON_CPU = 64
+_SAMPLED_AT_ONCE_ON_GPU = 512
+_SCORED_AT_ONCE = 64
 
 
 def cached(key: object, compute: Callable[[], Any]) -> Any:
-    folder = build_once(
-        f"pools/{digest([_CACHE_VERSION, key])}", lambda new: (new / "value.json").write_text(json.dumps(compute()))
-    )
+    """The JSON value that `compute` gives, which is stored on disk under `key` and computed only once."""
+
+    def write(folder: Path) -> None:
+        (folder / "value.json").write_text(json.dumps(compute()))
+
+    folder = build_once(f"pools/{digest([_CACHE_VERSION, key])}", write)
     return json.loads((folder / "value.json").read_text())
 
 
 @dataclass(frozen=True)
 class Window:
-    """`place` is its rank among those that were chosen. The costlier analyses take only the first few."""
+    """A held-out prefix and its real continuation.
+
+    `place` is its rank among those that were chosen. The costlier analyses take only the first few.
+    """
 
     place: int
     document: int
@@ -57,29 +67,45 @@ class Window:
         return of_prefix(self.prefix, self.is_templated).context(tokens)
 
 
+class Pool(NamedTuple):
+    """A window's n samples, and 1 + n scores: the real continuation's, and then each sample's."""
+
+    texts: list[Ids]
+    scores: Tensor
+
+
 def choose_windows(energy: Energy, source: Source, protocol: EnergyProtocol) -> list[Window]:
-    """Those with the lowest hashes, so that asking for more keeps those that are cached."""
-    cutter = Windows(energy.tokens, energy.spec.prefix_tokens, energy.spec.continuation_tokens, energy.spec.chat)
-    documents = islice(source.documents(protocol.split), _MOST_DOCUMENTS)
-    found = (
-        (integer("window", identity := document.identity(), start), identity, prefix, real)
-        for document in documents
-        for start, prefix, real in cutter.of([document], SkipCounter())[0]
-    )
-    if chosen := heapq.nsmallest(protocol.prefixes, found):
-        return [Window(place, *window[1:], energy.spec.chat) for place, window in enumerate(chosen)]
-    raise source.lacks(protocol.split, f"document of over {energy.spec.prefix_tokens} tokens")
+    """The held-out windows with the lowest hashes, so that asking for more keeps those that are cached."""
+    spec = energy.spec
+    cutter = Windows(energy.tokens, spec.prefix_tokens, spec.continuation_tokens, spec.chat)
+
+    def hashed_windows() -> Iterator[tuple[int, int, Ids, Ids]]:
+        for document in islice(source.documents(protocol.split), _MOST_DOCUMENTS):
+            identity = document.identity()
+            for start, prefix, real in cutter.of([document], SkipCounter())[0]:
+                yield integer("window", identity, start), identity, prefix, real
+
+    windows = []
+    for place, (_, identity, prefix, real) in enumerate(heapq.nsmallest(protocol.prefixes, hashed_windows())):
+        windows.append(Window(place, identity, prefix, real, spec.chat))
+    if not windows:
+        raise source.lacks(protocol.split, f"document of over {spec.prefix_tokens} tokens")
+    return windows
 
 
 def token_log_probs(lm: FrozenLM, window: Window, texts: list[Ids]) -> list[Tensor]:
+    """For each text, the LM's log-probability of each of its tokens, after the window's prefix."""
     longest = max(map(len, texts))
-    padded = torch.tensor([[ids + [0] * (longest - len(ids)) for ids in texts]], device=lm.device)
-    rows = lm.teacher_force([window.context(lm.tokens)], padded).log_probs[0].double().cpu()
-    return [row[: len(ids)] for row, ids in zip(rows, texts, strict=True)]
+    padded = [ids + [0] * (longest - len(ids)) for ids in texts]
+    reading = lm.teacher_force([window.context(lm.tokens)], torch.tensor([padded], device=lm.device))
+    log_probs = reading.log_probs[0].double().cpu()  # [texts, longest]
+    return [row[: len(ids)] for row, ids in zip(log_probs, texts, strict=True)]
 
 
 @dataclass(frozen=True)
 class Pools:
+    """Draws an LM's samples and an energy's scores of them, through the cache."""
+
     lm: FrozenLM
     energy: Energy
     seed: int
@@ -93,48 +119,64 @@ class Pools:
         return [self.energy.fingerprint, asdict(self.energy.spec), self.energy.network.sums]
 
     def samples(self, context: Ids, count: int, length: int, sampling: Sampling = _PLAIN) -> list[Ids]:
-        """Each is cut after its first EOS, as the energy reads it."""
+        """`count` continuations of `context`. Each is cut after its first EOS, as the energy reads it."""
 
         def draw() -> list[Ids]:
-            batch, rows = (
-                Batch(self.lm, [of_prefix(context, self.energy.spec.chat).context(self.lm.tokens)], [], length),
-                [],
-            )
+            lm_context = of_prefix(context, self.energy.spec.chat).context(self.lm.tokens)
+            batch = Batch(self.lm, [lm_context], [], length)
             keys: list[Key] = [(self.seed, "evaluate", digest(context), number) for number in range(count)]
-            size = 64 if self.lm.device.type == "cpu" else 512
-            for start in range(0, count, size):
-                rows += decode(batch.with_keys([keys[start : start + size]]), sampling)[0].tolist()
+            at_once = _SAMPLED_AT_ONCE_ON_CPU if self.lm.device.type == "cpu" else _SAMPLED_AT_ONCE_ON_GPU
+            rows = []
+            for start in range(0, count, at_once):
+                rows += decode(batch.with_keys([keys[start : start + at_once]]), sampling)[0].tolist()
             return [self.lm.tokens.through_eos(ids) for ids in rows]
 
         return cached([self.lm_key, self.energy.spec.chat, context, count, length, asdict(sampling)], draw)
 
     def scores(self, prefix: Ids, texts: list[Ids]) -> Tensor:
+        """The energy's s of each continuation of `prefix`."""
+
         def weigh() -> list[float]:
-            parts = (texts[start : start + 64] for start in range(0, len(texts), 64))
-            return [s for part in parts for s in self.energy.weigh(self.lm.tokens, [prefix], [part])[0].tolist()]
+            scores = []
+            for start in range(0, len(texts), _SCORED_AT_ONCE):
+                group = texts[start : start + _SCORED_AT_ONCE]
+                scores += self.energy.weigh(self.lm.tokens, [prefix], [group])[0].tolist()
+            return scores
 
         return torch.tensor(cached([self.energy_key, prefix, texts], weigh), dtype=torch.float64)
 
-    def pool(self, window: Window, count: int, sampling: Sampling = _PLAIN) -> tuple[list[Ids], Tensor]:
-        """Samples, and the scores of the real continuation and then of each."""
+    def pool(self, window: Window, count: int, sampling: Sampling = _PLAIN) -> Pool:
         texts = self.samples(window.prefix, count, self.energy.spec.continuation_tokens, sampling)
-        return texts, self.scores(window.prefix, [window.real, *texts])
+        return Pool(texts, self.scores(window.prefix, [window.real, *texts]))
 
     def block_gain(self, window: Window, count: int, block: int) -> float:
-        """The real-in-pool bound of resampling block by block: each block's pool goes on from the real text."""
-        total, size = 0.0, self.energy.spec.continuation_tokens
+        """The real-in-pool bound of resampling block by block: the sum of `bound_gain` over the blocks.
+
+        Each block's pool goes on from the real text.
+        """
+        window_tokens = self.energy.spec.continuation_tokens
+        total = 0.0
         for start in range(0, len(window.real), block):
             past = window.real[:start]
-            drawn = self.samples(window.prefix + past, count - 1, min(block, size - start))
-            scores = self.scores(window.prefix, [window.real[: start + block], *(past + ids for ids in drawn)])
+            blocks = self.samples(window.prefix + past, count - 1, min(block, window_tokens - start))
+            real = window.real[: start + block]
+            sampled = [past + ids for ids in blocks]
+            scores = self.scores(window.prefix, [real, *sampled])
             total += float(bound_gain(scores[0], scores[1:]))
         return total
 
     def token_gains(self, window: Window, count: int) -> Tensor:
-        """log P_joint(x_t | x_<t) − log P(x_t | x_<t) = log E[exp s | x_≤t] − log E[exp s | x_<t], over completions."""
-        means, size = [], self.energy.spec.continuation_tokens
-        for done in range(len(window.real)):
-            past = window.real[:done]
-            completions = self.samples(window.prefix + past, count, size - done)
-            means.append(log_mean_exp(self.scores(window.prefix, [past + ids for ids in completions])))
-        return torch.stack([*means, self.scores(window.prefix, [window.real])[0]]).diff()
+        """What the energy adds to the log-probability of each real token (Deng et al., ICLR 2020).
+
+        log P_joint(x_t | x_<t) − log P(x_t | x_<t) = log E[exp s | x_≤t] − log E[exp s | x_<t], where each mean is
+        over `count` of the LM's completions.
+        """
+        window_tokens = self.energy.spec.continuation_tokens
+        log_means = []
+        for length in range(len(window.real)):
+            past = window.real[:length]
+            completions = self.samples(window.prefix + past, count, window_tokens - length)
+            scores = self.scores(window.prefix, [past + ids for ids in completions])
+            log_means.append(log_mean_exp(scores))
+        log_means.append(self.scores(window.prefix, [window.real])[0])  # The whole text has nothing left to complete.
+        return torch.stack(log_means).diff()

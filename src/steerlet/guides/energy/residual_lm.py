@@ -1,4 +1,7 @@
-"""RALM, the energy paper's locally normalised baseline: a second LM whose logits are added to the frozen LM's."""
+"""RALM, the energy paper's locally normalised baseline: a second LM whose logits are added to the frozen LM's.
+
+The paper is Deng et al., ICLR 2020, arXiv 2004.11714.
+"""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from steerlet.errors import UserError
+from steerlet.evaluation.request import Request
 from steerlet.exports.cards import card, generating
 from steerlet.exports.export import load_weights, write_export, write_lm_export
 from steerlet.generation.contract import Batch, Preferences, Start, Wrapper
@@ -23,13 +27,14 @@ from steerlet.tokenization.tokens import Tokens
 
 @dataclass(frozen=True)
 class ResidualSpec(Spec):
-    """With a rank, the export holds an adapter alone."""
+    """What a residual LM is, as steerlet.json holds it. With a rank, the export holds an adapter alone."""
 
     lora_rank: int = 0
     chat: bool = False
 
 
 def zero_output_layer(model: Any) -> None:
+    """Give an LM an output layer of zeros, untied from its embeddings."""
     model.config.tie_word_embeddings = False
     head = model.get_output_embeddings()
     for name, parameter in list(head.named_parameters()):
@@ -44,8 +49,11 @@ def adapted_residual(lm: FrozenLM, rank: int) -> Any:
 
 
 class _Summed(Wrapper):
+    """Decodes from P(x_t | x_<t) · Q(x_t | x_<t), by adding the second LM's logits to the first's."""
+
     def __init__(self, inner: DecodeState, second: DecodeState) -> None:
-        self.inner, self.second = inner, second
+        self.inner = inner
+        self.second = second
 
     def logits(self) -> Tensor:
         return self.inner.logits().add_(self.second.logits())
@@ -60,7 +68,12 @@ class _Summed(Wrapper):
 
 
 class ResidualLM(Guide):
-    kind, title, flag, spec_type = "residual_lm", "a residual LM", "--residual", ResidualSpec
+    """A trained second LM as a guide. It steers only the LM that it was trained beside."""
+
+    kind = "residual_lm"
+    title = "a residual LM"
+    flag = "--residual"
+    spec_type = ResidualSpec
 
     def __init__(self, second: FrozenLM, spec: ResidualSpec) -> None:
         super().__init__(second.model, spec)
@@ -82,10 +95,11 @@ class ResidualLM(Guide):
             )
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
-        second = self.second.prefill(list(map(self.second.tokens.after_bos, batch.contexts)))
+        contexts = [self.second.tokens.after_bos(context) for context in batch.contexts]
+        second = self.second.prefill(contexts)
         return _Summed(start(batch), second.branch(batch.copies, batch.new_tokens))
 
-    def evaluate(self, request: Any) -> None:
+    def evaluate(self, request: Request) -> None:
         raise UserError(
             f"a residual LM is measured beside an energy: steerlet evaluate ENERGY --compare {request.guide}"
         )
@@ -95,17 +109,21 @@ class ResidualLM(Guide):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], lm: FrozenLM | None = None, **loading: Any) -> Self:
-        if not (spec := cls.read_spec(folder, manifest)).lora_rank:
+        spec = cls.read_spec(folder, manifest)
+        if not spec.lora_rank:
             return cls(load_lm(folder, **loading), spec)
-        model = adapted_residual(lm := trained_on(spec, manifest, lm, **loading), spec.lora_rank)
+        lm = trained_on(spec, manifest, lm, **loading)
+        model = adapted_residual(lm, spec.lora_rank)
         load_weights(folder, model, only=without_base(model))
         return cls(FrozenLM(model, lm.tokens, str(folder)), spec)
 
 
 def write_residual_lm(folder: Path, model: Any, tokens: Tokens, spec: ResidualSpec, training: dict[str, Any]) -> None:
+    """Write the export of a second LM: its adapter, or else the whole model."""
     manifest = {"kind": ResidualLM.kind, ResidualLM.kind: asdict(spec), "training": training}
     about = "A second causal LM, whose logits are added to those of the frozen LM below. Alone it means nothing."
-    text = card(manifest, "A residual LM", about, {}, [generating("--residual THIS_FOLDER")])
+    card_text = card(manifest, "A residual LM", about, {}, [generating("--residual THIS_FOLDER")])
     if spec.lora_rank:
-        return write_export(folder, manifest, without_base(model), text, {})
-    write_lm_export(folder, model, tokens.tokenizer, manifest, text)
+        write_export(folder, manifest, without_base(model), card_text, {})
+    else:
+        write_lm_export(folder, model, tokens.tokenizer, manifest, card_text)

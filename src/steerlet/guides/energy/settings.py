@@ -1,10 +1,28 @@
-"""The settings of an energy's evaluation. They import no torch."""
+"""The settings that an energy was trained with, and those of its evaluation. They import no torch."""
 
 from dataclasses import dataclass
 
 from steerlet.errors import UserError, require_at_least, require_choices
 from steerlet.evaluation.settings import Shared
 from steerlet.models.settings import Precision
+
+
+@dataclass(frozen=True)
+class EnergySpec:
+    """What an energy was trained on, as steerlet.json holds it."""
+
+    network: str
+    lm: str
+    fingerprint: dict[str, str]
+    prefix_tokens: int
+    continuation_tokens: int
+    context_tokens: int | None
+    negatives: dict[str, float]
+    every_prefix: bool = False
+    separator: str = ""  # What follows each prompt, in a conditional task
+    chat: bool = False  # Its prompts were in the LM's template.
+    for_writing: bool = False  # It reads normalised text, and asks for the sampler of its negatives.
+    lora_rank: int = 0  # Of a causal energy that is an adapter on its LM, whose weights the export then lacks
 
 
 @dataclass(frozen=True, kw_only=True)
