@@ -13,8 +13,9 @@ from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.base import GuideModule, parts_of_lm
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.linear import fuse_activations
+from steerlet.models.quantised import is_quantised, quantised_maps
 from steerlet.networks.backbones import save_activations
-from steerlet.networks.lora import adapt_stored_experts
+from steerlet.networks.lora import adapt_stored_experts, has_lora
 
 _STAND_IN_TOKENS = 1024  # What a batch's nats are divided by until the step's tokens are known
 
@@ -37,7 +38,11 @@ class CausalModule(GuideModule):
     def train_from(self, start: FrozenLM, gradient_checkpointing: bool, network: Any = None) -> None:
         """`network` is what learns, if not all of `start`."""
         self.tokens, self.origin = start.tokens, {"lm": start.name, "fingerprint": start.fingerprint}
-        self.network: Any = (network or fuse_activations(start.model).requires_grad_(True)).train()
+        if network is None:
+            network = fuse_activations(start.model)
+            for parameter in network.parameters():
+                parameter.requires_grad_(not is_quantised(parameter))
+        self.network: Any = network.train()
         self.limit = context_limit(self.network.config)
         self.held_out = HeldOut(_perplexity)
         if gradient_checkpointing:
@@ -56,6 +61,11 @@ class CausalModule(GuideModule):
 
     def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
         super().connect(data, callbacks)
+        if quantised_maps(self.network) and not has_lora(self.network):  # A subclass may add its adapter in `build`.
+            raise UserError(
+                f"{self.origin['lm']} is quantised, so its own weights cannot be trained. "
+                "Add --model.lora_rank 16 to train an adapter on it (QLoRA), or give the full-precision model."
+            )
         self.learns_from_chats = self.uses_template(data)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

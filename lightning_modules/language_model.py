@@ -16,6 +16,7 @@ from steerlet.lm.low_rank import stores_transposed
 from steerlet.models.adapters import base_of
 from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import portable_name
+from steerlet.models.quantised import is_quantised
 from steerlet.models.settings import DEFAULT_LM
 from steerlet.networks.backbones import fresh_lm
 from steerlet.networks.lora import LORA_LR, expert_changes, has_lora, lora_changes, with_lora
@@ -63,8 +64,11 @@ class LanguageModel(CausalModule):
 
     def place(self, device: torch.device) -> None:
         """The weights beneath an adapter are frozen, so on a GPU they are in bf16."""
-        if (dtype := dtype_of(usual_precision(device))) != torch.float32:
-            for parameter in (x for x in self.network.parameters() if not x.requires_grad and x.dtype != dtype):
+        dtype = dtype_of(usual_precision(device))
+        if dtype == torch.float32:
+            return
+        for parameter in self.network.parameters():
+            if not parameter.requires_grad and not is_quantised(parameter):
                 parameter.data = parameter.data.to(dtype)
 
     def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from steerlet.lm.linear import unpack
+from steerlet.models.quantised import is_quantised
 
 _STEPS = ("training_step", "validation_step", "test_step")
 
@@ -55,6 +56,7 @@ class Sharding:
     def __init__(self, module: LightningModule, mesh: DeviceMesh, whole: Sequence[nn.Parameter]) -> None:
         self.module, self.is_first = unpack(module), mesh.get_local_rank() == 0
         ignored = set(whole) & set(module.parameters())
+        ignored |= set(filter(is_quantised, module.parameters()))  # FSDP would part the codes from their scales.
         self.device = next(iter(ignored)).device if ignored else torch.device("cpu")
         shapes = {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in module.parameters()}
         networks = {name: child for name, child in module.named_children() if list(child.parameters())}

@@ -106,10 +106,13 @@ def migrate_lora(network: Any, weights: dict[str, Any], optimizer_states: Sequen
 
     Shards are found by the names that they were stored under, so they must have been read, or never be.
     """
-    from steerlet.networks.lora import adapt_stored_experts, has_lora  # Not at the top, as it loads torch
+    from steerlet.networks.lora import adapt_stored_experts, adapt_stored_tower, has_lora  # It loads torch.
 
     stored_names = [name for name in weights if name.endswith((_PEFT_DOWN, _PEFT_UP, _PEFT_ROWS))]
     adapted = [(name, module) for name, module in network.named_modules() if has_lora(module)]
+    stored_maps = len([name for name in weights if "lora.downs." in name or name.endswith(_PEFT_DOWN)])
+    for _, model in adapted:
+        adapt_stored_tower(model, stored_maps)
     if not (stored_names and adapted):
         return
     ((path, model),) = adapted

@@ -6,10 +6,15 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
+from steerlet import private
 from steerlet.errors import UserError
 from steerlet.exports.export import damaged, save_weights
-from steerlet.lm.low_rank import Changes, Factors, of_one_rank
+from steerlet.lm.low_rank import Changes, Factors, named_for, of_one_rank
+from steerlet.models.names import local_file
+from steerlet.models.pretrained import empty_wrapper, pretrained
+from steerlet.models.wrappers import loses_its_wrapper
 from steerlet.networks.expert_lora import peft_module_name, rank_on
 from steerlet.storage import write_json
 
@@ -20,11 +25,25 @@ _DOWN = "base_model.model.{}.lora_A.weight"
 _UP = "base_model.model.{}.lora_B.weight"
 
 
+def _as_published(changes: Changes, base: str) -> Changes:
+    """The changes under the names of the class that the base's makers publish, if its config is on this machine."""
+    config_file = local_file(base, "config.json")
+    if config_file is None or "text_config" not in json.loads(config_file.read_bytes()):
+        return changes
+    try:
+        config = pretrained(AutoConfig, base)
+    except UserError:  # It needs code of its own, and so has one class.
+        return changes
+    if not loses_its_wrapper(config):
+        return changes
+    return named_for(empty_wrapper(config), changes)
+
+
 def write_adapter(
     folder: Path, changes: Changes, base: str, is_transposed: bool, on_experts: Changes | None = None
 ) -> None:
     """`on_experts` are the changes of an `ExpertLora`. Only peft and transformers read a folder that has them."""
-    changes = of_one_rank(changes)
+    changes = of_one_rank(_as_published(changes, private.recalled(base, folder)))
     on_experts = on_experts or {}
     weights = {}
     for name, change in changes.items():

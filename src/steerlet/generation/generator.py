@@ -22,6 +22,7 @@ from steerlet.generation.stopping import before_stop
 from steerlet.keys import integer
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.hooks import removing_new_hooks
+from steerlet.lm.identity import digests_in
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
@@ -170,7 +171,7 @@ class Generator:
     def fingerprints(self) -> dict[str, Any]:
         """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""
         return {
-            "lm": self.lm.fingerprint,
+            "lm": digests_in(self.lm.fingerprint),
             "guides": {x.name: x.fingerprint for x in self.guides},
             "sampling": [asdict(self.resampler.sampling), self.options.repetition_penalty],
         }

@@ -14,7 +14,7 @@ from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import Fingerprint, difference, model_fingerprint
-from steerlet.lm.low_rank import Changes, changed, summed
+from steerlet.lm.low_rank import Changes, changed, named_for, summed
 from steerlet.locations import without_path
 
 
@@ -68,8 +68,8 @@ class LowRankSteering:
     changes: Changes
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
-        changes = summed([batch.changes, self.changes])
+        changes = summed([batch.changes, named_for(batch.lm.model, self.changes)])
         return start(replace(batch, changes=changes, _prefills=[]))
 
     def hook(self, model: Any) -> AbstractContextManager[Any]:
-        return changed(model, self.changes)
+        return changed(model, named_for(model, self.changes))

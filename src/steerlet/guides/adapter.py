@@ -26,7 +26,7 @@ from steerlet.guide_base.saved import Spec
 from steerlet.lm.activations import Activations
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.low_rank import Changes
+from steerlet.lm.low_rank import Changes, named_for
 from steerlet.models.devices import pick_device
 from steerlet.networks.lora import Lora
 from steerlet.storage import MANIFEST
@@ -92,7 +92,7 @@ class Adapter(LinearGuide):
     def attach(self, lm: FrozenLM, options: Options) -> None:
         super().attach(lm, options)
         modules = dict(lm.model.named_modules())
-        for name in self.spec.modules:
+        for name in named_for(lm.model, self.network.changes):
             if name not in modules:  # As in a stored adapter on the fused weights of experts
                 raise UserError(f"this adapter changes {name}, which is no linear map of {lm.name}.")
 
@@ -103,7 +103,7 @@ class Adapter(LinearGuide):
         return LowRankSteering(self.network.changes).hook(model)
 
     def changes(self, activations: Activations) -> Changes:
-        return self.network.changes
+        return named_for(activations.lm.model, self.network.changes)
 
     def evaluate(self, request: Request) -> Report:
         return sweep(self, aims_of(self, request), request)

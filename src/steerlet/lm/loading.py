@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM, sharing_weights
@@ -21,8 +21,10 @@ from steerlet.lm.variants import in_precision, tell_kl
 from steerlet.models.adapters import base_of, merged
 from steerlet.models.devices import Device, dtype_of, pick_device, usual_precision
 from steerlet.models.names import UNNAMED, commit_of, exported_manifest, local_file, portable_name, split_revision
-from steerlet.models.pretrained import pretrained, pretrained_weights
+from steerlet.models.pretrained import lm_class, pretrained, pretrained_weights
+from steerlet.models.quantised import keep_layout, quantised_maps
 from steerlet.models.settings import DEFAULT_LM, Precision
+from steerlet.models.wrappers import continues_text
 from steerlet.storage import MANIFEST, is_export
 from steerlet.tokenization.tokens import Tokens
 
@@ -59,14 +61,15 @@ def _why_no_lm(name: str) -> str | None:
             return f"{name} is no LM: it has no config.json. Give a folder that save_pretrained wrote, or a Hub id."
         return None
     with suppress(UserError):
-        if type(config := pretrained(AutoConfig, name)) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = pretrained(AutoConfig, name)
+        if not continues_text(config):
             return f"{name} is a {config.model_type} model, which cannot continue text. Give a causal LM."
     return None
 
 
 def _causal_model(name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device) -> Any:
     try:
-        model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, dtype, device)
+        model = pretrained_weights(lm_class(name, trust_remote_code), name, trust_remote_code, dtype, device)
     except UserError as error:
         if (cause := _why_no_lm(name)) is None:
             raise
@@ -91,6 +94,7 @@ def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
     twin = sharing_weights(model.get_base_model() if _wraps_layers(model) else model)
     if getattr(twin, "use_kernels", False):
         twin.use_kernels = False
+    keep_layout(twin)
     return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or UNNAMED)
 
 
@@ -120,7 +124,8 @@ def _named(name: str, device: Device, precision: Precision, trust_remote_code: b
     lm.reload = partial(_causal_model, name, trust_remote_code, torch.float32, device)
     if precision == "bf16" != usual_precision(pick_device(device)):
         is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
-        tell_kl(None if is_stored_so else lm.reload().eval(), lm)
+        can_be_upcast = is_stored_so and not quantised_maps(model)
+        tell_kl(None if can_be_upcast else lm.reload().eval(), lm)
     if precision == "int8":
         lm = in_precision(lm, precision)
         lm.origin = None  # So its fp32 weights are freed.
@@ -191,7 +196,7 @@ def trainable_lm(model: Model, device: Device, trust_remote_code: bool, precisio
         lm = _named(portable_name(model), device, precision, trust_remote_code)
     else:
         lm = _live(model)
-        own = copy.deepcopy(lm.model).to(device, torch.float32)
+        own = copy.deepcopy(sharing_weights(lm.model, torch.float32)).to(device)
         lm = FrozenLM(own, Tokens(copy.deepcopy(lm.tokens.tokenizer)), lm.name)
     merged(lm.model)
     return lm

@@ -12,6 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from steerlet.errors import UserError
 from steerlet.lm.residual import decoder_layers
+from steerlet.models.quantised import is_conv1d
+from steerlet.models.wrappers import name_for
+from steerlet.models.wrappers import name_in as name_in
 
 # What the families call the maps that write to the residual stream, in an MLP and in attention
 _OF_AN_MLP = ("down_proj", "mlp.c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2", "output_linear")
@@ -59,8 +62,9 @@ def of_one_rank(changes: Changes) -> dict[str, Factors]:
     return found
 
 
-def name_in(model: nn.Module, module: nn.Module) -> str:
-    return next(name for name, one in model.named_modules() if one is module)
+def named_for(model: Any, changes: Changes) -> dict[str, Factors]:
+    """The changes under the model's own names for their maps, which differ with and without a multimodal wrapper."""
+    return {name_for(model, name): factors for name, factors in changes.items()}
 
 
 def shape_of(module: Any) -> tuple[int, int]:
@@ -69,8 +73,8 @@ def shape_of(module: Any) -> tuple[int, int]:
 
 
 def stores_transposed(model: nn.Module) -> bool:
-    """As GPT-2 does."""
-    return any(isinstance(module, Conv1D) for module in model.modules())
+    """Whether the model's checkpoint stores a map as [inputs, outputs], as GPT-2's does."""
+    return any(map(is_conv1d, model.modules()))
 
 
 def residual_maps(model: Any, index: int) -> list[str]:

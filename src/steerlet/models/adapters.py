@@ -9,6 +9,7 @@ import torch
 from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
 from steerlet.models.names import UNNAMED, adapter_config, exported_manifest, located_model, pinned
+from steerlet.models.quantised import quantised_maps
 
 
 def import_peft(what: str) -> Any:
@@ -77,6 +78,11 @@ def merged(model: Any) -> Any:
     """
     if not has_adapter(model):
         return model
+    if quantised_maps(model):
+        raise UserError(
+            f"this adapter lies on {model.name_or_path}, which is quantised, so it cannot be folded into the weights. "
+            "Merge it into the full-precision model first, and give that."
+        )
     output = model.get_output_embeddings()
     output = getattr(output, "base_layer", output)
     if is_tied := output.weight is model.get_input_embeddings().weight:

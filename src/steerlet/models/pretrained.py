@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -123,14 +124,22 @@ def pretrained_weights(
     return model
 
 
+@contextmanager
+def weight_in_memory(model: torch.nn.Module, name: str) -> Iterator[Tensor]:
+    """A parameter's values. One that `device_map` offloaded is fetched for the moment."""
+    parameter = model.get_parameter(name)
+    if not parameter.is_meta:
+        yield parameter
+        return
+    with align_module_device(model.get_submodule(name.rpartition(".")[0]), "cpu"):
+        yield model.get_parameter(name)
+
+
 def weights_of(model: torch.nn.Module) -> Iterator[Tensor]:
-    """Each parameter's values. One that `device_map` offloaded is fetched for the moment."""
-    for name, parameter in list(model.named_parameters()):
-        if parameter.is_meta:
-            with align_module_device(model.get_submodule(name.rpartition(".")[0]), "cpu"):
-                yield model.get_parameter(name)
-        else:
-            yield parameter
+    """Each parameter's values, offloaded ones too."""
+    for name in dict(model.named_parameters()):
+        with weight_in_memory(model, name) as weight:
+            yield weight
 
 
 def tensor_digest(tensor: Tensor) -> str:

@@ -32,6 +32,21 @@ def quantised_maps(model: nn.Module) -> dict[str, Any]:
     return maps
 
 
+def quantisation_of(model: nn.Module) -> str | None:
+    """How the model is quantised, such as "nf4 in blocks of 64", if it is."""
+    for module in quantised_maps(model).values():
+        if not is_in_4_bits(module.weight):
+            return "int8"
+        state = module.weight.quant_state
+        return f"{state.quant_type} in blocks of {state.blocksize}"
+    return None
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether a module is a map that stores [inputs, outputs], as GPT-2's do, or is the quantised form of one."""
+    return getattr(module, "source_cls", type(module)) is Conv1D
+
+
 def in_usual_layout(weight: Any) -> Any:
     """A new 4-bit parameter for the same weight, laid out as in a checkpoint.
 
@@ -85,12 +100,12 @@ def omit_scales_from_state(model: nn.Module) -> None:
 
 def _plain_map(module: Any, dtype: torch.dtype) -> nn.Module:
     """The linear map that a quantised one stands for, of the class that it replaced."""
-    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight  # It imports bitsandbytes.
 
     weight = dequantize_bnb_weight(module.weight, getattr(module, "state", None))  # [outputs, inputs]
     plain: Any
     with torch.device("meta"):
-        if getattr(module, "source_cls", None) is Conv1D:
+        if is_conv1d(module):
             plain = Conv1D(module.out_features, module.in_features)
             weight = weight.T
         else:

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModel, PreTrainedModel
 
+from steerlet.console import notice
 from steerlet.errors import UserError, first_line
 from steerlet.lm.frozen import FrozenLM, context_limit
 from steerlet.lm.loading import is_name, trainable_lm
@@ -13,15 +14,25 @@ from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.models.adapters import base_of
 from steerlet.models.names import portable_name, split_revision
 from steerlet.models.pretrained import BUILDING, pretrained, pretrained_weights
+from steerlet.models.quantised import dequantise, quantised_maps
+from steerlet.models.wrappers import lm_class_for
 from steerlet.tokenization.tokens import Tokens
+
+
+def _make_trainable(model: Any, name: str) -> None:
+    if quantised_maps(model):
+        notice(f"{name} is quantised, so a copy of it in fp32 is trained.")
+        dequantise(model)
 
 
 def pretrained_backbone(given: Any, trust_remote_code: bool, device: str) -> tuple[Any, Tokens]:
     """A model without its task head, in fp32 and in training mode, which `from_pretrained` does not promise."""
     if not is_name(given) or base_of(given):  # An adapter's weights are named for the whole model.
         whole = trainable_lm(given, device, trust_remote_code)
+        _make_trainable(whole.model, whole.name)
         return _checked(whole.model.base_model, whole.name).train().requires_grad_(True), whole.tokens
     backbone = pretrained_weights(AutoModel, given, trust_remote_code, torch.float32, device)
+    _make_trainable(backbone, given)
     return _checked(backbone, given).train(), Tokens.load(given, trust_remote_code)
 
 
@@ -41,7 +52,7 @@ def fresh_lm(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> F
     """A causal LM with random weights."""
     name = portable_name(name)
     config = _changed_config(name, overrides, "lm_config", trust_remote_code)
-    model = _built(AutoModelForCausalLM, config, name, trust_remote_code)
+    model = _built(lm_class_for(config), config, name, trust_remote_code)
     return FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
 
 

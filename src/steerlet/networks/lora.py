@@ -23,6 +23,8 @@ from steerlet.lm.frozen import FrozenLM, on_same_parameters
 from steerlet.lm.low_rank import Changes, Factors, LoraHook, shape_of
 from steerlet.lm.variants import in_precision
 from steerlet.models.adapters import has_adapter
+from steerlet.models.quantised import dequantise, omit_scales_from_state
+from steerlet.models.wrappers import tower_modules
 from steerlet.networks.expert_lora import ExpertLora
 
 #: The peak learning rate of `with_lora`'s adapter, where none is given
@@ -75,12 +77,13 @@ class Lora(nn.Module):
         return {name: self.change(index, weight) for index, name in enumerate(self.names)}
 
 
-def _linear_maps(model: Any, on_output: bool) -> dict[str, tuple[int, int]]:
+def _linear_maps(model: Any, on_output: bool, on_tower: bool) -> dict[str, tuple[int, int]]:
     """The inputs and outputs of each map that a hook can change. Experts with fused weights are no such maps."""
     is_mamba = model.config.model_type in _MAMBAS
+    left_out = set() if on_tower else tower_modules(model)
     shapes = {}
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear | Conv1D):
+        if not isinstance(module, nn.Linear | Conv1D) or module in left_out:
             continue
         if module is model.get_output_embeddings() and not on_output:
             continue
@@ -91,16 +94,21 @@ def _linear_maps(model: Any, on_output: bool) -> dict[str, tuple[int, int]]:
     return dict(sorted(shapes.items()))
 
 
+def _attach_lora(model: Any, shapes: Mapping[str, Sequence[int]], rank: int) -> None:
+    model.lora = Lora(shapes, rank, _GAIN_OF_A_LINEAR_LAYER).to(model.device)
+    for index, name in enumerate(model.lora.names):
+        hook = LoraHook(partial(model.lora.change, index, _ALPHA_OVER_RANK))
+        model.get_submodule(name).register_forward_hook(hook)
+
+
 def with_lora(model: Any, rank: int, on_output: bool = False) -> Any:
     """The same model, frozen, with an adapter on its linear maps as its part `lora`.
 
     The hooks stay, so a layer that gradient checkpointing runs again in the backward pass still has its adapter.
     """
     model.requires_grad_(False)
-    model.lora = Lora(_linear_maps(model, on_output), rank, _GAIN_OF_A_LINEAR_LAYER).to(model.device)
-    for index, name in enumerate(model.lora.names):
-        hook = LoraHook(partial(model.lora.change, index, _ALPHA_OVER_RANK))
-        model.get_submodule(name).register_forward_hook(hook)
+    omit_scales_from_state(model)
+    _attach_lora(model, _linear_maps(model, on_output, on_tower=False), rank)
     return model
 
 
@@ -109,8 +117,24 @@ def has_lora(model: nn.Module) -> bool:
 
 
 def lora_changes(model: Any) -> Changes:
-    """What the adapter of `with_lora` adds to the model's maps."""
-    return model.lora.times(_ALPHA_OVER_RANK)
+    """What the adapter of `with_lora` adds to the maps of the text model."""
+    tower = tower_modules(model)
+    changes = model.lora.times(_ALPHA_OVER_RANK)
+    return {name: change for name, change in changes.items() if model.get_submodule(name) not in tower}
+
+
+def adapt_stored_tower(model: Any, stored_maps: int) -> None:
+    """Put the model's adapter on its tower too, if the weights that are about to be loaded are for that many maps.
+
+    Factors are stored by number, so a run that has them for the tower needs them. Text never trains them.
+    """
+    if stored_maps <= len(model.lora.names) or not tower_modules(model):
+        return
+    on_output = any(model.get_submodule(name) is model.get_output_embeddings() for name in model.lora.names)
+    shapes = _linear_maps(model, on_output, on_tower=True)
+    if len(shapes) == stored_maps:
+        _remove_hooks(model, LoraHook)
+        _attach_lora(model, shapes, rank=model.lora.downs[0].shape[1])
 
 
 def adapt_stored_experts(network: nn.Module, stored_names: Collection[str]) -> None:
@@ -178,16 +202,21 @@ def train_new_rows(model: Any, tokens: range) -> None:
         model.new_rows = NewRows(model, tokens)
 
 
-def _is_of_an_adapter(hook: Any) -> bool:
-    if isinstance(hook, partial):
-        hook = hook.func
-    return isinstance(hook, LoraHook) or isinstance(getattr(hook, "__self__", None), NewRows | ExpertLora)
+def _remove_hooks(model: nn.Module, owners: Any) -> None:
+    """Remove each hook that is an instance of those classes, or a method of one."""
+    for module in model.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                function = hook.func if isinstance(hook, partial) else hook
+                if isinstance(getattr(function, "__self__", function), owners):
+                    del hooks[key]
 
 
 @torch.no_grad()
 def merge_lora(model: Any) -> Any:
     """A plain copy of the model, whose weights hold its adapter and any new rows."""
     merged = copy.deepcopy(model)
+    dequantise(merged)
     for name, (down, up) in lora_changes(merged).items():
         module = merged.get_submodule(name)
         if isinstance(module, Conv1D):
@@ -200,11 +229,7 @@ def merge_lora(model: Any) -> Any:
     if hasattr(merged, "new_rows"):
         merged.new_rows.write_into(merged)
         del merged.new_rows
-    for module in merged.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if _is_of_an_adapter(hook):
-                    del hooks[key]
+    _remove_hooks(merged, LoraHook | NewRows | ExpertLora)
     return merged
 
 
