@@ -8,8 +8,9 @@ import argparse
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -22,7 +23,7 @@ from gguf_models import write_gguf
 from llama_server import serving
 from random_lms import FAMILIES, random_guides, tiny_lm
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steerlet
 from steerlet.api import generator
@@ -31,26 +32,27 @@ from steerlet.evaluation.judges import label_hits
 from steerlet.lm.frozen import FrozenLM
 from steerlet.replies.replay import replayed
 
-FORMATS = ("model", "adapter", "gguf")
+FORMATS = ("model", "adapter", "gguf", "control-vector")
+_LLAMA_CPP_FLAGS = {"gguf": "--lora", "control-vector": "--control-vector"}
 _LIKELIEST = 200  # The other tokens count as one.
 #: llama.cpp loads no base of these without an output layer of its own.
-_NEVER_TIED = ("gpt_neox", "gpt_oss", "olmo2")
+_NEVER_TIED = ("gpt_neox", "gpt_oss", "olmo2", "olmo3", "olmoe", "qwen2_moe")
 _SERVER_FLAGS = ("--ctx-size", 512, "--parallel", 1)
 
 #: From a context, the likeliest next tokens and their log-probabilities
 Engine = Callable[[list[int]], tuple[Tensor, Tensor]]
 
 
-def _stock(name: str | Path) -> Any:
+def stock_model(name: str | Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
 def in_transformers(lm: FrozenLM, merged: Path) -> Engine:
     """A merged model, or an adapter on `lm`."""
     if (merged / "adapter_config.json").exists():
-        model = peft.PeftModel.from_pretrained(_stock(lm.name), merged)
+        model = peft.PeftModel.from_pretrained(stock_model(lm.name), merged)
     else:
-        model = _stock(merged)
+        model = stock_model(merged)
 
     def likeliest(context: list[int]) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
@@ -62,15 +64,21 @@ def in_transformers(lm: FrozenLM, merged: Path) -> Engine:
 
 
 @contextmanager
-def in_llama_cpp(lm: FrozenLM, merged: Path) -> Iterator[Engine]:
-    """A merged model, which is converted first, or a GGUF adapter on `lm`."""
-    tokenizer = lm.tokens.tokenizer
-    flags = [] if merged.is_dir() else ["--lora", merged]
-    model = _stock(merged if merged.is_dir() else lm.name)
-    converted = write_gguf(model, tokenizer, merged.with_name("base.gguf"))
+def in_llama_cpp(model_folder: str | Path, scratch: Path, *flags: object) -> Iterator[Engine]:
+    """A Hugging Face model, converted into the folder `scratch`, in llama-server with those flags."""
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    converted = write_gguf(stock_model(model_folder), tokenizer, scratch / "base.gguf")
     letter = tokenizer.encode("a")[0]
     with serving(converted, *_SERVER_FLAGS, *flags) as server:
-        yield lambda context: server.log_probs(context, _LIKELIEST, letter)
+        yield partial(server.log_probs, count=_LIKELIEST, letter=letter)
+
+
+def merged_in_llama_cpp(lm: FrozenLM, merged: Path) -> AbstractContextManager[Engine]:
+    """A merged model, or a GGUF adapter or a control vector on `lm`, in llama-server."""
+    if merged.is_dir():
+        return in_llama_cpp(merged, merged.parent)
+    flag = _LLAMA_CPP_FLAGS[record_of(merged)["format"]]
+    return in_llama_cpp(lm.name, merged.parent, flag, merged)
 
 
 def record_of(merged: Path) -> dict[str, Any]:
@@ -123,7 +131,8 @@ def shares(lm: FrozenLM, guide: Any, folder: Path, formats: Sequence[str]) -> It
     positions = Positions.of(lm, guide, requests("validation")[:8])
     for format in formats:
         try:
-            merged = steerlet.merge(guide, folder / f"steered.{format}", format=format)
+            name = "vector.gguf" if format == "control-vector" else f"steered.{format}"
+            merged = steerlet.merge(guide, folder / name, format=format)
         except steerlet.UserError as refusal:
             yield f"{format}: refused ({str(refusal).partition('. ')[0]})"
             continue
@@ -132,7 +141,7 @@ def shares(lm: FrozenLM, guide: Any, folder: Path, formats: Sequence[str]) -> It
         if "transformers" in record["engines"]:
             cell += f", transformers {positions.kept(in_transformers(lm, merged)):.1%}"
         if "llama.cpp" in record["engines"]:
-            with in_llama_cpp(lm, merged) as engine:
+            with merged_in_llama_cpp(lm, merged) as engine:
                 cell += f", llama.cpp {positions.kept(engine):.1%}"
         yield cell
 
@@ -143,7 +152,7 @@ def tone(lm: FrozenLM, guide: str, target: str, folder: Path) -> None:
     samples = steerlet.generate(prompts, lm=lm, guides=guide, max_new_tokens=24)
     replies = {"steerlet": [sample.text for sample in samples]}
 
-    base = write_gguf(_stock(lm.name), lm.tokens.tokenizer, folder / "base.gguf", "Q8_0")
+    base = write_gguf(stock_model(lm.name), lm.tokens.tokenizer, folder / "base.gguf", "Q8_0")
     sampler = {"max_tokens": 24, "temperature": 1, "min_p": 0, "top_k": 50, "top_p": 1}
     arms = {"llama.cpp, Q8_0": ["--lora", folder / "steered.gguf"], "the same with no adapter": []}
     for arm, flags in arms.items():

@@ -155,6 +155,67 @@ def _mamba(writer: Any, config: Any, weights: Weights) -> None:
     writer.add_ssm_time_step_rank(config.time_step_rank)
 
 
+def _mamba2_tensors(weights: Weights, groups: int) -> None:
+    """A and D become columns, and the gated norm gets a row for each group of heads."""
+    for name in _ending(weights, "A_log", ".D"):
+        weights[name] = weights[name][:, None]
+    for name in _ending(weights, "mamba.norm.weight", "mixer.norm.weight"):
+        weights[name] = weights[name].view(groups, -1)
+
+
+def _nemotron_h(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_ssm_conv_kernel(config.conv_kernel)
+    writer.add_ssm_inner_size(config.mamba_num_heads * config.mamba_head_dim)
+    writer.add_ssm_state_size(config.ssm_state_size)
+    writer.add_ssm_time_step_rank(config.mamba_num_heads)
+    writer.add_ssm_group_count(config.n_groups)
+    _mamba2_tensors(weights, config.n_groups)
+    for name in list(weights):  # llama.cpp knows the names of the published checkpoints.
+        weights[name.replace("model.", "backbone.")] = weights.pop(name)
+
+
+def _granite_hybrid(writer: Any, config: Any, weights: Weights) -> None:
+    writer.add_ssm_conv_kernel(config.mamba_d_conv)
+    writer.add_ssm_inner_size(config.mamba_expand * config.hidden_size)
+    writer.add_ssm_state_size(config.mamba_d_state)
+    writer.add_ssm_time_step_rank(config.mamba_n_heads)
+    writer.add_ssm_group_count(config.mamba_n_groups)
+    writer.add_rope_scaling_finetuned(config.position_embedding_type == "rope")  # This key turns the rotation on.
+    _mamba2_tensors(weights, config.mamba_n_groups)
+
+
+def _granite_experts(writer: Any, config: Any, weights: Weights) -> None:
+    _experts(writer, config, weights)
+    for name in list(weights):
+        renamed = name.replace("block_sparse_moe.router", "mlp.gate").replace("block_sparse_moe", "mlp")
+        weights[renamed] = weights.pop(name)
+
+
+def _granite_shared_mlp(writer: Any, config: Any, weights: Weights) -> None:
+    """It is the shared expert where there are experts, and otherwise the layer's MLP."""
+    mlp = "mlp"
+    if config.num_local_experts:
+        mlp = "mlp.shared_expert"
+        writer.add_expert_shared_feed_forward_length(config.shared_intermediate_size)
+    for name in _ending(weights, "shared_mlp.input_linear.weight"):
+        layer = name.removesuffix(".shared_mlp.input_linear.weight")
+        gate, up = weights.pop(name).chunk(2)
+        weights[f"{layer}.{mlp}.gate_proj.weight"] = gate
+        weights[f"{layer}.{mlp}.up_proj.weight"] = up
+        weights[f"{layer}.{mlp}.down_proj.weight"] = weights.pop(f"{layer}.shared_mlp.output_linear.weight")
+
+
+def _separate_output_layer(writer: Any, config: Any, weights: Weights) -> None:
+    """Give a tied LM an output layer of its own. This is the one step that the converter does not take.
+
+    Falcon-H1's two tables have different multipliers. With one table, llama.cpp takes the embeddings' for both, and so
+    scales every logit wrongly.
+    """
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+
+
 def _falcon_h1(writer: Any, config: Any, weights: Weights) -> None:
     """The converter folds the config's multipliers into the weights."""
     writer.add_ssm_conv_kernel(config.mamba_d_conv)
@@ -162,8 +223,7 @@ def _falcon_h1(writer: Any, config: Any, weights: Weights) -> None:
     writer.add_ssm_state_size(config.mamba_d_state)
     writer.add_ssm_time_step_rank(config.mamba_n_heads)
     writer.add_ssm_group_count(config.mamba_n_groups)
-    for name in _ending(weights, "A_log", "mamba.D"):
-        weights[name] = weights[name][:, None]
+    _mamba2_tensors(weights, config.mamba_n_groups)
 
     state = config.mamba_n_groups * config.mamba_d_state
     sizes = torch.tensor([config.mamba_d_ssm, config.mamba_d_ssm, state, state, config.mamba_n_heads])
@@ -185,6 +245,11 @@ def _falcon_h1(writer: Any, config: Any, weights: Weights) -> None:
             weights[name] = weights[name] * multiplier
 
 
+def _rotation_sections(writer: Any, config: Any, weights: Weights) -> None:
+    """Qwen's multimodal families rotate by time, height and width."""
+    writer.add_rope_dimension_sections([*config.rope_parameters.get("mrope_section", [11, 11, 10]), 0])
+
+
 def _qwen3_5(writer: Any, config: Any, weights: Weights) -> None:
     """All that runs over value heads goes from [key head, value head in it] to [value head in it, key head]."""
     key_heads = config.linear_num_key_heads
@@ -195,7 +260,7 @@ def _qwen3_5(writer: Any, config: Any, weights: Weights) -> None:
     writer.add_ssm_time_step_rank(value_heads)
     writer.add_ssm_inner_size(value_heads * config.linear_value_head_dim)
     writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
-    writer.add_rope_dimension_sections([*config.rope_parameters.get("mrope_section", [11, 11, 10]), 0])
+    _rotation_sections(writer, config, weights)
 
     def tiled(tensor: Tensor, axis: int = 0) -> Tensor:
         return _swap(tensor, axis, key_heads, value_heads // key_heads)
@@ -217,30 +282,67 @@ class Conversion:
     steps: list[Callable[[Any, Any, Weights], None]]
 
 
-#: By the `model_type` of the text model
+_GRANITE = [_rotary, _paired_rotation, _granite]
+_GRANITE_HYBRID = [*_GRANITE, _recurrence, _granite_hybrid, _granite_shared_mlp]
+
+#: By the name that `_conversion_name` gives
 CONVERSIONS = {
+    "arcee": Conversion("arcee", [_rotary, _paired_rotation]),
     "bloom": Conversion("bloom", [_fused_attention]),
     "cohere": Conversion("command-r", [_rotary, _always_tied, _cohere]),
-    "falcon_h1": Conversion("falcon-h1", [_rotary, _recurrence, _falcon_h1]),
+    "cohere2": Conversion("cohere2", [_rotary, _always_tied, _cohere, _sliding_window]),
+    "ernie4_5": Conversion("ernie4_5", [_rotary]),
+    "exaone4": Conversion("exaone4", [_rotary]),
+    "falcon_h1": Conversion("falcon-h1", [_rotary, _recurrence, _separate_output_layer, _falcon_h1]),
+    "gemma": Conversion("gemma", [_rotary, _always_tied, _norms_from_one]),
     "gemma2": Conversion("gemma2", [_rotary, _always_tied, _norms_from_one, _sliding_window, _gemma2]),
     "gemma3_text": Conversion("gemma3", [_rotary, _always_tied, _norms_from_one, _sliding_window]),
     "gpt2": Conversion("gpt2", [_gpt2]),
     "gpt_neox": Conversion("gptneox", [_rotary, _fused_attention, _gpt_neox]),
     "gpt_oss": Conversion("gpt-oss", [_rotary, _sliding_window, _gpt_oss]),
-    "granite": Conversion("granite", [_rotary, _paired_rotation, _granite]),
+    "granite": Conversion("granite", _GRANITE),
+    "granitemoe": Conversion("granitemoe", [*_GRANITE, _granite_experts]),
+    "granitemoehybrid": Conversion("granitehybrid", [*_GRANITE_HYBRID, _granite_experts]),
+    "granitemoehybrid-dense": Conversion("granitehybrid", _GRANITE_HYBRID),
+    "granitemoehybrid-dense-attention": Conversion("granite", [*_GRANITE, _granite_shared_mlp]),
     "lfm2": Conversion("lfm2", [_rotary, _lfm2]),
     "llama": Conversion("llama", [_rotary, _paired_rotation]),
     "mamba": Conversion("mamba", [_recurrence, _mamba]),
+    "ministral3": Conversion("mistral3", [_rotary, _paired_rotation]),
     "mistral": Conversion("llama", [_rotary, _paired_rotation]),
     "mixtral": Conversion("llama", [_rotary, _paired_rotation, _experts]),
+    "nemotron_h": Conversion("nemotron_h", [_recurrence, _nemotron_h]),
     "olmo2": Conversion("olmo2", [_rotary]),
+    "olmo3": Conversion("olmo2", [_rotary, _sliding_window]),
+    "olmoe": Conversion("olmoe", [_rotary, _experts]),
     "phi3": Conversion("phi3", [_rotary, _sliding_window]),
     "qwen2": Conversion("qwen2", [_rotary]),
+    "qwen2_moe": Conversion("qwen2moe", [_rotary, _experts]),
     "qwen3": Conversion("qwen3", [_rotary]),
     "qwen3_5_moe_text": Conversion("qwen35moe", [_rotary, _norms_from_one, _recurrence, _qwen3_5, _experts]),
     "qwen3_5_text": Conversion("qwen35", [_rotary, _norms_from_one, _recurrence, _qwen3_5]),
     "qwen3_moe": Conversion("qwen3moe", [_rotary, _experts]),
+    "qwen3_vl_moe_text": Conversion("qwen3vlmoe", [_rotary, _rotation_sections, _experts]),
+    "qwen3_vl_text": Conversion("qwen3vl", [_rotary, _rotation_sections]),
+    "seed_oss": Conversion("seed_oss", [_rotary]),
+    "smollm3": Conversion("smollm3", [_rotary, _paired_rotation]),
 }
+
+
+def _conversion_name(config: Any) -> str:
+    """The text model's `model_type`. Granite 4 has one type for models with and without experts or Mamba layers."""
+    name = config.model_type
+    if name == "granitemoehybrid":
+        if not config.num_local_experts:
+            name += "-dense"
+        if set(config.layer_types) == {"full_attention"}:
+            name += "-attention"
+    return name
+
+
+def _only_in(layer_type: str, size: int, config: Any) -> list[int]:
+    """For each layer, `size` if it is of that type, and otherwise 0."""
+    return [size if kind == layer_type else 0 for kind in config.layer_types]
 
 
 def _add_shapes(writer: Any, config: Any, weights: Weights) -> None:
@@ -253,12 +355,16 @@ def _add_shapes(writer: Any, config: Any, weights: Weights) -> None:
     mlp_inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
     for name in _ending(weights, "feed_forward.w2.weight"):  # LFM2 rounds what its config says.
         mlp_inner = weights[name].shape[1]
+    if config.model_type == "granitemoehybrid" and not config.num_local_experts:
+        mlp_inner = config.shared_intermediate_size
+    if config.model_type == "nemotron_h":  # llama.cpp tells a layer's kind by which of its sizes are 0.
+        mlp_inner = _only_in("mlp", mlp_inner, config)
     writer.add_feed_forward_length(mlp_inner)
 
     heads = 0 if config.model_type == "mamba" else config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", heads)
-    if config.model_type == "lfm2":
-        key_heads = [0 if kind == "conv" else key_heads for kind in config.layer_types]
+    if config.model_type in ("granitemoehybrid", "lfm2", "nemotron_h"):
+        key_heads = _only_in("full_attention", key_heads, config)
     writer.add_head_count(heads)
     writer.add_head_count_kv(key_heads)
 
@@ -291,7 +397,7 @@ def _text_weights(model: Any) -> Weights:
     """A vision tower goes into a file of its own."""
     weights = {}
     for name, weight in model.named_parameters():
-        if "vision_tower" not in name and "multi_modal_projector" not in name:
+        if not any(part in name for part in ("vision_tower", "visual", "multi_modal_projector")):
             weights[name.replace("language_model.", "")] = weight.detach().float()
     return weights
 
@@ -299,7 +405,7 @@ def _text_weights(model: Any) -> Weights:
 def write_gguf(model: Any, tokenizer: Any, path: Path, kind: str = "F32") -> Path:
     """With no tokenizer, it can only be timed."""
     config = model.config.get_text_config()
-    conversion = CONVERSIONS[config.model_type]
+    conversion = CONVERSIONS[_conversion_name(config)]
     writer = gguf.GGUFWriter(path, conversion.architecture)
     weights = _text_weights(model)
     _add_shapes(writer, config, weights)

@@ -27,12 +27,13 @@ class Server:
         with _DIRECT.open(urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})) as got:
             return json.loads(got.read().decode(errors="replace"))
 
-    def log_probs(self, ids: list[int], count: int, letter: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The `count` likeliest next tokens, and their log-probabilities.
+    def log_probs(self, ids: list[int], count: int, letter: int, **fields: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The `count` likeliest next tokens, and their log-probabilities. `fields` go into the request.
 
         It reports none where it draws a part of a character, so it is made to draw the token `letter`.
         """
-        body = {"prompt": ids, "n_predict": 1, "n_probs": count, "logit_bias": [[letter, 1000]]}
+        body = {"prompt": ids, "n_predict": 1, "n_probs": count, "logit_bias": [[letter, 1000]], **fields}
+        body["cache_prompt"] = False  # With a recurrent LM, the server may abort on a prompt that it has cached whole.
         found = self.ask("/completion", body)["completion_probabilities"][0]["top_logprobs"]
         return torch.tensor([one["id"] for one in found]), torch.tensor([one["logprob"] for one in found])
 

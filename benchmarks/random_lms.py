@@ -63,30 +63,76 @@ _FALCON_H1 = {
     "lm_head_multiplier": 1.7,
 }
 _GRANITE = {"logits_scaling": 0.6, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
+_GRANITE_HYBRID = {
+    **_GRANITE,
+    "num_key_value_heads": 2,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_local_experts": 4,
+    "intermediate_size": 32,
+    "shared_intermediate_size": 96,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+_GRANITE_DENSE = {**_GRANITE_HYBRID, "num_local_experts": 0, "num_experts_per_tok": 0}
+_GRANITE_ATTENTION = {**_GRANITE_DENSE, "layer_types": ["full_attention"] * 3, "position_embedding_type": "rope"}
+_NEMOTRON_H = {
+    **_GROUPED,
+    "num_hidden_layers": 4,
+    "layers_block_type": ["mlp", "linear_attention", "full_attention", "mlp"],
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+}
+_MINISTRAL3_ROTATION = {
+    **_ROTATION,
+    "rope_type": "yarn",  # As published. With the factor 1 it is the plain rotation.
+    "factor": 1.0,
+    "llama_4_scaling_beta": 0.1,
+    "original_max_position_embeddings": 256,
+}
 
-#: Each family's own settings
+#: Each family's own settings. A name is a `model_type`, and after a hyphen a variant of it.
 SETTINGS: dict[str, dict[str, Any]] = {
+    "arcee": _GROUPED,
     "bloom": {},
     "cohere": {**_GROUPED, "logit_scale": 0.5},
+    "cohere2": {**_GROUPED, "logit_scale": 0.5, "num_hidden_layers": 4},
+    "ernie4_5": _GROUPED,
+    "exaone4": {**_GROUPED, "sliding_window": None, "layer_types": ["full_attention"] * 3},
     "falcon_h1": _FALCON_H1,
+    "gemma": _GROUPED,
     "gemma2": _GEMMA,
     "gemma3_text": {**_GEMMA, "num_hidden_layers": 6},  # llama.cpp needs one of its global layers.
     "gpt2": {},
     "gpt_neox": {},
     "gpt_oss": {**_GROUPED, "rope_parameters": _ROTATION, "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": {**_GROUPED, **_GRANITE},
+    "granitemoe": {**_GROUPED, **_GRANITE, "num_local_experts": 4},
+    "granitemoehybrid": _GRANITE_HYBRID,
+    "granitemoehybrid-dense": _GRANITE_DENSE,
+    "granitemoehybrid-dense-attention": _GRANITE_ATTENTION,
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"]},
     "llama": _GROUPED,
     "mamba": {"intermediate_size": 128, "state_size": 16},
+    "ministral3": {**_GROUPED, "rope_parameters": _MINISTRAL3_ROTATION},
     "mistral": _GROUPED,
     "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "nemotron_h": _NEMOTRON_H,
     "olmo2": _GROUPED,
+    "olmo3": {**_GROUPED, "num_hidden_layers": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "phi3": _GROUPED,
     "qwen2": _GROUPED,
+    "qwen2_moe": {**_GROUPED, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 48},
     "qwen3": _GROUPED,
     "qwen3_5_moe_text": {**_QWEN3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 48},
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": {**_GROUPED, **_QWEN_EXPERTS, "norm_topk_prob": True},
+    "seed_oss": _GROUPED,
+    "smollm3": {**_GROUPED, "num_hidden_layers": 4},
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 _GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -114,7 +160,7 @@ def tiny_lm(folder: Path, family: str, is_tied: bool, **changes: Any) -> FrozenL
     text_family = f"{family}_text" if family in TOWERS else family
     settings = copy.deepcopy({**_SHARED, **SETTINGS[text_family], **changes})  # A config edits what it is given.
     config = transformers.AutoConfig.for_model(
-        text_family, vocab_size=len(tokenizer), tie_word_embeddings=is_tied, **settings
+        text_family.partition("-")[0], vocab_size=len(tokenizer), tie_word_embeddings=is_tied, **settings
     )
     auto_class = transformers.AutoModelForCausalLM
     if family in TOWERS:

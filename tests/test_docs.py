@@ -109,7 +109,7 @@ def add_guides(text):
     base, chat = steerlet.load_lm(BASE), steerlet.load_lm(CHAT)
     labels = ["negative", "positive"]
     guides = {
-        "runs/tone": random_vector(chat, size=0.3),
+        "runs/tone": random_vector(chat, layer=1, size=0.3),
         "runs/voice": random_voice(chat).times(0.02),
         "runs/value": random_value(base),
         "runs/mood": Attribute(

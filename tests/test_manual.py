@@ -28,7 +28,7 @@ _TRAINING = re.compile(r"(?:train\.py|steerlet train|steerlet prepare) (--[^`#&|
 LAUNCHERS_FLAGS = """--config-settings --nnodes --node-rank --nproc-per-node --master-addr --master-port --no-python
     --job-name --nodes --ntasks --ntasks-per-node --gpus-per-node --gpus-per-task --cpus-per-task --time --signal
     --requeue --open-mode --kill-on-bad-exit --lora --enable-lora --lora-modules --nodelist --exclude
-    --data-parallel-size --max-model-len"""
+    --data-parallel-size --max-model-len --control-vector --control-vector-scaled"""
 
 
 class ParsedError(Exception):

@@ -30,6 +30,7 @@ def _short_replies(monkeypatch):
     """These tests judge the files for themselves. test_shipping.py is about the check that `merge` makes."""
     monkeypatch.setattr(prompts, "_REPLY_TOKENS", 2)
     monkeypatch.setattr(prompts, "_CHECKED_OF_A_KIND", 2)
+    monkeypatch.setattr(prompts, "_LINES_IN_A_LONG_PROMPT", 1)
 
 
 @pytest.fixture(scope="module")

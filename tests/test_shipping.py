@@ -4,22 +4,27 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import engines
 import families
 import gguf
+import gguf_models
 import llama_server
 import pytest
 import random_lms
 import tiny
 import torch
+import transformers
 from random_lms import random_guides, random_lora, tiny_lm
 
 import steerlet
 from steerlet.calibration.strength import kl_divergence
 from steerlet.lm.low_rank import Factors
 from steerlet.shipping import merge, placement, prompts
+from steerlet.shipping.base import check_format
 from steerlet.shipping.families import FAMILIES
 
 #: None is like a prompt that `merge` fits or checks on.
@@ -36,6 +41,7 @@ def short_replies(monkeypatch):
     """For guides that need no fit."""
     monkeypatch.setattr(prompts, "_REPLY_TOKENS", 2)
     monkeypatch.setattr(prompts, "_CHECKED_OF_A_KIND", 2)
+    monkeypatch.setattr(prompts, "_LINES_IN_A_LONG_PROMPT", 1)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +56,7 @@ def untied(tmp_path_factory):
 
 def kept_by_llama_cpp(lm, guides, merged):
     positions = engines.Positions.of(lm, guides, PROMPTS[:2], every=8)
-    with engines.in_llama_cpp(lm, merged) as engine:
+    with engines.merged_in_llama_cpp(lm, merged) as engine:
         return positions.kept(engine)
 
 
@@ -89,6 +95,37 @@ def test_llama_cpp_keeps_all_of_a_lora_on_every_map_that_may_change(tmp_path, fa
 
 @needs_llama_cpp
 @pytest.mark.usefixtures("short_replies")
+def test_a_tied_falcon_h1_is_kept_and_its_card_gives_the_factor_of_the_converters_logits(cli, tmp_path, monkeypatch):
+    lm = tiny_lm(tmp_path / "lm", "falcon_h1", True, embedding_multiplier=0.85)
+    random_lora(lm).save("guide")
+    said = cli("merge", "--guide=guide", "--format=gguf", "--out=a.gguf").err
+    card = gguf.GGUFReader("a.gguf").fields["general.description"].contents()
+    assert "multiply the temperature by 0.5." in said and "multiply the temperature by 0.5." in card
+    assert kept_by_llama_cpp(lm, "guide", tmp_path / "a.gguf") > 0.999
+
+    conversion = gguf_models.CONVERSIONS["falcon_h1"]
+    converters_steps = [step for step in conversion.steps if step is not gguf_models._separate_output_layer]
+    monkeypatch.setitem(gguf_models.CONVERSIONS, "falcon_h1", replace(conversion, steps=converters_steps))
+    positions = engines.Positions.of(lm, "guide", PROMPTS[:1])
+    with engines.merged_in_llama_cpp(lm, tmp_path / "a.gguf") as engine:
+        ids, log_probs = engine(positions.contexts[0])
+    halved = (0.5 * positions.guided[0]).log_softmax(-1)
+    torch.testing.assert_close(log_probs, halved[ids], atol=0.01, rtol=0)
+
+
+@needs_llama_cpp
+@pytest.mark.usefixtures("short_replies")
+def test_a_request_to_llama_cpp_scales_an_adapter_as_a_weight_does(tied, tmp_path):
+    adapter = steerlet.merge(random_lora(tied), tmp_path / "a.gguf", format="gguf")
+    with engines.merged_in_llama_cpp(tied, adapter) as engine:
+        for scale in (0.5, -1.0):
+            positions = engines.Positions.of(tied, (random_lora(tied), scale), PROMPTS[:1])
+            assert positions.kept(partial(engine, lora=[{"id": 0, "scale": scale}])) > 0.999
+            assert positions.kept(engine) < 0.5
+
+
+@needs_llama_cpp
+@pytest.mark.usefixtures("short_replies")
 def test_llama_cpp_keeps_a_lora_on_the_value_heads_of_a_published_qwen3_5(tmp_path):
     heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     lm = tiny_lm(tmp_path / "lm", "qwen3_5_text", True, **heads)
@@ -103,7 +140,7 @@ def test_llama_cpp_keeps_the_share_that_is_printed_of_a_fitted_vector(cli, tied)
     printed = float(re.search(r"Share of the effect kept: ([\d.]+)%", said)[1]) / 100
     others = [*PROMPTS, *engines.requests("validation")[:8], *(f"{subject} saw" for subject in tiny.SUBJECTS)]
     positions = engines.Positions.of(tied, "vector", others)
-    with engines.in_llama_cpp(tied, Path("a.gguf")) as engine:
+    with engines.merged_in_llama_cpp(tied, Path("a.gguf")) as engine:
         assert positions.kept(engine) == pytest.approx(printed, abs=0.03)
 
 
@@ -114,6 +151,11 @@ def test_gguf_is_refused_where_llama_cpp_has_not_confirmed_it(models, tmp_path):
     lm = steerlet.load_lm(tiny.save(tmp_path / "starcoder2", model, tokenizer), device="cpu")
     with pytest.raises(steerlet.UserError, match=r"family starcoder2 .* Use --format model or --format adapter"):
         steerlet.merge(random_lora(lm), tmp_path / "a.gguf", format="gguf")
+
+    mixed = {"layers_block_type": ["mlp", "moe"], "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model("nemotron_h", **mixed)
+    with pytest.raises(steerlet.UserError, match=r"family nemotron_h-moe rightly\. Use --format model\.$"):
+        check_format("gguf", lm.name, config)  # peft would refuse an adapter.
 
     lm = tiny_lm(tmp_path / "cohere", "cohere", False)
     with pytest.raises(steerlet.UserError, match=r"output layer of its own.* Use --format adapter"):

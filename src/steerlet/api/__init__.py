@@ -28,6 +28,7 @@ from steerlet.guide_base.saved import Guide, load_guide
 from steerlet.guide_base.score import Score, scores_of
 from steerlet.guides.bans.guide import BanProcessor
 from steerlet.guides.foreign import text_scorer
+from steerlet.guides.vector.control import ControlVector, names_a_gguf_file
 from steerlet.lm.frozen import FrozenLM
 from steerlet.models.settings import Precision
 
@@ -46,12 +47,14 @@ def load(
     """Load a trained guide.
 
     Args:
-        name: A run folder, its export folder, or the Hub id of an export.
+        name: A run folder, its export folder, the Hub id of an export, or a control vector's .gguf file.
         device: Where it runs. By default, a CUDA GPU if there is one.
         precision: Of the LM that it holds or reads, as in `load_lm`.
         trust_remote_code: Let code that comes with its models run, and import a guide's class that is not known.
         lm: The LM that it was trained on, if you have loaded or moved that.
     """
+    if names_a_gguf_file(name):
+        return ControlVector.from_gguf(name)
     return load_guide(name, device=device, precision=precision, trust_remote_code=trust_remote_code, lm=lm)
 
 
@@ -75,7 +78,7 @@ def stream(prompts: Prompts = "", **arguments: Any) -> Iterator[Sample]:
         prompts: One text or many. A conversation, which is a list of messages, stands for a text.
         lm: A Hugging Face id, a folder, or what `load_lm` gave. By default the LM that a guide was trained on.
         guides: Any guides: all that the keywords below take, "package.module:name", a `transformers.LogitsProcessor`,
-            or an object of your own. See `check_guide`.
+            a control vector's "FILE.gguf", or an object of your own. See `check_guide`.
         plan: A decoder, which writes whole documents, or an encoder, which chooses among any LM's sentences. Both give
             `PlannedSample`s.
         attribute: "DIR:LABEL[:WEIGHT]" or (guide, label[, weight]). A negative weight steers away.

@@ -26,6 +26,7 @@ from steerlet.guides.time_control.coherence import Coherence
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.planner import Planner
+from steerlet.guides.vector.control import ControlVector
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, mapped_lm, sharing_lms
 from steerlet.lm.variants import in_precision
@@ -90,6 +91,7 @@ def assembled(a: Arguments) -> Generator:
         guides = [*(one.guide for one in residuals), *(one.attribute for one in targets)]
         guides += [one.guide for one in (*own, *energies) if isinstance(one.guide, Guide)]
         guides += [one.guide.encoder for one in plans]
+        guides.sort(key=lambda guide: isinstance(guide, ControlVector))  # It names no LM, so it comes last.
         lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
     if a.server and (a.precision or a.compile):
         raise UserError("a server runs the LM in its own way, so it takes no precision or compile.")

@@ -27,6 +27,7 @@ from steerlet.evaluation.verdict import Role, Verdict
 from steerlet.generation.generator import Generator
 from steerlet.guide_base.saved import Guide
 from steerlet.guides.time_control.planner import Planner
+from steerlet.guides.vector.control import ControlVector
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
@@ -65,7 +66,8 @@ def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) ->
 
 def _names_an_lm(arm: Arguments) -> bool:
     """Whether sorted arguments hold an LM, or a guide that was trained on one."""
-    has_trained_guide = any(isinstance(guide, Guide) for guide, _ in arm.guides)
+    trained_guides = [guide for guide, _ in arm.guides if isinstance(guide, Guide)]
+    has_trained_guide = any(not isinstance(guide, ControlVector) for guide in trained_guides)
     return bool(arm.lm is not None or has_trained_guide or arm.attribute or arm.energy or arm.plan or arm.residual)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from steerlet.api.naming import Name, sorted_arguments
+from steerlet.api.naming import Name, lm_name_of, sorted_arguments
 from steerlet.arguments import Arguments
 from steerlet.console import notice
 from steerlet.errors import UserError
@@ -42,9 +42,11 @@ def merge(
 
     Args:
         guides: One or a list. Each is "DIR[:LABEL][:WEIGHT]", what `load` gave, or a tuple of those.
-        out: A new or empty folder, or for gguf a new file. An earlier merge is replaced, unless it was edited.
-        format: `model` is a whole Hugging Face model, `adapter` a PEFT folder, and `gguf` an adapter for llama.cpp.
-        lm: Where the guides' LM is, if it has moved.
+        out: A new or empty folder, or for llama.cpp a new .gguf file. An earlier merge is replaced, unless it
+            was edited.
+        format: `model` is a whole Hugging Face model, `adapter` a PEFT folder, `gguf` an adapter for llama.cpp, and
+            `control-vector` a control vector for it, which holds only vectors.
+        lm: Where the guides' LM is, if it has moved, or if they are control vectors, which name none.
         dtype: Of a model: float32, bfloat16 or float16. By default, the one that the LM is stored in.
         output_layer: Whether the file may change the output layer. By default, only where engines keep that.
         device: Where the LM runs meanwhile. By default, a CUDA GPU if there is one.
@@ -52,7 +54,7 @@ def merge(
     """
     path = local_path(out, "--out")
     weighted = linear_arguments(guides).guides
-    lm_name = portable_name(lm or weighted[0][0].lm_name)
+    lm_name = portable_name(lm or lm_name_of([guide for guide, _ in weighted]))
     scaled = []
     parts = []
     for guide, weight in weighted:
@@ -69,4 +71,6 @@ def merge(
     notice("\n".join(f"{what}: {found}" for what, found in findings(merged.record).items()))
     commands = merged.shipment.commands(lm_name, str(path))
     notice("\n".join(f"{engine}: {command}" for engine, command in commands.items()))
+    for note in merged.record["notes"]:
+        notice(note)
     return path

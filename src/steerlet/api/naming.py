@@ -26,6 +26,7 @@ from steerlet.guides.pplm.head import Attribute
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.value.guide import Value
+from steerlet.guides.vector.control import ControlVector, names_a_gguf_file
 from steerlet.guides.vector.guide import Vector
 from steerlet.guides.voice.guide import Voice
 from steerlet.guides.voice.output_layer import OutputVoice
@@ -71,6 +72,9 @@ def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     """The keyword that takes one of `guides`, and what to give it. Only a user's own stays under `guides`."""
     first = choice[0] if isinstance(choice, tuple) else choice
     first = os.fspath(first) if isinstance(first, os.PathLike) else first
+    if names_a_gguf_file(first):
+        file, weight = with_weight((first, *choice[1:]) if isinstance(choice, tuple) else first)
+        return "guides", (ControlVector.from_gguf(file), weight)
     export = _export_in(first) if isinstance(first, str) else None
     if export or isinstance(first, Guide):
         kind = class_of(manifest_of(export), export, a.trust_remote_code) if export else type(first)
@@ -91,6 +95,14 @@ def sorted_one(choice: Any, a: Arguments) -> tuple[str, Any]:
     if isinstance(given, str) or callable(given):
         return "scorer", (given, weight)
     raise UserError(f"{name_of(given)} is no guide: it has none of the methods {', '.join(DECODING + SCORING)}.")
+
+
+def lm_name_of(guides: list[Guide]) -> str:
+    """The LM of the first of these guides that names one. A control vector names none, and alone is refused."""
+    naming_guides = [guide for guide in guides if not isinstance(guide, ControlVector)]
+    if naming_guides:
+        return naming_guides[0].lm_name
+    return guides[0].lm_name
 
 
 def banned(given: Any) -> tuple[str, ...]:

@@ -34,7 +34,7 @@ class Reweighable:
         self._loaded: dict[str, tuple[str, tuple[Any, ...]]] = {}
         given = [(keyword, choice) for keyword in GUIDES for choice in a.listed(keyword)]
         for keyword, choice in given:
-            name = Path(spelled(with_weight(choice)[0])).name.removesuffix(".txt")
+            name = Path(spelled(with_weight(choice)[0])).name.removesuffix(".txt").removesuffix(".gguf")
             keyword, choice = sorted_one(choice, a) if keyword == "guides" else (keyword, choice)
             if keyword == "attribute":
                 target = target_of(choice, **held)

@@ -4,17 +4,20 @@ from steerlet.cli.flags import DEVICE_HELP
 from steerlet.console import printable
 from steerlet.parsing import new_parser
 
+#: What each format writes
+_WRITTEN = {"model": "model", "adapter": "adapter", "gguf": "adapter", "control-vector": "control vector"}
+
 
 def command(args: list[str]) -> None:
     parser = new_parser("merge", __doc__)
     several = "It may be given several times. A negative weight steers away."
     parser.add_argument("--guide", action="append", metavar="DIR[:LABEL][:WEIGHT]", required=True, help=several)
-    formats = "A whole Hugging Face model, a PEFT folder, or one file for llama.cpp's --lora."
-    parser.add_argument("--format", choices=("model", "adapter", "gguf"), default="model", help=formats)
+    formats = "A whole Hugging Face model, a PEFT folder, or one file for llama.cpp's --lora or --control-vector."
+    parser.add_argument("--format", choices=tuple(_WRITTEN), default="model", help=formats)
     parser.add_argument(
         "--out", metavar="PATH", required=True, help="A new folder or .gguf file, or an unedited merge."
     )
-    parser.add_argument("--lm", help="Where the guides' LM is, if it has moved.")
+    parser.add_argument("--lm", help="Where the guides' LM is, if it has moved, or if they are control vectors.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="Of a model. By default, the LM's.")
     layer = "Whether the file may change the output layer. By default, only where engines keep that."
     parser.add_argument("--output_layer", type=bool | None, help=layer)
@@ -26,4 +29,4 @@ def command(args: list[str]) -> None:
 
     names = ("format", "lm", "dtype", "output_layer", "device", "trust_remote_code")
     out = merge(flags.guide, flags.out, **{name: flags[name] for name in names})
-    print(printable(f"The merged {'model' if flags.format == 'model' else 'adapter'} is in {out}."))
+    print(printable(f"The merged {_WRITTEN[flags.format]} is in {out}."))

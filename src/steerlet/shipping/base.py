@@ -10,9 +10,13 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import name_in, stores_transposed
 from steerlet.models.adapters import base_of, import_peft
 from steerlet.models.pretrained import pretrained
-from steerlet.shipping.families import ALWAYS_TIED, FAMILIES, Family
+from steerlet.shipping.families import ALWAYS_TIED, NO_PEFT_ADAPTER, Family, family_name, family_of
 
-Format = Literal["model", "adapter", "gguf"]
+Format = Literal["model", "adapter", "gguf", "control-vector"]
+#: The formats that are one file for llama.cpp. The others are folders.
+GGUF_FORMATS = ("gguf", "control-vector")
+#: The formats that hold changes to the LM's weights, and so take any linear guide
+WEIGHT_FORMATS: tuple[Format, ...] = ("model", "adapter", "gguf")
 
 
 def stored_config(name: str, trust_remote_code: bool) -> Any:
@@ -34,8 +38,11 @@ def why_not(format: Format, name: str, config: Any) -> str | None:
         return f"{name} is an adapter itself, which this file would lack."
     if format == "model" and _quantisation(config):
         return f"{name} is quantised ({_quantisation(config)}), so no change can be added to its weights."
-    if format == "gguf" and not FAMILIES.get(config.model_type, Family()).architecture:
-        return f"llama.cpp is not known to read a GGUF adapter for the family {config.model_type} rightly."
+    if format == "adapter" and config.model_type in NO_PEFT_ADAPTER:
+        return f"peft takes no adapter on the Mamba layers of the family {config.model_type}."
+    if format in GGUF_FORMATS and not family_of(config).architecture:
+        file = "a GGUF adapter" if format == "gguf" else "a control vector"
+        return f"llama.cpp is not known to read {file} for the family {family_name(config)} rightly."
     return None
 
 
@@ -46,8 +53,7 @@ def check_format(format: Format, name: str, config: Any) -> None:
         if format == "adapter":
             import_peft("the check of --format adapter")
         return
-    others: list[Format] = ["model", "adapter", "gguf"]
-    working = [f"--format {other}" for other in others if why_not(other, name, config) is None]
+    working = [f"--format {other}" for other in WEIGHT_FORMATS if why_not(other, name, config) is None]
     if not working:
         raise UserError(f"{cause} Train the guide on an LM that is no adapter, or whose base is not quantised.")
     raise UserError(f"{cause} Use {' or '.join(working)}.")
@@ -78,7 +84,7 @@ class Base:
 
     @property
     def family(self) -> Family:
-        return FAMILIES.get(self.config.model_type, Family())
+        return family_of(self.config)
 
     @property
     def _is_always_tied(self) -> bool:
@@ -88,6 +94,17 @@ class Base:
     def loses_own_output_layer(self) -> bool:
         """Whether an engine would run another model than this, even with no guide."""
         return self._is_always_tied and not self.is_tied
+
+    @property
+    def llama_cpp_logit_factor(self) -> float:
+        """The factor by which the logits of the LM's own GGUF file differ from the LM's.
+
+        llama.cpp's converter folds Falcon-H1's multipliers into its tables. A tied one has only the embeddings' table,
+        whose multiplier then takes the place of the output layer's.
+        """
+        if self.config.model_type == "falcon_h1" and self.is_tied:
+            return self.config.embedding_multiplier / self.config.lm_head_multiplier
+        return 1.0
 
     def keeps_output_layer(self, format: Format) -> bool:
         """Whether engines keep a change to the output layer in that format."""

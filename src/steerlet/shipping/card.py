@@ -4,12 +4,18 @@ from typing import Any
 
 from steerlet.exports.cards import quoted, verdict_section
 
-_TITLES = {"model": "A steered language model", "adapter": "A steering adapter", "gguf": "A steering adapter"}
-_LIBRARIES = {"model": "transformers", "adapter": "peft", "gguf": "gguf"}
+_TITLES = {
+    "model": "A steered language model",
+    "adapter": "A steering adapter",
+    "gguf": "A steering adapter",
+    "control-vector": "A control vector",
+}
+_LIBRARIES = {"model": "transformers", "adapter": "peft", "gguf": "gguf", "control-vector": "gguf"}
 _CHECKED = {
     "model": "The folder was loaded with `transformers`",
     "adapter": "The folder was loaded with `peft`",
     "gguf": "The file's changes were applied to the LM in `transformers`",
+    "control-vector": "The file's vectors were added to the LM in `transformers`",
 }
 
 
@@ -41,6 +47,7 @@ def card(record: dict[str, Any], commands: dict[str, str], hub_id: str | None) -
     about = "This is what `steerlet evaluate` found for each guide by itself, at weight 1 unless it names another."
     verdict = verdict_section(verdicts, about) if verdicts else ""
     uses = "\n".join(f"| {engine} | {quoted(command)} |" for engine, command in commands.items())
+    notes = "".join(f"\n{note}\n" for note in record["notes"])
     return f"""---
 {metadata}
 ---
@@ -70,4 +77,4 @@ An engine that is not listed may refuse this file, or drop a part of it.
 | Engine | |
 |---|---|
 {uses}
-"""
+{notes}"""

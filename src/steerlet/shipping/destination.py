@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.errors import UserError
-from steerlet.shipping.base import Format
-from steerlet.shipping.gguf_adapter import is_earlier_merge
+from steerlet.shipping.base import GGUF_FORMATS, Format
+from steerlet.shipping.gguf_file import is_earlier_merge
 from steerlet.storage import write_json
 
 #: In a merged folder. Its "files" has each other file's SHA-256, by its path in the folder.
@@ -53,7 +53,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def check_replaceable(out: Path, format: Format, lm_name: str) -> None:
-    if format == "gguf":
+    if format in GGUF_FORMATS:
         if out.suffix != ".gguf" or (out.exists() and not is_earlier_merge(out)):
             raise UserError(f"--out must name a new .gguf file, or one that a merge wrote, and {out} is neither.")
     elif out.is_file():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from shlex import quote
 
 from steerlet.models.names import split_revision
-from steerlet.shipping.base import Base, Format
+from steerlet.shipping.base import GGUF_FORMATS, Base, Format
 
 #: What vLLM's --max-lora-rank takes, from its default on
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
@@ -29,8 +29,8 @@ class Shipment:
     @property
     def engines(self) -> list[str]:
         family = self.base.family
-        if self.format == "gguf":
-            return ["llama.cpp"]  # Ollama takes no adapter.
+        if self.format in GGUF_FORMATS:
+            return ["llama.cpp"]  # Ollama takes neither an adapter nor a control vector.
         engines = ["transformers"]
         is_output_dropped = self.changes_output and not self.base.keeps_output_layer(self.format)
         if is_output_dropped or self.base.loses_own_output_layer:
@@ -49,10 +49,23 @@ class Shipment:
             engines += ["llama.cpp", "Ollama"]
         return engines
 
+    @property
+    def notes(self) -> list[str]:
+        """What a user of those engines must know, beyond the commands."""
+        factor = self.base.llama_cpp_logit_factor
+        if factor == 1 or "llama.cpp" not in self.engines:
+            return []
+        return [
+            f"llama.cpp's converter gives a tied Falcon-H1 logits that are {factor:.3g} times this LM's, with or "
+            f"without a guide. To sample as the LM does from such a base, multiply the temperature by {factor:.3g}."
+        ]
+
     def commands(self, lm: str, out: str) -> dict[str, str]:
         """By the engine, with what to ask it for. `lm` and `out` are what the reader calls the LM and the file."""
         if self.format == "gguf":
             return {"llama.cpp": f"llama-server --model BASE.gguf --lora {quote(out)}"}
+        if self.format == "control-vector":
+            return {"llama.cpp": f"llama-server --model BASE.gguf --control-vector {quote(out)}"}
         if self.format == "adapter":
             return self._for_an_adapter(lm, out)
         return self._for_a_model(out)
@@ -65,7 +78,11 @@ class Shipment:
             arguments += f", revision={revision!r}"
             model += f" --revision {quote(revision)}"
 
-        loaded = f"AutoModelForCausalLM.from_pretrained({arguments})"
+        config = self.base.config
+        auto_class = "AutoModelForCausalLM"
+        if config.get_text_config() is not config:  # The adapter names its modules as the whole wrapper does.
+            auto_class = "AutoModelForMultimodalLM"
+        loaded = f"{auto_class}.from_pretrained({arguments})"
         commands = {"transformers": f"peft.PeftModel.from_pretrained({loaded}, {out!r})"}
         # Both servers answer with the plain LM unless a request names the adapter in their own way.
         if "vLLM" in self.engines:

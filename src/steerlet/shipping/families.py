@@ -13,6 +13,8 @@ from steerlet.lm.low_rank import Factors
 
 #: One engine or another reads these families' input embeddings as their output layer, whatever the file holds.
 ALWAYS_TIED = ("gemma", "cohere", "lfm2")
+#: peft takes no adapter on the output of a Mamba layer of these, and such a layer has no other map for a guide.
+NO_PEFT_ADAPTER = ("falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Family:
         vllm_output_lora: Whether those may change the output layer.
         sglang: Whether SGLang runs it, with or without an adapter on inner maps.
         can_be_untied: Whether those engines read an output layer that a merge has split from the embeddings.
+        control_vector_layer_type: If set, llama.cpp adds a control vector only after layers of this type.
     """
 
     architecture: str | None = None
@@ -49,6 +52,7 @@ class Family:
     vllm_output_lora: bool = False
     sglang: bool = False
     can_be_untied: bool = False
+    control_vector_layer_type: str | None = None
 
 
 def _value_heads_first(change: Factors, config: Any) -> Factors:
@@ -80,6 +84,10 @@ _FALCON_H1 = {
     "feed_forward.down_proj": GgufTensor("ffn_down", _times(lambda config: config.mlp_multipliers[1])),
     "lm_head": GgufTensor("output", _times(lambda config: config.lm_head_multiplier)),
 }
+_GRANITE_SHARED_EXPERT = {"shared_mlp.output_linear": GgufTensor("ffn_down_shexp")} | _ATTENTION | _HEAD
+_GRANITE_SHARED_MLP = {"shared_mlp.output_linear": _MLP_OUTPUT} | _ATTENTION | _HEAD
+_MAMBA = {"mixer.out_proj": GgufTensor("ssm_out")} | _HEAD
+_NEMOTRON_H = {"mixer.o_proj": _ATTENTION_OUTPUT, "mixer.down_proj": _MLP_OUTPUT} | _MAMBA
 
 _WITH_LORA = Family(vllm=True, vllm_lora=True)
 _LIKE_LLAMA = replace(_WITH_LORA, tensors=_DENSE, sglang=True, can_be_untied=True)
@@ -88,11 +96,16 @@ _GEMMA3 = replace(_WITH_LORA, architecture="gemma3", tensors=_ATTENTION | _MLP)
 _QWEN3_5 = Family("qwen35", _DENSE | _LINEAR_ATTENTION, vllm=True)
 _QWEN3_5_MOE = Family("qwen35moe", _SPARSE | _LINEAR_ATTENTION, vllm=True)
 
-#: By the `model_type` in a checkpoint's config.json
+#: By the name that `family_name` gives. GLM-4 is left out: llama.cpp aborts on an adapter for its attention.
 FAMILIES = {
+    "arcee": Family("arcee", _DENSE),
     "bloom": Family("bloom", _BLOOM, vllm=True),
     "cohere": replace(_WITH_LORA, architecture="command-r", tensors=_ATTENTION | _MLP),
+    "cohere2": Family("cohere2", _ATTENTION | _MLP),
+    "ernie4_5": Family("ernie4_5", _DENSE),
+    "exaone4": Family("exaone4", _DENSE),
     "falcon_h1": replace(_WITH_LORA, architecture="falcon-h1", tensors=_FALCON_H1),
+    "gemma": Family("gemma", _ATTENTION | _MLP),
     "gemma2": replace(_WITH_LORA, architecture="gemma2", tensors=_ATTENTION | _MLP),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
@@ -100,19 +113,49 @@ FAMILIES = {
     "gpt_neox": Family("gptneox", _GPT_NEOX, vllm=True),
     "gpt_oss": replace(_WITH_LORA, architecture="gpt-oss", tensors=_SPARSE),
     "granite": replace(_LIKE_LLAMA, architecture="granite", vllm_output_lora=True, sglang=False),
+    "granitemoe": Family("granitemoe", _SPARSE),
+    "granitemoehybrid": Family("granitehybrid", _GRANITE_SHARED_EXPERT),
+    "granitemoehybrid-dense": Family("granitehybrid", _GRANITE_SHARED_MLP),
+    "granitemoehybrid-dense-attention": Family("granite", _GRANITE_SHARED_MLP),
     "lfm2": replace(_WITH_LORA, architecture="lfm2", tensors=_LFM2),
     "llama": replace(_LIKE_LLAMA, architecture="llama", vllm_output_lora=True),
-    "mamba": Family("mamba", {"mixer.out_proj": GgufTensor("ssm_out")} | _HEAD, vllm=True),
+    "mamba": Family("mamba", _MAMBA, vllm=True),
+    "ministral3": Family("mistral3", _DENSE),
     "mistral": replace(_LIKE_LLAMA, architecture="llama"),
     "mixtral": replace(_LIKE_LLAMA, architecture="llama", tensors=_SPARSE, vllm_output_lora=True, sglang=False),
+    "nemotron_h": Family("nemotron_h", _NEMOTRON_H, control_vector_layer_type="mlp"),
     "olmo2": replace(_WITH_LORA, architecture="olmo2", tensors=_DENSE),
+    "olmo3": Family("olmo2", _DENSE),
+    "olmoe": Family("olmoe", _SPARSE),
     "opt": replace(_WITH_LORA, can_be_untied=True),
     "phi3": replace(_LIKE_LLAMA, architecture="phi3", sglang=False),
     "qwen2": replace(_LIKE_LLAMA, architecture="qwen2"),
+    "qwen2_moe": Family("qwen2moe", _SPARSE),
     "qwen3": replace(_LIKE_LLAMA, architecture="qwen3", vllm_output_lora=True),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": replace(_QWEN3_5_MOE, vllm=False),
     "qwen3_5_text": replace(_QWEN3_5, vllm=False),
     "qwen3_moe": replace(_LIKE_LLAMA, architecture="qwen3moe", tensors=_SPARSE, vllm_output_lora=True, sglang=False),
+    "seed_oss": Family("seed_oss", _DENSE),
+    "smollm3": Family("smollm3", _DENSE),
 }
+
+
+def family_name(config: Any) -> str:
+    """A checkpoint's `model_type`, and after a hyphen its variant, where llama.cpp lays variants out differently."""
+    name = config.model_type
+    if name == "granitemoehybrid":
+        if not config.num_local_experts:
+            name += "-dense"
+        if set(config.layer_types) == {"full_attention"}:
+            name += "-attention"
+    elif name == "nemotron_h" and "moe" in config.layer_types:
+        name += "-moe"
+    elif name == "mistral3":  # It wraps text models of several families.
+        name += f"-{config.text_config.model_type}"
+    return name
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES.get(family_name(config), Family())

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from steerlet import private
 from steerlet.console import notice
 from steerlet.errors import UserError, first_line, require_choices
 from steerlet.exports.peft_folder import write_adapter
+from steerlet.generation.contract import has
 from steerlet.guide_base.linear import LinearGuide
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
@@ -20,16 +20,18 @@ from steerlet.locations import is_local, without_path
 from steerlet.models.adapters import import_peft
 from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import split_revision
-from steerlet.models.pretrained import pretrained_weights
+from steerlet.models.pretrained import lm_class, pretrained_weights
 from steerlet.models.settings import Precision
-from steerlet.shipping.base import Base, Format, check_format, stored_config
+from steerlet.shipping.base import GGUF_FORMATS, WEIGHT_FORMATS, Base, Format, check_format, stored_config
 from steerlet.shipping.base_files import copy_base_files
 from steerlet.shipping.card import card
+from steerlet.shipping.control_vector import check_layers, write_control_vector
 from steerlet.shipping.destination import check_replaceable, write_record
 from steerlet.shipping.engines import Shipment
 from steerlet.shipping.fidelity import Kept
 from steerlet.shipping.float16 import check_fits_float16
-from steerlet.shipping.gguf_adapter import import_gguf, write_gguf_adapter
+from steerlet.shipping.gguf_adapter import write_gguf_adapter
+from steerlet.shipping.gguf_file import import_gguf
 from steerlet.shipping.model import Dtype, write_model
 from steerlet.shipping.plan import Check, Plan, Planner
 from steerlet.storage import exclusively, replacing
@@ -64,8 +66,17 @@ class Merge:
         require_choices(self)
         if self.dtype and self.format != "model":
             raise UserError(f"--dtype is for --format model: {' or '.join(get_args(Dtype))}. Adapters are float32.")
-        if self.format == "gguf":
+        if self.format in GGUF_FORMATS:
             import_gguf()
+        if self.format == "control-vector":
+            self._check_only_vectors()
+
+    def _check_only_vectors(self) -> None:
+        if self.output_layer:
+            raise UserError("a control vector cannot change the output layer. Leave out --output_layer.")
+        for guide in self.guides:
+            if not has(guide, "vectors"):
+                raise UserError(f"a control vector holds only vectors, and not {guide.title}. Use --format gguf.")
 
     def _subject(self, index: int) -> str:
         if len(self.guides) == 1:
@@ -88,7 +99,7 @@ class Merge:
         return usual_precision(pick_device(self.device))
 
     def _may_change_output(self, base: Base) -> bool:
-        if self.format == "gguf" and base.loses_own_output_layer:
+        if self.format in GGUF_FORMATS and base.loses_own_output_layer:
             raise UserError(
                 f"{self.lm} has an output layer of its own, which llama.cpp drops for this family. "
                 "Use --format adapter, and serve it with transformers."
@@ -107,7 +118,7 @@ class Merge:
         changes, kept = planner.place(index, on_output=True)
         if base.output_name not in changes or kept.lowest < LEAST_KEPT:
             return distil
-        formats = [f"--format {format}" for format in get_args(Format) if base.keeps_output_layer(format)]
+        formats = [f"--format {format}" for format in WEIGHT_FORMATS if base.keeps_output_layer(format)]
         if not formats:
             return f"--format model --output_layer true keeps {kept.overall:.0%}, for transformers alone. {distil}"
         without = "" if self.output_layer is None else ", without --output_layer"
@@ -115,6 +126,10 @@ class Merge:
 
     def _plan(self, base: Base, lm: FrozenLM) -> Plan:
         on_output = self._may_change_output(base)
+        if self.format == "control-vector":
+            plan = Planner(lm, self.guides).plan_control_vector()
+            check_layers(base, plan.vectors)
+            return plan
         notice("Working out the changes, and checking them. On a CPU that takes a minute or a few.")
         planner = Planner(lm, self.guides)
         if self.dtype == "float16":
@@ -134,7 +149,8 @@ class Merge:
         return plan
 
     def _stock_model(self, name: str, dtype: torch.dtype) -> Any:
-        return pretrained_weights(AutoModelForCausalLM, name, self.trust_remote_code, dtype, self.device).eval()
+        auto_class = lm_class(name, self.trust_remote_code)
+        return pretrained_weights(auto_class, name, self.trust_remote_code, dtype, self.device).eval()
 
     def _write_adapter(self, folder: Path, base: Base, plan: Plan) -> Check:
         repository, _ = split_revision(self.lm)
@@ -170,7 +186,7 @@ class Merge:
             wanted = "float32"
 
     def _described(self, base: Base, plan: Plan, check: Check, dtype: str | None) -> Merged:
-        rank = max(change.rank for change in plan.changes.values())
+        rank = max((change.rank for change in plan.changes.values()), default=0)
         shipment = Shipment(base, self.format, base.output_name in plan.changes, rank, dtype)
         subject, lowest = self._lowest(check)
         record = {
@@ -182,6 +198,7 @@ class Merge:
             "damage": plan.damage,
             "modules": list(plan.changes),
             "engines": shipment.engines,
+            "notes": [*plan.notes, *shipment.notes],
         }
         return Merged(record, shipment)
 
@@ -197,6 +214,11 @@ class Merge:
             # Reading the file back could only undo our own layout. That llama.cpp shares it is what `families` says.
             merged = self._described(base, plan, plan.unrounded, None)
             write_gguf_adapter(partial, base, plan.changes, self._card(merged, out), merged.record)
+            return merged
+        if self.format == "control-vector":
+            merged = self._described(base, plan, plan.unrounded, None)
+            is_chat = any(guide.spec.chat for guide in self.guides)
+            write_control_vector(partial, base, plan.vectors, is_chat, self._card(merged, out), merged.record)
             return merged
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
@@ -226,7 +248,7 @@ class Merge:
 
             older = out.with_name(f".{out.name}.older")
             shutil.rmtree(older, ignore_errors=True)
-            with replacing(out, keep_old_as=None if self.format == "gguf" else older) as partial:
+            with replacing(out, keep_old_as=None if self.format in GGUF_FORMATS else older) as partial:
                 merged = self._fill(partial, out, base, plan, tokenizer)
                 check_replaceable(out, self.format, self.lm)  # Minutes have passed.
             shutil.rmtree(older, ignore_errors=True)

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
@@ -15,7 +14,7 @@ from steerlet.errors import UserError
 from steerlet.exports.export import stopping_config
 from steerlet.lm.low_rank import Changes, Factors, name_in
 from steerlet.models.adapters import base_of, merged
-from steerlet.models.pretrained import pretrained_weights
+from steerlet.models.pretrained import lm_class, pretrained_weights
 from steerlet.shipping.base import Base
 from steerlet.shipping.base_files import without_local_paths
 from steerlet.shipping.checkpoint import Checkpoint
@@ -48,7 +47,8 @@ def _edits(model: Any, base: Base, changes: Changes, trust_remote_code: bool) ->
     """By the name of each parameter of `model`, which is the LM without any adapter."""
     edits = {}
     if base_of(base.name):
-        tuned = merged(pretrained_weights(AutoModelForCausalLM, base.name, trust_remote_code, torch.float32))
+        auto_class = lm_class(base.name, trust_remote_code)
+        tuned = merged(pretrained_weights(auto_class, base.name, trust_remote_code, torch.float32))
         for name, weight in tuned.named_parameters():
             if not weight.equal(model.get_parameter(name).float()):
                 edits[name] = _Edit(tuned=weight.detach())
@@ -95,7 +95,8 @@ def write_model(
 ) -> str:
     """Give the dtype that it is written in, which by default is the checkpoint's."""
     name = base_of(base.name) or base.name
-    model = pretrained_weights(AutoModelForCausalLM, name, trust_remote_code, _AS_STORED)
+    auto_class = lm_class(base.name, trust_remote_code)  # An adapter's, so that its names are the LM's.
+    model = pretrained_weights(auto_class, name, trust_remote_code, _AS_STORED)
     checkpoint = Checkpoint.of(name)
     edits = _edits(model, base, changes, trust_remote_code)
 
