@@ -18,7 +18,7 @@ from transformers.quantizers import quantizer_mxfp4
 
 import steerlet
 from steerlet.generation.loop import decode
-from steerlet.lm import graphs
+from steerlet.lm import attention, graphs
 from steerlet.lm.forward import Forward
 from steerlet.models.settings import Sampling
 
@@ -49,13 +49,20 @@ def test_attention_never_takes_cudnn_and_the_callers_own_still_may(work, models,
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_the_masks_of_requests_that_share_a_pass_start_at_aligned_addresses(models, attention_calls):
+def test_the_masks_of_requests_that_share_a_pass_start_at_aligned_addresses(models, monkeypatch):
     lm = family(models, "mistral")  # Its sliding window needs a mask at every step.
+    masks = []
+    fused = attention._fused
+
+    def noted(query, part, bias, scale):
+        masks.append(bias)
+        return fused(query, part, bias, scale)
+
+    monkeypatch.setattr(attention, "_fused", noted)
     batches = [steerlet.Batch(lm, [list(range(1, length))], [[(0,)]], 3) for length in (16, 13)]
     at_once(lm, [lambda batch=batch: decode(batch, Sampling()) for batch in batches])
-    masks = [call.mask for call in attention_calls if call.mask is not None and call.mask.shape[2] == 1]
-    assert len({mask.shape[3] for mask in masks}) == 4
-    assert {mask.data_ptr() % 16 for mask in masks} == {0}
+    assert len(masks) == 2 * len(lm.forward.layers)  # One call for each step and layer
+    assert {mask[page].data_ptr() % 16 for mask in masks for page in range(2)} == {0}
 
 
 class Runtime:
