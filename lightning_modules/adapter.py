@@ -1,9 +1,9 @@
-"""The one learner of adapters. Its loss is an objective's, and the anchor's KL:
+"""The LightningModule that trains every adapter. Its loss is an objective's, and the anchor's KL:
 
     loss = what to learn, on the requests where it should act  +  λ · KL(p ‖ q), on those where it should not
 
-The DataModule brings examples, and the `Sampler` callback the replies that the objective asks for. The recipes `voice`,
-`value` and `distil` only name their settings and build their objective.
+p is the plain LM, and q the LM under the adapter. The DataModule brings examples, and the `Sampler` callback the
+replies that the objective asks for. A recipe's subclass only names its settings and builds its objective.
 """
 
 import math
@@ -20,6 +20,7 @@ from torch import Tensor
 from steerlet.calibration.anchor import adapted_penalty, anchor_kl
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.console import notice, progress
+from steerlet.data.settings import Split
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
@@ -33,9 +34,11 @@ from steerlet.lm.residual import decoder_layers
 from steerlet.models.adapters import has_adapter
 from steerlet.networks.lora import Lora
 
+#: A batch has one request of the anchor for so many examples.
 _EXAMPLES_FOR_AN_ANCHOR = 2
 #: Training sees the anchor's requests, and the budget is for others. So it aims at this share of the budget.
 _SHARE_OF_THE_BUDGET = 0.5
+#: The bounds of a KL's weight in the loss
 _LEAST_PENALTY = 0.25
 _MOST_PENALTY = 64.0
 #: A strength below this is worth a notice.
@@ -43,6 +46,8 @@ _MUCH_WEAKER = 0.8
 
 
 class AdapterModule(AnchoredModule):
+    """Trains a LoRA on a frozen LM, by the objective that a subclass builds."""
+
     default_lr = 1e-3
     can_be_sharded = True
     guide_type: type[Adapter] = Adapter
@@ -54,7 +59,9 @@ class AdapterModule(AnchoredModule):
     kl_budget: float | None = None
     #: What the adapter is multiplied by at weight 1
     strength: Tensor
+    #: λ: the weight of the anchor's KL in the loss, which follows that KL toward its budget
     anchor_penalty: Tensor
+    #: The same for the objective's own KL, where there is a `kl_budget`
     kl_penalty: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
@@ -66,32 +73,37 @@ class AdapterModule(AnchoredModule):
             self.register_buffer(name, torch.tensor(1.0))
 
     def add_adapter(self, rank: int, teachers: Sequence[str] = (), system: str | None = None) -> None:
-        """On the last map of attention and of the MLP, which no engine's converter reorders."""
+        """Build the LoRA and its spec. `teachers` and `system` only say, for its card, what it learns from.
+
+        It goes on the last linear map of attention and of the MLP, which no engine's converter reorders.
+        """
         require_at_least(1, "model", rank=rank)
         model = self.lm.model
         depth = len(decoder_layers(model))
+        first_layer = depth - math.ceil(self.share_of_layers * depth)
         modules = {}
-        for layer in range(depth - math.ceil(self.share_of_layers * depth), depth):
+        for layer in range(first_layer, depth):
             for name in residual_maps(model, layer):
                 modules[name] = list(shape_of(model.get_submodule(name)))
         self.network = Lora(modules, rank)
         self.spec: AdapterSpec = self.guide_type.spec_type(
-            self.lm.name,
-            self.lm.fingerprint,
-            modules,
-            rank,
-            stores_transposed(model),
-            list(teachers),
-            system,
+            lm=self.lm.name,
+            fingerprint=self.lm.fingerprint,
+            modules=modules,
+            rank=rank,
+            is_transposed=stores_transposed(model),
+            teachers=list(teachers),
+            system=system,
             recipe=self.recipe,
         )
 
     def build_objective(self) -> Objective:
+        """What this recipe's adapter learns from."""
         raise NotImplementedError
 
     @cached_property
     def objective(self) -> Objective:
-        """It is built when first needed, so a checkpoint opens without its teacher or its reward."""
+        """The objective, which is built when first needed, so a checkpoint opens without its teacher or reward."""
         return self.build_objective()
 
     @property
@@ -113,53 +125,63 @@ class AdapterModule(AnchoredModule):
         super().on_load_checkpoint(checkpoint)
 
     def guide_as_it_is(self, weight: float) -> Adapter:
-        """Under FSDP the adapter is whole only for a moment, so this is a copy."""
+        """The adapter as trained so far, times `weight`. It is a copy, as under FSDP it is whole only for a moment."""
         with self.unsharded():
             return self.guide_type(self.network, self.spec).times(weight)
 
     def guide(self) -> Adapter:
+        """The adapter at its chosen strength, as it is exported."""
         return self.guide_as_it_is(float(self.strength))
 
     def adapted(self, weight: float) -> AbstractContextManager[None]:
+        """A context in which the LM runs under the adapter at that weight, and autograd reaches the adapter."""
         return changed(self.running_lm.model, self.network.times(weight))
 
     def shown_prompts(self, count: int) -> list[Prompt]:
-        return self.data.collate(self.data.held_out["validation"][:count])["prompts"]
+        examples = self.data.held_out["validation"][:count]
+        return self.data.collate(examples)["prompts"]
 
     @property
     def _sign(self) -> int:
-        """The adapter's weight in this step."""
+        """The adapter's weight in this step: the objective's signs take turns."""
         signs = self.objective.signs
         return signs[self.global_step % len(signs)]
 
     def samples_for(self, examples: Examples, is_held_out: bool) -> list[list[ScoredReply]]:
+        """The replies that the objective wants for each example. The sampler calls it before each batch."""
         if is_held_out:
             return self.objective.held_out_samples(examples, float(self.strength))
         return self.objective.training_samples(examples, self._sign)
 
     def _penalised(self, kl: Tensor, penalty: Tensor, budget: float) -> Tensor:
-        """penalty · kl. The penalty then takes a step toward the one that holds the KL at its budget."""
-        term = penalty.clone() * kl
-        penalty.copy_(adapted_penalty(penalty, self.rank_mean(kl), budget).clamp(_LEAST_PENALTY, _MOST_PENALTY))
+        """The term penalty · kl. The penalty then steps, in place, toward one that holds the KL at its budget."""
+        term = penalty.clone() * kl  # The backward pass needs the penalty as it was.
+        next_penalty = adapted_penalty(penalty, self.rank_mean(kl), budget)
+        penalty.copy_(next_penalty.clamp(_LEAST_PENALTY, _MOST_PENALTY))
         return term
 
-    def _anchor_kl(self, examples: int, batch_idx: int) -> Tensor:
-        rows = self.anchor_replies(batch_idx, math.ceil(examples / _EXAMPLES_FOR_AN_ANCHOR))
+    def _anchor_kl(self, batch_size: int, batch_idx: int) -> Tensor:
+        """KL(p ‖ q) in nats a token, along the plain LM's replies to this batch's requests of the anchor."""
+        rows = self.anchor_replies(batch_idx, math.ceil(batch_size / _EXAMPLES_FOR_AN_ANCHOR))
         with self.adapted(self._sign):
             log_q = reply_log_probs(self.reading_lm, [row.reply for row in rows])
         return self.objective.per_token(anchor_kl(rows, log_q))
 
     def training_step(self, batch: Examples, batch_idx: int) -> dict[str, Tensor]:
+        # The LM runs in the precision of `model.precision`, whatever the trainer's is.
         with torch.autocast(self.device.type, enabled=False):
             losses = self.objective.losses(batch, self._sign)
             loss = losses.loss
-            metrics = {**(losses.metrics or {}), "tokens": loss.new_tensor(losses.tokens)}
+            metrics = dict(losses.metrics or {})
+            metrics["tokens"] = loss.new_tensor(losses.tokens)
+
             if losses.kl is not None:
                 metrics["kl"] = losses.kl.detach()
                 if self.kl_budget is None:
                     loss = loss + losses.kl
                 else:
                     loss = loss + self._penalised(losses.kl, self.kl_penalty, self.kl_budget)
+
             if self.keep_kl is not None:
                 kl = self._anchor_kl(len(batch["samples"]), batch_idx)
                 metrics["keep_kl"] = kl.detach()
@@ -167,33 +189,38 @@ class AdapterModule(AnchoredModule):
         return {"loss": loss, **metrics}
 
     def strongest_by_its_own_budget(self, adapter: Adapter, most: float) -> float:
-        """A recipe may hold weight 1 to more than the anchor."""
+        """The largest strength up to `most` that a recipe's further limits allow, beside the anchor's."""
         return most
 
     def choose_strength(self) -> None:
-        """Weight 1 is the adapter as it was trained, or else as much of it as keeps to its budgets."""
+        """Make weight 1 the adapter as it was trained, or else as much of it as keeps to its budgets."""
         adapter = self.guide_as_it_is(1.0)
         strength = 1.0
         with progress("Choosing the strength", len(self.objective.signs) + 1) as advance:
             for sign in self.objective.signs:
                 if self.keep_kl is not None:
-                    strength = self.anchor().strongest(adapter.times(sign).times, self.keep_kl, strength)
+                    signed_adapter = adapter.times(sign)
+                    strength = self.anchor().strongest(signed_adapter.times, self.keep_kl, most=strength)
                 advance(1)
             strength = self.strongest_by_its_own_budget(adapter, strength)
-        self.strength.fill_(self.trainer.strategy.broadcast(strength))
+        self.strength.fill_(self.trainer.strategy.broadcast(strength))  # The ranks' rounding may differ.
         if self.strength < _MUCH_WEAKER:
             notice(f"To keep to its budget, weight 1 is {self.strength:.0%} of what the adapter has learned.")
 
     def validation_step(self, batch: Examples, batch_idx: int) -> None:
         with torch.autocast(self.device.type, enabled=False):
-            self.held_out.update(batch.get("rows"), self.objective.held_out_values(batch, float(self.strength)))
+            values = self.objective.held_out_values(batch, float(self.strength))
+            self.held_out.update(batch.get("rows"), values)
 
     def _metrics(self, values: Tensor) -> dict[str, Tensor]:
+        """The objective's metrics of a split, with the anchor's KL and the strength."""
         metrics = self.objective.metrics(values)
         if self.keep_kl is not None:
-            drift = self.anchor().drift(self.guide(), "test" if self.trainer.testing else "validation")
+            split: Split = "test" if self.trainer.testing else "validation"
+            drift = self.anchor().drift(self.guide(), split)
             metrics["keep_kl"] = values.new_tensor(drift.mean)
-        return {**metrics, "strength": self.strength}
+        metrics["strength"] = self.strength
+        return metrics
 
     def on_validation_epoch_end(self) -> None:
         super().on_validation_epoch_end()

@@ -13,6 +13,7 @@ from steerlet.arguments import GUIDES, Arguments
 from steerlet.callbacks.sampler import sampler_among
 from steerlet.data.words import WordList
 from steerlet.datamodules.chats import Room
+from steerlet.datamodules.prompts import PromptDataModule
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
 from steerlet.guide_base.spelling import spelled
@@ -29,11 +30,44 @@ if TYPE_CHECKING:
 else:
     Guides = list[str]  # What the command line takes
 
-_SET_BY_THE_RUN = {"lm", "guides", "system", "ban", "chat", "samples", "seed", "device", "precision", "progress"}
-_SET_BY_THE_RUN |= {"max_new_tokens", "repetition_penalty", "server", "trust_remote_code"}
+#: The keywords of `generate` that `model.teacher` may not give
+_SET_BY_THE_RUN = {
+    "lm",
+    "guides",
+    "system",
+    "ban",
+    "chat",
+    "samples",
+    "seed",
+    "device",
+    "precision",
+    "progress",
+    "max_new_tokens",
+    "repetition_penalty",
+    "server",
+    "trust_remote_code",
+}
+
+
+def _check_teacher_keywords(keywords: dict[str, Any]) -> None:
+    allowed = {field.name for field in fields(Arguments)} - _SET_BY_THE_RUN
+    strays = keywords.keys() - allowed
+    if strays:
+        raise UserError(f"model.teacher takes keywords of `generate` that the run does not set, not {min(strays)}.")
+
+
+def _as_list(guides: Guides | None) -> list[Any]:
+    """`model.guides` as a list. In Python it may also be a single guide, such as a tuple of a run and its weight."""
+    if guides is None:
+        return []
+    if type(guides) is list:
+        return guides
+    return [guides]
 
 
 class DistilModule(AdapterModule):
+    """Trains an adapter, the student, to write as the same LM does under guides, which is the teacher."""
+
     recipe = "distil"
     share_of_layers = 1.0  # A teacher may act in any of them.
 
@@ -56,41 +90,52 @@ class DistilModule(AdapterModule):
             lora_rank: Of the adapter.
         """
         keywords = teacher or {}
-        strays = keywords.keys() - ({field.name for field in fields(Arguments)} - _SET_BY_THE_RUN)
-        if strays:
-            raise UserError(f"model.teacher takes keywords of `generate` that the run does not set, not {min(strays)}.")
+        _check_teacher_keywords(keywords)
         super().__init__(**kwargs)
-        listed = [] if guides is None else guides
-        if type(listed) is not list:
-            listed = [listed]
+        guides = _as_list(guides)
         self.ban = WordList("ban", banned(ban)) if ban else None
-        self.teaching = {**keywords, "guides": listed, "system": system, "ban": self.ban}
+        self.teacher_keywords = dict(keywords, guides=guides, system=system, ban=self.ban)
 
-        teachers = [without_path(spelled(guide)) for guide in listed]
+        # The guide's card lists these.
+        teacher_names = [without_path(spelled(guide)) for guide in guides]
         if ban:
-            teachers.append("a ban")
-        teachers += [name for name in keywords if name in GUIDES]
-        self.add_adapter(lora_rank, teachers, system)
+            teacher_names.append("a ban")
+        teacher_names += [name for name in keywords if name in GUIDES]
+        self.add_adapter(lora_rank, teacher_names, system)
 
     @cached_property
     def teacher(self) -> Generator:
-        loading = {"lm": self.lm, "device": str(self.lm.device), "trust_remote_code": self.trust_remote_code}
-        return generator(**self.teaching, **loading, max_new_tokens=1, progress=False)
+        """The LM under the teacher's guides, which are loaded when first needed."""
+        return generator(
+            **self.teacher_keywords,
+            lm=self.lm,
+            device=str(self.lm.device),
+            trust_remote_code=self.trust_remote_code,
+            max_new_tokens=1,  # Each prompt brings its own length.
+            progress=False,
+        )
 
     def build_objective(self) -> Objective:
-        teacher = Teacher(self.teacher, getattr(self.data, "reuse_span", 0))
-        objective: Objective = Imitation(self, teacher)
+        # The teacher's texts are cached for as long as the DataModule may show their prompts again.
+        teacher = Teacher(self.teacher, remembered=getattr(self.data, "reuse_span", 0))
+        objective: Objective
         if teacher.resamples:
             objective = Score(self, Reward(self.teacher.resampler.scorers), teacher=teacher)
-        return CountingBans(objective, self.ban) if self.ban else objective
+        else:
+            objective = Imitation(self, teacher)
+        if self.ban:
+            return CountingBans(objective, self.ban)
+        return objective
 
-    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         if not (self.spec.system or self.teacher.guides):
             raise UserError("a student needs a teacher, as in --model.guides '[runs/mood:positive]' or --model.system.")
         if self.spec.system and not self.uses_template(data):
             raise UserError(f"model.system needs a chat model, and {self.lm.name} is not read as one.")
-        lookahead = max((wish.lookahead for wish in self.teacher.preferences), default=0)
-        data.room = Room(sampler_among(callbacks).tokens + lookahead, "--rollouts.tokens", self.spec.system)
+        # A guide may read positions past a text's end, and the LM's context must hold those too.
+        lookahead = max((preferences.lookahead for preferences in self.teacher.preferences), default=0)
+        new_tokens = sampler_among(callbacks).tokens + lookahead
+        data.room = Room(new_tokens, "--rollouts.tokens", self.spec.system)
         return super().task_of(data, callbacks)
 
     def fingerprint(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from steerlet.api.assembly import reward_scorer
 from steerlet.calibration.strength import PROMPTS, Budget, MostKl, most_kl
 from steerlet.callbacks.sampler import sampler_among
 from steerlet.datamodules.chats import Room
+from steerlet.datamodules.prompts import PromptDataModule
 from steerlet.errors import UserError
 from steerlet.generation.contract import Weighted
 from steerlet.guide_base.spelling import spelled
@@ -26,10 +27,13 @@ if TYPE_CHECKING:
 else:
     Scorer = str  # What the command line takes
 
-_LENGTHS_OF_A_ROLLOUT = 2.4  # Loops show only in longer text than the guide learns from.
+#: Fluency is tried on texts so many times a rollout's length, as loops show only in longer text than was learned from.
+_LENGTHS_OF_A_ROLLOUT = 2.4
 
 
 class ValueModule(AdapterModule):
+    """Trains an adapter to raise a reward, by the `Score` objective."""
+
     recipe = "value"
     default_lr = 2e-3
 
@@ -73,6 +77,7 @@ class ValueModule(AdapterModule):
 
     @cached_property
     def reward(self) -> Reward:
+        """`model.reward`, less `model.against`. Their models are loaded when first needed."""
         scorers = []
         for choice, sign in self.signed_rewards:
             scorer = reward_scorer(choice, self.lm, self.trust_remote_code)
@@ -83,19 +88,20 @@ class ValueModule(AdapterModule):
         signs = [sign for _, sign in self.signed_rewards]
         return Score(self, self.reward, is_normalised=self.kl_budget is not None, signs=signs)
 
-    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         data.room = Room(sampler_among(callbacks).tokens, "--rollouts.tokens")
         return super().task_of(data, callbacks)
 
     def build(self, chat: bool = False, **_: Any) -> None:
         super().build(chat)
-        self.kl_budget = None if self.asked_kl is None else most_kl(self.asked_kl, chat)
+        if self.asked_kl is not None:
+            self.kl_budget = most_kl(self.asked_kl, chat)
 
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "reward": digest(self.reward.fingerprint)}
 
     def strongest_by_its_own_budget(self, adapter: Adapter, most: float) -> float:
-        """A reward may be earned by text that is not fluent."""
+        """The largest strength up to `most` that keeps to `model.kl` and is fluent. Nonsense may earn a reward."""
         if self.kl_budget is None:
             return most
         tokens = round(_LENGTHS_OF_A_ROLLOUT * self.sampler.tokens)

@@ -1,4 +1,4 @@
-"""What an objective is, and what it may ask of the module whose part it is."""
+"""What an objective is, and what it may ask of the LightningModule that trains by it."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +12,7 @@ from steerlet.guides.adapter import Adapter
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply
 
+#: [examples][replies to that example]
 Samples = list[list[ScoredReply]]
 
 
@@ -19,7 +20,8 @@ class Student(Protocol):
     """The LM under the adapter that is being trained."""
 
     @property
-    def sampler(self) -> Sampler: ...
+    def sampler(self) -> Sampler:
+        """The callback that draws replies."""
 
     @property
     def reading_lm(self) -> FrozenLM:
@@ -30,21 +32,22 @@ class Student(Protocol):
         """The plain LM, in the precision of sampling."""
 
     def guide_as_it_is(self, weight: float) -> Adapter:
-        """A copy of the adapter, to sample with."""
+        """A copy of the adapter at that weight, to sample with."""
 
     def adapted(self, weight: float) -> AbstractContextManager[None]:
-        """Meanwhile `reading_lm` runs under the adapter at that weight, and autograd reaches the adapter."""
+        """A context in which `reading_lm` runs under the adapter at that weight, and autograd reaches the adapter."""
 
-    def mean_over_ranks(self, total: Tensor, count: Tensor) -> Tensor: ...
+    def mean_over_ranks(self, total: Tensor, count: Tensor) -> Tensor:
+        """The sum of all ranks' `total`, divided by the sum of their `count`."""
 
 
 class Losses(NamedTuple):
-    """What an objective makes of a batch. Each loss is a mean, such that the ranks' mean is that of their whole batch.
+    """An objective's losses on a batch. Each is scaled so that its mean over ranks is that of their whole batch.
 
     Attributes:
-        loss: What is to be learned.
-        tokens: How many tokens that was taken over.
-        kl: KL(adapter ‖ what it starts from), where that is a term of the loss.
+        loss: The term that teaches the adapter.
+        tokens: How many tokens that term was taken over.
+        kl: KL(adapter ‖ the distribution that it starts from), where that is a second term of the loss.
         metrics: Whatever else is to be logged.
     """
 
@@ -55,7 +58,10 @@ class Losses(NamedTuple):
 
 
 class Objective:
-    """`weight` is the adapter's, where a method is given one: ±1 in training, and its chosen strength when held out."""
+    """What an adapter learns from: the replies to draw for a batch, their losses, and the held-out metrics.
+
+    The `weight` that a method takes is the adapter's: ±1 in training, and its chosen strength on held-out examples.
+    """
 
     #: How many training batches are sampled for at once
     batches_in_a_round = 1
@@ -66,30 +72,36 @@ class Objective:
         self.student = student
 
     def training_samples(self, examples: Examples, weight: float) -> Samples:
+        """The replies that `losses` needs. The sampler puts them into the batch as `samples`."""
         raise NotImplementedError
 
     def held_out_samples(self, examples: Examples, weight: float) -> Samples:
+        """The replies that `held_out_values` needs. The sampler puts them into the batch as `samples`."""
         raise NotImplementedError
 
     def losses(self, batch: Examples, weight: float) -> Losses:
-        """From the batch's `samples`."""
+        """The losses of a training batch."""
         raise NotImplementedError
 
     def held_out_values(self, batch: Examples, weight: float) -> Tensor:
-        """[examples, columns]"""
+        """A row of measurements for each held-out example, [examples, columns]. The ranks' rows are then gathered."""
         raise NotImplementedError
 
     def metrics(self, values: Tensor) -> dict[str, Tensor]:
-        """From the `held_out_values` of a whole split. They include `loss`."""
+        """The metrics of a whole split, from its `held_out_values`. They include `loss`."""
         raise NotImplementedError
 
     def check(self, values: Tensor) -> None:
-        """Refuse to write a guide, where validation shows that there is nothing to learn."""
+        """Refuse to write a guide, where the validation's `held_out_values` show that there is nothing to learn."""
 
     def per_token(self, losses: Tensor) -> Tensor:
-        """Their sum, over the tokens that a rank has on average. Its own count would make ranks weigh unequally."""
+        """The sum of `losses` [tokens], divided by the number of tokens that a rank has on average.
+
+        Dividing by this rank's count would give a token more weight on a rank that has fewer.
+        """
         count = losses.new_tensor(len(losses))
-        return losses.sum() / self.student.mean_over_ranks(count, count.new_ones(()))
+        mean_count = self.student.mean_over_ranks(count, count.new_ones(()))
+        return losses.sum() / mean_count
 
 
 def replies_at(samples: Samples, place: int) -> list[Reply]:
