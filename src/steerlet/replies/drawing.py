@@ -21,24 +21,30 @@ def default_sampling(lm: FrozenLM) -> Sampling:
     return with_sampling(lm, [], Options()).sampling()
 
 
+def through_stop_token(ids: Ids, lm: FrozenLM) -> Ids:
+    """A decoded row up to its end, with the stop token that ended it, if any did."""
+    text = Text.of(ids, lm)
+    length = len(text.ids)
+    if text.ended:
+        length += 1
+    return ids[:length]
+
+
 def as_replies(batch: Batch, written: Sequence[Sequence[Ids]]) -> list[list[Reply]]:
-    """[contexts][copies], each cut after its stop token. So none is empty."""
+    """A batch's decoded rows as replies, [contexts][copies]. Each keeps its stop token, so none is empty."""
     groups = []
     for context, copies in zip(batch.contexts, written, strict=True):
-        group = []
-        for ids in copies:
-            text = Text.of(ids, batch.lm)
-            group.append(Reply(context, ids[: len(text.ids) + text.ended]))
-        groups.append(group)
+        groups.append([Reply(context, through_stop_token(ids, batch.lm)) for ids in copies])
     return groups
 
 
 def write_replies(batch: Batch, guides: Sequence[Any] = (), sampling: Sampling | None = None) -> list[list[Reply]]:
-    """[contexts][copies], in as many parts as memory asks for."""
+    """The LM's replies under the guides, [contexts][copies]. They are decoded in as many parts as memory asks for."""
     for guide in guides:
         if has(guide, "attach"):
             guide.attach(batch.lm, Options())
     start = chained([Weighted(guide) for guide in guides])
-    sampler = sampling or default_sampling(batch.lm)
-    written = by_rows(batch, lambda part: decode(part, sampler, start, for_users=True).tolist())
+    if sampling is None:
+        sampling = default_sampling(batch.lm)
+    written = by_rows(batch, lambda part: decode(part, sampling, start, for_users=True).tolist())
     return as_replies(batch, written)

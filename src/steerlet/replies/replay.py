@@ -1,6 +1,7 @@
 """The distributions that guides give along texts which are already written."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,24 +13,43 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.tokenization.tokens import Ids
 
 
+class Position(NamedTuple):
+    """One position of a replay: the `rows` whose texts have a token there, and their `log_probs` [rows, vocabulary]."""
+
+    rows: list[int]
+    log_probs: Tensor
+
+
 def replayed(
     lm: FrozenLM, start: Start, prompts: Sequence[Prompt], texts: Sequence[Sequence[Ids]]
-) -> Iterator[tuple[list[int], Tensor]]:
-    """For each position: the rows that have a token there, and their log-probabilities [rows, vocabulary] before it.
+) -> Iterator[Position]:
+    """The guided distribution before each token of the texts, by teacher forcing through the decoding state.
 
-    Each prompt has equally many texts. Run it within `lm.running()`.
+    Each prompt has equally many texts, and row `prompt · copies + copy` is one of them. Run it within `lm.running()`.
     """
-    rows, contexts = [ids for group in texts for ids in group], [prompt.context(lm.tokens) for prompt in prompts]
-    if not (longest := max(map(len, rows))):
+    row_texts: list[Ids] = []
+    keys = []
+    for number, group in enumerate(texts):
+        row_texts += group
+        keys.append([("replay", number, copy) for copy in range(len(group))])
+    longest = max(map(len, row_texts))
+    if longest == 0:
         return
-    keys = [[("replay", number, copy) for copy in range(len(group))] for number, group in enumerate(texts)]
-    state, live = start(Batch(lm, contexts, keys, longest, prompts)), list(range(len(rows)))
+    contexts = [prompt.context(lm.tokens) for prompt in prompts]
+    state = start(Batch(lm, contexts, keys, longest, prompts))
+
+    # The state drops rows as their texts end. A slot is a place in the state, and `live_rows` gives each slot's row.
+    live_rows = list(range(len(row_texts)))
     for place in range(longest):
-        here = [index for index, row in enumerate(live) if place < len(rows[row])]
-        yield [live[index] for index in here], state.logits()[here].log_softmax(-1)
-        if going := [index for index in here if place + 1 < len(rows[live[index]])]:
-            if len(going) < len(live):
-                state.select(torch.tensor(going, device=lm.device))
-            live = [live[index] for index in going]
-            state.step(torch.tensor([rows[row][place] for row in live], device=lm.device))
-            end_turn()
+        slots = [slot for slot, row in enumerate(live_rows) if place < len(row_texts[row])]
+        yield Position([live_rows[slot] for slot in slots], state.logits()[slots].log_softmax(-1))
+
+        continuing_slots = [slot for slot in slots if place + 1 < len(row_texts[live_rows[slot]])]
+        if not continuing_slots:
+            return
+        if len(continuing_slots) < len(live_rows):
+            state.select(torch.tensor(continuing_slots, device=lm.device))
+        live_rows = [live_rows[slot] for slot in continuing_slots]
+        tokens = [row_texts[row][place] for row in live_rows]
+        state.step(torch.tensor(tokens, device=lm.device))
+        end_turn()
