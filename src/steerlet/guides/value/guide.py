@@ -1,4 +1,9 @@
-"""A value guide that shifts the output layer: logits = E (h + β U h). Only stored exports hold one."""
+"""A value guide that shifts the output layer. Only stored exports hold one: the `value` recipe trains an adapter.
+
+    logits = E (h + β U h)
+
+h is the LM's last hidden state, E its output layer, U the learned matrix of low rank, and β the guide's weight.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,15 +32,21 @@ class ValueSpec(Spec):
 
 
 class Value(OutputShift):
-    kind, title, spec_type = "value", "a value guide", ValueSpec
+    """A low-rank shift of the LM's output layer, toward a reward."""
+
+    kind = "value"
+    title = "a value guide"
+    spec_type = ValueSpec
 
     @classmethod
     def build(cls, spec: ValueSpec) -> LowRank:
-        return LowRank(*torch.zeros(2, spec.width, spec.rank))
+        down, up = torch.zeros(2, spec.width, spec.rank)
+        return LowRank(down, up)
 
     @property
     def about(self) -> str:
-        return " less ".join(quoted(without_path(name)) for name in (self.spec.reward, self.spec.against) if name)
+        names = [name for name in (self.spec.reward, self.spec.against) if name]
+        return " less ".join(quoted(without_path(name)) for name in names)
 
     def evaluate(self, request: Request) -> Report:
         return sweep(self, aims_of(self, request), request)
@@ -46,7 +57,9 @@ class Value(OutputShift):
             "A low-rank change to an LM's output layer, which steers toward a reward at the cost of plain sampling. "
             "A negative weight steers away. It has the reward's biases, and promises nothing of any one text."
         )
-        facts = {"Reward": self.about}
-        facts["Weight 1"] = f"a KL of at most {spec['kl']} nats a token" if spec["kl"] else "the reward's own scale"
+        weight_1 = "the reward's own scale"
+        if spec["kl"]:
+            weight_1 = f"a KL of at most {spec['kl']} nats a token"
+        facts = {"Reward": self.about, "Weight 1": weight_1, "Rank": spec["rank"]}
         uses = [generating("--guide THIS_FOLDER"), "merge --guide THIS_FOLDER --out steered"]
-        return card(manifest, "A value guide", about, {**facts, "Rank": spec["rank"]}, uses)
+        return card(manifest, "A value guide", about, facts, uses)

@@ -23,32 +23,44 @@ class Earned(NamedTuple):
 
 
 def beyond_the_others(values: Tensor) -> Tensor:
-    """Each of [prompts, copies, ...], less the mean of its prompt's other copies (Kool et al., 2019)."""
+    """Each of `values` [prompts, copies, ...], less the mean of its prompt's other copies.
+
+    That is the leave-one-out baseline (Kool et al., 2019). Among n copies, v − mean(others) = (v − mean) · n / (n − 1).
+    """
     copies = values.shape[1]
-    return (values - values.mean(1, keepdim=True)) * copies / max(copies - 1, 1)
+    centred = values - values.mean(1, keepdim=True)
+    return centred * copies / max(copies - 1, 1)
 
 
 def discounted_shares(scores: Tensor, discount: float) -> Tensor:
-    """Σₖ discountᵏ · share[t + k], from the scores [prompts, copies, T] after each token.
+    """Each token's return Σₖ discountᵏ · share[t + k], from the scores after each token. Both are [prompts, copies, T].
 
     A token's share is what it adds to the score. The empty text counts as 0, which is the same for all copies.
     """
     shares = scores.diff(prepend=torch.zeros_like(scores[..., :1]))
     places = torch.arange(scores.shape[-1])
     steps_ahead = places[:, None] - places  # [share's place, token's place]
-    return shares @ (torch.tensor(discount, dtype=shares.dtype) ** steps_ahead).tril()
+    discounts = torch.tensor(discount, dtype=shares.dtype) ** steps_ahead
+    return shares @ discounts.tril()  # A token earns nothing of the shares before it.
 
 
 def weighted(scores: Tensor, weight: float) -> Tensor:
-    """[prompts, copies, ...]. Whatever the weight, a text that is ruled out or has no score comes last."""
+    """weight · scores [prompts, copies, ...]. At any weight, a text that is ruled out or has no score comes last."""
     is_scored = scores.isfinite()
-    worst = (weight * scores).where(is_scored, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
-    return (weight * scores).where(is_scored, worst - _BELOW_THE_WORST)
+    products = weight * scores
+    worst = products.where(is_scored, torch.inf).amin(1, keepdim=True)  # [prompts, 1, ...]
+    worst = worst.nan_to_num(posinf=0)  # Where none of a prompt's texts has a score
+    return products.where(is_scored, worst - _BELOW_THE_WORST)
 
 
 @dataclass(frozen=True)
 class Reward:
-    """Σ weight × score. With `shares` None, each token has its share of those scorers that know prefixes."""
+    """The reward of a text: Σ weight × score, over the scorers.
+
+    Attributes:
+        shares: Whether a token is credited with `discounted_shares` of a score, and not with its text's whole score.
+            With None, that is so for the scorers that know prefixes.
+    """
 
     scorers: Sequence[Weighted]
     shares: bool | None = False
@@ -58,10 +70,19 @@ class Reward:
     def fingerprint(self) -> list[Any]:
         return [scorer.fingerprint for scorer in self.scorers]
 
+    def _has_shares(self, scorer: Weighted) -> bool:
+        if self.shares is None:
+            return scorer.preferences.scores_prefixes
+        return self.shares
+
     def _scores(self, scorer: Weighted, rollouts: Rollouts, of_prefixes: bool) -> Tensor:
-        """[prompts, copies, T], or for whole texts [prompts, copies, 1]."""
+        """The weighted scores of all prefixes [prompts, copies, T], or else of whole texts [prompts, copies, 1]."""
         try:
-            scores = rollouts.prefix_scores(scorer) if of_prefixes else rollouts.final_scores(scorer)[..., None]
+            if of_prefixes:
+                scores = rollouts.prefix_scores(scorer)
+            else:
+                scores = rollouts.final_scores(scorer)
+                scores = scores[..., None]
         except SteerletError as error:
             raise DataError(f"the reward failed: {error}") from error
         except Exception as error:
@@ -71,11 +92,15 @@ class Reward:
         return weighted(scores, scorer.weight)
 
     def of(self, rollouts: Rollouts) -> Earned:
-        rewards = torch.zeros(rollouts.tokens.shape[:2], dtype=torch.float64)
-        returns = torch.zeros(rollouts.tokens.shape, dtype=torch.float64)
+        """What the rollouts earned. A token's advantage is its return, less that of the other copies at its place."""
+        rewards = torch.zeros(rollouts.tokens.shape[:2], dtype=torch.float64)  # [prompts, copies]
+        returns = torch.zeros(rollouts.tokens.shape, dtype=torch.float64)  # [prompts, copies, T]
         for scorer in self.scorers:
-            has_shares = scorer.preferences.scores_prefixes if self.shares is None else self.shares
-            scores = self._scores(scorer, rollouts, has_shares)
+            has_shares = self._has_shares(scorer)
+            scores = self._scores(scorer, rollouts, of_prefixes=has_shares)
             rewards += scores[..., -1]
-            returns += discounted_shares(scores, self.discount) if has_shares else scores
+            if has_shares:
+                returns += discounted_shares(scores, self.discount)
+            else:
+                returns += scores
         return Earned(rewards, beyond_the_others(returns))

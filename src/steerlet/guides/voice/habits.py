@@ -10,23 +10,36 @@ from typing import Self
 
 from steerlet import spacing
 
+#: A word with its apostrophes, or one character of a script that has no spaces
 WORD = re.compile(rf"{spacing.UNSPACED}|{spacing.IN_A_WORD}+(?:['’]{spacing.IN_A_WORD}+)*")
 _BETWEEN_CLAUSES = re.compile(r"[^\w '’]+|\d+|_")
-_LONGEST_PHRASE, _LEAST_TEXTS, _LEAST_RATIO = 3, 3, 4.0
+_LONGEST_PHRASE = 3  # In words
+#: A habit occurs unprompted in at least so many texts, and at least so many times as often as in the other set.
+_LEAST_TEXTS = 3
+_LEAST_RATIO = 4.0
 
 Phrase = tuple[str, ...]
 
 
 def _phrases(text: str) -> Iterator[Phrase]:
-    for clause in _BETWEEN_CLAUSES.split(text.casefold().replace("’", "'")):
+    """Each run of up to three words that lies within a clause, in lower case."""
+    normalised = text.casefold().replace("’", "'")
+    for clause in _BETWEEN_CLAUSES.split(normalised):
         words = WORD.findall(clause)
         for length in range(1, _LONGEST_PHRASE + 1):
-            yield from zip(*(words[start:] for start in range(length)), strict=False)
+            for start in range(len(words) - length + 1):
+                yield tuple(words[start : start + length])
 
 
 @dataclass(frozen=True)
 class Usage:
-    """How often each phrase occurs, and in how many texts it does so unprompted."""
+    """The use of phrases in a set of texts.
+
+    Attributes:
+        counts: How often each phrase occurs.
+        texts: In how many texts it occurs without being in that text's request.
+        words: How many words the texts have.
+    """
 
     counts: Counter[Phrase]
     texts: Counter[Phrase]
@@ -34,22 +47,40 @@ class Usage:
 
     @classmethod
     def of(cls, texts: Sequence[str], requests: Sequence[str] = ()) -> Self:
-        counts, spread = Counter[Phrase](), Counter[Phrase]()
+        """The usage in some texts, which may be the replies to `requests`."""
+        counts = Counter[Phrase]()
+        unprompted_texts = Counter[Phrase]()
         for text, request in zip_longest(texts, requests, fillvalue=""):
-            counts.update(own := list(_phrases(text)))
-            spread.update(set(own) - set(_phrases(request)))
-        return cls(counts, spread, sum(count for phrase, count in counts.items() if len(phrase) == 1))
+            phrases = list(_phrases(text))
+            counts.update(phrases)
+            unprompted_texts.update(set(phrases) - set(_phrases(request)))
+        words = sum(count for phrase, count in counts.items() if len(phrase) == 1)
+        return cls(counts, unprompted_texts, words)
 
     def rate(self, *phrases: Phrase) -> float:
-        """In 1,000 words."""
-        return 1000 * sum(self.counts[phrase] for phrase in phrases) / max(self.words, 1)
+        """How often any of the phrases occurs, in 1,000 words."""
+        count = sum(self.counts[phrase] for phrase in phrases)
+        return 1000 * count / max(self.words, 1)
+
+    def _ratio(self, phrase: Phrase, other: "Usage") -> float:
+        """A phrase's rate here, over its rate in the other set.
+
+        Here it counts once for each text, so that a loop makes no habit. There it has 1 added, as it may never occur.
+        """
+        rate = self.texts[phrase] / max(self.words, 1)
+        return rate * other.words / (other.counts[phrase] + 1)
 
     def beyond(self, other: "Usage", most: int) -> list[Phrase]:
-        """Its habits, the plainest first. A phrase is left out where a part of it is listed."""
+        """Up to `most` habits of these texts beside the other's, the clearest first. None holds another as a part."""
+        habits = set()
+        for phrase, texts in self.texts.items():
+            if texts >= _LEAST_TEXTS and self._ratio(phrase, other) >= _LEAST_RATIO:
+                habits.add(phrase)
 
-        def ratio(phrase: Phrase) -> float:
-            return self.texts[phrase] / max(self.words, 1) * other.words / (other.counts[phrase] + 1)
-
-        found = {x for x, texts in self.texts.items() if texts >= _LEAST_TEXTS and ratio(x) >= _LEAST_RATIO}
-        whole = (x for x in found if found.isdisjoint(set(_phrases(" ".join(x))) - {x}))
-        return sorted(whole, key=lambda x: (-math.log(ratio(x)) * self.texts[x] ** 0.5, x))[:most]
+        # The error of a log-ratio falls as the root of its count, so this product is much like a z-score.
+        evidence = {}
+        for phrase in habits:
+            parts = set(_phrases(" ".join(phrase))) - {phrase}
+            if habits.isdisjoint(parts):
+                evidence[phrase] = math.log(self._ratio(phrase, other)) * self.texts[phrase] ** 0.5
+        return sorted(evidence, key=lambda phrase: (-evidence[phrase], phrase))[:most]

@@ -19,18 +19,33 @@ from steerlet.guide_base.score import EMPTY, Score
 from steerlet.guides.voice.prose import prose_of
 from steerlet.guides.voice.words import spelled_words
 from steerlet.lm.frozen import FrozenLM
-from steerlet.tokenization.tokens import Ids
+from steerlet.tokenization.tokens import Ids, Tokens
 
 _WORDS_AGAINST = 10
+#: A score above this is nearer to the writer's 1 than to the LM's 0.
+_HALFWAY = 0.5
+
+
+def _words_against(tokens: Tokens, ids: Ids, log_ratios: list[float]) -> list[tuple[str, float]]:
+    """The words of a text that the voice lowers the most, each with its log-ratio summed over all its uses."""
+    by_word: dict[str, float] = defaultdict(float)
+    for word, places in spelled_words(tokens, ids):
+        by_word[word.casefold()] += sum(log_ratios[places])
+    lowest = sorted(by_word, key=lambda word: by_word[word])[:_WORDS_AGAINST]
+    return [(word, by_word[word]) for word in lowest if by_word[word] < 0]
 
 
 class Likeness(LinearGuide):
-    """Its spec has `poles`: its mean log-ratio on held-out replies of the LM, and on the writer's held-out texts."""
+    """A guide that also scores how much a text is like a writer's, from 0 for the LM's own text to 1 for theirs.
 
+    Its spec has `poles`: its mean log-ratio on held-out replies of the LM, and on the writer's held-out texts.
+    """
+
+    #: The keywords that it was loaded with, which its LM is then loaded with too
     _loading: dict[str, Any]
 
     def log_ratios(self, lm: FrozenLM, ids: Ids) -> list[float]:
-        """log p(steered) − log p(plain), for each token of a text."""
+        """log q − log p for each token of a text, where q is the guided LM and p the plain one."""
         raise NotImplementedError
 
     @classmethod
@@ -41,33 +56,29 @@ class Likeness(LinearGuide):
 
     @cached_property
     def _reader(self) -> FrozenLM:
-        """Only scoring needs it."""
+        """The LM that the voice was trained on. Only scoring needs it."""
         return trained_on(self.spec, self.manifest, **getattr(self, "_loading", {}))
 
     def score_with(self, lm: FrozenLM, text: str) -> Score:
-        of_the_lm, of_the_writer = self.spec.poles
-        if not of_the_writer > of_the_lm:
+        """A text's score: (its mean log-ratio − the LM's pole) / (the writer's pole − the LM's pole)."""
+        lm_pole, writer_pole = self.spec.poles
+        if not writer_pole > lm_pole:
             raise UserError("this voice was never validated, so its score has no scale. Train a new one.")
         ids = lm.tokens.continuations([text.strip()])[0]
         if not ids:
             return EMPTY
-        ratios = self.log_ratios(lm, ids)
-
-        by_word: dict[str, float] = defaultdict(float)
-        for word, place in spelled_words(lm.tokens, ids):
-            by_word[word.casefold()] += sum(ratios[place])
-        worst = sorted(by_word.items(), key=lambda pair: pair[1])[:_WORDS_AGAINST]
-        against = [(word, nats) for word, nats in worst if nats < 0]
-
-        mean = sum(ratios) / len(ratios)
-        return Score((mean - of_the_lm) / (of_the_writer - of_the_lm), against=against)
+        log_ratios = self.log_ratios(lm, ids)
+        mean = sum(log_ratios) / len(log_ratios)
+        score = (mean - lm_pole) / (writer_pole - lm_pole)
+        return Score(score, against=_words_against(lm.tokens, ids, log_ratios))
 
     def sound_alike(self, lm: FrozenLM, texts: list[str]) -> list[bool]:
-        """Whether each is nearer to the writer than to the LM."""
+        """Whether each text is nearer to the writer than to the LM. An empty one is not."""
         scores = [self.score_with(lm, text).score for text in texts]
-        return [isinstance(score, float) and score > 0.5 for score in scores]
+        return [isinstance(score, float) and score > _HALFWAY for score in scores]
 
     def evaluate(self, request: Request) -> Report:
+        """A sweep in which the voice is its own judge, and its rival is an instruction against clichés."""
         aims = []
         for aim in aims_of(self, request):
             instruction = None if aim.label else NO_CLICHES
@@ -75,7 +86,7 @@ class Likeness(LinearGuide):
         return sweep(self, aims, request)
 
     def score_documents(self, documents: Sequence[Document]) -> list[Score]:
-        """Of what training would read: a conversation's last message, or a text's prose."""
+        """The score of what training would read of each document: a conversation's last message, or a text's prose."""
         scores = []
         for document in documents:
             text = document.turns[-1]["content"] if document.turns else prose_of(document.text).text

@@ -1,4 +1,8 @@
-"""A voice that shifts the output layer by s(h, v) = b(v) + ⟨U h, e(v)⟩. Only stored exports hold one."""
+"""A voice that shifts the output layer. Only stored exports hold one: the `voice` recipe trains an adapter.
+
+The logit of token v gains b(v) + ⟨U h, e(v)⟩, where h is the LM's last hidden state, e(v) the output layer's row for v,
+b a learned bias and U a learned matrix of low rank.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -21,7 +25,10 @@ _TOKENS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class OutputVoiceSpec(Spec):
-    """Weight 1 is `gain` times the shift that was learned, and the `poles` are those of that shift."""
+    """What such a voice is, as steerlet.json holds it.
+
+    Weight 1 is `gain` times the shift that was learned, and the `poles` are those of that shift.
+    """
 
     width: int
     vocabulary: int
@@ -32,6 +39,8 @@ class OutputVoiceSpec(Spec):
 
 
 class OutputVoice(Likeness, OutputShift):
+    """A bias and a low-rank shift of the LM's output layer, toward one writer's words."""
+
     kind = "voice"
     title = "a voice"
     spec_type = OutputVoiceSpec
@@ -44,16 +53,19 @@ class OutputVoice(Likeness, OutputShift):
     def log_ratios(self, lm: FrozenLM, ids: Ids) -> list[float]:
         context = neutral_context(lm.tokens, self.spec.chat)
         size = min(_TOKENS_AT_ONCE, (lm.limit or sys.maxsize) - len(context))
-        shift = self.times(1 / (self.spec.gain or 1)).network.to(lm.device)
+        gain = self.spec.gain or 1
+        shift = self.times(1 / gain).network.to(lm.device)  # As it was learned, which the poles were measured for
         layer = lm.output_layer
         ratios: list[float] = []
         with lm.running():
             factors = shift.token_factors(layer).T
             for start in range(0, len(ids), size):
                 forced = force(lm, [Reply(context, ids[start : start + size])])
-                log_p = layer.log_probs(forced.states[0])
-                log_q = shift.add_to(log_p.clone(), forced.states[0], factors, layer.scale).log_softmax(-1)
-                ratios += (log_q - log_p).gather(1, forced.tokens[:, None])[:, 0].tolist()
+                states = forced.states[0]  # [tokens, width]
+                log_p = layer.log_probs(states)  # [tokens, vocabulary]
+                log_q = shift.add_to(log_p.clone(), states, factors, layer.scale).log_softmax(-1)
+                token_ratios = (log_q - log_p).gather(1, forced.tokens[:, None])
+                ratios += token_ratios[:, 0].tolist()
         return ratios
 
     def card(self, manifest: dict[str, Any]) -> str:

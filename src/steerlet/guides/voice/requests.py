@@ -14,6 +14,7 @@ from steerlet.lm.replies import Reply
 from steerlet.tokenization.chat import Lines
 from steerlet.tokenization.tokens import Ids, Tokens
 
+#: The forms of a made-up request, around a text's opening or around its keywords
 _AROUND_AN_OPENING = ("Write a story: {}", "Write a piece on this: {}", "Write about this: {}", "Write a post: {}")
 _AROUND_KEYWORDS = (
     "Write a short piece about: {}.",
@@ -26,9 +27,11 @@ ASKING_FOR_A_REQUEST = (
     "Here is a passage.\n\n{}\n\nWhat might someone have asked a writer for, to get this passage? Give that request "
     'alone, in one sentence that begins with "Write". Say what the passage is about, and use no names.'
 )
+#: A text's keywords are so many of its longest words.
 _KEYWORDS = 4
+#: A shorter word says little of a subject.
 _LETTERS_OF_A_LONG_WORD = 5
-_SHORTEST_OPENING = 6  # Tokens
+_SHORTEST_OPENING = 6  # In tokens
 _MOST_CONTEXT_TOKENS = 512
 #: One piece in so many is learned whole, so that the voice also learns how a text begins.
 _PIECES_FOR_A_WHOLE_ONE = 8
@@ -36,7 +39,12 @@ _PIECES_FOR_A_WHOLE_ONE = 8
 
 @dataclass(frozen=True)
 class Requests:
-    """It makes contexts in the LM's chat template, or for a base LM in none. `room` is the most tokens of one."""
+    """The maker of requests and replies from pieces of text, in the LM's chat template or for a base LM in none.
+
+    Attributes:
+        variables: For the chat template.
+        room: The most tokens of a context.
+    """
 
     tokens: Tokens
     is_chat: bool
@@ -44,31 +52,43 @@ class Requests:
     room: int = _MOST_CONTEXT_TOKENS
 
     def prompt(self, request: str | Chat) -> Prompt:
+        """A request as the LM's prompt. A base LM reads a conversation as plain lines."""
         if self.is_chat:
-            return in_chat(self.tokens, conversation(request, None, self.variables), thinks=False)
+            chat = conversation(request, None, self.variables)
+            return in_chat(self.tokens, chat, thinks=False)
         text = request if isinstance(request, str) else Lines(self.tokens).text(request.turns)
         return Prompt(text, self.tokens.encode([text])[0])
 
     def context(self, request: str | Chat) -> Ids:
-        """One that is too long keeps its end."""
-        return self.tokens.last(self.prompt(request).context(self.tokens), min(self.room, _MOST_CONTEXT_TOKENS))
+        """The ids that the LM is given for a request. One that is too long keeps its end."""
+        ids = self.prompt(request).context(self.tokens)
+        return self.tokens.last(ids, min(self.room, _MOST_CONTEXT_TOKENS))
 
     def reply_to(self, request: str | Chat, ids: Ids) -> Reply:
-        """A piece from the middle of a text begins with a space, which a chat's reply does not."""
+        """A piece as the reply to a request."""
         if self.is_chat:
-            ids = self.tokens.continuations([self.tokens.decode(ids).lstrip()])[0] or ids
+            # A piece from the middle of a text begins with a space, which a chat's reply does not.
+            text = self.tokens.decode(ids).lstrip()
+            stripped_ids = self.tokens.continuations([text])[0]
+            if stripped_ids:
+                ids = stripped_ids
         return Reply(self.context(request), ids)
 
     def on_keywords(self, ids: Ids, key: int = 0) -> str:
-        """A request that gives a text's subject and none of its manner. A base LM gets its first few words."""
+        """A request that gives a text's subject and none of its manner, in the form that `key` picks.
+
+        A base LM gets the text's first few words.
+        """
         if not self.is_chat:
             return self.tokens.decode(ids[:_SHORTEST_OPENING]).lstrip()
-        words = dict.fromkeys(WORD.findall(self.tokens.decode(ids)))
-        longest = sorted(words, key=len)[-_KEYWORDS:]
-        return _AROUND_KEYWORDS[key % len(_AROUND_KEYWORDS)].format(", ".join(longest))
+        words = WORD.findall(self.tokens.decode(ids))
+        distinct_words = dict.fromkeys(words)  # Unlike a set's, their order is the same in every process.
+        keywords = sorted(distinct_words, key=len)[-_KEYWORDS:]
+        form = _AROUND_KEYWORDS[key % len(_AROUND_KEYWORDS)]
+        return form.format(", ".join(keywords))
 
     def whole(self, ids: Ids, key: int = 0) -> Reply:
-        """All of a text, as a reply."""
+        """All of a text as a reply: to a request for its keywords, or for a base LM to an empty context."""
         if not self.is_chat:
             return Reply(self.tokens.context([]), ids)
         return self.reply_to(self.on_keywords(ids, key), ids)
@@ -83,20 +103,27 @@ class Requests:
         A request that shares no word with its reply would teach the adapter to stray from the subject.
         """
         for end in range(_SHORTEST_OPENING, len(ids) // 2):
-            if not spacing.ends_a_sentence(self.tokens.decode(ids[end - 2 : end])):
+            last_tokens = self.tokens.decode(ids[end - 2 : end])  # A closing quote may follow the full stop.
+            if not spacing.ends_a_sentence(last_tokens):
                 continue
-            if not self.is_chat or self._long_words(ids[:end]) & self._long_words(ids[end:]):
+            if not self.is_chat:
+                return end
+            shared_words = self._long_words(ids[:end]) & self._long_words(ids[end:])
+            if shared_words:
                 return end
         return None
 
     def made_up(self, ids: Ids, key: int) -> Reply:
-        """Most often the text's opening goes into the request, and the rest is the reply."""
-        form, turn = divmod(key, _PIECES_FOR_A_WHOLE_ONE)
+        """A piece as the reply to a request that is made from it, in a way that the random `key` picks.
+
+        Most often the piece's opening goes into the request, and the rest is the reply.
+        """
+        form_key, remainder = divmod(key, _PIECES_FOR_A_WHOLE_ONE)
         end = self._end_of_opening(ids)
-        if end is None or turn == 0:
-            return self.whole(ids, form)
+        if end is None or remainder == 0:
+            return self.whole(ids, form_key)
         opening = self.tokens.decode(ids[:end]).strip()
         if not self.is_chat:
             return Reply(self.context(opening), ids[end:])
-        request = _AROUND_AN_OPENING[form % len(_AROUND_AN_OPENING)].format(opening)
-        return self.reply_to(request, ids[end:])
+        form = _AROUND_AN_OPENING[form_key % len(_AROUND_AN_OPENING)]
+        return self.reply_to(form.format(opening), ids[end:])

@@ -8,42 +8,59 @@ from itertools import accumulate
 from steerlet.guides.voice.habits import WORD
 from steerlet.tokenization.tokens import Ids, Tokens
 
+#: A token that makes up this share of someone's writing is part of their manner, and no subject.
 _SHARE_OF_A_COMMON_TOKEN = 5e-4
 
 
 def spelled_words(tokens: Tokens, ids: Ids) -> Iterator[tuple[str, slice]]:
-    """Each word, with the tokens that hold its first letter and its last, and those between."""
-    pieces = [tokens.decode([token], ids[max(place - 1, 0) : place]) for place, token in enumerate(ids)]
-    ends = list(accumulate(map(len, pieces)))
-    for word in WORD.finditer("".join(pieces)):
-        first = bisect_right(ends, word.start())
-        last = bisect_right(ends, word.end() - 1)
-        yield word[0], slice(first, last + 1)
+    """Each word of a text, with the slice of `ids` from the token of its first letter to that of its last."""
+    spellings = []
+    previous: Ids = []  # A token's leading space may depend on the one before it.
+    for token in ids:
+        spellings.append(tokens.decode([token], previous))
+        previous = [token]
+    ends = list(accumulate(map(len, spellings)))  # Where each token ends, in characters
+    for match in WORD.finditer("".join(spellings)):
+        first_token = bisect_right(ends, match.start())
+        last_token = bisect_right(ends, match.end() - 1)
+        yield match[0], slice(first_token, last_token + 1)
 
 
 def _stem(word: str) -> str:
-    """Arthur's is Arthur, and I'll is I."""
+    """A word up to its apostrophe: Arthur's is Arthur, and I'll is I."""
     return word.replace("’", "'").partition("'")[0]
 
 
+def _is_within_a_sentence(text: str, start: int) -> bool:
+    """Whether the word at `start` follows a space, and before that a letter, a comma or a semicolon."""
+    before = text[max(start - 2, 0) : start]
+    if not before.endswith(" "):
+        return False
+    return before[0].isalpha() or before[0] in ",;"
+
+
 class Names:
-    """A word with a capital is a name, unless some texts have it in lower case, or only ever at a sentence's start."""
+    """Which words are names, going by how some texts use capitals. Ask with `word in names`.
+
+    A word with a capital is a name, unless the texts have it in lower case at least as often as with a capital within
+    a sentence. So one that only ever has a capital at a sentence's start is none, and one that they never use is one.
+    """
 
     def __init__(self, texts: Iterable[str]) -> None:
-        lower = Counter[str]()
-        within_a_sentence = Counter[str]()
-        at_a_start = Counter[str]()
+        in_lower_case = Counter[str]()
+        capital_within = Counter[str]()
+        capital_at_start = Counter[str]()
         for text in texts:
             for match in WORD.finditer(text):
                 word = _stem(match[0])
-                before = text[max(match.start() - 2, 0) : match.start()]
                 if word.islower():
-                    lower[word] += 1
-                elif before.endswith(" ") and (before[0].isalpha() or before[0] in ",;"):
-                    within_a_sentence[word.casefold()] += 1
+                    in_lower_case[word] += 1
+                elif _is_within_a_sentence(text, match.start()):
+                    capital_within[word.casefold()] += 1
                 else:
-                    at_a_start[word.casefold()] += 1
-        self.ordinary = {word for word in lower | at_a_start if lower[word] >= within_a_sentence[word]}
+                    capital_at_start[word.casefold()] += 1
+        candidates = in_lower_case.keys() | capital_at_start.keys()
+        self.ordinary = {word for word in candidates if in_lower_case[word] >= capital_within[word]}
 
     def __contains__(self, word: str) -> bool:
         stem = _stem(word)
@@ -51,21 +68,26 @@ class Names:
 
     def unprompted(self, tokens: Tokens, context: Ids, ids: Ids) -> list[bool]:
         """For each token of a reply, whether it spells a name that its context does not give."""
-        given = {_stem(word) for word in WORD.findall(tokens.decode(context))}
+        context_words = {_stem(word) for word in WORD.findall(tokens.decode(context))}
         is_name = [False] * len(ids)
-        for word, place in spelled_words(tokens, ids):
-            if word in self and _stem(word) not in given:
-                is_name[place] = [True] * len(is_name[place])
+        for word, places in spelled_words(tokens, ids):
+            if word in self and _stem(word) not in context_words:
+                for place in range(places.start, places.stop):
+                    is_name[place] = True
         return is_name
 
 
 class Subjects:
     """The tokens of a request that say what it is about: those that the writer seldom uses, and no template brings."""
 
-    def __init__(self, pieces: Iterable[Ids], of_the_template: Ids) -> None:
-        counts = Counter(token for ids in pieces for token in ids)
-        least = _SHARE_OF_A_COMMON_TOKEN * counts.total()
-        self.common = {token for token, count in counts.items() if count >= least} | set(of_the_template)
+    def __init__(self, pieces: Iterable[Ids], template_ids: Ids) -> None:
+        counts = Counter[int]()
+        for ids in pieces:
+            counts.update(ids)
+        least_count = _SHARE_OF_A_COMMON_TOKEN * counts.total()
+        self.common = {token for token, count in counts.items() if count >= least_count}
+        self.common.update(template_ids)
 
     def of(self, context: Ids) -> Ids:
+        """The distinct ids in a context that give its subject."""
         return sorted(set(context) - self.common)
