@@ -5,6 +5,7 @@ itself. So an adapter needs no candidates, and every engine loads all of it.
 """
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -54,20 +55,26 @@ class AdapterSpec(Spec):
 
 
 class Adapter(LinearGuide):
+    """A trained LoRA as a guide. Its weight multiplies the change to each map."""
+
     kind = "adapter"
     title = "an adapter"
     spec_type = AdapterSpec
 
     @classmethod
     def build(cls, spec: AdapterSpec) -> Lora:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]):  # Loading a guide must not move the caller's random numbers.
             return Lora(spec.modules, spec.rank)
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
-        if manifest["kind"] != "language_model":
-            return super().load(folder, manifest, **loading)
-        # That recipe exports its LoRA as a PEFT folder alone.
+        if manifest["kind"] == "language_model":
+            return cls._from_peft_folder(folder, manifest, loading.get("device"))
+        return super().load(folder, manifest, **loading)
+
+    @classmethod
+    def _from_peft_folder(cls, folder: Path, manifest: dict[str, Any], device: str | None) -> Self:
+        """The LoRA of the `language_model` recipe, which exports it as a PEFT folder alone."""
         changes, is_transposed = read_adapter(folder)
         modules = {name: [len(down), len(up)] for name, (down, up) in changes.items()}
         rank = max(change.rank for change in changes.values())
@@ -78,16 +85,18 @@ class Adapter(LinearGuide):
             )
         except (KeyError, TypeError) as error:
             raise damaged(folder / MANIFEST, error) from error
-        return cls(Lora.holding(changes).to(pick_device(loading.get("device"))), spec)
+        network = Lora.holding(changes).to(pick_device(device))
+        return cls(network, spec)
 
     @property
     def name(self) -> str:
         return self.spec.recipe
 
     def times(self, weight: float) -> Self:
-        twin = type(self)(Lora.holding(self.network.times(weight)), self.spec)
-        twin.manifest = self.manifest
-        return twin
+        network = Lora.holding(self.network.times(weight))
+        scaled = type(self)(network, self.spec)
+        scaled.manifest = self.manifest
+        return scaled
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
         super().attach(lm, options)
@@ -99,7 +108,7 @@ class Adapter(LinearGuide):
     def steer(self, batch: Batch, start: Start) -> DecodeState:
         return LowRankSteering(self.network.changes).steer(batch, start)
 
-    def hook(self, model: Any) -> Any:
+    def hook(self, model: Any) -> AbstractContextManager[Any]:
         return LowRankSteering(self.network.changes).hook(model)
 
     def changes(self, activations: Activations) -> Changes:
@@ -109,6 +118,7 @@ class Adapter(LinearGuide):
         return sweep(self, aims_of(self, request), request)
 
     def _taught_by(self) -> str:
+        """The adapter's teachers, as its card lists them."""
         teachers = [quoted(name) for name in self.spec.teachers]
         if self.spec.system:
             teachers.append("a system prompt")
@@ -116,7 +126,10 @@ class Adapter(LinearGuide):
 
     @staticmethod
     def _about_its_ban(training: dict[str, Any]) -> str:
-        metrics = training.get("test") or training.get("validation") or {}
+        """A sentence on how often the adapter broke the ban that it learned from. It is empty if there was none."""
+        metrics = training.get("test")
+        if not metrics:
+            metrics = training.get("validation") or {}
         if "banned" not in metrics:
             return ""
         return (
@@ -126,13 +139,16 @@ class Adapter(LinearGuide):
 
     @property
     def about(self) -> str:
-        if not self._taught_by():
+        teachers = self._taught_by()
+        if not teachers:
             return super().about
-        return f"{self._taught_by()}. {self._about_its_ban(self.manifest.get('training', {}))}".strip()
+        about_its_ban = self._about_its_ban(self.manifest.get("training", {}))
+        return f"{teachers}. {about_its_ban}".strip()
 
     def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
-        base = private.withheld(self.spec.lm, Path(folder))
-        write_adapter(Path(folder), self.network.changes, base, self.spec.is_transposed)
+        """Write the guide's own files, and beside them those that PEFT loads."""
+        base_name = private.withheld(self.spec.lm, Path(folder))
+        write_adapter(Path(folder), self.network.changes, base_name, self.spec.is_transposed)
         super().save(folder, training)
 
     def card(self, manifest: dict[str, Any]) -> str:
