@@ -25,47 +25,72 @@ class TextScorer(FunctionGuide):
 
 
 class ClassifierScorer:
-    """From MODEL[:LABEL]: a label's log-probability, or the one output of a reward model."""
+    """A Hugging Face classifier as a guide. A score is a label's log-probability, or a reward model's one output."""
 
     preferences = replace(AS_AN_ENERGY, scores_prefixes=True)
 
-    def __init__(self, given: str, **loading: Any) -> None:
-        name, colon, label = given.rpartition(":")
-        name, label = (name, label) if colon and not Path(given).exists() else (given, "")
-        self.name, self.classifier = given, Classifier(name, **loading)
+    def __init__(self, name: str, **loading: Any) -> None:
+        """`name` is MODEL[:LABEL]."""
+        model, colon, label = name.rpartition(":")
+        if not colon or Path(name).exists():  # A folder's own name may hold a colon.
+            model = name
+            label = ""
+        self.name = name
+        self.classifier = Classifier(model, **loading)
         self.index = self.classifier.index(label or None)
         self.fingerprint = weights_fingerprint(self.classifier.model.parameters())
 
-    def _of(self, logits: Tensor) -> Tensor:
-        return (logits if logits.shape[1] == 1 else logits.log_softmax(-1))[:, self.index]
+    def _scores(self, logits: Tensor) -> Tensor:
+        """[texts], from `logits` [texts, labels]."""
+        is_reward = logits.shape[1] == 1
+        if is_reward:
+            return logits[:, self.index]
+        return logits.log_softmax(-1)[:, self.index]
 
     def score(self, prompt: str, texts: list[str]) -> list[float]:
-        return self._of(self.classifier.logits([prompt + text for text in texts])).tolist()
+        logits = self.classifier.logits([prompt + text for text in texts])
+        return self._scores(logits).tolist()
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        def row(prompt: Ids, group: list[Ids]) -> Tensor:
+        """[prompts, continuations]: the scores. In a chat, the classifier is given the turns and the reply."""
+        rows = []
+        for prompt, group in zip(prompts, continuations, strict=True):
             if isinstance(prompt, Asked):
-                return self._of(self.classifier.reply_logits(prompt.chat.turns, list(map(tokens.decode, group))))
-            return torch.tensor(self.score(tokens.decode(prompt), [tokens.decode(ids, prompt) for ids in group]))
-
-        return torch.stack(list(map(row, prompts, continuations)))
-
-
-def imported(given: Any) -> Any:
-    """What an import path names, and an instance in place of a class. A model's folder with a label is no such path."""
-    if isinstance(given, str) and given.endswith(".py"):
-        raise UserError(f"name the guide in that file, as in {given}:NAME.")
-    if isinstance(given, str) and is_import_path(given) and not Path(given.rpartition(":")[0], "config.json").exists():
-        given = import_object(given)
-    return given() if isinstance(given, type) else given
+                replies = [tokens.decode(ids) for ids in group]
+                rows.append(self._scores(self.classifier.reply_logits(prompt.chat.turns, replies)))
+            else:
+                texts = [tokens.decode(ids, prompt) for ids in group]
+                rows.append(torch.tensor(self.score(tokens.decode(prompt), texts)))
+        return torch.stack(rows)
 
 
-def text_scorer(given: Any, **loading: Any) -> Any:
-    """From "MODEL[:LABEL]", a function `f(prompt, text)`, an object that scores, or the import path of either."""
-    if isinstance(given := imported(given), str | os.PathLike):
-        return ClassifierScorer(str(given), **loading)
-    if has(given, *SCORING):
-        return given
-    if not callable(given):
-        raise UserError(f"{name_of(given)} is no scorer. Give f(prompt, text), or an object with score(prompt, texts).")
-    return TextScorer(given)
+def _is_model_with_label(text: str) -> bool:
+    """Whether the text is FOLDER:LABEL, which may look like an import path."""
+    folder, _, _ = text.rpartition(":")
+    return Path(folder, "config.json").exists()
+
+
+def imported(choice: Any) -> Any:
+    """The object that an import path names, and an instance in place of a class. Anything else is left as it is."""
+    if isinstance(choice, str):
+        if choice.endswith(".py"):
+            raise UserError(f"name the guide in that file, as in {choice}:NAME.")
+        if is_import_path(choice) and not _is_model_with_label(choice):
+            choice = import_object(choice)
+    if isinstance(choice, type):
+        return choice()
+    return choice
+
+
+def text_scorer(choice: Any, **loading: Any) -> Any:
+    """A scorer, from "MODEL[:LABEL]", a function `f(prompt, text)`, an object that scores, or either's import path."""
+    scorer = imported(choice)
+    if isinstance(scorer, str | os.PathLike):
+        return ClassifierScorer(str(scorer), **loading)
+    if has(scorer, *SCORING):
+        return scorer
+    if not callable(scorer):
+        raise UserError(
+            f"{name_of(scorer)} is no scorer. Give f(prompt, text), or an object with score(prompt, texts)."
+        )
+    return TextScorer(scorer)

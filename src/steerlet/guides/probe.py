@@ -11,36 +11,53 @@ from steerlet.lm.replies import Reply, force
 
 _FOLDS = 8
 _REPLIES_AT_ONCE = 32
+# The best of several layers seldom passes so many standard errors by luck.
+_STANDARD_ERRORS = 3.5
 
 
 def mean_states(lm: FrozenLM, replies: Sequence[Reply], layers: Sequence[int]) -> Tensor:
-    """[replies, layers, width]. A context is left out, and with it the first position, whose state is far larger."""
+    """Each reply's mean hidden state at those layers, as [replies, layers, width].
+
+    A context is left out, and with it the first position, whose state is far larger.
+    """
+    means = []
     with lm.running():
-        runs = (replies[start : start + _REPLIES_AT_ONCE] for start in range(0, len(replies), _REPLIES_AT_ONCE))
-        return torch.cat([force(lm, some, pools=layers).means for some in runs])
+        for start in range(0, len(replies), _REPLIES_AT_ONCE):
+            means.append(force(lm, replies[start : start + _REPLIES_AT_ONCE], pools=layers).means)
+        return torch.cat(means)
 
 
-def _ridge(features: Tensor, is_target: Tensor) -> Tensor:
-    """[width + 1]: Fisher's discriminant, with the covariance shrunk halfway to its diagonal."""
-    ends = torch.stack([features[is_target].mean(0), features[~is_target].mean(0)])
-    within = features - ends[(~is_target).long()]
-    scale = within.std(0).clamp(min=1e-6)
-    within, gap = within / scale / len(within) ** 0.5, (ends[0] - ends[1]) / scale
-    # (I + XᵀX)⁻¹ g by Woodbury's identity, since there are fewer texts than dimensions.
-    weights = (
-        gap - within.T @ torch.linalg.solve(torch.eye(len(within)).to(gap) + within @ within.T, within @ gap)
-    ) / scale
-    return torch.cat([weights, -(weights @ ends.mean(0))[None]])
+def _discriminant(features: Tensor, is_target: Tensor) -> Tensor:
+    """Fisher's linear discriminant, as [width + 1]: its weights, and then its bias.
+
+    The weights are Σ⁻¹ (μ₁ − μ₀), with the covariance Σ within the classes shrunk halfway to its diagonal. Once each
+    column has a variance of 1, that Σ is in proportion to I + XᵀX.
+    """
+    class_means = torch.stack([features[is_target].mean(0), features[~is_target].mean(0)])  # [2, width]
+    target_mean, other_mean = class_means
+    centred = features - torch.where(is_target[:, None], target_mean, other_mean)
+    scale = centred.std(0).clamp(min=1e-6)
+    centred = centred / scale / len(centred) ** 0.5  # X, as [texts, width]
+    gap = (target_mean - other_mean) / scale  # g
+    # There are fewer texts than dimensions, so by Woodbury's identity: (I + XᵀX)⁻¹ g = g − Xᵀ (I + XXᵀ)⁻¹ X g
+    gram = torch.eye(len(centred)).to(gap) + centred @ centred.T  # [texts, texts]
+    weights = (gap - centred.T @ torch.linalg.solve(gram, centred @ gap)) / scale
+    bias = -(weights @ class_means.mean(0))  # So that 0 lies halfway between the classes
+    return torch.cat([weights, bias[None]])
 
 
 def position(probe: Tensor, features: Tensor) -> Tensor:
-    """Where texts lie along a direction. On average, unseen texts of its two ends lie at 1 and −1."""
-    return features @ probe[:-1] + probe[-1]
+    """Where texts lie along a probe [width + 1]. On average, unseen texts of its two ends lie at 1 and −1."""
+    weights = probe[:-1]
+    bias = probe[-1]
+    return features @ weights + bias
 
 
 def auroc(scores: Tensor, is_target: Tensor) -> Tensor:
-    """It is ½ where one side has no text."""
-    return ((scores[is_target, None] - scores[~is_target]).sign().mean().nan_to_num(0) + 1) / 2
+    """The chance that a target outscores another text, with a tie as half. It is ½ where one side has no text."""
+    margins = scores[is_target, None] - scores[~is_target]  # [targets, others]
+    mean_sign = margins.sign().mean().nan_to_num(0)
+    return (mean_sign + 1) / 2
 
 
 class Fitted(NamedTuple):
@@ -52,18 +69,24 @@ class Fitted(NamedTuple):
 
 
 def fit_probe(features: Tensor, is_target: Tensor, examples: Tensor) -> Fitted:
-    """From `features` [texts, width]. The texts of one of `examples` share a fold of the cross-validation."""
+    """A probe for `features` [texts, width], with its cross-validation.
+
+    `examples` [texts] numbers the example that each text came from. The texts of one example share a fold.
+    """
     features = features.cpu().double()
     held_out = torch.zeros(len(features), dtype=torch.float64)
     for fold in range(_FOLDS):
         is_out = examples % _FOLDS == fold
-        held_out[is_out] = position(_ridge(features[~is_out], is_target[~is_out]), features[is_out])
+        probe = _discriminant(features[~is_out], is_target[~is_out])
+        held_out[is_out] = position(probe, features[is_out])
     gap = held_out[is_target].mean() - held_out[~is_target].mean()
-    scale = 2 / gap.clamp(min=1e-12)
-    weights = _ridge(features, is_target) * scale
+    scale = 2 / gap.clamp(min=1e-12)  # It puts the held-out means at 1 and −1.
+    weights = _discriminant(features, is_target) * scale
     return Fitted(weights.float(), (held_out * scale).float(), float(auroc(held_out, is_target)))
 
 
 def chance_auroc(targets: int, others: int) -> float:
-    """What the best of several layers seldom passes by luck: 3.5 standard errors of Mann and Whitney's U over ½."""
-    return 0.5 + 3.5 * ((targets + others + 1) / (12 * targets * others)) ** 0.5
+    """The AUROC that a probe must pass to be better than luck, on so many texts of each side."""
+    # The variance of Mann and Whitney's U / (n₁ n₂), where the two sides are alike: (n₁ + n₂ + 1) / (12 n₁ n₂)
+    variance = (targets + others + 1) / (12 * targets * others)
+    return 0.5 + _STANDARD_ERRORS * variance**0.5

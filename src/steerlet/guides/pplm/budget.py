@@ -4,6 +4,8 @@ KL has the same meaning for every LM and every guide. What a token does not spen
 can wait out the inside of a word and then spend where there is a real choice.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,16 +14,26 @@ _MOST_TOKENS_SAVED = 6
 _BISECTIONS = 8
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    """For each row. `vecdot` would write out every product first."""
-    return a[:, None].bmm(b[:, None].mT)[:, 0, 0]
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    """The dot product of each row, as [rows]. `vecdot` would write out every product first."""
+    return left[:, None].bmm(right[:, None].mT)[:, 0, 0]
 
 
 def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p ‖ q) = Σ p · (log p − log q) for each row, from [rows, vocabulary]."""
     return _dot(log_p.exp(), log_p - log_q)
 
 
+class Tilted(NamedTuple):
+    """A distribution q ∝ p₀ · exp(λ · direction): its `log_probs` [rows, vocabulary], and λ as `scale` [rows]."""
+
+    log_probs: Tensor
+    scale: Tensor
+
+
 class Budget:
+    """Each row's account of KL: it gains `nats` at every token, and holds what is `saved` [rows]."""
+
     def __init__(self, strength: float, rows: int, device: torch.device) -> None:
         self.nats = strength * NATS_PER_STRENGTH
         self.saved = torch.zeros(rows, device=device)
@@ -29,24 +41,31 @@ class Budget:
     def select(self, rows: Tensor) -> None:
         self.saved = self.saved[rows]
 
-    def spend(self, plain: Tensor, direction: Tensor, most: Tensor | float) -> tuple[Tensor, Tensor]:
-        """log q ∝ plain + λ · direction, and λ: the largest up to `most` that each row can pay KL(q ‖ plain) for."""
+    def spend(self, plain: Tensor, direction: Tensor, max_scale: Tensor | float) -> Tilted:
+        """Tilt `plain`, which is log p₀, by the largest λ up to `max_scale` whose KL(q ‖ p₀) each row can pay for."""
         allowed = (self.saved + self.nats).clamp(max=_MOST_TOKENS_SAVED * self.nats)
-        weights = torch.empty_like(plain)
+        # Each trial is a pass over the whole vocabulary, so all of them work in this one buffer.
+        weights = torch.empty_like(plain)  # [rows, vocabulary]
 
-        def spent(scale: Tensor) -> Tensor:
-            """KL = λ · E_q[direction] − log Z. It works in one buffer, since each pass is over the whole vocabulary."""
-            peak = torch.addcmul(plain, scale[:, None], direction, out=weights).amax(-1, keepdim=True)
+        def kl_at(scale: Tensor) -> Tensor:
+            """KL(q ‖ p₀) = λ · E_q[direction] − log Z, where Z = Σ p₀ · exp(λ · direction)."""
+            torch.addcmul(plain, scale[:, None], direction, out=weights)
+            peak = weights.amax(-1, keepdim=True)  # Taken out, so that exp cannot overflow
             total = weights.sub_(peak).exp_().sum(-1)
             return scale * _dot(weights, direction) / total - total.log() - peak[:, 0]
 
-        # KL grows with λ. The first trial is `most` itself, which a row that can afford it keeps.
-        low, high = torch.zeros_like(allowed), torch.ones_like(allowed) * most
-        trial, paid = high, low
+        # KL grows with λ, so bisection finds it. The first trial is `max_scale`, which a row that can afford it keeps.
+        low = torch.zeros_like(allowed)
+        high = torch.ones_like(allowed) * max_scale
+        trial = high
+        paid = low  # The KL at `low`, which is 0 as λ is
         for _ in range(_BISECTIONS):
-            price = spent(trial)
-            fits = price <= allowed
-            low, high, paid = trial.where(fits, low), high.where(fits, trial), price.where(fits, paid)
+            price = kl_at(trial)
+            is_affordable = price <= allowed
+            low = torch.where(is_affordable, trial, low)
+            high = torch.where(is_affordable, high, trial)
+            paid = torch.where(is_affordable, price, paid)
             trial = (low + high) / 2
         self.saved = allowed - paid
-        return torch.addcmul(plain, low[:, None], direction, out=weights).log_softmax(-1), low
+        torch.addcmul(plain, low[:, None], direction, out=weights)
+        return Tilted(weights.log_softmax(-1), low)

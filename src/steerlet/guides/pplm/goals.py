@@ -15,18 +15,33 @@ from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.contract import Preferences
-from steerlet.guides.pplm.head import Attribute
+from steerlet.guides.pplm.head import PAIR_LABELS, Attribute, reward_of
 from steerlet.guides.pplm.pooling import pooled_prefixes, pooled_texts
 from steerlet.lm.frozen import FrozenLM
 from steerlet.replies.rollouts import Rollouts
 from steerlet.tokenization.tokens import Ids, Tokens
 
 _MOST_TOKENS_OF_A_WORD = 24
+_WORDS_SHOWN = 8
+
+
+def _tell_unsteerable(listed: WordList, words: list[str], requirement: str) -> None:
+    shown = ", ".join(words[:_WORDS_SHOWN])
+    ending = ", …" if len(words) > _WORDS_SHOWN else "."
+    notice(
+        f"A word is steered only if it is {requirement}. That leaves {len(words)} of the {len(listed.words)} words "
+        f"of the list {listed.name!r} to ranking alone: {shown}{ending}"
+    )
 
 
 @dataclass(frozen=True)
 class Bag:
-    """`ids` [words, longest] are the words that can be steered, each filled up with its last token."""
+    """A word list with its weight: PPLM's "bag of words".
+
+    Attributes:
+        ids: [words, longest]: the words that can be steered, each filled up with its last token.
+        lengths: [words]: how many tokens each of them has.
+    """
 
     listed: WordList
     weight: float
@@ -35,29 +50,48 @@ class Bag:
 
     @classmethod
     def of(cls, listed: WordList, weight: float, lm: FrozenLM, can_rank: bool, single_tokens: bool) -> "Bag":
-        unknown, most = lm.tokens.tokenizer.unk_token_id, 1 if single_tokens else _MOST_TOKENS_OF_A_WORD
-        encoded = ((word, tuple(lm.tokens.word(word))) for word in listed.composed)
-        usable = {word: ids for word, ids in encoded if 0 < len(ids) <= most and unknown not in ids}
-        kind = "a single token" if single_tokens else f"spelled in {most} tokens or fewer"
-        if not usable and not can_rank:
+        """The list in the LM's tokens. One with no word to steer by is refused, unless it `can_rank` candidates."""
+        if single_tokens:
+            max_tokens = 1
+            requirement = "a single token"
+        else:
+            max_tokens = _MOST_TOKENS_OF_A_WORD
+            requirement = f"spelled in {max_tokens} tokens or fewer"
+        unknown_token = lm.tokens.tokenizer.unk_token_id
+        steerable = {}
+        for word in listed.composed:
+            ids = tuple(lm.tokens.word(word))
+            if 0 < len(ids) <= max_tokens and unknown_token not in ids:
+                steerable[word] = ids
+
+        if not steerable and not can_rank:
+            other_fix = ", or --long_words steer" if single_tokens else ""
             raise UserError(
-                f"no word of the list {listed.name!r} is {kind} of {lm.name}, so it cannot steer. Add short, "
-                f"common words{', or --long_words steer' * single_tokens}, or rank by it with --candidates 10."
+                f"no word of the list {listed.name!r} is {requirement} of {lm.name}, so it cannot steer. Add short, "
+                f"common words{other_fix}, or rank by it with --candidates 10."
             )
-        if others := [word for word in listed.composed if word not in usable]:
-            notice(
-                f"A word is steered only if it is {kind}. That leaves {len(others)} of the {len(listed.words)} words "
-                f"of the list {listed.name!r} to ranking alone: {', '.join(others[:8])}{', …' if others[8:] else '.'}"
-            )
-        if not (spellings := sorted(set(usable.values()))):
+        unsteerable = [word for word in listed.composed if word not in steerable]
+        if unsteerable:
+            _tell_unsteerable(listed, unsteerable, requirement)
+        if not steerable:
             return cls(listed, weight)
-        lengths = list(map(len, spellings))
-        filled = [ids + ids[-1:] * (max(lengths) - len(ids)) for ids in spellings]
+
+        spellings = sorted(set(steerable.values()))
+        lengths = [len(ids) for ids in spellings]
+        longest = max(lengths)
+        filled = [ids + ids[-1:] * (longest - len(ids)) for ids in spellings]
         return cls(listed, weight, torch.tensor(filled, device=lm.device), torch.tensor(lengths, device=lm.device))
+
+    def score(self, text: str) -> float:
+        """weight · log(1 + the number of different words used), so that repeating one earns nothing."""
+        used = set(self.listed.pattern.findall(text.lower()))
+        return self.weight * math.log1p(len(used))
 
 
 @dataclass(frozen=True)
 class Bags:
+    """All the word lists of a call, as one scorer."""
+
     members: Sequence[Bag]
     preferences: Preferences = field(default_factory=Preferences)
     name = "words"
@@ -68,67 +102,77 @@ class Bags:
 
     @property
     def steering(self) -> "Bags":
-        """The others hold no word that can be steered, and so only rank."""
+        """The lists that hold a word that can be steered. The others only rank."""
         return Bags([bag for bag in self.members if len(bag.ids)])
 
+    def _score(self, text: str) -> float:
+        return sum(bag.score(text) for bag in self.members)
+
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        """log(1 + the number of different words used), so that repeating one earns nothing."""
-
-        def score(text: str) -> float:
-            return sum(b.weight * math.log1p(len(set(b.listed.pattern.findall(text.lower())))) for b in self.members)
-
-        return torch.tensor(
-            [
-                [score(tokens.decode(ids, prompt)) for ids in group]
-                for prompt, group in zip(prompts, continuations, strict=True)
-            ]
-        )
+        """[prompts, continuations]: the sum of the lists' scores."""
+        scores = []
+        for prompt, group in zip(prompts, continuations, strict=True):
+            scores.append([self._score(tokens.decode(ids, prompt)) for ids in group])
+        return torch.tensor(scores)
 
 
 @dataclass(frozen=True)
 class Target:
+    """One class of a head, by its index as `label`, with a weight."""
+
     attribute: Attribute
     label: int
     weight: float
 
     def log_likelihood(self, features: Tensor) -> Tensor:
-        """Of the class, or for a negative weight of all the others."""
-        log_p = self.attribute.head(features).log_softmax(-1)
+        """log p(class | features), or for a negative weight log p(any other class | features)."""
+        log_p = self.attribute.head(features).log_softmax(-1)  # [..., labels]
         if self.weight >= 0:
             return log_p[..., self.label]
-        return torch.cat([log_p[..., : self.label], log_p[..., self.label + 1 :]], dim=-1).logsumexp(-1)
+        log_p_of_others = torch.cat([log_p[..., : self.label], log_p[..., self.label + 1 :]], dim=-1)
+        return log_p_of_others.logsumexp(-1)
 
     def score(self, features: Tensor) -> Tensor:
-        """With its weight, on the CPU: that log-likelihood, or the reward of a head that learned from pairs."""
-        if self.attribute.spec.pairs:
-            return (self.weight if self.label else -self.weight) * self.attribute.head(features).diff()[..., 0].cpu()
-        return abs(self.weight) * self.log_likelihood(features).cpu()
+        """The weighted log-likelihood, or the weighted reward of a head that learned from pairs. It is on the CPU."""
+        if not self.attribute.spec.pairs:
+            return abs(self.weight) * self.log_likelihood(features).cpu()
+        reward = reward_of(self.attribute.head(features)).cpu()
+        if self.label == PAIR_LABELS.index("rejected"):
+            return -self.weight * reward
+        return self.weight * reward
 
 
 @dataclass(frozen=True)
 class Targets:
+    """All the heads' targets of a call, as one loss and one scorer."""
+
     members: Sequence[Target]
     preferences: Preferences = field(default_factory=Preferences)
     name = "attribute"
 
     @property
     def fingerprint(self) -> list[Any]:
-        """Each head's, and its LM's."""
+        """The fingerprint of each head, with that of its LM."""
         return [[target.attribute.fingerprint, target.attribute.spec.fingerprint] for target in self.members]
 
     def loss(self, features: Tensor) -> Tensor:
-        """Cross-entropy to each target class, or to all the others."""
-        return -torch.stack([abs(target.weight) * target.log_likelihood(features) for target in self.members]).sum(0)
+        """−Σ |weight| · log p(class | features): PPLM's loss for discriminators (Dathathri et al., 2020)."""
+        weighted = [abs(target.weight) * target.log_likelihood(features) for target in self.members]
+        return -torch.stack(weighted).sum(0)
 
     def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        """pooling.py says what each head reads."""
-        total, features = torch.zeros(()), {}
+        """[prompts, continuations]: the sum of the targets' scores. pooling.py says what each head reads."""
+        total = torch.zeros(())
+        features = {}  # Heads that read the same LM in the same way share its pass.
         for target in self.members:
             head = target.attribute
-            if (key := (head.spec.fingerprint["weights"], head.spec.context)) not in features:
+            key = (head.spec.fingerprint["weights"], head.spec.context)
+            if key not in features:
                 features[key] = pooled_texts(head, tokens, prompts, continuations)
             total = total + target.score(features[key])
         return total.view(len(prompts), -1)
 
     def weigh_prefixes(self, rollouts: Rollouts) -> Tensor:
-        return torch.stack([x.score(pooled_prefixes(rollouts, x.attribute)) for x in self.members]).sum(0)
+        """[prompts, copies, T]: that sum after each token."""
+        scores = [target.score(pooled_prefixes(rollouts, target.attribute)) for target in self.members]
+        return torch.stack(scores).sum(0)

@@ -13,18 +13,24 @@ from steerlet.guides.pplm.head import Attribute, AttributeSpec
 from steerlet.lm.loading import load_lm
 from steerlet.storage import exclusively, local_path
 
+# The authors' files name these LMs without their owners.
 _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
-    **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
+    "gpt2": "openai-community/gpt2",
+    "gpt2-medium": "openai-community/gpt2-medium",
+    "gpt2-large": "openai-community/gpt2-large",
+    "gpt2-xl": "openai-community/gpt2-xl",
 }
-_MAX_TOKENS = 1024
+_MAX_TOKENS = 1024  # GPT-2's context
 
 
 def _read_meta(path: Path) -> tuple[str, list[str]]:
+    """The LM's name, and the labels in the order of the head's outputs."""
     try:
         meta = json.loads(path.read_bytes())
-        labels = sorted(meta["class_vocab"], key=meta["class_vocab"].get)
-        if [meta["class_vocab"][label] for label in labels] != list(range(meta["class_size"])):
+        indices = meta["class_vocab"]
+        labels = sorted(indices, key=indices.get)
+        if [indices[label] for label in labels] != list(range(meta["class_size"])):
             raise ValueError("class_vocab does not number the classes from 0 to class_size")
         return str(meta["pretrained_model"]), labels
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -36,8 +42,9 @@ def _read_meta(path: Path) -> tuple[str, list[str]]:
 def _read_head(path: Path) -> nn.Linear:
     try:
         state: Any = torch.load(path, map_location="cpu", weights_only=True)
-        head = nn.Linear(*reversed(state["mlp.weight"].shape))
-        head.load_state_dict({name: state[f"mlp.{name}"] for name in ("weight", "bias")})
+        classes, width = state["mlp.weight"].shape
+        head = nn.Linear(width, classes)
+        head.load_state_dict({"weight": state["mlp.weight"], "bias": state["mlp.bias"]})
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     except Exception as error:  # A file of another kind shows up as almost any error.
@@ -61,6 +68,7 @@ def import_pplm(
 
 
 def _imported(head: Path, meta: Path, lm: str | None) -> Attribute:
+    """The head in those two files, once they are seen to fit each other and the LM."""
     name, labels = _read_meta(meta.expanduser())
     linear = _read_head(head.expanduser())
     if linear.out_features != len(labels):
@@ -72,4 +80,5 @@ def _imported(head: Path, meta: Path, lm: str | None) -> Attribute:
         raise UserError(
             f"{head} reads {linear.in_features} numbers, and {model.name} gives {model.width}. Give its LM with --lm."
         )
-    return Attribute(linear, AttributeSpec(model.name, model.fingerprint, labels, model.width, _MAX_TOKENS), model)
+    spec = AttributeSpec(model.name, model.fingerprint, labels, model.width, _MAX_TOKENS)
+    return Attribute(linear, spec, model)

@@ -39,11 +39,23 @@ class Pplm:
 
     @property
     def tries_tokens(self) -> bool:
-        return self.lookahead == "tokens" if self.lookahead else self.stepsize is None and self.horizon_length == 1
+        """Whether heads look ahead by trying tokens, and not by the expected embedding."""
+        if self.lookahead:
+            return self.lookahead == "tokens"
+        return self.stepsize is None and self.horizon_length == 1
 
     def __post_init__(self) -> None:
-        names = ("stepsize", "num_iterations", "gamma", "kl_scale", "gm_scale", "window_length", "grad_length")
-        require_at_least(0, "pplm", **{name: getattr(self, name) for name in names})
+        require_at_least(
+            0,
+            "pplm",
+            stepsize=self.stepsize,
+            num_iterations=self.num_iterations,
+            gamma=self.gamma,
+            kl_scale=self.kl_scale,
+            gm_scale=self.gm_scale,
+            window_length=self.window_length,
+            grad_length=self.grad_length,
+        )
         require_at_least(1, "pplm", horizon_length=self.horizon_length)
         if self.gm_scale > 1:
             raise UserError(f"pplm.gm_scale is {self.gm_scale}, but must be between 0 and 1.")

@@ -1,7 +1,7 @@
 """Heads and word lists as guides: together they steer as one, and each group then ranks the candidates."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from steerlet.console import notice
 from steerlet.data.words import WordList
@@ -25,6 +25,8 @@ _TOKENS_PER_ROW = 96
 
 @dataclass(frozen=True)
 class Steering:
+    """The one guide that steers by all of a call's heads and word lists."""
+
     lm: FrozenLM
     bags: Bags
     targets: Targets
@@ -43,47 +45,72 @@ class Steering:
 
     @property
     def copies_cache(self) -> bool:
+        """Whether each row needs a cache of its own. Only weighted decoding by word lists alone does not."""
         return self.method == "pplm" or bool(self.targets.members)
 
     @property
     def preferences(self) -> Preferences:
+        if not self.copies_cache:
+            return Preferences()
         lookahead = self.settings.horizon_length - 1 if self.targets.members else 0
-        return Preferences(lookahead=lookahead, row_tokens=_TOKENS_PER_ROW) if self.copies_cache else Preferences()
+        return Preferences(lookahead=lookahead, row_tokens=_TOKENS_PER_ROW)
 
-    def _per_row(self, rows: int) -> tuple[Damping, Budget]:
+    def _damping(self, rows: int) -> Damping:
         strength = self.strength if self.settings.stepsize is None else None
-        return Damping(self.bags, strength, rows, self.lm.device), Budget(self.strength, rows, self.lm.device)
+        return Damping(self.bags, strength, rows, self.lm.device)
+
+    def _budget(self, rows: int) -> Budget:
+        return Budget(self.strength, rows, self.lm.device)
+
+    def _state_on(self, cache: SteerableCache, batch: Batch) -> DecodeState:
+        """The state of those of the batch's rows that the cache holds."""
+        heads = [target.attribute for target in self.targets.members]
+        is_chat = any(prompt.is_chat for prompt in batch.prompts)
+        reply_alone = is_chat or any(head.context for head in heads)
+        thinker = batch.lm.tokens if heads and is_chat else None
+        plain = PlainRows(cache, reply_alone, thinker)
+        damping = self._damping(len(cache.lengths))
+        budget = self._budget(len(cache.lengths))
+        if self.method == "weighted":
+            return WeightedHeads(plain, damping, self.targets, budget)
+        embeddings = None
+        if heads and not self.settings.tries_tokens:
+            embeddings = batch.lm.expected_embedding
+        return PplmState(plain, embeddings, damping, self.targets, budget, self.settings, self.temperature)
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
-        reply_alone = any(x.is_chat for x in batch.prompts) or any(
-            x.attribute.spec.context for x in self.targets.members
-        )
-
-        thinker = batch.lm.tokens if self.targets.members and any(x.is_chat for x in batch.prompts) else None
-
-        def on_cache(cache: SteerableCache) -> DecodeState:
-            plain, (damping, budget) = PlainRows(cache, reply_alone, thinker), self._per_row(len(cache.lengths))
-            if self.method == "weighted":
-                return WeightedHeads(plain, damping, self.targets, budget)
-            embeds = self.targets.members and not self.settings.tries_tokens
-            embeddings = batch.lm.expected_embedding if embeds else None
-            return PplmState(plain, embeddings, damping, self.targets, budget, self.settings, self.temperature)
-
         if self.copies_cache:
-            return steered(batch.prefill(), batch.copies, on_cache)
-        return WeightedWords(start(batch), *self._per_row(batch.rows))
+            return steered(batch.prefill(), batch.copies, lambda cache: self._state_on(cache, batch))
+        return WeightedWords(start(batch), self._damping(batch.rows), self._budget(batch.rows))
 
 
-def _own_heads(targets: list[Target], lm: FrozenLM, can_rank: bool) -> list[Target]:
-    """A head reads one LM's states. It can still rank another's candidates, through their text."""
-    own = []
+class SteeringGuides(NamedTuple):
+    """The guide that steers, unless nothing can, and those that rank."""
+
+    steering: list[Weighted]
+    ranking: list[Weighted]
+
+
+def _targets_that_steer(targets: list[Target], lm: FrozenLM, can_rank: bool) -> list[Target]:
+    """The targets whose heads read this LM's states. Another head can still rank candidates, through their text."""
+    steering = []
     for target in targets:
-        if not difference(target.attribute.spec.fingerprint, lm.fingerprint) or not can_rank:
-            target.attribute.serve(lm)
-            own.append(target)
-        else:
+        if can_rank and difference(target.attribute.spec.fingerprint, lm.fingerprint):
             notice(f"A head reads the states of {target.attribute.spec.lm}, not {lm.name}. It ranks, but cannot steer.")
-    return own
+        else:
+            target.attribute.serve(lm)  # It refuses another LM.
+            steering.append(target)
+    return steering
+
+
+def _scorers(targets: list[Target], bags: list[Bag], preferences: Preferences) -> list[Weighted]:
+    """One scorer for the heads and one for the word lists, where there are any."""
+    scorers = []
+    if targets:
+        scorers.append(Weighted(Targets(targets, preferences)))
+    if bags:
+        scorers.append(Weighted(Bags(bags, preferences)))
+    return scorers
 
 
 def steering_guides(
@@ -94,27 +121,30 @@ def steering_guides(
     settings: Pplm | None = None,
     temperature: float = 1.0,
     can_rank: bool = False,
-) -> tuple[list[Weighted], list[Weighted]]:
-    """The guide that steers, unless nothing can, and those that rank."""
+) -> SteeringGuides:
+    """A call's heads and word lists as guides. `can_rank` says that the call has several candidates to choose from."""
+    if settings is None:
+        settings = Pplm()
     targets = [target for target in targets if target.weight]
-    chat = any(target.attribute.spec.context == "template" for target in targets)
-    preferences = Preferences(min_dist=options.min_dist, chat=chat)
-    heads = Targets(_own_heads(targets, lm, can_rank))
-    single_tokens = (
-        options.long_words == "rank" if options.long_words else bool(settings and settings.stepsize is not None)
-    )
-    bags = Bags(
-        [Bag.of(listed, weight, lm, can_rank, single_tokens) for listed, weight in lists if weight], preferences
-    )
-    ranking = [Weighted(group) for group in (Targets(targets, preferences), bags) if group.members]
-    if options.strength == 0 or not (heads.members or bags.steering.members):
-        return [], ranking
-    knobs = (options.method, settings or Pplm(), options.strength or 1.0, temperature or 1.0)
-    return [Weighted(Steering(lm, bags.steering, heads, *knobs))], ranking
+    steering_targets = Targets(_targets_that_steer(targets, lm, can_rank))
+    single_tokens = settings.stepsize is not None  # As in the authors' program
+    if options.long_words:
+        single_tokens = options.long_words == "rank"
+    bags = [Bag.of(listed, weight, lm, can_rank, single_tokens) for listed, weight in lists if weight]
+    steering_bags = Bags(bags).steering
+
+    learned_from_chats = any(target.attribute.context == "template" for target in targets)
+    ranking = _scorers(targets, bags, Preferences(min_dist=options.min_dist, chat=learned_from_chats))
+    if options.strength == 0 or not (steering_targets.members or steering_bags.members):
+        return SteeringGuides([], ranking)
+    strength = 1.0 if options.strength is None else options.strength
+    if not temperature:  # Greedy decoding divides by nothing.
+        temperature = 1.0
+    steering = Steering(lm, steering_bags, steering_targets, options.method, settings, strength, temperature)
+    return SteeringGuides([Weighted(steering)], ranking)
 
 
 def ranking_guides(targets: list[Target], lists: list[tuple[WordList, float]]) -> list[Weighted]:
     """Heads and word lists as scorers alone, of any LM's text."""
-    preferences = Preferences(scores_prefixes=True)
     bags = [Bag(listed, weight) for listed, weight in lists]
-    return [Weighted(group) for group in (Targets(targets, preferences), Bags(bags, preferences)) if group.members]
+    return _scorers(targets, bags, Preferences(scores_prefixes=True))

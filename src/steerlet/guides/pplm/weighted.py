@@ -4,8 +4,6 @@ A word list raises its words, at no cost and on any LM. A head scores the text a
 leave it, which takes one more pass.
 """
 
-from typing import Any
-
 from torch import Tensor
 
 from steerlet.generation.contract import Wrapper
@@ -13,14 +11,19 @@ from steerlet.guides.pplm.budget import Budget
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
+from steerlet.lm.decoding import DecodeState
 
 # The most nats by which a listed word is raised, and the most that a head's gains are multiplied by.
 _MOST_TILT = 12.0
 
 
-class _Weighted(Wrapper):
-    def __init__(self, inner: Any, damping: Damping, budget: Budget) -> None:
-        self.inner, self.damping, self.budget = inner, damping, budget
+class WeightedWords(Wrapper):
+    """The `DecodeState` for word lists alone: q ∝ p₀ · exp(λ · reward), with as large a λ as the budget allows."""
+
+    def __init__(self, inner: DecodeState, damping: Damping, budget: Budget) -> None:
+        super().__init__(inner)
+        self.damping = damping
+        self.budget = budget
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
         self.inner.step(tokens, added)
@@ -30,22 +33,32 @@ class _Weighted(Wrapper):
         for part in (self.inner, self.damping, self.budget):
             part.select(rows)
 
-
-class WeightedWords(_Weighted):
     def logits(self) -> Tensor:
         plain = self.inner.logits().log_softmax(-1)
-        return self.budget.spend(plain, self.damping.raised(plain), _MOST_TILT)[0]
+        return self.budget.spend(plain, self.damping.raised(plain), _MOST_TILT).log_probs
 
 
-class WeightedHeads(_Weighted):
+class WeightedHeads:
+    """The `DecodeState` for heads, with any word lists. It needs a cache of its own, on which to try tokens."""
+
     def __init__(self, rows: PlainRows, damping: Damping, targets: Targets, budget: Budget) -> None:
-        super().__init__(rows, damping, budget)
-        self.rows, self.targets = rows, targets
+        self.rows = rows
+        self.damping = damping
+        self.targets = targets
+        self.budget = budget
+
+    def step(self, tokens: Tensor, added: Tensor | None = None) -> None:
+        self.rows.step(tokens, added)
+        self.damping.step(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        for part in (self.rows, self.damping, self.budget):
+            part.select(rows)
 
     def logits(self) -> Tensor:
         plain = self.rows.advance()
         reward = self.damping.raised(plain) + self.rows.gains(plain, self.targets.loss)
-        return self.budget.spend(plain, reward, _MOST_TILT)[0]
+        return self.budget.spend(plain, reward, _MOST_TILT).log_probs
 
     def hidden(self) -> Tensor:
         return self.rows.last_state[:, 0]
