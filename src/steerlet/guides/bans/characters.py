@@ -7,9 +7,8 @@ from functools import cache
 from steerlet import spacing
 
 _IN_A_WORD = re.compile(spacing.IN_A_WORD)  # Not the underscore, which marks emphasis
-# U+2800 is Braille's blank.
+# For a plain character, those that look like it. U+2800 is Braille's blank.
 _LOOKALIKES = {"i": "İı", "'": "‘’ʼ", '"': "“”", "-": "\u2010\u2011\u2043", "—": "\u2015\u2e3a\u2e3b", " ": "\u2800"}
-_PLAIN = {lookalike: plain for plain, lookalikes in _LOOKALIKES.items() for lookalike in lookalikes}
 _EMPHASIS_MARKS = "*_`~"
 _MINUS = "\u2212"
 # Beside the category Cf: the grapheme joiner, Hangul's fillers, and the variation selectors.
@@ -18,6 +17,7 @@ _INVISIBLE = re.compile("[\u034f\u115f\u1160\u3164\uffa0\u180b-\u180d\ufe00-\ufe
 
 @cache
 def is_in_word(character: str) -> bool:
+    """Whether the character may be part of a word, so that a phrase's word cannot end before it."""
     return bool(_IN_A_WORD.match(character))
 
 
@@ -25,13 +25,17 @@ def is_dash(character: str) -> bool:
     return unicodedata.category(character) == "Pd" or character == _MINUS
 
 
+@cache
 def folded(character: str) -> str:
-    """One spelling for those that differ in case or in typeface alone. An invisible character has none."""
+    """The one spelling of all characters that differ in case or in typeface alone. An invisible one has none."""
     if character.isspace():
         return " "
     if unicodedata.category(character) == "Cf" or _INVISIBLE.match(character):
         return ""
-    return _PLAIN.get(character, character).casefold()
+    for plain, lookalikes in _LOOKALIKES.items():
+        if character in lookalikes:
+            return plain
+    return character.casefold()
 
 
 @cache

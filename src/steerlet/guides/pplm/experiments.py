@@ -324,7 +324,7 @@ def _check_aims(aims: list[Aim], fine_tuned: Sequence[Any]) -> None:
 
 def _corpus_prompts(source: Source, aims: list[Aim], protocol: SteeringProtocol) -> list[str]:
     """Openings of held-out rows. Steering away from a label is tried on rows that have it."""
-    avoided = set()
+    avoided: set[str] = set()
     for aim in aims:
         if aim.is_away:
             avoided.update(target.attribute.labels[target.label] for target in aim.targets)

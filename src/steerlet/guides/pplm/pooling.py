@@ -4,7 +4,7 @@ A head that learned from plain texts reads the prompt and the continuation as on
 that learned from replies reads them in their context, and pools from the state that precedes them, as from a BOS.
 """
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -16,12 +16,8 @@ from steerlet.replies.rollouts import Rollouts
 from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids, Tokens
 
-
-class Given(NamedTuple):
-    """A head's input: the `ids` that its LM is given, and the position at which pooling starts."""
-
-    ids: Ids
-    start: int
+#: A head's input: the tokens that its LM is given, and the position at which pooling starts. It is stored as JSON.
+Given = tuple[Ids, int]
 
 
 class Head(Protocol):
@@ -40,7 +36,7 @@ def _in_context(lm: FrozenLM, context: Ids, reply: Ids) -> Given:
         if len(context) + len(reply) >= lm.limit:
             reply = reply[: lm.limit // 2]
         context = lm.tokens.last(context, lm.limit - len(reply) - 1)
-    return Given(context + reply, len(context) - 1)
+    return context + reply, len(context) - 1
 
 
 def pooled(lm: FrozenLM, inputs: list[Given]) -> Tensor:
@@ -73,7 +69,7 @@ def _inputs(head: Head, writer: Tokens, prompt: Ids, continuations: list[Ids]) -
     if not head.context:
         before = [] if is_chat else prompt
         texts = [_in_tokens_of(lm, writer, before, ids) for ids in continuations]
-        return [Given(lm.tokens.after_bos(ids)[: lm.limit], 0) for ids in texts]
+        return [(lm.tokens.after_bos(ids)[: lm.limit], 0) for ids in texts]
 
     chat = chat_of(writer, prompt)
     template = template_of(lm.tokens, head.context == "template", chat.variables)
@@ -118,15 +114,18 @@ def _from_text(rollouts: Rollouts, head: Head) -> Tensor:
     writer = rollouts.batch.lm.tokens
     steps = rollouts.tokens.shape[2]
     whole_texts = []
+    pooling_starts = []
     prefix_sizes = []
     for prompt, group in zip(rollouts.prompts, rollouts.texts, strict=True):
         for ids in group:
             prefixes = _inputs(head, writer, prompt, [ids[:end] for end in range(1, steps + 1)])
-            whole_texts.append(prefixes[-1])
-            prefix_sizes.append([len(prefix.ids) - prefix.start for prefix in prefixes])
+            whole_text, pooling_start = prefixes[-1]
+            whole_texts.append(whole_text)
+            pooling_starts.append(pooling_start)
+            prefix_sizes.append([len(prefix) - start for prefix, start in prefixes])
 
-    states = head.lm.prefill([text.ids for text in whole_texts]).states().float()  # [texts, positions, width]
-    starts = states.new_tensor([text.start for text in whole_texts], dtype=torch.long)[:, None]
+    states = head.lm.prefill(whole_texts).states().float()  # [texts, positions, width]
+    starts = states.new_tensor(pooling_starts, dtype=torch.long)[:, None]
     is_before_start = torch.arange(states.shape[1], device=states.device) < starts
     sums = states.masked_fill(is_before_start[..., None], 0).cumsum(1)
     sizes = starts.new_tensor(prefix_sizes)  # [texts, T]
