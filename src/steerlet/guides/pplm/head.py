@@ -72,13 +72,17 @@ class Attribute(Guide):
         super().__init__(head.requires_grad_(False), spec)
         self.head = head
         self.labels = spec.labels
-        self.context = spec.context
         self._lm = lm
         self._loading = loading
 
     @classmethod
     def build(cls, spec: AttributeSpec) -> nn.Linear:
         return nn.Linear(spec.width, len(spec.labels), dtype=torch.float32)
+
+    @property
+    def context(self) -> Literal["template", "text"] | None:
+        """Where it learned from replies, how the turns before them were given."""
+        return self.spec.context
 
     @property
     def lm(self) -> FrozenLM:
