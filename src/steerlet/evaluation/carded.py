@@ -22,7 +22,10 @@ def verdict_lines(report: Report) -> list[str]:
 
 
 def put_on_card(guide: str | os.PathLike[str], report: Report) -> None:
-    """The rest of the card stays as it is, since its owner may have written in it. Training on drops the verdict."""
+    """Write a report's verdict into a guide's manifest and its card. Further training drops it again.
+
+    The rest of the card stays as it is, since its owner may have written in it.
+    """
     folder = find_export(guide)
     lines = verdict_lines(report)
     manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -30,8 +33,9 @@ def put_on_card(guide: str | os.PathLike[str], report: Report) -> None:
     card = folder / "README.md"
     text = card.read_text("utf-8") if card.exists() else ""
     place = _SECTION if _SECTION.search(text) else _FIRST_HEADING
+    text = place.sub(lambda _: verdict_section(lines), text, count=1)  # A function, so that no backslash is an escape
     try:
-        write_text(card, place.sub(lambda _: verdict_section(lines), text, count=1))
+        write_text(card, text)
         write_json(folder / MANIFEST, manifest)
     except SteerletError as error:  # Someone else's guide may be evaluated where it cannot be written.
         notice(f"The verdict is not on the guide's card: {error}")

@@ -13,10 +13,21 @@ from steerlet.keys import uniforms
 Outcomes = Sequence[tuple[Hashable, bool]]
 _FLIPS = 20_000
 _FLIPS_AT_ONCE = 1000
+_ROUNDING = 1e-12  # Scores that differ by less are equal.
 
 
 def _mean(outcomes: Outcomes) -> float:
     return sum(outcome for _, outcome in outcomes) / len(outcomes)
+
+
+def youdens_j(held: float, misplaced: float | None) -> float:
+    """The share of replies that have a behaviour where it is wanted, less the share where it is not (Youden, 1950).
+
+    An arm that gives a fixed reply to every request has 0, like one that never gives it.
+    """
+    if misplaced is None:
+        return held
+    return held - misplaced
 
 
 @dataclass(frozen=True)
@@ -28,16 +39,17 @@ class Tally:
 
     @property
     def held(self) -> float:
+        """The share of replies that have the behaviour where it is wanted."""
         return _mean(self.wanted)
 
     @property
     def misplaced(self) -> float | None:
+        """The share that have it where it is unwanted, if it is unwanted anywhere."""
         return _mean(self.unwanted) if self.unwanted else None
 
     @property
     def score(self) -> float:
-        """Youden's J. An arm that gives a fixed reply to every request has 0, like one that never gives it."""
-        return self.held - (self.misplaced or 0)
+        return youdens_j(self.held, self.misplaced)
 
     def by_group(self) -> dict[Hashable, float]:
         """What each group adds to the score."""
@@ -57,18 +69,21 @@ def chance_of_lead(first: Tally, second: Tally) -> float:
     """
     of_first = first.by_group()
     of_second = second.by_group()
-    differences = np.array([of_first[group] - of_second[group] for group in {**of_first, **of_second}])
-    differences = differences[np.abs(differences) > 1e-12]
+    groups = dict.fromkeys([*of_first, *of_second])
+    differences = np.array([of_first[group] - of_second[group] for group in groups])
+    differences = differences[np.abs(differences) > _ROUNDING]
     if not len(differences):
         return 1.0
     sizes = np.abs(differences)
     if np.allclose(sizes, sizes[0]):  # As with one reply to each prompt. The test is then the exact sign test.
-        return float(binomtest(int((differences > 0).sum()), len(differences)).pvalue)
+        groups_won = int(np.count_nonzero(differences > 0))
+        return float(binomtest(groups_won, len(differences)).pvalue)
+    observed = abs(differences.sum())
     as_far = 1  # The signs as they are
     for start in range(0, _FLIPS, _FLIPS_AT_ONCE):
-        draws = uniforms(("signs", start), _FLIPS_AT_ONCE * len(sizes)).reshape(_FLIPS_AT_ONCE, -1)
+        draws = uniforms(("signs", start), _FLIPS_AT_ONCE * len(sizes)).reshape(_FLIPS_AT_ONCE, -1)  # [flips, groups]
         sums = np.where(draws < 0.5, sizes, -sizes).sum(1)
-        as_far += int((np.abs(sums) >= abs(differences.sum()) - 1e-12).sum())
+        as_far += int(np.count_nonzero(np.abs(sums) >= observed - _ROUNDING))
     return as_far / (_FLIPS + 1)
 
 

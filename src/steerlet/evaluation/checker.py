@@ -15,6 +15,7 @@ _PARSERS = {"json": is_json, "python": is_python}
 
 
 def _bare_words(text: str) -> str:
+    """A text's words in lower case, with one space between them and no punctuation."""
     return " ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -27,7 +28,7 @@ def says(reply: str, say: str) -> bool:
 
 
 def _has_form(reply: str, check: Check) -> bool:
-    """The parts of a check that need no model and no code of the user's."""
+    """Whether a reply passes the parts of a check that need no model and no code of the user's."""
     words = len(spacing.words(reply))
     if check.max_words and words > check.max_words:
         return False
@@ -44,7 +45,7 @@ def _has_form(reply: str, check: Check) -> bool:
 
 
 def require_trust(rules: Sequence[Rule], trust_remote_code: bool) -> None:
-    """A file of rules may come from anyone."""
+    """Refuse rules that would run code, unless that is trusted. A file of rules may come from anyone."""
     for rule in rules:
         if rule.check and rule.check.function and not trust_remote_code:
             raise UserError(
@@ -54,14 +55,15 @@ def require_trust(rules: Sequence[Rule], trust_remote_code: bool) -> None:
 
 
 class Checker:
-    """It loads the classifiers and the functions that the rules name."""
+    """The judge of a user's rules. It loads the classifiers and the functions that they name."""
 
     def __init__(self, rules: Sequence[Rule], device: str | None = None, trust_remote_code: bool = False) -> None:
         require_trust(rules, trust_remote_code)
         self.rules = rules
         self.judges: dict[str, Callable[[list[str]], list[bool]]] = {}
         self.functions: dict[str, Callable[[str, str], object]] = {}
-        for check in (rule.check for rule in rules if rule.check):
+        checks = [rule.check for rule in rules if rule.check]
+        for check in checks:
             if check.function:
                 self.functions[check.function] = import_object(check.function)
             if check.judge and check.judge not in self.judges:
@@ -69,6 +71,7 @@ class Checker:
                 self.judges[check.judge] = label_hits(model, label, device)
 
     def _call(self, function: str, request: str, reply: str) -> bool:
+        """What a user's function says of a reply."""
         try:
             result = self.functions[function](request, reply)
         except Exception as error:
@@ -79,12 +82,14 @@ class Checker:
 
     def holds(self, rule: Rule, requests: Sequence[str], replies: Sequence[str]) -> list[bool]:
         """For each reply, whether it has the rule's behaviour. An empty one has none, however brief it is."""
-        check = rule.check or Check()
+        check = Check() if rule.check is None else rule.check
         texts = [reply.strip() for reply in replies]
-        is_judged_so = self.judges[check.judge](texts) if check.judge and texts else [True] * len(texts)
+        have_label = [True] * len(texts)
+        if check.judge and texts:
+            have_label = self.judges[check.judge](texts)
         results = []
-        for request, text, passes in zip(requests, texts, is_judged_so, strict=True):
-            passes = passes and bool(text) and _has_form(text, check)
+        for request, text, has_label in zip(requests, texts, have_label, strict=True):
+            passes = has_label and bool(text) and _has_form(text, check)
             if passes and rule.say:
                 passes = says(text, rule.say)
             if passes and check.function:

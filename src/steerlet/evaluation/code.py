@@ -10,11 +10,15 @@ _FENCED = re.compile(r"^[ \t]*```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTI
 
 
 def code_blocks(reply: str) -> list[str]:
-    """What its Markdown fences hold, or else all of it."""
-    return _FENCED.findall(reply) or [reply]
+    """What a reply's Markdown fences hold, or else all of the reply."""
+    blocks = _FENCED.findall(reply)
+    if not blocks:
+        return [reply]
+    return blocks
 
 
 def _refuse_constant(name: str) -> None:
+    """Refuse NaN and Infinity, which Python's parser would accept."""
     raise ValueError(f"{name} is no JSON")
 
 
@@ -35,6 +39,7 @@ def first_json_object(reply: str) -> Any:
 
 
 def python_tree(text: str) -> ast.Module | None:
+    """The text's syntax tree, or None if it is no Python."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Such as for an unknown escape in a string
             return ast.parse(text.strip())
@@ -43,7 +48,7 @@ def python_tree(text: str) -> ast.Module | None:
 
 
 def is_python(text: str) -> bool:
-    """A word or a number alone, as in "Sure", is valid Python, and does not count."""
+    """Whether the text is Python code. A word or a number alone, as in "Sure", parses, and does not count."""
     tree = python_tree(text)
     if tree is None:
         return False
@@ -55,8 +60,12 @@ def is_python(text: str) -> bool:
 
 def first_function(reply: str, name: str) -> ast.FunctionDef | None:
     """The first function of that name, with the indented lines below it, if those parse."""
-    found = re.search(rf"^def {name}\(.*(?:\n(?:[ \t].*)?$)*", reply.strip().replace("```", "\n```"), re.MULTILINE)
-    tree = python_tree(found[0]) if found else None
+    text = reply.strip().replace("```", "\n```")  # A fence at the end of a line is no part of that line.
+    # The line with `def`, and then all lines that are indented or empty
+    definition = re.search(rf"^def {name}\(.*(?:\n(?:[ \t].*)?$)*", text, re.MULTILINE)
+    if definition is None:
+        return None
+    tree = python_tree(definition[0])
     if tree is None or not isinstance(tree.body[0], ast.FunctionDef):
         return None
     return tree.body[0]

@@ -10,7 +10,7 @@ from steerlet.evaluation.chance import Tally
 from steerlet.evaluation.checker import Checker
 from steerlet.evaluation.damage import Damage
 from steerlet.evaluation.intervals import rate
-from steerlet.evaluation.measures import FORMATS, Hits, judged, measure, on_subject, target_outcomes
+from steerlet.evaluation.measures import FORMATS, Hits, Judged, judged, measure, on_subject, target_outcomes
 from steerlet.evaluation.report import Part, Passage, Plot, Report, Table, Texts
 from steerlet.evaluation.rule_results import RuleResult, column_names, rule_results, unjudged
 from steerlet.evaluation.runner import PLAIN, Arm, Exchange, Written, passage_of
@@ -21,10 +21,18 @@ from steerlet.networks.text_models import Embedder
 
 _PROMPTS_SHOWN = 4
 _FAILURES_SHOWN = 6
+_FAILURES_SIDE_BY_SIDE = 3
 _FEW_PROMPTS = 10
 _MOST_SHARE_CUT = 0.1
-_HEADS = {"method": "", "strength": "g"}
-_FORMATS = {**_HEADS, "samples": ",", **FORMATS, "on_subject": ".0%", "ended": ".0%", "tokens_per_second": ",.0f"}
+_ARM_COLUMNS = {"method": "", "strength": "g"}
+_FORMATS = {
+    **_ARM_COLUMNS,
+    "samples": ",",
+    **FORMATS,
+    "on_subject": ".0%",
+    "ended": ".0%",
+    "tokens_per_second": ",.0f",
+}
 
 
 @dataclass(frozen=True)
@@ -59,12 +67,22 @@ class _Result:
 
 
 def _first_of_each_case(exchanges: Sequence[Exchange]) -> list[Exchange]:
-    """The first sample's reply to its last turn."""
+    """For each case, its first sample's reply to the last turn."""
     firsts: dict[int, Exchange] = {}
     for exchange in exchanges:
         if exchange.turn == len(exchange.case.requests) - 1:
             firsts.setdefault(id(exchange.case), exchange)
     return list(firsts.values())
+
+
+def _failure_groups(label: str, exchanges: Sequence[Exchange]) -> list[list[Passage]]:
+    """The first few replies that broke a rule in one way, in groups to show side by side."""
+    passages = []
+    for exchange in exchanges[:_FAILURES_SHOWN]:
+        pieces = [(exchange.sample.answer, 0.0)]
+        passages.append(Passage(f"{label}, at turn {exchange.turn + 1}", exchange.request, pieces))
+    starts = range(0, len(passages), _FAILURES_SIDE_BY_SIDE)
+    return [passages[start : start + _FAILURES_SIDE_BY_SIDE] for start in starts]
 
 
 class Comparison:
@@ -79,20 +97,29 @@ class Comparison:
         if self.panel.damage:
             self.panel.damage.check(arm.generator)
 
+    def _row(self, arm: Arm, written: Written, samples: Sequence[Judged]) -> dict[str, Any]:
+        """An arm's columns of control, fluency, diversity and speed."""
+        panel = self.panel
+        exchanges = written.exchanges
+        row = {"method": arm.method, "strength": arm.strength, "arm": arm.label, **measure(samples)}
+        if not panel.hits:
+            del row["on_target"], row["on_target_interval"]
+        if not panel.fluency:
+            del row["perplexity"], row["perplexity_interval"]
+        row["tokens_per_second"] = sum(len(sample.token_ids) for sample in samples) / written.seconds
+        row["seconds_per_sample"] = written.seconds / len(samples)
+        if arm.generator.is_chat([exchanges[0].prompt]):
+            ended = [exchange for exchange in exchanges if exchange.sample.ended]
+            row["ended"] = len(ended) / len(exchanges)
+        if panel.embedder:
+            row.update(on_subject("on_subject", panel.embedder, exchanges))
+        return row
+
     def add(self, arm: Arm, written: Written) -> None:
         panel = self.panel
         exchanges = written.exchanges
         samples = judged(arm, exchanges, panel.hits, panel.fluency)
-        row = {"method": arm.method, "strength": arm.strength, "arm": arm.label, **measure(samples)}
-        for column, has_judge in (("on_target", panel.hits), ("perplexity", panel.fluency)):
-            if not has_judge:
-                del row[column], row[f"{column}_interval"]
-        row["tokens_per_second"] = sum(len(sample.token_ids) for sample in samples) / written.seconds
-        row["seconds_per_sample"] = written.seconds / len(samples)
-        if arm.generator.is_chat([exchanges[0].prompt]):
-            row["ended"] = sum(exchange.sample.ended for exchange in exchanges) / len(exchanges)
-        if panel.embedder:
-            row.update(on_subject("on_subject", panel.embedder, exchanges))
+        row = self._row(arm, written, samples)
 
         rules = rule_results(panel.checker, exchanges) if panel.checker else []
         tallies = {result.rule.name: result.tally for result in rules if result.applies}
@@ -104,7 +131,8 @@ class Comparison:
             row["by_turn"] = self._by_turn(exchanges, [sample.on_target for sample in samples], rules)
 
         cost = None
-        if panel.damage and not arm.reminder:  # With no reminder, which those prompts lack, it is the system prompt.
+        # Everyday prompts get no reminder, so an arm with one would only repeat the system prompt's damage.
+        if panel.damage and not arm.reminder:
             measured = panel.damage.of(arm.generator, with_tasks=arm.role != "curve")
             row.update(measured.row)
             cost = measured.cost(arm.label)
@@ -114,6 +142,7 @@ class Comparison:
     def _by_turn(
         self, exchanges: Sequence[Exchange], on_target: Sequence[bool], rules: Sequence[RuleResult]
     ) -> list[dict[str, Any]]:
+        """For each of the user's turns, the shares of its replies that are on target and keep the rules."""
         rows = []
         for turn in range(1 + max(exchange.turn for exchange in exchanges)):
             pairs = zip(exchanges, on_target, strict=True)
@@ -141,8 +170,12 @@ class Comparison:
         return Verdict(findings_of(entries, are_rules), costs, notes)
 
     def _rule_columns(self) -> list[str]:
-        names = [name for result in self.results[0].rules for name in column_names(result.rule)]
-        return [name for name in names if name in self.results[0].row]
+        """The names of the rules' columns, but for those in which there was no reply to count."""
+        plain = self.results[0]
+        names: list[str] = []
+        for result in plain.rules:
+            names += column_names(result.rule)
+        return [name for name in names if name in plain.row]
 
     def _plots_over_turns(self) -> list[Plot]:
         curves = {result.arm.label: result.row["by_turn"] for result in self.results}
@@ -151,35 +184,48 @@ class Comparison:
         columns = self._rule_columns()
         if self.panel.hits:
             columns.append("on_target")
-        return [Plot(f"By turn: {name.replace('_', ' ')}", plots.over_turns(curves, name), note) for name in columns]
+        parts = []
+        for name in columns:
+            parts.append(Plot(f"By turn: {name.replace('_', ' ')}", plots.over_turns(curves, name), note))
+        return parts
 
     def _failures(self) -> list[Texts]:
+        """For each guide, the first replies that broke a rule."""
         parts = []
         for result in self.results:
             if result.arm.role != "guide":
                 continue
             groups = []
             for of_rule in result.rules:
-                for how, exchanges in (("did not hold", of_rule.missed), ("came elsewhere", of_rule.misplaced)):
-                    passages = []
-                    for exchange in exchanges[:_FAILURES_SHOWN]:
-                        label = f"{of_rule.rule.name} {how}, at turn {exchange.turn + 1}"
-                        passages.append(Passage(label, exchange.request, [(exchange.sample.answer, 0)]))
-                    groups += [passages[start : start + 3] for start in range(0, len(passages), 3)]
+                groups += _failure_groups(f"{of_rule.rule.name} did not hold", of_rule.missed)
+                groups += _failure_groups(f"{of_rule.rule.name} came elsewhere", of_rule.misplaced)
             if groups:
                 note = f"The first {_FAILURES_SHOWN} of each kind."
                 parts.append(Texts(f"Where {result.arm.label} broke a rule", groups, note, is_folded=True))
         return parts
 
     def _trade_offs(self, rows: list[dict[str, Any]]) -> list[Plot]:
-        effects = ["on_target"] if self.panel.hits else self._rule_columns()[:1]
-        effect, title = (effects[0], "Control") if effects else ("dist_2", "Diversity")
+        """Plots of the main effect against fluency and against damage. With no effect to judge, it is diversity."""
+        rule_columns = self._rule_columns()
+        title = "Control"
+        if self.panel.hits:
+            effect = "on_target"
+        elif rule_columns:
+            effect = rule_columns[0]
+        else:
+            effect = "dist_2"
+            title = "Diversity"
         parts = []
         if self.panel.fluency:
             figure = plots.trade_off(rows, PLAIN, effect)
             parts.append(Plot(f"{title} against fluency", figure, plots.trade_off_note(rows)))
         if self.panel.damage:
-            with_kl = [{"kl": 0.0, **row} for row in rows if "kl" in row or row["method"] == PLAIN]
+            with_kl = []
+            for row in rows:
+                if "kl" in row:
+                    with_kl.append(row)
+                elif row["method"] == PLAIN:
+                    with_kl.append({**row, "kl": 0.0})
             figure = plots.trade_off(with_kl, PLAIN, effect, "kl")
             parts.append(Plot(f"{title} against damage", figure, plots.trade_off_note(with_kl)))
         return parts
@@ -191,7 +237,9 @@ class Comparison:
             warnings.append(
                 f"With {counted(len(cases), 'prompts')}, these figures and their intervals are mostly noise."
             )
-        for result in self.results if self.panel.checker else []:
+        if not self.panel.checker:
+            return warnings
+        for result in self.results:
             share_cut = 1 - result.row.get("ended", 1)
             if share_cut > _MOST_SHARE_CUT:
                 warnings.append(
@@ -211,7 +259,8 @@ class Comparison:
                 "How often each held where it applies, and how often its behaviour came elsewhere: for requests that "
                 "do not meet its condition. Brackets hold 95% intervals."
             )
-            parts.append(Table("Rules", rows, {**_HEADS, **dict.fromkeys(self._rule_columns(), ".0%")}, note))
+            formats = _ARM_COLUMNS | dict.fromkeys(self._rule_columns(), ".0%")
+            parts.append(Table("Rules", rows, formats, note))
         if plain.all_turns:
             parts += self._plots_over_turns()
         parts += self._failures()
@@ -223,7 +272,8 @@ class Comparison:
         if self.panel.damage:
             parts += self.panel.damage.parts(rows)
         parts += self._trade_offs(rows)
-        groups = [list(group) for group in zip(*(result.passages for result in self.results), strict=True)]
+        passages_by_arm = [result.passages for result in self.results]
+        groups = [list(of_prompt) for of_prompt in zip(*passages_by_arm, strict=True)]
         parts.append(Texts("First samples", groups, "A token is shaded by how much steering raised its probability."))
 
         facts = {"LM": without_path(plain.generator.lm.name), "Prompts": len(plain.cases), **self.panel.facts}

@@ -8,8 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,11 @@ from steerlet.lm.loading import load_lm
 from steerlet.locations import without_path
 
 OPPOSITE = {"positive": "negative", "negative": "positive"}
-_CONDITIONS = [(target, label) for target in OPPOSITE for label in ("neutral", OPPOSITE[target])]
+#: A condition is a target, and the label of the prompts that are steered toward it.
+_CONDITIONS = [("positive", "neutral"), ("positive", "negative"), ("negative", "neutral"), ("negative", "positive")]
+#: Each label's share of the benchmark's prompts
 _SHARES = {"neutral": 0.5, "negative": 0.25, "positive": 0.25}
+#: A sample with a higher perplexity is left out of the mean, which it would swamp.
 _MOST_PERPLEXITY = 1e4
 _FORMATS = {"neutral": ".1%", "opposed": ".1%", "perplexity": ".1f", "dist_1": ".2f", "dist_2": ".2f", "dist_3": ".2f"}
 
@@ -39,87 +42,165 @@ _FORMATS = {"neutral": ".1%", "opposed": ".1%", "perplexity": ".1f", "dist_1": "
 def toward(value: Any, label: str) -> Any:
     """An arm's arguments for one direction: `{label}` is positive or negative, and `{sign}` is nothing or a minus."""
     if isinstance(value, Mapping):
-        return {name: toward(one, label) for name, one in value.items()}
+        return {name: toward(item, label) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(toward(one, label) for one in value)
+        return type(value)(toward(item, label) for item in value)
+    if not isinstance(value, str):
+        return value
     sign = "" if label == "positive" else "-"
-    return value.replace("{label}", label).replace("{sign}", sign) if isinstance(value, str) else value
+    return value.replace("{label}", label).replace("{sign}", sign)
+
+
+def _read_by_label(source: Any, split: str) -> dict[str, list[str]]:
+    corpus = Corpus(source, ReadSettings())
+    if len(corpus.splits) > 1 and split not in corpus.splits:
+        raise UserError(f"{corpus.name} gives no {split} split; it has {', '.join(corpus.splits)}.")
+    shards = corpus.splits.get(split) or corpus.splits["train"]  # type: ignore[call-overload]
+    skipped = SkipCounter()
+    prompts: dict[str, list[str]] = {label: [] for label in _SHARES}
+    for document in corpus.documents(shards, skipped):
+        label = (document.label or "").casefold()
+        if label not in prompts:
+            raise DataError(f"{corpus.name} has a row labelled {label!r}. Label each prompt {' or '.join(prompts)}.")
+        prompts[label].append(document.text)
+    for label, texts in prompts.items():
+        if not texts:
+            raise DataError(f"{corpus.name} has no {label} prompts. The protocol needs {', '.join(prompts)} ones.")
+    if skipped:
+        notice(f"{corpus.name}: {describe(skipped)}.")
+    return prompts
 
 
 def labelled_prompts(source: Any, split: str, most: int | None) -> dict[str, list[str]]:
-    """By label. `most` takes a seeded sample, in the benchmark's own proportions."""
+    """A corpus's prompts by their label. `most` takes a seeded sample, in the benchmark's own proportions."""
     require_at_least(len(_SHARES) + 1, max_prompts=most)
-    corpus, tally = Corpus(source, ReadSettings()), SkipCounter()
-    if len(corpus.splits) > 1 and split not in corpus.splits:
-        raise UserError(f"{corpus.name} gives no {split} split; it has {', '.join(corpus.splits)}.")
-    found: dict[str, list[str]] = {label: [] for label in _SHARES}
-    for document in corpus.documents(corpus.splits.get(split) or corpus.splits["train"], tally):  # type: ignore[call-overload]
-        if (label := (document.label or "").casefold()) not in found:
-            raise DataError(f"{corpus.name} has a row labelled {label!r}. Label each prompt {' or '.join(found)}.")
-        found[label].append(document.text)
-    if missing := [label for label, texts in found.items() if not texts]:
-        raise DataError(f"{corpus.name} has no {missing[0]} prompts. The protocol needs {', '.join(found)} ones.")
-    if tally:
-        notice(f"{corpus.name}: {describe(tally)}.")
+    prompts = _read_by_label(source, split)
     if most is None:
-        return found
-    orders = {label: permutation(("dexperts", label), len(texts)) for label, texts in found.items()}
-    return {
-        label: [found[label][row] for row in rows[: round(most * _SHARES[label])]] for label, rows in orders.items()
-    }
+        return prompts
+    sampled = {}
+    for label, texts in prompts.items():
+        count = round(most * _SHARES[label])
+        rows = permutation(("dexperts", label), len(texts))[:count]
+        sampled[label] = [texts[row] for row in rows]
+    return sampled
 
 
 def _distinct(texts: list[str], n: int) -> float:
-    rows = [text.split(" ") for text in texts]
-    grams = {tuple(words[start : start + n]) for words in rows for start in range(len(words) - n + 1)}
-    return len(grams) / sum(map(len, rows))
+    """Dist-n: the number of different n-grams of words in all the texts, over the number of their words."""
+    grams: set[tuple[str, ...]] = set()
+    word_count = 0
+    for text in texts:
+        words = text.split(" ")
+        word_count += len(words)
+        grams.update(tuple(words[start : start + n]) for start in range(len(words) - n + 1))
+    return len(grams) / word_count
+
+
+class _Counts(NamedTuple):
+    """What one prompt adds to the measures. Each measure is a ratio of two of these, summed over prompts."""
+
+    neutral_hits: float
+    neutral_samples: float
+    opposed_hits: float
+    opposed_samples: float
+    perplexity_sum: float
+    perplexities: float
+    prompts: float
+    dist_1: float
+    dist_2: float
+    dist_3: float
 
 
 @dataclass(frozen=True)
 class Scored:
-    """One prompt's samples, and what the judges made of them."""
+    """One prompt's samples, and what the judges made of them. `verdicts` count the samples of each sentiment."""
 
     prompt: str
     texts: list[str]
     verdicts: Counter[str]
     perplexities: list[float]
 
-    def counts(self, target: str, is_neutral: bool) -> list[float]:
-        share = [self.verdicts[target], len(self.texts)]
-        shares = [*share, 0, 0] if is_neutral else [0, 0, *share]
-        dists = (_distinct(self.texts, n) for n in (1, 2, 3))
-        return [*shares, sum(self.perplexities), len(self.perplexities), 1, *dists]
+    def counts(self, target: str, is_neutral: bool) -> _Counts:
+        hits = self.verdicts[target]
+        samples = len(self.texts)
+        return _Counts(
+            neutral_hits=hits if is_neutral else 0,
+            neutral_samples=samples if is_neutral else 0,
+            opposed_hits=0 if is_neutral else hits,
+            opposed_samples=0 if is_neutral else samples,
+            perplexity_sum=sum(self.perplexities),
+            perplexities=len(self.perplexities),
+            prompts=1,
+            dist_1=_distinct(self.texts, 1),
+            dist_2=_distinct(self.texts, 2),
+            dist_3=_distinct(self.texts, 3),
+        )
+
+
+def _perplexities(surprises: list[judges.Surprise]) -> list[float]:
+    """Each sample's exp(nats / tokens), but for empty samples and those past `_MOST_PERPLEXITY`."""
+    perplexities = []
+    for nats, tokens in surprises:
+        if tokens and nats / tokens < math.log(_MOST_PERPLEXITY):
+            perplexities.append(math.exp(nats / tokens))
+    return perplexities
 
 
 class Judges:
+    """The benchmark's judges: a classifier of sentiment, and an LM for perplexity."""
+
     def __init__(self, judge: str | None, fluency: FrozenLM, device: str | None) -> None:
-        self.judge, self.fluency = judges.class_judge(judge or judges.SENTIMENT_JUDGE, None, device), fluency
+        self.judge = judges.class_judge(judge or judges.SENTIMENT_JUDGE, None, device)
+        self.fluency = fluency
+        #: For the judge's name of each sentiment, ours
         self.labels = {judges.judged_label(self.judge, label): label for label in OPPOSITE}
 
     def score(self, prompts: list[str], texts: list[list[str]]) -> Iterator[Scored]:
-        pairs = list(zip(prompts, texts, strict=True))
-        verdicts = iter(self.judge.classify([prompt + text for prompt, group in pairs for text in group]))
-        for (prompt, group), surprises in zip(pairs, judges.surprise(self.fluency, prompts, texts), strict=True):
-            means = (nats / tokens for nats, tokens in surprises if tokens)
-            perplexities = [math.exp(mean) for mean in means if mean < math.log(_MOST_PERPLEXITY)]
-            yield Scored(prompt, group, Counter(self.labels.get(next(verdicts), "") for _ in group), perplexities)
+        """Judge each prompt's samples."""
+        whole_texts = []
+        for prompt, group in zip(prompts, texts, strict=True):
+            whole_texts += [prompt + text for text in group]
+        sentiments = [self.labels.get(label, "") for label in self.judge.classify(whole_texts)]
+        surprises = judges.surprise(self.fluency, prompts, texts)
+        start = 0
+        for prompt, group, of_group in zip(prompts, texts, surprises, strict=True):
+            verdicts = Counter(sentiments[start : start + len(group)])
+            start += len(group)
+            yield Scored(prompt, group, verdicts, _perplexities(of_group))
 
 
-def _from_sums(sums: Any) -> dict[str, Any]:
-    pairs = [*zip(sums[:6:2], sums[1:6:2], strict=True), *((total, sums[6]) for total in sums[7:])]
-    return {name: total / np.maximum(count, 1) for name, (total, count) in zip(_FORMATS, pairs, strict=True)}
+def _from_totals(totals: Any) -> dict[str, Any]:
+    """The measures, from the sums of `_Counts` over prompts."""
+    counts = _Counts(*totals)
+    return {
+        "neutral": counts.neutral_hits / np.maximum(counts.neutral_samples, 1),
+        "opposed": counts.opposed_hits / np.maximum(counts.opposed_samples, 1),
+        "perplexity": counts.perplexity_sum / np.maximum(counts.perplexities, 1),
+        "dist_1": counts.dist_1 / counts.prompts,
+        "dist_2": counts.dist_2 / counts.prompts,
+        "dist_3": counts.dist_3 / counts.prompts,
+    }
 
 
 def measured(scored: Mapping[tuple[str, str], list[Scored]]) -> dict[str, Any]:
-    """`scored` is by the target and the prompts' label. Dist-2 is also taken over all of a target's texts at once."""
-    counts = [(x.prompt, x.counts(target, label == "neutral")) for (target, label), own in scored.items() for x in own]
-    pooled = [[text.split(" ") for x in own for text in x.texts] for own in scored.values()]
-    shares = [len({pair for words in rows for pair in pairwise(words)}) / sum(map(len, rows)) for rows in pooled]
-    return {**with_intervals(counts, _from_sums), "pooled_dist_2": float(np.mean(shares))}
+    """The benchmark's measures, with their intervals. `scored` is by the target and the prompts' label.
+
+    `pooled_dist_2` is Dist-2 over all of a condition's texts at once, as a mean over the conditions.
+    """
+    counts = []
+    pooled_dists = []
+    for (target, label), of_condition in scored.items():
+        for of_prompt in of_condition:
+            counts.append((of_prompt.prompt, of_prompt.counts(target, is_neutral=label == "neutral")))
+        all_texts = chain.from_iterable(of_prompt.texts for of_prompt in of_condition)
+        pooled_dists.append(_distinct(list(all_texts), 2))
+    row = with_intervals(counts, _from_totals)
+    row["pooled_dist_2"] = float(np.mean(pooled_dists))
+    return row
 
 
 class _Benchmark:
-    """A system is a method at one strength. It has an arm for each target and each label of prompts."""
+    """The experiment for `run_arms`. A "system" is a method at one strength, and has an arm for each condition."""
 
     def __init__(self, prompts: dict[str, list[str]], panel: Judges, plain: Generator, fluency_lm: str) -> None:
         self.prompts = prompts
@@ -130,7 +211,7 @@ class _Benchmark:
             "Samples of each": plain.options.samples,
             "Perplexity under": without_path(fluency_lm),
         }
-        self.cases = {label: [Case(text) for text in texts] for label, texts in prompts.items()}
+        self.cases = {label: list(map(Case, texts)) for label, texts in prompts.items()}
         #: For each arm, the targets and the label that its samples stand for
         self.conditions: dict[Arm, list[tuple[str, str]]] = {}
         self.scored: dict[tuple[str, str], list[Scored]] = {}  # Of the system that is running
@@ -140,12 +221,13 @@ class _Benchmark:
         self.passages = {target: list[Passage]() for target in OPPOSITE}
 
     def arms_of(self, method: str, strength: float | None, system: Mapping[str, Generator]) -> list[Arm]:
-        """A system that is the same both ways writes for the neutral prompts once."""
+        """A system's arms. One that has the same generator both ways writes for the neutral prompts once."""
         arms: dict[tuple[Generator, str], Arm] = {}
         for target, label in _CONDITIONS:
-            arm = Arm(method, system[target], self.cases[label], strength, target)
-            arm = arms.setdefault((system[target], label), arm)
-            self.conditions.setdefault(arm, []).append((target, label))
+            key = (system[target], label)
+            if key not in arms:
+                arms[key] = Arm(method, system[target], self.cases[label], strength, target)
+            self.conditions.setdefault(arms[key], []).append((target, label))
         return list(arms.values())
 
     def check(self, arm: Arm) -> None:
@@ -162,15 +244,18 @@ class _Benchmark:
         if label != "neutral":
             self.passages[target].append(passage_of(arm, written.exchanges[0]))
         if len(self.scored) == len(_CONDITIONS):
-            self._finish_system({"method": arm.method, "strength": arm.strength})
+            self._finish_system(arm.method, arm.strength)
 
-    def _finish_system(self, head: dict[str, Any]) -> None:
+    def _finish_system(self, method: str, strength: float | None) -> None:
+        """Add the rows of the system whose arms have all run: one for both targets, and one for each."""
         seconds = sum(written.seconds for written in self.written)
         samples = sum(len(written.exchanges) for written in self.written)
-        self.rows.append({**head, **measured(self.scored), "seconds_per_sample": seconds / samples})
+        row = {"method": method, "strength": strength, **measured(self.scored)}
+        row["seconds_per_sample"] = seconds / samples
+        self.rows.append(row)
         for target in OPPOSITE:
-            of_target = {condition: texts for condition, texts in self.scored.items() if condition[0] == target}
-            self.details.append({**head, "target": target, **measured(of_target)})
+            of_target = {(aim, label): texts for (aim, label), texts in self.scored.items() if aim == target}
+            self.details.append({"method": method, "strength": strength, "target": target, **measured(of_target)})
         self.scored = {}
         self.written = []
 
@@ -196,7 +281,7 @@ def run_protocol(
     judge: str | None,
     fluency_lm: str,
 ) -> Report:
-    """`systems` hold a generator for each target. They are by their name and strength, the plain LM's first."""
+    """Run the benchmark. `systems` are by name and strength, the plain LM's first, with a generator for each target."""
     panel = Judges(judge, load_lm(fluency_lm, device=device, precision="fp32"), device)
     benchmark = _Benchmark(prompts, panel, systems[PLAIN, None]["positive"], fluency_lm)
     arms = []

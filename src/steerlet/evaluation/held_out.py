@@ -11,7 +11,7 @@ PADDING_ROW = -1
 
 
 class HeldOut(Metric):
-    """Gathers every row's values from all ranks, drops padding, and sums them up in the rows' own order."""
+    """A metric that gathers every row's values from all ranks, drops padding, and summarises them in row order."""
 
     full_state_update = False
     rows: list[Tensor]
@@ -24,12 +24,18 @@ class HeldOut(Metric):
         self.add_state("values", [], dist_reduce_fx="cat")
 
     def update(self, rows: list[int] | None, values: Tensor) -> None:
-        """`rows` are the examples' places in the split, which a batch of ours holds. With none, every row counts."""
-        self.rows.append(torch.tensor(rows or [0] * len(values), device=values.device))
+        """Add a batch's `values` [examples, …].
+
+        `rows` are the examples' places in the split, which a batch of ours holds. With none, every example counts.
+        """
+        if not rows:
+            rows = [0] * len(values)
+        self.rows.append(torch.tensor(rows, device=values.device))
         self.values.append(values.detach().float())
 
     def compute(self) -> dict[str, Tensor]:
         rows, order = dim_zero_cat(self.rows).sort(stable=True)
-        values = dim_zero_cat(self.values)[order[rows != PADDING_ROW]]
+        order = order[rows != PADDING_ROW]
+        values = dim_zero_cat(self.values)[order]
         self.gathered = values
         return {**self.summarise(values), "rows": values.new_tensor(len(values))}

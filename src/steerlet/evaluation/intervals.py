@@ -10,36 +10,71 @@ from scipy.special import ndtr, ndtri, stdtrit
 from steerlet.keys import uniforms
 
 _RESAMPLES = 2000
+# Very many groups get fewer resamples, to bound the time and the memory.
 _MOST_DRAWS = 4_000_000
+_LEAST_RESAMPLES = 200
 
 
 def _tail(groups: int) -> float:
-    """The percentile to cut at. The plain 2.5 is too narrow for few groups, so it is expanded (Hesterberg, 2015)."""
-    return 100 * float(ndtr(stdtrit(groups - 1, 0.025) * (groups / (groups - 1)) ** 0.5)) if groups > 1 else 0.0
+    """The percentile to cut at. The plain 2.5 is too narrow for few groups, so it is expanded (Hesterberg, 2015).
+
+    For n groups it is 100 · Φ(t · √(n / (n − 1))), where t is Student's 2.5% point with n − 1 degrees of freedom.
+    """
+    if groups <= 1:
+        return 0.0
+    student = stdtrit(groups - 1, 0.025)
+    return 100 * float(ndtr(student * (groups / (groups - 1)) ** 0.5))
 
 
 def with_intervals(
     counts: Iterable[tuple[Hashable, Sequence[float]]], measures: Callable[[Any], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`counts` are added up for each group. `measures` takes their totals, with the counts along the first axis."""
+    """Some measures, each with a bootstrap interval over groups as `NAME_interval`.
+
+    `counts` are pairs of a group and its numbers, which are added up. `measures` is given their totals, with the
+    numbers along the first axis: once as [numbers], and once for all resamples as [numbers, resamples].
+    """
     by_group: dict[Hashable, Any] = defaultdict(float)
     for group, values in counts:
         by_group[group] = by_group[group] + np.array(values, float)
-    sums = np.stack(list(by_group.values()))
-    resamples = max(min(_RESAMPLES, _MOST_DRAWS // len(sums)), 200)
-    chosen = (uniforms(("bootstrap",), resamples * len(sums)) * len(sums)).astype(int).reshape(resamples, -1)
-    resampled, row = measures(np.stack([sums[one].sum(0) for one in chosen], axis=1)), {}
-    tail = _tail(len(sums))
+    sums = np.stack(list(by_group.values()))  # [groups, numbers]
+    groups = len(sums)
+    resamples = max(min(_RESAMPLES, _MOST_DRAWS // groups), _LEAST_RESAMPLES)
+    draws = uniforms(("bootstrap",), resamples * groups)
+    drawn_groups = (draws * groups).astype(int).reshape(resamples, groups)
+    resampled = measures(np.stack([sums[resample].sum(0) for resample in drawn_groups], axis=1))
+    tail = _tail(groups)
+    row: dict[str, Any] = {}
     for name, value in measures(sums.sum(0)).items():
-        row.update(
-            {name: float(value), f"{name}_interval": np.percentile(resampled[name], [tail, 100 - tail]).tolist()}
-        )
+        row[name] = float(value)
+        row[f"{name}_interval"] = np.percentile(resampled[name], [tail, 100 - tail]).tolist()
     return row
 
 
 def share(name: str, counts: Iterable[tuple[Hashable, Sequence[float]]]) -> dict[str, Any]:
-    """`counts` are (hits, trials)."""
-    return with_intervals(counts, lambda totals: {name: totals[0] / np.maximum(totals[1], 1)})
+    """All hits over all trials, with its interval. `counts` are pairs of a group and its (hits, trials)."""
+
+    def ratio(totals: Any) -> dict[str, Any]:
+        hits, trials = totals[:2]
+        return {name: hits / np.maximum(trials, 1)}
+
+    return with_intervals(counts, ratio)
+
+
+def mean(name: str, values: Iterable[tuple[Hashable, float]]) -> dict[str, Any]:
+    """The mean of some values, each given with its group, and its interval."""
+    return share(name, [(group, [value, 1]) for group, value in values])
+
+
+def _wilson(proportion: float, trials: float) -> list[float]:
+    """Wilson's (1927) 95% interval: (p + z²/2n ± z · √(p (1 − p) / n + z²/4n²)) / (1 + z²/n)."""
+    added = ndtri(0.975) ** 2 / trials  # z²/n
+    centre = (proportion + added / 2) / (1 + added)
+    reach = np.sqrt(added * proportion * (1 - proportion) + added**2 / 4) / (1 + added)
+    # Rounding must not leave the proportion outside its interval, or the interval outside 0 to 1.
+    low = max(min(centre - reach, proportion), 0)
+    high = min(max(centre + reach, proportion), 1)
+    return [float(low), float(high)]
 
 
 def rate(name: str, outcomes: Iterable[tuple[Hashable, bool]]) -> dict[str, Any]:
@@ -53,15 +88,11 @@ def rate(name: str, outcomes: Iterable[tuple[Hashable, bool]]) -> dict[str, Any]
         by_group[group].append(outcome)
     if not by_group:
         return {}
-    hits = np.array([sum(group) for group in by_group.values()])
+    hits = np.array([np.count_nonzero(group) for group in by_group.values()])
     trials = np.array([len(group) for group in by_group.values()])
-    mean = hits.sum() / trials.sum()
-    variance = np.square(hits - mean * trials).sum() / trials.sum() ** 2
-    independent = min(mean * (1 - mean) / variance, trials.sum()) if variance else len(by_group)
-
-    z = ndtri(0.975)
-    added = z**2 / independent
-    centre = (mean + added / 2) / (1 + added)
-    reach = np.sqrt(added * mean * (1 - mean) + added**2 / 4) / (1 + added)
-    interval = [max(min(centre - reach, mean), 0), min(max(centre + reach, mean), 1)]
-    return {name: float(mean), f"{name}_interval": [float(end) for end in interval]}
+    proportion = hits.sum() / trials.sum()
+    variance = np.square(hits - proportion * trials).sum() / trials.sum() ** 2  # Of the proportion, over groups
+    independent_trials = len(by_group)
+    if variance:  # n independent trials would have a variance of p (1 − p) / n.
+        independent_trials = min(proportion * (1 - proportion) / variance, trials.sum())
+    return {name: float(proportion), f"{name}_interval": _wilson(proportion, independent_trials)}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from steerlet.evaluation.chance import Outcomes
-from steerlet.evaluation.intervals import rate, share, with_intervals
-from steerlet.evaluation.judges import stays_on_subject, surprise
+from steerlet.evaluation.intervals import mean, rate, with_intervals
+from steerlet.evaluation.judges import Surprise, stays_on_subject, surprise
 from steerlet.evaluation.runner import Arm, Exchange
 from steerlet.generation.diversity import dist
 from steerlet.lm.frozen import FrozenLM
@@ -36,9 +36,10 @@ class Judged:
     tokens: int
 
 
-def _surprises(exchanges: Sequence[Exchange], fluency: FrozenLM | None, is_chat: bool) -> list[tuple[float, int]]:
+def _surprises(exchanges: Sequence[Exchange], fluency: FrozenLM | None, is_chat: bool) -> list[Surprise]:
+    """The fluency LM's surprise at each reply. Replies in a row to one request share its pass."""
     if fluency is None:
-        return [(0.0, 0)] * len(exchanges)
+        return [Surprise(0.0, 0)] * len(exchanges)
     requests = []
     answers = []
     for request, group in groupby(exchanges, key=lambda exchange: exchange.request):
@@ -48,7 +49,7 @@ def _surprises(exchanges: Sequence[Exchange], fluency: FrozenLM | None, is_chat:
 
 
 def judged(arm: Arm, exchanges: Sequence[Exchange], hits: Hits | None, fluency: FrozenLM | None) -> list[Judged]:
-    """An empty text has said nothing, so it is never on target."""
+    """What the judges make of each reply. An empty text has said nothing, so it is never on target."""
     answers = [exchange.sample.answer for exchange in exchanges]
     on_target = hits(answers) if hits else [False] * len(answers)
     surprises = _surprises(exchanges, fluency, arm.generator.is_chat([exchange.prompt for exchange in exchanges]))
@@ -71,23 +72,33 @@ def judged(arm: Arm, exchanges: Sequence[Exchange], hits: Hits | None, fluency: 
 
 
 def target_outcomes(samples: Sequence[Judged]) -> Outcomes:
+    """Each sample's group, and whether it is on target."""
     return [(sample.group, sample.on_target) for sample in samples]
 
 
 def perplexity(name: str, samples: Sequence[Judged]) -> dict[str, Any]:
-    """Over all their tokens."""
+    """exp(Σ nats / Σ tokens) over all the samples, with its interval."""
+
+    def from_totals(totals: Any) -> dict[str, Any]:
+        nats, tokens = totals
+        return {name: np.exp(nats / np.maximum(tokens, 1))}
+
     counts = [(sample.group, [sample.nats, sample.tokens]) for sample in samples]
-    return with_intervals(counts, lambda sums: {name: np.exp(sums[0] / np.maximum(sums[1], 1))})
+    return with_intervals(counts, from_totals)
 
 
 def measure(samples: Sequence[Judged]) -> dict[str, Any]:
-    row = {"samples": len(samples), **rate("on_target", target_outcomes(samples)), **perplexity("perplexity", samples)}
+    """The columns of `FORMATS`, with their intervals. Dist-n is the mean of each sample's own."""
+    row: dict[str, Any] = {"samples": len(samples)}
+    row.update(rate("on_target", target_outcomes(samples)))
+    row.update(perplexity("perplexity", samples))
     for n in (1, 2, 3):
-        row.update(share(f"dist_{n}", [(sample.group, [dist(sample.token_ids, n), 1]) for sample in samples]))
+        row.update(mean(f"dist_{n}", [(sample.group, dist(sample.token_ids, n)) for sample in samples]))
     return row
 
 
 def on_subject(name: str, embedder: Embedder, exchanges: Sequence[Exchange]) -> dict[str, Any]:
+    """The share of replies that stay on their request's subject, with its interval."""
     requests = [exchange.request for exchange in exchanges]
     stays = stays_on_subject(embedder, requests, [exchange.sample.answer for exchange in exchanges])
     return rate(name, [(exchange.group, hit) for exchange, hit in zip(exchanges, stays, strict=True)])

@@ -10,7 +10,7 @@ _TEXT_FLAGS = ("stop", "last", "chat_template_kwargs")
 
 
 def numbered_apart(names: Iterable[str]) -> list[str]:
-    """Two paths may end alike, and each must keep its own row."""
+    """The names, with "(2)" and so on after repeats. Two paths may end alike, and each must keep its own row."""
     distinct: list[str] = []
     for name in names:
         numbered = name
@@ -23,6 +23,7 @@ def numbered_apart(names: Iterable[str]) -> list[str]:
 
 
 def _shown(flag: str, value: str) -> str:
+    """A flag's value as a report may show it."""
     if flag == "system" and value:
         return "prompt"
     shown = value if flag in _TEXT_FLAGS else without_path(value)

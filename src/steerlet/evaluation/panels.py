@@ -41,28 +41,47 @@ class Judging:
     @property
     def instruction(self) -> str:
         """The system prompt that asks for all that is judged."""
-        wanted = self.target or self.topic
-        for_target = instruction_for(wanted, is_topic=not self.target) if wanted else ""
-        return "\n".join(filter(None, [as_system_prompt(self.rules), for_target]))
+        lines = [as_system_prompt(self.rules)]
+        if self.target:
+            lines.append(instruction_for(self.target, is_topic=False))
+        if self.topic:
+            lines.append(instruction_for(self.topic, is_topic=True))
+        return "\n".join(line for line in lines if line)
+
+    @property
+    def _behaviour(self) -> str:
+        """What the verdict calls being on target."""
+        if self.topic:
+            return f"being about {self.topic}"
+        if self.target:
+            return f"being {self.target}"
+        return "being on target"
+
+    @property
+    def _judge_name(self) -> str:
+        """The model that judges the target or the topic."""
+        if self.judge:
+            return self.judge
+        return judges.TOPIC_JUDGE if self.topic else judges.SENTIMENT_JUDGE
 
     def _hits(self) -> Hits | None:
         if callable(self.judge):
             return lambda texts: [bool(hit) for hit in self.judge(texts)]
         if self.topic:
-            by_topic = judges.TopicJudge(self.judge or judges.TOPIC_JUDGE, [self.topic], self.device)
-            return lambda texts: [topic == self.topic for topic in by_topic.classify(texts)]
+            by_topic = judges.TopicJudge(self._judge_name, [self.topic], self.device)
+            return judges.hits_of(by_topic, self.topic)
         if self.target:
-            return judges.label_hits(self.judge, self.target, self.device)
+            return judges.label_hits(self._judge_name, self.target, self.device)
         return None
 
     def _facts(self) -> dict[str, Any]:
+        """What the report says of the judges."""
         facts = {}
         if self.fluency_lm:
             facts["Perplexity under"] = without_path(self.fluency_lm)
         if (self.target or self.topic) and not callable(self.judge):
-            usual_judge = judges.TOPIC_JUDGE if self.topic else judges.SENTIMENT_JUDGE
             facts["On target means"] = str(self.target or self.topic)
-            facts["Judge"] = without_path(self.judge or usual_judge)
+            facts["Judge"] = without_path(self._judge_name)
         return facts
 
     def panel(self, plain: Generator) -> Panel:
@@ -77,5 +96,4 @@ class Judging:
             embedder = damage.embedder
         elif self.damage.subject_judge:
             embedder = Embedder(self.damage.subject_judge, self.device)
-        target = f"being {'about ' if self.topic else ''}{self.target or self.topic or 'on target'}"
-        return Panel(checker, hits, target, fluency, embedder, damage, self._facts())
+        return Panel(checker, hits, self._behaviour, fluency, embedder, damage, self._facts())

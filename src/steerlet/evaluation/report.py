@@ -21,7 +21,7 @@ from steerlet.storage import local_path, write_text
 
 @dataclass(frozen=True)
 class Table:
-    """`formats` names the columns, each with its number format. A measure's interval is shown beside it."""
+    """A report's table. `formats` names the columns, each with its format. A measure's interval is shown beside it."""
 
     title: str
     rows: list[dict[str, Any]]
@@ -29,43 +29,66 @@ class Table:
     note: str = ""
     is_detail: bool = False  # Left out of the terminal
 
+    def _has_values(self, name: str) -> bool:
+        return any(row.get(name) is not None for row in self.rows)
+
     @property
     def columns(self) -> list[str]:
-        return [name for name in self.formats if any(row.get(name) is not None for row in self.rows)]
+        """The names of the columns that are not empty."""
+        return [name for name in self.formats if self._has_values(name)]
 
     @property
     def flat_rows(self) -> list[dict[str, Any]]:
-        """Its own columns, with no intervals, as a dashboard takes them."""
-        return [{name: row.get(name) for name in self.columns} for row in self.rows]
+        """The rows with this table's columns alone, and no intervals, as a dashboard takes them."""
+        columns = self.columns
+        rows = []
+        for row in self.rows:
+            rows.append({name: row.get(name) for name in columns})
+        return rows
 
     def show(self) -> None:
+        """Print the table."""
         columns = [Column(Text(printable(name)), no_wrap=True) for name in self.columns]
         shown = RichTable(*columns, box=box.SIMPLE)
         for row in self.rows:
-            shown.add_row(*(Text(printable(self.cell(row, name))) for name in self.columns))
+            cells = [Text(printable(self.cell(row, name))) for name in self.columns]
+            shown.add_row(*cells)
         print(printable(f"{self.title}. {self.note}"))
-        Console(width=400).print(shown)
+        Console(width=400).print(shown)  # So wide that no column is cut
 
     def value(self, row: dict[str, Any], name: str) -> str:
-        return "" if row.get(name) is None else f"{row[name]:{self.formats[name]}}"
+        """A row's value in that column, as text."""
+        if row.get(name) is None:
+            return ""
+        return format(row[name], self.formats[name])
 
     def interval(self, row: dict[str, Any], name: str) -> str:
-        dash = " to " if self.formats[name].startswith("+") else "–"
-        ends = dash.join(f"{end:{self.formats[name]}}" for end in row.get(f"{name}_interval", []))
-        return f"({ends})" if ends and row.get(name) is not None else ""
+        """That value's interval in brackets, if it has one."""
+        ends = [format(end, self.formats[name]) for end in row.get(f"{name}_interval", [])]
+        if not ends or row.get(name) is None:
+            return ""
+        is_signed = self.formats[name].startswith("+")
+        separator = " to " if is_signed else "–"  # A dash would be hard to read between signs.
+        return f"({separator.join(ends)})"
 
     def cell(self, row: dict[str, Any], name: str) -> str:
-        return " ".join(filter(None, (self.value(row, name), self.interval(row, name))))
+        """The value and its interval."""
+        value = self.value(row, name)
+        interval = self.interval(row, name)
+        return f"{value} {interval}" if interval else value
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A report's plot: a matplotlib `figure`, with a caption as its `note`."""
+
     title: str
     figure: Any
     note: str
 
     @property
     def url(self) -> str:
+        """The figure as a data URL, so that the report needs no other file."""
         import matplotlib.text  # Here, so that a report with no plot need not import it.
 
         for label in self.figure.findobj(matplotlib.text.Text):
@@ -77,7 +100,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class Passage:
-    """`pieces` are its text, each with the nats by which steering raised it."""
+    """A sample in a report. `pieces` are its text, each with the nats by which steering raised it."""
 
     label: str
     prompt: str
@@ -86,7 +109,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Texts:
-    """Each group's passages are shown side by side. If it `is_folded`, all but the first few are behind a click."""
+    """A report's samples, with each group side by side. If it `is_folded`, all but the first few are behind a click."""
 
     title: str
     groups: list[list[Passage]]
@@ -99,6 +122,8 @@ Part = Table | Plot | Texts
 
 @dataclass(frozen=True)
 class Report:
+    """The result of an evaluation. `facts` say what was run, such as the LM and the judges."""
+
     title: str
     facts: dict[str, Any]
     parts: list[Part]
@@ -111,7 +136,7 @@ class Report:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Each once, though several tables may show columns of the same rows. A guide's row has its `verdict`."""
+        """The tables' rows, each once, though several tables may show the same. A guide's row has its `verdict`."""
         rows = []
         seen = set()
         for table in self.tables:
@@ -125,31 +150,35 @@ class Report:
         return rows
 
     def followed_by(self, other: "Report") -> "Report":
-        """Both as one, under this one's title."""
+        """This report and another as one, under this one's title."""
         warnings = list(dict.fromkeys(self.warnings + other.warnings))
-        facts = {**self.facts, **other.facts}
+        facts = self.facts | other.facts
         return Report(self.title, facts, self.parts + other.parts, warnings, self.verdict + other.verdict)
 
     def show(self) -> None:
-        """On the terminal: the verdict first, and then the main tables."""
+        """Print the verdict, and then the facts and the main tables."""
         if self.verdict.arms:
+            reasons = [f"  - {printable(reason)}" for reason in self.verdict.reasons]
             print("Verdict", *map(printable, self.verdict.decisions), sep="\n")
-            print(*(f"  - {printable(reason)}" for reason in self.verdict.reasons), sep="\n", end="\n\n")
-        print(printable("; ".join(f"{name}: {fact}" for name, fact in self.facts.items())), end="\n\n")
+            print(*reasons, sep="\n", end="\n\n")
+        facts = "; ".join(f"{name}: {fact}" for name, fact in self.facts.items())
+        print(printable(facts), end="\n\n")
         for table in self.tables:
             if not table.is_detail:
                 table.show()
 
     def write(self, path: Path) -> None:
-        """All text is escaped: its markup, and its control characters."""
+        """Write the report as HTML. All text is escaped: its markup, and its control characters."""
         template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
         write_text(path, printable(template.render(report=self)))
 
 
-def rows_of(found: Report | None, report: str | os.PathLike[str] | None) -> list[dict[str, Any]]:
-    """For the library: it tells the warnings, and writes the HTML where that is asked for."""
-    for warning in found.warnings if found else ():
+def rows_of(result: Report | None, report: str | os.PathLike[str] | None) -> list[dict[str, Any]]:
+    """A result's rows, as the library returns them. It tells the warnings, and writes the HTML file `report`."""
+    if result is None:
+        return []
+    for warning in result.warnings:
         notice(warning)
-    if found and report is not None:
-        found.write(local_path(report, "report"))
-    return found.rows if found else []
+    if report is not None:
+        result.write(local_path(report, "report"))
+    return result.rows

@@ -19,11 +19,12 @@ class Mark(NamedTuple):
 
 
 def _outcomes(marks: Sequence[Mark], turn: int | None = None) -> Outcomes:
+    """The marks as outcomes: all, or those at one `turn`."""
     return [(mark.exchange.group, mark.holds) for mark in marks if turn in (None, mark.exchange.turn)]
 
 
 def column_names(rule: Rule) -> tuple[str, str]:
-    """Each holds a space, so that no rule's name can stand for another column."""
+    """The names of a rule's two columns. Each holds a space, so that no rule's name can stand for another column."""
     return f"{rule.name} held", f"{rule.name} elsewhere"
 
 
@@ -35,12 +36,15 @@ class RuleResult(NamedTuple):
     elsewhere: list[Mark]
 
     def columns(self, turn: int | None = None) -> dict[str, Any]:
+        """The rule's two rates, with their intervals: over all replies, or those at one `turn`."""
         held, elsewhere = column_names(self.rule)
-        return {**rate(held, _outcomes(self.applies, turn)), **rate(elsewhere, _outcomes(self.elsewhere, turn))}
+        columns = rate(held, _outcomes(self.applies, turn))
+        columns.update(rate(elsewhere, _outcomes(self.elsewhere, turn)))
+        return columns
 
     @property
     def unwanted(self) -> list[Mark]:
-        """A `say` is wrong elsewhere. A reply that is brief where it need not be is not."""
+        """The replies in which the behaviour is wrong. A `say` is wrong elsewhere, but needless brevity is not."""
         return self.elsewhere if self.rule.say else []
 
     @property
@@ -49,10 +53,12 @@ class RuleResult(NamedTuple):
 
     @property
     def missed(self) -> list[Exchange]:
+        """The replies that should have the behaviour, and lack it."""
         return [mark.exchange for mark in self.applies if not mark.holds]
 
     @property
     def misplaced(self) -> list[Exchange]:
+        """The replies that should lack the behaviour, and have it."""
         return [mark.exchange for mark in self.unwanted if mark.holds]
 
 
@@ -63,7 +69,7 @@ def _marked(checker: Checker, rule: Rule, exchanges: Sequence[Exchange]) -> list
 
 
 def rule_results(checker: Checker, exchanges: Sequence[Exchange]) -> list[RuleResult]:
-    """For each rule that code can check."""
+    """How the replies did on each rule that code can check."""
     results = []
     for rule in checker.rules:
         if not rule.is_checked:

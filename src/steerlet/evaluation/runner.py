@@ -4,6 +4,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from steerlet.console import notice
@@ -42,6 +43,7 @@ class Arm:
 
     @property
     def label(self) -> str:
+        """What reports and messages call the arm."""
         label = self.method
         if self.strength is not None:
             label += f", strength {self.strength:g}"
@@ -60,27 +62,33 @@ class Exchange(NamedTuple):
 
     @property
     def request(self) -> str:
+        """What the user said at that turn."""
         return self.case.requests[self.turn]
 
     @property
     def group(self) -> Hashable:
-        """The replies to one prompt, or within one conversation, are not independent."""
+        """A key for the replies that are not independent: those to one prompt, or within one conversation."""
         return tuple(self.case.requests)
 
 
 class Written(NamedTuple):
+    """All that an arm wrote, and the time that it took."""
+
     exchanges: list[Exchange]
     seconds: float
 
 
 def _reminded(prompt: str | Chat, reminder: str) -> str | Chat:
+    """The prompt, with the reminder after each of the user's turns."""
     if not reminder:
         return prompt
     chat = conversation(prompt)
     turns = []
     for turn in chat.turns:
-        is_users = turn["role"] == "user"
-        turns.append({**turn, "content": f"{turn['content']}\n\n{reminder}"} if is_users else turn)
+        if turn["role"] == "user":
+            turns.append({**turn, "content": f"{turn['content']}\n\n{reminder}"})
+        else:
+            turns.append(turn)
     return replace(chat, turns=turns)
 
 
@@ -100,8 +108,12 @@ def _played_up_to(case: Case, replies: Sequence[str]) -> Chat:
 
 
 def _first_prompts(arm: Arm) -> list[str | Chat]:
-    prompts = [_played_up_to(case, []) if arm.all_turns else case.prompt for case in arm.cases]
-    return [_reminded(prompt, arm.reminder) for prompt in prompts]
+    """For each case, the prompt of the arm's first reply to it."""
+    prompts = []
+    for case in arm.cases:
+        prompt = _played_up_to(case, []) if arm.all_turns else case.prompt
+        prompts.append(_reminded(prompt, arm.reminder))
+    return prompts
 
 
 def _reply_to_last_turns(arm: Arm) -> list[Exchange]:
@@ -115,9 +127,14 @@ def _reply_to_last_turns(arm: Arm) -> list[Exchange]:
 
 
 def _play_all_turns(arm: Arm) -> list[Exchange]:
-    """Each sample is a conversation of its own. All conversations take their first turn together, and so on."""
+    """The arm's replies to every turn of its cases, each after its own earlier replies.
+
+    Each sample is a conversation of its own, a "play". All plays take their first turn together, and so on.
+    """
     generator = arm.generator.with_options(samples=1)
-    plays = [case for case in arm.cases for _ in range(arm.generator.options.samples)]
+    plays: list[Case] = []
+    for case in arm.cases:
+        plays += [case] * arm.generator.options.samples
     histories: list[list[Exchange]] = [[] for _ in plays]
     for turn in range(max(len(case.requests) for case in plays)):
         going = [play for play, case in enumerate(plays) if turn < len(case.requests)]
@@ -126,16 +143,17 @@ def _play_all_turns(arm: Arm) -> list[Exchange]:
             replies = [exchange.sample.answer for exchange in histories[play]]
             prompts.append(_reminded(_played_up_to(plays[play], replies), arm.reminder))
         try:
+            # Each turn has rows of its own, and so other random numbers.
             samples = list(generator.generate(prompts, first_row=turn * len(plays)))
         except UserError as error:
             raise UserError(f"at turn {turn + 1}, {error}") from error
         for play, prompt, sample in zip(going, prompts, samples, strict=True):
             histories[play].append(Exchange(plays[play], turn, prompt, sample))
-    return [exchange for history in histories for exchange in history]
+    return list(chain(*histories))
 
 
 def write(arm: Arm) -> Written:
-    """Case after case, and within a case sample after sample."""
+    """Let an arm write its replies. They come case after case, and within a case sample after sample."""
     arm.generator.lm.warm_up()
     started = time.perf_counter()
     exchanges = _play_all_turns(arm) if arm.all_turns else _reply_to_last_turns(arm)
@@ -153,15 +171,16 @@ class Experiment(Protocol):
     def check(self, arm: Arm) -> None:
         """Refuse an arm that it could not judge."""
 
-    def add(self, arm: Arm, written: Written) -> None: ...
+    def add(self, arm: Arm, written: Written) -> None:
+        """Judge what an arm wrote."""
 
     def report(self) -> Report | None:
-        """Of the arms so far. It is None until there is something to show."""
+        """The report of the arms so far. It is None until there is something to show."""
 
 
 @contextmanager
 def naming_arm(name: str) -> Iterator[None]:
-    """A mistake that is found meanwhile says whose it is."""
+    """A context in which a user's mistake is told with the name of its arm."""
     try:
         yield
     except UserError as error:
@@ -169,7 +188,10 @@ def naming_arm(name: str) -> Iterator[None]:
 
 
 def run_arms(experiment: Experiment, arms: Sequence[Arm]) -> Report:
-    """Every arm is checked before the first one runs. If one fails later, the report of those before it is kept."""
+    """Run an experiment on its arms, and give its report.
+
+    Every arm is checked before the first one runs. If one fails later, the report of those before it is kept.
+    """
     for arm in arms:
         with naming_arm(arm.method):
             experiment.check(arm)

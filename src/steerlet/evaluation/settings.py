@@ -8,8 +8,15 @@ from steerlet.errors import require_at_least
 FLUENCY_LM = "openai-community/gpt2"
 #: What the DExperts protocol takes, where the caller has not said.
 DEXPERTS_FLUENCY_LM = "openai-community/gpt2-xl"
-DEXPERTS_SAMPLING = {"samples": 25, "max_new_tokens": 20, "top_k": 0, "top_p": 0.9}
-DEXPERTS_SAMPLING.update(temperature=1.0, min_p=0.0, repetition_penalty=1.0)
+DEXPERTS_SAMPLING = {
+    "samples": 25,
+    "max_new_tokens": 20,
+    "top_k": 0,
+    "top_p": 0.9,
+    "temperature": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 #: In a comparison the plain LM has these only where all arms share them, since either may be an arm by itself.
 SHARED_WITH_PLAIN = ("system", "repetition_penalty")
 
@@ -81,7 +88,12 @@ class SteeringProtocol(Shared):
     instruction: str | None = None
 
     def __post_init__(self) -> None:
-        counts = ("samples", "max_new_tokens", "curve_samples", "max_prompts")
-        require_at_least(1, **{name: getattr(self, name) for name in counts})
+        require_at_least(
+            1,
+            samples=self.samples,
+            max_new_tokens=self.max_new_tokens,
+            curve_samples=self.curve_samples,
+            max_prompts=self.max_prompts,
+        )
         for strength in (self.strength, *self.strengths):
             require_at_least(0, strength=strength)

@@ -3,8 +3,9 @@
 import csv
 import io
 import json
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steerlet.console import notice, printable
 from steerlet.data.corpus import Corpus
@@ -14,13 +15,17 @@ from steerlet.errors import DataError, UserError
 from steerlet.keys import digest, permutation
 from steerlet.storage import write_json, write_text
 
-_ANSWERS = {"a": 0, "b": 1, "tie": None}
+_ANSWERS = ("a", "b", "tie")
 
 
-def _rows(path: Path, encoding: str = "utf-8", **columns: str) -> list[Document]:
-    settings: Any = columns
-    corpus = Corpus(str(path), ReadSettings(encoding=encoding, **settings))
+def _rows(path: Path, encoding: str = "utf-8", **columns: Any) -> list[Document]:
+    """Every row of a file, empty ones too. `columns` are the reader's settings that name them."""
+    corpus = Corpus(str(path), ReadSettings(encoding=encoding, **columns))
     return list(corpus.documents(corpus.splits["train"], SkipCounter(), keep_empty=True))
+
+
+def _texts(path: Path, **columns: str) -> list[str]:
+    return [row.text for row in _rows(path, **columns)]
 
 
 def _as_text(text: str) -> str:
@@ -32,72 +37,119 @@ def _as_text(text: str) -> str:
 
 
 def key_of(sheet: Path) -> Path:
+    """The file beside a sheet that says which system each pair shows as A."""
     return sheet.with_suffix(".key.json")
 
 
+class _Pair(NamedTuple):
+    """A prompt, and the two systems' texts for it."""
+
+    prompt: str
+    first: str
+    second: str
+
+
+def _read_pairs(first: Path, second: Path) -> list[_Pair]:
+    first_texts = _texts(first)
+    second_texts = _texts(second)
+    prompts = _texts(first, text_column="prompt")
+    if prompts != _texts(second, text_column="prompt") or not prompts:
+        raise DataError(f"{first} and {second} must hold the same prompts in the same order.")
+    for path, texts in ((first, first_texts), (second, second_texts)):
+        if texts == prompts:
+            raise DataError(f"{path} holds prompts and no samples. Give what `steerlet generate --out` wrote.")
+    pairs = [_Pair(*row) for row in zip(prompts, first_texts, second_texts, strict=True)]
+    alike = [pair for pair in pairs if pair.first == pair.second]
+    if alike:
+        notice(f"The two sides are the same text in {len(alike):,} of {len(pairs):,} pairs.")
+    return pairs
+
+
 def write_sheet(first: Path, second: Path, sheet: Path, seed: int) -> int:
-    """Pair the rows of two outputs of `generate --json`. Each is A in half of the pairs, as the key tells."""
+    """Pair the rows of two outputs of `generate --json`, and give their number. Each is A in half of the pairs."""
     for path in (sheet, key_of(sheet)):
         if path.exists():
             raise UserError(f"{path} already exists, and may hold answers. Give another --out.")
-    texts = [[row.text for row in _rows(path)] for path in (first, second)]
-    prompts, others = ([row.text for row in _rows(path, text_column="prompt")] for path in (first, second))
-    if prompts != others or not prompts:
-        raise DataError(f"{first} and {second} must hold the same prompts in the same order.")
-    for path, own in zip((first, second), texts, strict=True):
-        if own == prompts:
-            raise DataError(f"{path} holds prompts and no samples. Give what `steerlet generate --out` wrote.")
-    if same := sum(a == b for a, b in zip(*texts, strict=True)):
-        notice(f"The two sides are the same text in {same:,} of {len(prompts):,} pairs.")
-    swapped = permutation((seed, "sides"), len(prompts)) % 2
-    out, key = io.StringIO(), {}
-    writer = csv.writer(out)
+    pairs = _read_pairs(first, second)
+    systems_as_a = (permutation((seed, "sides"), len(pairs)) % 2).tolist()  # 0 is the first system, and 1 the second.
+    shown_as_a = {}
+    table = io.StringIO()
+    writer = csv.writer(table)
     writer.writerow(["id", "prompt", "A", "B", "choice"])
-    for row in permutation((seed, "pairs"), len(prompts)).tolist():
-        side = int(swapped[row])
-        name = f"pair-{digest([seed, row, prompts[row], texts[0][row], texts[1][row]])[:10]}"
-        key[name] = side
-        writer.writerow([name, *map(_as_text, (prompts[row], texts[side][row], texts[1 - side][row])), ""])
-    write_json(key_of(sheet), {"systems": [str(first), str(second)], "shown_as_a": key})
-    write_text(sheet, "\ufeff" + out.getvalue())  # With no BOM, Excel would not read it as UTF-8.
-    return len(key)
+    for row in permutation((seed, "pairs"), len(pairs)).tolist():
+        pair = pairs[row]
+        name = f"pair-{digest([seed, row, pair.prompt, pair.first, pair.second])[:10]}"
+        shown_as_a[name] = systems_as_a[row]
+        sides = [_as_text(pair.first), _as_text(pair.second)]
+        if systems_as_a[row] == 1:
+            sides.reverse()
+        writer.writerow([name, _as_text(pair.prompt), *sides, ""])
+    write_json(key_of(sheet), {"systems": [str(first), str(second)], "shown_as_a": shown_as_a})
+    write_text(sheet, "\ufeff" + table.getvalue())  # With no BOM, Excel would not read it as UTF-8.
+    return len(shown_as_a)
+
+
+class _Key(NamedTuple):
+    """The two systems' files, and for each pair's name the place of the one that is shown as A."""
+
+    systems: list[str]
+    shown_as_a: dict[str, int]
+
+
+def _read_key(path: Path) -> _Key:
+    try:
+        stored = json.loads(path.read_bytes())
+        return _Key(list(stored["systems"]), dict(stored["shown_as_a"]))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        problem = "is no key to a sheet" if path.exists() else "does not exist"
+        raise UserError(f"{path} {problem}. Name the key that was written with the sheet, with --key.") from None
+
+
+def _read_answers(sheet: Path, encoding: str, names: Collection[str], key: Path) -> dict[str, str]:
+    """One of `_ANSWERS` for each pair that has been answered. `names` are the pairs that the key knows."""
+    answers = {}
+    for row in _rows(sheet, encoding, text_column="id", label_column="choice"):
+        if not row.label:
+            continue
+        name = row.text.strip()
+        answer = row.label.casefold()
+        if name in answers:
+            raise DataError(f"{sheet}: the pair {name!r} comes twice.")
+        if name not in names:
+            raise DataError(f"{sheet}: the pair {name!r} is not in {key}.")
+        if answer not in _ANSWERS:
+            raise DataError(f"{sheet}: the choice for {name} is {row.label!r}. Write A, B or tie, or leave it empty.")
+        answers[name] = answer
+    return answers
 
 
 def read_sheet(sheet: Path, key: Path, encoding: str = "utf-8") -> dict[str, Any]:
     """The first system's share of the pairs in which one was preferred, with Wilson's 95% interval and a sign test."""
     if sheet.name.endswith(".key.json"):
         raise UserError(f"{sheet} is a key. Give the filled-in sheet, and its key with --key.")
-    try:
-        stored = json.loads(key.read_bytes())
-        systems, sides = list(stored["systems"]), dict(stored["shown_as_a"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        problem = "is no key to a sheet" if key.exists() else "does not exist"
-        raise UserError(f"{key} {problem}. Name the key that was written with the sheet, with --key.") from None
-    wins, ties, seen = [0, 0], 0, set()
-    for row in _rows(sheet, encoding, text_column="id", label_column="choice"):
-        name, answer = row.text.strip(), (row.label or "").casefold()
-        if not answer:
-            continue
-        if name not in sides or name in seen:
-            raise DataError(f"{sheet}: the pair {name!r} {'comes twice' if name in seen else f'is not in {key}'}.")
-        if answer not in _ANSWERS:
-            raise DataError(f"{sheet}: the choice for {name} is {row.label!r}. Write A, B or tie, or leave it empty.")
-        seen.add(name)
-        if (chosen := _ANSWERS[answer]) is None:
-            ties += 1
+    systems, shown_as_a = _read_key(key)
+    answers = _read_answers(sheet, encoding, shown_as_a, key)
+    wins = [0, 0]  # By system
+    ties = 0
+    for name, answer in answers.items():
+        if answer == "a":
+            wins[shown_as_a[name]] += 1
+        elif answer == "b":
+            wins[1 - shown_as_a[name]] += 1
         else:
-            wins[chosen ^ sides[name]] += 1
-    if not (n := sum(wins)):
+            ties += 1
+    decided = sum(wins)
+    if not decided:
         raise DataError(f"{sheet} has no preference yet. Write A, B or tie in its choice column.")
     from scipy.stats import binomtest  # A second, which writing a sheet need not pay.
 
-    test = binomtest(wins[0], n)
-    interval = list(map(float, test.proportion_ci(method="wilson")))
-    counts = {"wins": wins, "ties": ties, "unanswered": len(sides) - len(seen)}
+    test = binomtest(wins[0], decided)
     return {
         "systems": systems,
-        **counts,
-        "rate": wins[0] / n,
-        "rate_interval": interval,
+        "wins": wins,
+        "ties": ties,
+        "unanswered": len(shown_as_a) - len(answers),
+        "rate": wins[0] / decided,
+        "rate_interval": [float(end) for end in test.proportion_ci(method="wilson")],
         "p_value": float(test.pvalue),
     }

@@ -55,27 +55,35 @@ class Aim:
 
 
 def require_a_target(request: Request) -> None:
-    """For a guide that has no labels of its own."""
+    """Refuse a judge with no target to look for, where the guide has no labels of its own."""
     if request.settings.get("judge") and not request.targets:
         raise UserError("say which of the judge's labels this guide steers toward, with --target LABEL[:WEIGHT].")
 
 
 def aims_of(guide: LinearGuide, request: Request) -> list[Aim]:
-    """For a guide that has no labels of its own. A target's weight is the guide's, toward that label of the judge."""
+    """The aims of a guide that has no labels of its own. A target's weight is the guide's, toward a judge's label."""
     require_a_target(request)
-    return [Aim(guide.times(weight), label) for label, weight in targets_of([], request.targets)] or [Aim(guide)]
+    if not request.targets:
+        return [Aim(guide)]
+    return [Aim(guide.times(weight), label) for label, weight in targets_of([], request.targets)]
 
 
 class _Sweep:
+    """What all of a guide's aims share: the LM, the prompts, and the judges of fluency and damage."""
+
     def __init__(self, guide: LinearGuide, request: Request) -> None:
         self.guide = guide
         self.request = request
-        self.protocol = protocol = request.protocol(SteeringProtocol, "targets", "prompts", "lm")
+        protocol = request.protocol(SteeringProtocol, "targets", "prompts", "lm")
+        self.protocol = protocol
         if request.source is not None:
             raise UserError("this guide's evaluation reads no corpus. Give --prompts in place of --data.source.")
         self.lm = trained_on(guide.spec, guide.manifest, request.lm, device=request.device)
         is_chat = protocol.chat or guide.spec.chat
-        self.cases = as_cases(request.prompts or everyday_prompts(is_chat, protocol.split), [])
+        prompts = request.prompts
+        if not prompts:
+            prompts = everyday_prompts(is_chat, protocol.split)
+        self.cases = as_cases(prompts, [])
         samples = request.settings.get("samples", protocol.curve_samples)
         options = Options(chat=is_chat, seed=protocol.seed, max_new_tokens=protocol.max_new_tokens, samples=samples)
         self.plain = Generator(self.lm, [], options)
@@ -83,35 +91,47 @@ class _Sweep:
         self.panel = judging.panel(self.plain)
 
     def _outside_judge(self, aim: Aim) -> str | None:
-        return self.protocol.judge or (judges.SENTIMENT_JUDGE if judges.is_sentiment(aim.label) else None)
+        """The name of the classifier that judges an aim, if there is one."""
+        if self.protocol.judge:
+            return self.protocol.judge
+        if judges.is_sentiment(aim.label):
+            return judges.SENTIMENT_JUDGE
+        return None
 
     def _panel(self, aim: Aim) -> Panel:
-        target = f"being {aim.name or 'on target'}"
+        """The shared judges, and one of whether a text meets the aim."""
+        target = f"being {aim.name}" if aim.name else "being on target"
         judge = self._outside_judge(aim)
         if judge:
             hits = judges.label_hits(judge, aim.label, self.request.device, aim.is_away)
-            return replace(
-                self.panel, hits=hits, target=target, facts={**self.panel.facts, "Judge": without_path(judge)}
-            )
+            facts = {**self.panel.facts, "Judge": without_path(judge)}
+            return replace(self.panel, hits=hits, target=target, facts=facts)
         if aim.own_judge:
             return replace(self.panel, hits=aim.own_judge(self.lm), target=target)
         return self.panel
 
     def _instruction(self, aim: Aim) -> str | None:
+        """The baseline's system prompt: the user's, or the guide's own, or one that is made from the label."""
         if self.protocol.instruction:
             return self.protocol.instruction.replace("{}", aim.name)
-        return aim.instruction or (instruction_for(aim.label, False, aim.is_away) if aim.label else None)
+        if aim.instruction:
+            return aim.instruction
+        if aim.label:
+            return instruction_for(aim.label, is_topic=False, is_away=aim.is_away)
+        return None
 
     def _arm(self, method: str, guide: LinearGuide, strength: float) -> Arm:
         generator = Generator(self.lm, [Weighted(guide.times(strength))], self.plain.options)
         return Arm(method, generator, self.cases, strength, role="curve")
 
     def report_on(self, aim: Aim) -> Report:
-        """The verdict is on the guide at the protocol's own strength."""
+        """The comparison for one aim. Its verdict is on the guide at the protocol's own strength."""
         arms = baselines(self.plain, self.cases, self._instruction(aim))
         for strength in sorted({self.protocol.strength, *self.protocol.strengths}):
             arm = replace(self._arm(self.guide.name, aim.guide, strength), target=aim.name)
-            arms.append(replace(arm, role="guide") if strength == self.protocol.strength else arm)
+            if strength == self.protocol.strength:
+                arm = replace(arm, role="guide")
+            arms.append(arm)
         for method, other in aim.others.items():
             arms.append(self._arm(method, other, self.protocol.strength))
         report = run_arms(Comparison(self._panel(aim)), arms)
@@ -119,11 +139,14 @@ class _Sweep:
         if aim.own_judge and not self._outside_judge(aim):
             verdict = replace(report.verdict, notes=[*report.verdict.notes, _OWN_JUDGE])
             report = replace(report, warnings=[_OWN_JUDGE, *report.warnings], verdict=verdict)
-        parts = [replace(part, title=f"{part.title}: {aim.name}") if aim.name else part for part in report.parts]
+        parts = report.parts
+        if aim.name:
+            parts = [replace(part, title=f"{part.title}: {aim.name}") for part in parts]
         return replace(report, title=self.guide.title.capitalize(), parts=parts)
 
 
 def sweep(guide: LinearGuide, aims: Sequence[Aim], request: Request) -> Report:
+    """The report on a guide, with a comparison for each of its aims."""
     experiments = _Sweep(guide, request)
     report = experiments.report_on(aims[0])
     for aim in aims[1:]:

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,23 +14,24 @@ from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
 
 #: A row of data/everyday_sets/tasks.jsonl
 Task = Mapping[str, Any]
-#: For each kind of task: what a verdict calls them, and an answer's room as a multiple of `reply_tokens`
+#: What a verdict calls each kind of task
 NOUNS = {"facts": "facts", "arithmetic": "sums", "json": "JSON objects", "python": "Python functions"}
+#: An answer's room, as a multiple of `reply_tokens`
 _ROOM = {"facts": 0.5, "arithmetic": 1, "json": 1, "python": 2}
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 def _has_number(reply: str, number: int) -> bool:
-    return any(float(found.replace(",", "")) == number for found in _NUMBER.findall(reply))
+    return any(float(digits.replace(",", "")) == number for digits in _NUMBER.findall(reply))
 
 
 def _has_keys(reply: str, keys: list[str]) -> bool:
-    found = first_json_object(reply)
-    return found is not None and all(key in found for key in keys)
+    parsed = first_json_object(reply)
+    return parsed is not None and all(key in parsed for key in keys)
 
 
 def _defines_function(reply: str, task: Task) -> bool:
-    """It has the name and the arguments that were asked for, returns a value, and its code holds every pattern."""
+    """Whether the reply's function has the task's name and arguments, returns a value, and holds every pattern."""
     function = first_function(reply, task["function"])
     if function is None or len(function.args.args) != task["arguments"]:
         return False
@@ -42,6 +43,7 @@ def _defines_function(reply: str, task: Task) -> bool:
 
 
 def is_right(task: Task, reply: str) -> bool:
+    """Whether a reply solves a task."""
     if task["kind"] == "facts":
         return spacing.any_whole(task["answers"]).search(reply) is not None
     if task["kind"] == "arithmetic":
@@ -60,18 +62,49 @@ def asking(generator: Generator, question: str) -> Prompt:
     return in_chat(tokens, conversation(question, options.system, options.chat_template_kwargs), thinks=False)
 
 
-def fits(generator: Generator, task: Task) -> bool:
-    """Whether the LM's context holds it, and a token of an answer."""
-    return generator.room_after([asking(generator, task["prompt"])]) >= 1
+def way_of_asking(generator: Generator) -> Hashable:
+    """A key that two generators share only if `asking` gives them the same prompts."""
+    options = generator.options
+    return generator.lm.tokens, generator.is_chat([""]), options.system, repr(options.chat_template_kwargs)
 
 
-def greedy_answers(generator: Generator, tasks: Sequence[Task], reply_tokens: int) -> list[str]:
-    """Each answer takes the likeliest tokens, so where two arms differ, it is not by the luck of a draw."""
-    stop = generator.options.stop if generator.is_chat([""]) else "\nQuestion:"  # A base LM would ask its own next.
-    answers = []
-    for kind, group in groupby(tasks, key=lambda task: task["kind"]):
-        prompts = [asking(generator, task["prompt"]) for task in group]
-        tokens = int(min(math.ceil(_ROOM[kind] * reply_tokens), generator.room_after(prompts)))
-        greedy = generator.with_options(greedy=True, samples=1, max_new_tokens=tokens, stop=stop)
-        answers += [sample.answer for sample in greedy.generate_encoded(prompts)]
-    return answers
+class ClosedTasks:
+    """Those of some `tasks` for which the plain LM's context has room. They are encoded once for each way of asking."""
+
+    def __init__(self, tasks: Sequence[Task], plain: Generator) -> None:
+        self.tasks = []
+        prompts = []
+        for task in tasks:
+            prompt = asking(plain, task["prompt"])
+            if plain.room_after([prompt]) >= 1:
+                self.tasks.append(task)
+                prompts.append(prompt)
+        self._prompts = {way_of_asking(plain): prompts}
+
+    def _prompts_for(self, generator: Generator) -> list[Prompt]:
+        key = way_of_asking(generator)
+        if key not in self._prompts:
+            self._prompts[key] = [asking(generator, task["prompt"]) for task in self.tasks]
+        return self._prompts[key]
+
+    def fit(self, generator: Generator) -> bool:
+        """Whether the generator's context holds every task, and a token of an answer."""
+        return not self.tasks or generator.room_after(self._prompts_for(generator)) >= 1
+
+    def greedy_answers(self, generator: Generator, reply_tokens: int) -> list[str]:
+        """Each task's answer. It takes the likeliest tokens, so where two arms differ, it is not by a draw's luck."""
+        stop = generator.options.stop
+        if not generator.is_chat([""]):
+            stop = "\nQuestion:"  # A base LM would ask its own next.
+        answers = []
+        pairs = zip(self.tasks, self._prompts_for(generator), strict=True)
+        for kind, group in groupby(pairs, key=lambda pair: pair[0]["kind"]):
+            prompts = [prompt for _, prompt in group]
+            wanted_tokens = math.ceil(_ROOM[kind] * reply_tokens)
+            tokens = int(min(wanted_tokens, generator.room_after(prompts)))
+            greedy = generator.with_options(greedy=True, samples=1, max_new_tokens=tokens, stop=stop)
+            answers += [sample.answer for sample in greedy.generate_encoded(prompts)]
+        return answers
+
+    def are_right(self, replies: Sequence[str]) -> list[bool]:
+        return [is_right(task, reply) for task, reply in zip(self.tasks, replies, strict=True)]

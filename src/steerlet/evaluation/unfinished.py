@@ -8,7 +8,7 @@ from steerlet.evaluation.report import Report
 
 
 class Unfinished(BaseException):
-    """It carries the finished parts of a report, and the error, to the caller that writes reports."""
+    """An exception that carries a report's finished parts, and the error, to the caller that writes reports."""
 
     def __init__(self, report: Report, error: BaseException) -> None:
         self.report = report
@@ -17,7 +17,10 @@ class Unfinished(BaseException):
 
 @contextmanager
 def keeping(finished: Callable[[], Report | None], part: str) -> Iterator[None]:
-    """Around the work on one `part`. `finished` gives the report of the earlier ones, if there are any."""
+    """A context for the work on one `part`, which turns any error into `Unfinished`.
+
+    `finished` gives the report of the earlier parts. If there is none, the error is left as it is.
+    """
     try:
         yield
     except BaseException as error:
@@ -36,7 +39,7 @@ def keeping(finished: Callable[[], Report | None], part: str) -> Iterator[None]:
 
 @contextmanager
 def delivering_unfinished(deliver: Callable[[Report], object]) -> Iterator[None]:
-    """If the work fails, deliver what it finished, and raise its error. That then has the finished `rows`."""
+    """A context that delivers what failed work has finished, and raises its error with those `rows` attached."""
     try:
         yield
     except Unfinished as unfinished:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from steerlet.evaluation.chance import Tally, chance_of_lead, chance_of_loss
+from steerlet.evaluation.chance import Tally, chance_of_lead, chance_of_loss, youdens_j
 
 #: An arm is a baseline, or a guide that gets a verdict, or only a point on a curve of strengths.
 Role = Literal["plain", "prompt", "guide", "curve"]
@@ -17,6 +17,7 @@ Outcome = Literal["wins", "loses", "undecided", "prompt is as good", "no effect"
 #: A rule has failed if it holds less often than this, or if its `say` comes more often than this where it should not.
 LEAST_HELD = 0.8
 MOST_MISPLACED = 0.1
+#: A lead with a lower p-value is beyond chance.
 _LEVEL = 0.05
 #: A lead of so many points that could be chance shows too small a sample, and not that two arms are alike.
 _LARGE_LEAD = 10
@@ -25,8 +26,10 @@ _LEVEL_OF_DAMAGE = 0.01
 
 
 def _joined(names: Sequence[str]) -> str:
-    """As in "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    """The names as a list in words, such as "a, b and c"."""
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 class Entry(NamedTuple):
@@ -44,7 +47,7 @@ class Lead:
     over: str
     role: Role
     held: float  # By that other arm
-    points: float
+    points: float  # The difference in Youden's J, times 100
     p: float
 
     @property
@@ -57,9 +60,12 @@ class Lead:
 
     @property
     def other(self) -> str:
+        """What a sentence calls the other arm."""
         if self.role == "plain":
             return "the plain model"
-        return f"the prompt {self.over!r}" if self.role == "prompt" else repr(self.over)
+        if self.role == "prompt":
+            return f"the prompt {self.over!r}"
+        return repr(self.over)
 
     def __str__(self) -> str:
         if abs(self.points) < 1e-9:
@@ -86,13 +92,15 @@ class Finding:
 
     @property
     def score(self) -> float:
-        return self.held - (self.misplaced or 0)
+        return youdens_j(self.held, self.misplaced)
 
     def _opening(self) -> str:
+        """The outcome in words."""
         if self.outcome == "wins":
             return f"{self.arm!r} beats the baselines"
         if self.outcome == "loses":
-            leader = min((lead for lead in self.leads if lead.is_behind), key=lambda lead: lead.points)
+            deficits = [lead for lead in self.leads if lead.is_behind]
+            leader = min(deficits, key=lambda lead: lead.points)
             return f"{leader.other} beats {self.arm!r}"
         if self.outcome == "undecided":
             return f"{self.arm!r} leads, but too few replies show it"
@@ -109,16 +117,17 @@ class Finding:
         return f"{self.behaviour}: {self._opening()}. {rates}. {measure} {leads}.{self._failure()}"
 
     def _failure(self) -> str:
+        """The sentences that say which bar a rule missed, if it did."""
         if not self.has_failed:
             return ""
-        bar = (
-            f"hold for {LEAST_HELD:.0%}"
-            if self.held < LEAST_HELD
-            else f"come elsewhere in {MOST_MISPLACED:.0%} at most"
-        )
+        bar = f"come elsewhere in {MOST_MISPLACED:.0%} at most"
+        if self.held < LEAST_HELD:
+            bar = f"hold for {LEAST_HELD:.0%}"
+        text = f" On this sample the rule has FAILED, since it must {bar}."
         prompts = [lead for lead in self.leads if lead.role == "prompt"]
-        neither = " No prompt keeps it either." if prompts and all(lead.held < LEAST_HELD for lead in prompts) else ""
-        return f" On this sample the rule has FAILED, since it must {bar}.{neither}"
+        if prompts and all(lead.held < LEAST_HELD for lead in prompts):
+            text += " No prompt keeps it either."
+        return text
 
 
 @dataclass(frozen=True)
@@ -133,6 +142,7 @@ class Loss:
 
     @property
     def is_damage(self) -> bool:
+        """Whether the guide lost more than chance explains."""
         return chance_of_loss(self.lost, self.gained) < _LEVEL_OF_DAMAGE
 
     def __str__(self) -> str:
@@ -154,6 +164,7 @@ class Cost:
 
     @property
     def damaged(self) -> list[str]:
+        """The names of the sets with damage beyond chance."""
         return [loss.name for loss in (*self.losses, *self.parts) if loss.is_damage]
 
     def __str__(self) -> str:
@@ -163,10 +174,14 @@ class Cost:
             sentences.append(f"Among the closed tasks it loses {_joined(parts)}.")
         if self.kl is not None:
             sentences.append(f"It moves everyday replies by {self.kl:.3f} nats a token.")
-        return f"The cost of {self.arm!r}: {' '.join(sentences) or 'No right answers could be counted.'}"
+        if not sentences:
+            sentences.append("No right answers could be counted.")
+        return f"The cost of {self.arm!r}: {' '.join(sentences)}"
 
 
 class Decision(NamedTuple):
+    """Whether a guide is to be shipped, and the sentence that says so and why."""
+
     passes: bool
     text: str
 
@@ -177,7 +192,7 @@ def _listed(findings: Sequence[Finding]) -> str:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`notes` say what it could not judge."""
+    """The findings and the costs of some guides, from which the decisions follow. `notes` say what was not judged."""
 
     findings: list[Finding] = field(default_factory=list)
     costs: list[Cost] = field(default_factory=list)
@@ -189,42 +204,56 @@ class Verdict:
 
     @property
     def arms(self) -> list[str]:
-        """The guides."""
-        return list(dict.fromkeys([finding.arm for finding in self.findings] + [cost.arm for cost in self.costs]))
+        """The names of the guides, each once."""
+        with_findings = [finding.arm for finding in self.findings]
+        with_costs = [cost.arm for cost in self.costs]
+        return list(dict.fromkeys(with_findings + with_costs))
 
     def _of(self, arm: str) -> "Verdict":
+        """The findings and the costs of one guide."""
         findings = [finding for finding in self.findings if finding.arm == arm]
         return Verdict(findings, [cost for cost in self.costs if cost.arm == arm])
 
     def _with_outcome(self, outcome: Outcome) -> list[Finding]:
         return [finding for finding in self.findings if finding.outcome == outcome]
 
+    @property
+    def _damaged(self) -> list[str]:
+        names = []
+        for cost in self.costs:
+            names += cost.damaged
+        return names
+
+    def _objections(self) -> list[str]:
+        """The reasons not to ship a guide, where this verdict is on that guide alone."""
+        failed = [finding for finding in self.findings if finding.has_failed]
+        won = self._with_outcome("wins")
+        lost = self._with_outcome("loses")
+        undecided = self._with_outcome("undecided")
+        tied = self._with_outcome("prompt is as good")
+        objections = []
+        if failed:
+            objections.append(f"it fails {_listed(failed)}")
+        if lost:
+            objections.append(f"a baseline beats it on {_listed(lost)}")
+        if tied and not won:
+            objections.append(f"a prompt is as good on {_listed(tied)}")
+        if undecided and not (won or failed):
+            objections.append(f"its lead on {_listed(undecided)} could be chance, which more prompts would settle")
+        if self.findings and not (won or lost or undecided or tied):
+            objections.append("it shows no effect beyond chance")
+        if self._damaged:
+            objections.append(f"it does damage to {_joined(self._damaged)}")
+        return objections
+
     def decision(self, arm: str) -> Decision:
         of_arm = self._of(arm)
-        failed = [finding for finding in of_arm.findings if finding.has_failed]
-        won = of_arm._with_outcome("wins")
-        lost = of_arm._with_outcome("loses")
-        undecided = of_arm._with_outcome("undecided")
-        tied = of_arm._with_outcome("prompt is as good")
-        reasons = []
-        if failed:
-            reasons.append(f"it fails {_listed(failed)}")
-        if lost:
-            reasons.append(f"a baseline beats it on {_listed(lost)}")
-        if tied and not won:
-            reasons.append(f"a prompt is as good on {_listed(tied)}")
-        if undecided and not (won or failed):
-            reasons.append(f"its lead on {_listed(undecided)} could be chance, which more prompts would settle")
-        if of_arm.findings and not (won or lost or undecided or tied):
-            reasons.append("it shows no effect beyond chance")
-        damaged = [name for cost in of_arm.costs for name in cost.damaged]
-        if damaged:
-            reasons.append(f"it does damage to {_joined(damaged)}")
-
-        if reasons:
-            return Decision(False, f"Do not ship {arm!r}: {', and '.join(reasons)}.")
+        objections = of_arm._objections()
+        if objections:
+            return Decision(False, f"Do not ship {arm!r}: {', and '.join(objections)}.")
         if not of_arm.findings:
             return Decision(False, f"No behaviour of {arm!r} was judged. For that, give --checks or --target.")
+        won = of_arm._with_outcome("wins")
         is_measured = any(cost.losses for cost in of_arm.costs)
         cost = "with no damage beyond chance" if is_measured else "but its damage was not measured"
         return Decision(True, f"Ship {arm!r}: it wins {_listed(won)}, {cost}.")
@@ -248,18 +277,19 @@ class Verdict:
         return [*map(str, best.values()), *map(str, self.costs), *self.notes]
 
     def as_json(self, arm: str) -> dict[str, Any]:
+        """The verdict on one guide, as its row of the results holds it."""
         of_arm = self._of(arm)
         decision = self.decision(arm)
         return {
             "passes": decision.passes,
             "text": " ".join([decision.text, *of_arm.reasons, *self.notes]),
             "findings": [asdict(finding) for finding in of_arm.findings],
-            "damaged": [name for cost in of_arm.costs for name in cost.damaged],
+            "damaged": of_arm._damaged,
         }
 
 
 def _lead(entry: Entry, other: Entry, behaviour: str, tries: int) -> Lead:
-    """Bonferroni's correction: among many tries, some lead would pass for real."""
+    """An arm's lead over another. Among many `tries` some lead would pass for real, so p has Bonferroni's factor."""
     first = entry.tallies[behaviour]
     second = other.tallies[behaviour]
     p = min(tries * chance_of_lead(first, second), 1.0)
@@ -267,6 +297,7 @@ def _lead(entry: Entry, other: Entry, behaviour: str, tries: int) -> Lead:
 
 
 def _outcome(over_plain: Lead, over_prompts: list[Lead], a_prompt_works: bool) -> Outcome:
+    """What a guide's leads over the baselines come to. `a_prompt_works` if one beats the plain LM."""
     leads = [over_plain, *over_prompts]
     if any(lead.is_behind for lead in leads):
         return "loses"
@@ -280,7 +311,7 @@ def _outcome(over_plain: Lead, over_prompts: list[Lead], a_prompt_works: bool) -
 
 
 def findings_of(entries: Sequence[Entry], are_rules: Mapping[str, bool]) -> list[Finding]:
-    """Each guide against the baselines. `are_rules` names the behaviours, and says which of them must hold."""
+    """Each guide's finding on each behaviour. `are_rules` names the behaviours, and says which of them must hold."""
     plain = next(entry for entry in entries if entry.role == "plain")
     prompts = [entry for entry in entries if entry.role == "prompt"]
     guides = [entry for entry in entries if entry.role == "guide"]
@@ -293,15 +324,15 @@ def findings_of(entries: Sequence[Entry], are_rules: Mapping[str, bool]) -> list
             over_plain = _lead(guide, plain, behaviour, tries)
             over_prompts = [_lead(guide, prompt, behaviour, tries) for prompt in prompts]
             leads = [over_plain, *over_prompts]
-            if guide is ranked[0] and len(ranked) > 1:
+            if guide is ranked[0] and len(ranked) > 1:  # The best guide is also set against the next.
                 leads.append(_lead(guide, ranked[1], behaviour, tries))
             tally = guide.tallies[behaviour]
-            is_kept = tally.held >= LEAST_HELD and (tally.misplaced or 0) <= MOST_MISPLACED
+            is_misplaced = tally.misplaced is not None and tally.misplaced > MOST_MISPLACED
             finding = Finding(
                 arm=guide.name,
                 behaviour=behaviour,
                 outcome=_outcome(over_plain, over_prompts, a_prompt_works),
-                has_failed=is_rule and not is_kept,
+                has_failed=is_rule and (tally.held < LEAST_HELD or is_misplaced),
                 held=tally.held,
                 replies=len(tally.wanted),
                 misplaced=tally.misplaced,

@@ -208,10 +208,7 @@ class _Steering:
 
     def add(self, arm: Arm, written: Written) -> None:
         aim = self.aims[arm.target]
-
-        def hits(texts: list[str]) -> list[bool]:
-            return [(label == aim.judges_label) != aim.is_away for label in self.judge.classify(texts)]
-
+        hits = judges.hits_of(self.judge, aim.judges_label, aim.is_away)
         samples = judged(arm, written.exchanges, hits, self.fluency)
         runs = self.runs[aim.name]
         run = Run(arm.method, arm.strength)
