@@ -88,7 +88,7 @@ def rate(name: str, outcomes: Iterable[tuple[Hashable, bool]]) -> dict[str, Any]
         by_group[group].append(outcome)
     if not by_group:
         return {}
-    hits = np.array([np.count_nonzero(group) for group in by_group.values()])
+    hits = np.array([sum(group) for group in by_group.values()])
     trials = np.array([len(group) for group in by_group.values()])
     proportion = hits.sum() / trials.sum()
     variance = np.square(hits - proportion * trials).sum() / trials.sum() ** 2  # Of the proportion, over groups
