@@ -20,17 +20,15 @@ from torch import Tensor
 
 from steerlet.calibration.anchor import GuideAt, HookedGuide
 from steerlet.errors import require_at_least
-from steerlet.generation.chain import chained
-from steerlet.generation.contract import Batch, Start, Weighted, has
+from steerlet.generation.contract import Batch
 from steerlet.generation.diversity import dist
 from steerlet.generation.generator import with_sampling
-from steerlet.generation.loop import decode
 from steerlet.generation.options import Options
 from steerlet.generation.pool import Text
 from steerlet.generation.prompts import Prompt
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply, log_likelihoods, next_log_probs
-from steerlet.replies.drawing import through_stop_token
+from steerlet.replies.drawing import write_replies
 
 #: The most KL(guided ‖ plain), in nats a token
 MostKl = float | Literal["auto"]
@@ -161,15 +159,10 @@ class Budget:
         self.default_sampler = with_sampling(lm, [], Options())
         self.samplers = [self.default_sampler, Options(top_k=0, top_p=0.9)]
 
-    def _start(self, guides: Sequence[Any]) -> Start:
-        """What starts decoding under the guides."""
-        for guide in guides:
-            if has(guide, "attach"):
-                guide.attach(self.lm, self.default_sampler)
-        return chained([Weighted(guide) for guide in guides])
-
-    def _decode(self, guides: Guides, rows: Sequence[int], copies: int, tokens: int, sampler: Options) -> Tensor:
-        """Token ids [rows, copies, tokens] for the prompts at those rows. Every guide gets the same random numbers."""
+    def _write(
+        self, guides: Guides, rows: Sequence[int], copies: int, tokens: int, sampler: Options
+    ) -> list[list[Reply]]:
+        """Replies [rows][copies] to the prompts at those rows. Every guide gets the same random numbers."""
         contexts = self.contexts
         if guides is None:
             contexts = self.reference_contexts
@@ -178,14 +171,14 @@ class Budget:
         for row in rows:
             keys.append([("calibration", row, copy) for copy in range(copies)])
         batch = Batch(self.lm, [contexts[row] for row in rows], keys, tokens, [self.prompts[row] for row in rows])
-        return decode(batch, sampler.sampling(), self._start(guides), for_users=True)
+        return write_replies(batch, guides, sampler.sampling())
 
     def replies(self, guides: Guides, rows: Sequence[int], tokens: int) -> list[Reply]:
         """A reply to each of the prompts at those rows, by the LM's default sampler and without its stop token."""
-        written = self._decode(guides, rows, 1, min(tokens, self.tokens), self.default_sampler)
+        written = self._write(guides, rows, 1, min(tokens, self.tokens), self.default_sampler)
         replies = []
-        for row, (ids,) in zip(rows, written.tolist(), strict=True):
-            replies.append(Reply(self.contexts[row], Text.of(ids, self.lm).ids))
+        for row, (reply,) in zip(rows, written, strict=True):
+            replies.append(Reply(self.contexts[row], Text.of(reply.ids, self.lm).ids))
         return replies
 
     def _log_probs(self, replies: Sequence[Reply]) -> Tensor:
@@ -252,13 +245,13 @@ class Budget:
 
     def _fluency(self, guides: Guides, sampler: Options) -> Fluency:
         """The fluency of what the guides write for all the prompts, as the reference judges it."""
-        written = self._decode(guides, range(len(self.prompts)), self.copies, self.tokens, sampler)
+        written = self._write(guides, range(len(self.prompts)), self.copies, self.tokens, sampler)
         replies = []
         repetitions = []
-        for context, copies in zip(self.reference_contexts, written.tolist(), strict=False):
-            for ids in copies:
-                text = Text.of(ids, self.lm)
-                replies.append(Reply(context, through_stop_token(ids, self.lm)))
+        for context, copies in zip(self.reference_contexts, written, strict=False):
+            for reply in copies:
+                text = Text.of(reply.ids, self.lm)
+                replies.append(Reply(context, reply.ids))
                 repetitions.append(1 - dist(text.ids, 2))
         lengths = [float(len(reply.ids)) for reply in replies]
         return Fluency(self._losses(replies), torch.tensor(lengths), torch.tensor(repetitions))
