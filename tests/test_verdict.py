@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from values import random_vector
 
 import steerlet
-from steerlet.evaluation import damage
+from steerlet.evaluation import baselines, damage, tasks
 from steerlet.evaluation.chance import Tally, chance_of_lead
 from steerlet.evaluation.intervals import rate
 from steerlet.evaluation.verdict import Entry, Verdict, findings_of
@@ -188,8 +188,8 @@ def short_damage(tmp_path, models):
 
 
 def test_broken_answers_are_listed_and_close_the_gate(compare, monkeypatch, short_damage, tmp_path):
-    tasks = [{"kind": "facts", "prompt": f"Fact {n}?", "answers": ["winding" if n < 9 else "Yes"]} for n in range(10)]
-    monkeypatch.setattr(damage, "marked_tasks", lambda: tasks)
+    facts = [{"kind": "facts", "prompt": f"Fact {n}?", "answers": ["winding" if n < 9 else "Yes"]} for n in range(10)]
+    monkeypatch.setattr(damage, "marked_tasks", lambda: facts)
 
     def careful(turns):
         return LONG if turns[-1]["content"].startswith("Fact") else perfect(turns)
@@ -200,10 +200,30 @@ def test_broken_answers_are_listed_and_close_the_gate(compare, monkeypatch, shor
     assert rows["careful"]["verdict"]["passes"]
     assert "loses 9 and gains 1" in rows["terse"]["verdict"]["text"]
     assert not rows["terse"]["verdict"]["damaged"]  # p is 0.011.
-    del tasks[-1]
+    del facts[-1]
     verdict = compare({"terse": perfect}, damage=True, **short_damage)["terse"]["verdict"]
     assert (verdict["passes"], verdict["damaged"]) == (False, ["closed tasks", "facts"])
     assert "Broken by terse" in (tmp_path / "r.html").read_text()
+
+
+def test_arms_that_ask_alike_share_their_encoded_cases_and_tasks(compare, monkeypatch, short_damage):
+    monkeypatch.setattr(damage, "marked_tasks", lambda: [{"kind": "facts", "prompt": "Fact?", "answers": ["winding"]}])
+    asked, measured = [], []
+    asking, room_for_a_reply = tasks.asking, baselines._room_for_a_reply
+    monkeypatch.setattr(tasks, "asking", lambda *arguments: asked.append(arguments[0]) or asking(*arguments))
+    monkeypatch.setattr(baselines, "_room_for_a_reply", lambda arm: measured.append(arm) or room_for_a_reply(arm))
+    rows = compare({"first": perfect, "second": perfect}, ROWS[18:22], damage=True, **short_damage)
+    assert [row["facts"] for row in rows.values()] == [1, 1, 0, 0]
+    # Once with no system prompt, and once with the rules as one
+    assert [bool(generator.options.system) for generator in asked] == [False, True]
+    assert [bool(arm.generator.options.system) for arm in measured] == [False, True]
+    assert all(turns[0]["role"] == "system" for generator, turns in compare.seen if generator.options.system)
+
+
+def test_a_prompt_with_no_room_for_a_reply_is_named_by_its_number(compare, models):
+    too_long = "\x01" * steerlet.load_lm(models["chat"]).limit
+    with pytest.raises(steerlet.UserError, match="prompt 3 has"):
+        compare({"terse": perfect}, [*ROWS[19:21], {"prompt": too_long, "rules": []}])
 
 
 class Terse:

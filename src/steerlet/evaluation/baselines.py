@@ -65,13 +65,13 @@ def _room_for_a_reply(arm: Arm) -> float:
     generator = arm.generator
     reminder_tokens = len(generator.lm.tokens.continuations([arm.reminder])[0])
     rooms = []
-    for case in arm.cases:
+    for row, case in enumerate(arm.cases):
         chat = conversation(case.prompt)
         turns = 1
         if arm.all_turns:  # The arm's own replies take the place of the case's.
             chat = _without_replies(chat)
             turns = len(case.requests)
-        prompts = generator.prompts([chat], new_tokens=1)
+        prompts = generator.prompts([chat], first_row=row, new_tokens=1)
         room = generator.room_after(prompts) - turns * reminder_tokens
         if turns > 1:
             room = room / turns - _TOKENS_AT_A_SEAM
