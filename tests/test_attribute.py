@@ -18,6 +18,7 @@ from steerlet.data.documents import Document
 from steerlet.evaluation.judges import surprise
 from steerlet.evaluation.measures import Judged, measure
 from steerlet.guides.pplm.classification import classification_metrics, confusion_rows
+from steerlet.guides.pplm.experiments import _best_of_each_pool
 from steerlet.lm.frozen import FrozenLM
 
 LABELS = {"Police": "very_negative", "A": "very_positive", "The": "neutral"}
@@ -204,6 +205,13 @@ def test_measures_against_a_count_by_hand(models):
     )
 
 
+def test_the_best_of_a_pool_has_the_highest_score_among_those_that_are_not_repetitive():
+    varied, repetitive = [1, 2, 3, 4], [1, 1, 1, 1]
+    drawn = [(varied, 1), (repetitive, 9), (varied, 2), (repetitive, 3), (repetitive, 5), (repetitive, 4)]
+    samples = [Judged("", "", "", ids, score, False, 0, 0) for ids, score in drawn]
+    assert [sample.guide_score for sample in _best_of_each_pool(samples, 3)] == [2, 5]
+
+
 @pytest.fixture(scope="module")
 def judge(models, tmp_path_factory):
     """It calls every text negative."""
@@ -241,6 +249,8 @@ def test_evaluate_gives_every_method_and_a_report_in_which_text_stays_text(cli, 
         ("BC", 2, 8),
         ("WD", 2, 8),
     ]
+    # A target's arms share a seed, so only steering and ranking can set them apart.
+    assert len({row["perplexity"] for row in rows[:5]}) == 5
     assert {(row["target"], row["on_target"]) for row in rows} == {
         (None, 0.5),
         ("very_positive", 0),

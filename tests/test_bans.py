@@ -199,6 +199,7 @@ def test_a_phrase_is_banned_however_it_is_set(written):
     ban = INPUTS / "field/ban_phrases.txt"
     text = f"It is {written}."
     for kind in ("bytes", "pieces"):
+        assert forced(text, None, kind).endswith(f"{written}.")
         found = forced(text, ban, kind)
         assert found.startswith(f"It is {written[0]}")
         assert text not in found
@@ -211,6 +212,7 @@ def test_no_run_of_marks_hides_a_phrases_start_from_the_processor():
 
 
 def test_a_phrase_that_the_prompt_began_is_banned_in_bold_too():
+    assert forced(" to.", ["a testament to"], prompt="It is no **testament**") == " to."
     assert not forced(" to.", ["a testament to"], prompt="It is a **testament**").startswith(" to.")
 
 
@@ -227,6 +229,7 @@ def test_a_phrase_that_the_prompt_began_is_banned_in_bold_too():
     ],
 )
 def test_the_list_may_be_set_otherwise_than_the_text(listed, written):
+    assert f"{written}." in forced(f"So {written}.", ["other"])
     assert f"{written}." not in forced(f"So {written}.", [listed])
 
 

@@ -107,9 +107,12 @@ def test_finished_targets_are_kept_when_an_evaluation_is_stopped(kind, models, s
 
 def test_a_head_that_learned_from_chats_is_evaluated_in_one(models, steering):
     head = random_head(steerlet.load_lm(models["chat"], device="cpu"))
-    head.spec = replace(head.spec, context="template")
     given = {**steering, "targets": ["a"]}
-    assert steerlet.evaluate(head, **given) == steerlet.evaluate(head, chat=True, **given)
+    unsteered_in_plain_text = steerlet.evaluate(head, **given)[0]
+    head.spec = replace(head.spec, context="template")
+    rows = steerlet.evaluate(head, **given)
+    assert rows == steerlet.evaluate(head, chat=True, **given)
+    assert rows[0]["perplexity"] != unsteered_in_plain_text["perplexity"]
 
 
 def test_a_comparison_names_no_local_path(compare, models, tmp_path, tmp_path_factory):

@@ -57,7 +57,7 @@ def test_kl_length_and_accuracy_are_those_of_the_hooked_model(models, judges):
         after = stock_answers(model, tokenizer)
     assert answers(generator(lm=lm, guides=guides), QUESTIONS) == after != before
     assert (plain["accuracy"], steered["accuracy"]) == (before.count(1) / 8, after.count(1) / 8)
-    assert steered["accuracy_change"] == steered["accuracy"] - plain["accuracy"]
+    assert steered["accuracy_change"] == steered["accuracy"] - plain["accuracy"] != 0
 
 
 def test_a_scorer_weighs_the_choices_and_has_no_kl(models, judges):
