@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from steerlet.lm.cache import KVCache
+from steerlet.lm.cache import KeysValues, KVCache
 from steerlet.lm.decoding import DecodeState, Prefill, grouped
 from steerlet.lm.forward import Forward
 
@@ -142,7 +142,9 @@ class SteerableCache:
         self.ahead = self.cache.branch()
         layers = []
         for keys, values in self.ahead.shared:
-            layers.append((keys.detach().requires_grad_(with_graph), values.detach().requires_grad_(with_graph)))
+            keys = keys.detach().requires_grad_(with_graph)
+            values = values.detach().requires_grad_(with_graph)
+            layers.append(KeysValues(keys, values))
         self.ahead.shared = layers
         leaves = list(chain(*layers))
         with _saving_overwritten(self.ahead), torch.set_grad_enabled(with_graph):
@@ -187,7 +189,7 @@ class SteerableCache:
             at_once = max(_MOST_SLOTS_TRIED // (rows * self.end), 1)
         parts = []
         for chunk in tokens.split(at_once, 1):
-            _, states = self.forward(self.cache.branch(chunk.shape[1]), chunk.reshape(-1, 1), logits=0)
+            states = self.forward(self.cache.branch(chunk.shape[1]), chunk.reshape(-1, 1), logits=0).states
             parts.append(states.view(*chunk.shape, -1))
         return torch.cat(parts, 1)
 
@@ -195,8 +197,7 @@ class SteerableCache:
         """The states of `embeddings` [rows, T, width], fed next in turn. Autograd can follow; nothing is stored."""
         branch = self.cache.branch()
         with _saving_overwritten(branch):
-            _, states = self.forward(branch, None, embeddings, logits=0)
-        return states
+            return self.forward(branch, None, embeddings, logits=0).states
 
 
 def steered(prefill: Prefill, copies: int, steer: Callable[[SteerableCache], DecodeState]) -> DecodeState:
