@@ -17,7 +17,10 @@ from steerlet.tokenization.tokens import Ids, Tokens
 
 @dataclass(frozen=True)
 class Coherence:
-    """Lower is smoother, so its weight is negative. With a decoder's `marks`, they say where sentences end."""
+    """Scores texts by an encoder's coherence. Lower is smoother, so its weight is negative.
+
+    Where a decoder writes the texts, its `marks` say where their sentences end.
+    """
 
     encoder: Encoder
     marks: Marks | None
@@ -29,12 +32,16 @@ class Coherence:
     def fingerprint(self) -> str:
         return self.encoder.fingerprint
 
-    def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        texts = [prompt + ids for prompt, group in zip(prompts, continuations, strict=True) for ids in group]
+    def _sentences(self, tokens: Tokens, ids: Ids) -> list[str]:
         if self.marks:
-            documents = [self.marks.outline(ids).sentences for ids in texts]
-        else:
-            documents = [self.encoder.splitter.pieces(tokens.decode(ids)) for ids in texts]
+            return self.marks.outline(ids).sentences
+        return self.encoder.splitter.pieces(tokens.decode(ids))
+
+    def weigh(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+        """The score of each prompt with each of its continuations. It is +inf where they have too few sentences."""
+        documents = []
+        for prompt, group in zip(prompts, continuations, strict=True):
+            documents += [self._sentences(tokens, prompt + ids) for ids in group]
         scores = [math.inf if jumps is None else float(jumps.mean()) for jumps in self.encoder.jumps(documents)]
         return torch.tensor(scores, dtype=torch.float64).view(len(prompts), -1)
 

@@ -20,21 +20,33 @@ PROGRESS_SIZE = 8
 
 
 def progress_latents(sentences: int) -> Tensor:
-    """t/T alone, as cosines, which a linear layer can read as finely as it reads a latent."""
-    return (torch.linspace(0, math.pi, sentences)[:, None] * torch.arange(1, PROGRESS_SIZE + 1)).cos()
+    """A plan that holds t/T alone, as cos(k π t/T), which a linear layer can read as finely as it reads a latent."""
+    angles = torch.linspace(0, math.pi, sentences)
+    frequencies = torch.arange(1, PROGRESS_SIZE + 1)
+    return (angles[:, None] * frequencies).cos()
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """For each row, the boundaries so far, and the open section: its place among the tags, from 1, or else 0."""
+    """Where texts stand in their documents, for each row or for each token.
+
+    `sentence` counts the boundaries so far. `section` is the open one's place among the tags, from 1, or else 0.
+    """
 
     sentence: Tensor
     section: Tensor
 
+    @classmethod
+    def at_start(cls, tokens: Tensor) -> "Cursor":
+        """The cursor before each row of tokens [rows, T], where the rows open their documents."""
+        return cls(sentence=tokens.new_zeros(len(tokens)), section=tokens.new_zeros(len(tokens)))
+
 
 @dataclass(frozen=True)
 class Plans:
-    """`latents` are [rows, sentences, d], padded with each row's last. A plan has run out after `counts` sentences.
+    """A plan for each row of a batch.
+
+    `latents` are [rows, sentences, d], padded with each row's last. A plan has run out after `counts` sentences.
 
     `sections` are [rows, sentences]: the one that each sentence must fall in, numbered as a cursor's. 0 leaves it free.
     """
@@ -51,6 +63,7 @@ class Plans:
         device: torch.device | None = None,
         sections: list[Tensor] | None = None,
     ) -> "Plans":
+        """The plans of paths [sentences, d] that differ in length."""
         places = torch.arange(max(map(len, paths)))
 
         def padded(rows: list[Tensor]) -> Tensor:
@@ -60,16 +73,22 @@ class Plans:
         return cls(latents, torch.tensor(counts, device=device), padded(sections) if sections else None)
 
     def only(self, rows: Tensor) -> "Plans":
-        return Plans(self.latents[rows], self.counts[rows], None if self.sections is None else self.sections[rows])
+        sections = None if self.sections is None else self.sections[rows]
+        return Plans(self.latents[rows], self.counts[rows], sections)
 
 
 class Conditioning(nn.Module):
+    """Gives the vector that is added to each token's embedding: Linear(z) (Wang et al., 2022), or a baseline's."""
+
+    #: The id of each section's tag, by the section's number. Number 0 is no section, and has an id that no token has.
     tags: Tensor
 
     def __init__(self, kind: Kind, marks: Marks, latent_size: int, width: int, spread: float = 1.0) -> None:
         """All starts at 0 but the plan's end, which starts as large as an embedding, whose deviation is `spread`."""
         super().__init__()
-        self.kind, self.boundary, self.width = kind, marks.boundary, width
+        self.kind = kind
+        self.boundary = marks.boundary
+        self.width = width
         self.register_buffer("tags", torch.tensor([-1, *marks.tags]), persistent=False)
         if self.has_plan:
             self.standardised = Standardised(latent_size)
@@ -83,24 +102,27 @@ class Conditioning(nn.Module):
         return self.kind in ("bridge", "progress")
 
     def locate(self, tokens: Tensor, cursor: Cursor) -> Cursor:
-        """The cursor after each of tokens [rows, T]."""
-        opened = torch.cat([cursor.section[:, None], self._opened(tokens)], dim=1)
-        latest = (torch.arange(opened.shape[1], device=tokens.device) * (opened > 0)).cummax(1).values
-        return Cursor(cursor.sentence[:, None] + (tokens == self.boundary).cumsum(1), opened.gather(1, latest)[:, 1:])
+        """The cursor after each of tokens [rows, T], given the one before them."""
+        sentences = cursor.sentence[:, None] + (tokens == self.boundary).cumsum(1)
+        # A section lasts until the next tag, so each position takes that of the latest position which opened one.
+        opened = torch.cat([cursor.section[:, None], self._opened(tokens)], dim=1)  # [rows, 1 + T]
+        positions = torch.arange(opened.shape[1], device=tokens.device)
+        latest_opening = torch.where(opened > 0, positions, 0).cummax(1).values
+        return Cursor(sentences, opened.gather(1, latest_opening)[:, 1:])
 
     def _opened(self, tokens: Tensor) -> Tensor:
+        """The number of the section that each token opens, or 0 if it is no tag."""
         return (tokens[..., None] == self.tags).int().argmax(-1)
 
     def forward(self, tokens: Tensor, places: Cursor, plans: Plans) -> Tensor | None:
         """What is added to the embeddings of tokens [rows, T], whose `places` come from `locate`."""
         if self.has_plan:
             index = places.sentence.clamp(max=plans.latents.shape[1] - 1)
-            latents = self.standardised(plans.latents.take_along_dim(index[..., None], dim=1))
-            return torch.where(
-                (places.sentence < plans.counts[:, None])[..., None], latents @ self.projection, self.end
-            )
-        if self.kind in ("section", "section_start"):
-            return nn.functional.embedding(
-                places.section if self.kind == "section" else self._opened(tokens), self.sections
-            )
+            latents = self.standardised(plans.latents.take_along_dim(index[..., None], dim=1))  # [rows, T, d]
+            is_within_plan = places.sentence < plans.counts[:, None]
+            return torch.where(is_within_plan[..., None], latents @ self.projection, self.end)
+        if self.kind == "section":
+            return nn.functional.embedding(places.section, self.sections)
+        if self.kind == "section_start":
+            return nn.functional.embedding(self._opened(tokens), self.sections)
         return None

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter, Unit
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
 from steerlet.exports import export
 from steerlet.exports.cards import card, quoted
 from steerlet.exports.export import write_lm_export
@@ -25,6 +27,8 @@ from steerlet.lm.loading import load_lm
 
 _PLAN = "plan.safetensors"
 _ENCODER = "encoder"
+
+G = TypeVar("G", bound=Guide)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def write_decoder(
     spec: DecoderSpec,
     training: dict[str, Any],
 ) -> None:
-    """`parts` are the decoder's `conditioning` and `dynamics`, and any `paths` and `outlines`."""
+    """Write a decoder's export. `parts` are its `conditioning` and `dynamics`, and any `paths` and `outlines`."""
     if encoder:
         encoder.save(folder / _ENCODER, encoder.manifest.get("training", {}))
     export.save_weights(folder / _PLAN, nn.ModuleDict(parts).state_dict())
@@ -69,42 +73,53 @@ def write_decoder(
 
 
 class Decoder(Guide):
-    """It becomes a guide once it is given a call's options: see planner.py."""
+    """A trained decoder. `Planner` makes a guide of it, with a call's options."""
 
-    kind, title, flag, spec_type = "bridge_decoder", "a decoder", "--plan", DecoderSpec
+    kind = "bridge_decoder"
+    title = "a decoder"
+    flag = "--plan"
+    spec_type = DecoderSpec
 
     def __init__(self, lm: FrozenLM, spec: DecoderSpec, encoder: Encoder | None) -> None:
-        self.lm, self.spec, self.encoder = lm, spec, encoder
-        self.marks, self.splitter = Marks(lm.tokens, spec.sections), Splitter(spec.unit, spec.language)
+        self.lm = lm
+        self.spec = spec
+        self.encoder = encoder
+        self.marks = Marks(lm.tokens, spec.sections)
+        self.splitter = Splitter(spec.unit, spec.language)
         width = lm.model.get_input_embeddings().weight.shape[1]
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]):  # Loading must not move the draws of whoever loads.
             self.conditioning = Conditioning(spec.conditioning, self.marks, spec.latent_size, width)
         self.network = self.conditioning.requires_grad_(False).to(lm.device)
-        self.dynamics, self.paths = Dynamics(spec.latent_size), TrainingPaths(spec.latent_size)
+        self.dynamics = Dynamics(spec.latent_size)
+        self.paths = TrainingPaths(spec.latent_size)
         self.outlines = TrainingPaths(1) if spec.has_outlines else None
 
     @property
     def _parts(self) -> dict[str, nn.Module]:
-        return {
-            "conditioning": self.conditioning,
-            "dynamics": self.dynamics,
-            **({"paths": self.paths} if self.encoder else {}),
-            **({"outlines": self.outlines} if self.outlines else {}),
-        }
+        """What an export holds beside the LM and the encoder."""
+        parts: dict[str, nn.Module] = {"conditioning": self.conditioning, "dynamics": self.dynamics}
+        if self.encoder:
+            parts["paths"] = self.paths
+        if self.outlines:
+            parts["outlines"] = self.outlines
+        return parts
 
-    def serves_as(self, kind: Any) -> Any:
-        return super().serves_as(kind) or (self.encoder and self.encoder.serves_as(kind))
+    def serves_as(self, kind: type[G]) -> G | None:
+        """Where an encoder is wanted, a decoder gives its own."""
+        if isinstance(self, kind):
+            return self
+        return self.encoder.serves_as(kind) if self.encoder else None
 
     def score_documents(self, documents: Sequence[Document]) -> Iterator[Score]:
         return load_as(self, Encoder).score_documents(documents)
 
-    def evaluate(self, request: Any) -> Any:
+    def evaluate(self, request: Request) -> Report:
         from steerlet.guides.time_control.structure import evaluate_decoders  # That imports this module.
 
         return evaluate_decoders(self, request)
 
-    def arms(self, request: Any) -> dict[str, dict[str, Any]]:
-        """It writes the text itself, and so takes no LM."""
+    def arms(self, request: Request) -> dict[str, dict[str, Any]]:
+        """The one way of using it that `evaluate` judges. It writes the text itself, and so takes no LM."""
         return {self.name: {"guides": self}}
 
     def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
@@ -112,9 +127,11 @@ class Decoder(Guide):
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], lm: FrozenLM | None = None, **loading: Any) -> Self:
-        spec, encoder = cls.read_spec(folder, manifest), None
+        spec = cls.read_spec(folder, manifest)
+        encoder = None
         if spec.conditioning == "bridge":
-            encoder = load_as(folder / _ENCODER, Encoder, **{**loading, "precision": None}, lm=lm)
+            encoder_loading = dict(loading, precision=None)  # The precision that was asked for is the decoder's.
+            encoder = load_as(folder / _ENCODER, Encoder, lm=lm, **encoder_loading)
         decoder = cls(load_lm(folder, **loading), spec, encoder)
         export.load_weights(folder, nn.ModuleDict(decoder._parts), _PLAN)
         return decoder

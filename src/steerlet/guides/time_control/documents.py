@@ -13,6 +13,8 @@ BLANK = re.compile(r"_{3,}")
 
 
 class Section(TypedDict):
+    """A part of a planned document. What comes before the first heading has no name."""
+
     name: str | None
     sentences: list[str]
 
@@ -31,13 +33,17 @@ class PlannedSample(Sample):
 
 
 def is_unfinished(text: str) -> bool:
-    return bool(last_line := text.rpartition("\n")[2].strip()) and not spacing.ends_a_sentence(last_line)
+    """Whether a text ends within a sentence."""
+    last_line = text.rpartition("\n")[2].strip()
+    return bool(last_line) and not spacing.ends_a_sentence(last_line)
 
 
 def sides_of_blank(text: str, name: str, unit: Unit) -> tuple[str, str]:
+    """The texts before and after a prompt's one blank. `name` is what a message calls the prompt."""
     sides = BLANK.split(text)
     if len(sides) != 2:
         raise UserError(f"{name} has {len(sides) - 1} blanks. Mark the one missing sentence with ___.")
-    if unit == "sentence" and is_unfinished(sides[0]):
+    before, after = sides
+    if unit == "sentence" and is_unfinished(before):
         raise UserError(f"in {name}, ___ is inside a sentence. It stands for a whole one.")
-    return sides[0], sides[1].lstrip(".。")
+    return before, after.lstrip(".。")  # A full stop after the blank is the missing sentence's.

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from steerlet.data.documents import Document
 from steerlet.data.outline import Splitter, Unit
+from steerlet.evaluation.report import Report
+from steerlet.evaluation.request import Request
 from steerlet.exports.cards import SCORE_COMMAND, card
 from steerlet.exports.export import write_export
 from steerlet.guide_base.saved import Guide, Spec, trained_on
@@ -19,9 +21,10 @@ from steerlet.guides.standardised import Standardised
 from steerlet.guides.time_control.bridge import Dynamics
 from steerlet.guides.time_control.sentence_features import SentenceReader
 from steerlet.keys import digest
+from steerlet.lm.loading import Model
 from steerlet.models.pretrained import weights_fingerprint
 
-MIN_SENTENCES = 3
+MIN_SENTENCES = 3  # Two ends and a middle
 # A transition is a jump when it is this many times a typical one.
 _JUMP = 2.0
 
@@ -40,6 +43,8 @@ class EncoderSpec(Spec):
 
 
 class EncoderNetwork(nn.Module):
+    """The MLP from a sentence's pooled features [..., width] to its latent z [..., d] (Wang et al., 2022)."""
+
     def __init__(self, width: int, hidden_size: int, latent_size: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.standardised = Standardised(width)
@@ -60,18 +65,26 @@ class EncoderNetwork(nn.Module):
 
 
 class Encoder(Guide):
-    kind, title, flag, spec_type = "bridge_encoder", "a bridge encoder", "--coherence", EncoderSpec
+    """A trained sentence encoder, with the dynamics of its training documents. Its MLP stays on the CPU."""
+
+    kind = "bridge_encoder"
+    title = "a bridge encoder"
+    flag = "--coherence"
+    spec_type = EncoderSpec
 
     def __init__(
-        self, network: EncoderNetwork, dynamics: Dynamics, spec: EncoderSpec, lm: Any = None, **loading: Any
+        self, network: EncoderNetwork, dynamics: Dynamics, spec: EncoderSpec, lm: Model | None = None, **loading: Any
     ) -> None:
-        self.network, self.dynamics, self.spec = network.eval().requires_grad_(False), dynamics, spec
+        self.network = network.eval().requires_grad_(False)
+        self.dynamics = dynamics
+        self.spec = spec
         self.splitter = Splitter(spec.unit, spec.language)
-        self._lm, self._loading = lm, loading
+        self._lm = lm
+        self._loading = loading
 
     @cached_property
     def reader(self) -> SentenceReader:
-        """Its LM is loaded only when a sentence has to be read."""
+        """What gives sentences their features. Its LM is loaded only when a sentence has to be read."""
         lm = trained_on(self.spec, self.manifest, self._lm, **self._loading)
         return SentenceReader(lm, self.splitter, self.spec.max_tokens)
 
@@ -85,27 +98,39 @@ class Encoder(Guide):
 
     def encode(self, sentences: list[str]) -> Tensor:
         """Latents [sentences, d], on the CPU."""
-        return self.latents(self.reader.features(sentences)) if sentences else torch.zeros(0, self.spec.latent_size)
+        if not sentences:
+            return torch.zeros(0, self.spec.latent_size)
+        return self.latents(self.reader.features(sentences))
 
     def jumps(self, documents: Sequence[list[str]]) -> list[Tensor | None]:
-        """Each transition's share of the coherence score, which is their mean. A short document has none."""
-        scored = [sentences if len(sentences) >= MIN_SENTENCES else [] for sentences in documents]
-        paths = self.encode([sentence for sentences in scored for sentence in sentences]).split(list(map(len, scored)))
+        """For each document, each transition's share of the coherence score, which is their mean. None if too short."""
+        all_sentences = []
+        lengths = []
+        for sentences in documents:
+            if len(sentences) < MIN_SENTENCES:
+                sentences = []
+            all_sentences += sentences
+            lengths.append(len(sentences))
+        paths = self.encode(all_sentences).split(lengths)
         return [self.dynamics.jumps(path) if len(path) else None for path in paths]
 
     def score_documents(self, documents: Sequence[Document]) -> Iterator[Score]:
-        outlines = [self.splitter(document).sentences for document in documents]
-        for sentences, found in zip(outlines, self.jumps(outlines), strict=True):
-            if found is None:
-                yield Score(
-                    None, f"coherence needs {MIN_SENTENCES} {self.spec.unit}s, and the text has {len(sentences)}"
-                )
+        """Each document's coherence score, with its jumps from the largest down."""
+        split_documents = [self.splitter(document).sentences for document in documents]
+        for sentences, transitions in zip(split_documents, self.jumps(split_documents), strict=True):
+            if transitions is None:
+                reason = f"coherence needs {MIN_SENTENCES} {self.spec.unit}s, and the text has {len(sentences)}"
+                yield Score(None, reason)
                 continue
-            sizes = found.tolist()
-            jumps = [Jump(t + 1, size, *sentences[t : t + 2]) for t, size in enumerate(sizes) if size >= _JUMP]
-            yield Score(float(found.mean()), None, sizes, sorted(jumps, key=lambda jump: -jump.score))
+            sizes = transitions.tolist()
+            jumps = []
+            for t, size in enumerate(sizes):
+                if size >= _JUMP:
+                    jumps.append(Jump(t + 1, size, sentences[t], sentences[t + 1]))
+            jumps.sort(key=lambda jump: -jump.score)
+            yield Score(float(transitions.mean()), None, sizes, jumps)
 
-    def evaluate(self, request: Any) -> Any:
+    def evaluate(self, request: Request) -> Report:
         from steerlet.guides.time_control.order import evaluate_encoders  # That imports this module.
 
         return evaluate_encoders(self, request)

@@ -1,5 +1,6 @@
 """Does a decoder use its latents? Its held-out loss when they are true, and when each document's are shuffled."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,31 +19,37 @@ from steerlet.lm.forward import shifted
 
 @torch.no_grad()
 def _nats(decoder: Decoder, tokens: Tensor, latents: Tensor) -> float:
-    inputs, model, conditioning = tokens[None, :-1], decoder.lm.model, decoder.conditioning
-    places = conditioning.locate(inputs, Cursor(*inputs.new_zeros(2, 1)))
-    added = conditioning(inputs, places, Plans.of([latents], [len(latents)], tokens.device))
-    logits = model(inputs_embeds=shifted(model.get_input_embeddings()(inputs), added), use_cache=False).logits
+    """The decoder's loss on one document's tokens, summed, when it is given these latents."""
+    inputs = tokens[None, :-1]
+    places = decoder.conditioning.locate(inputs, Cursor.at_start(inputs))
+    added = decoder.conditioning(inputs, places, Plans.of([latents], [len(latents)], tokens.device))
+    model = decoder.lm.model
+    embedded = shifted(model.get_input_embeddings()(inputs), added)
+    logits = model(inputs_embeds=embedded, use_cache=False).logits
     return float(cross_entropy(logits[0].float(), tokens[1:], reduction="sum"))
 
 
 def _counts(decoder: Decoder, outline: Outline, order: Any) -> list[float]:
+    """A document's predicted tokens, its nats under its own latents, and its nats with those put in `order`."""
     assert decoder.encoder
-    ids = [token for sentence in decoder.marks.spelled(outline) for token in sentence][: decoder.spec.max_tokens]
-    tokens = torch.tensor(decoder.marks.start + ids, device=decoder.lm.device)
+    ids = list(chain.from_iterable(decoder.marks.spelled(outline)))
+    tokens = torch.tensor(decoder.marks.start + ids[: decoder.spec.max_tokens], device=decoder.lm.device)
     latents = decoder.encoder.encode(outline.sentences)
     return [len(tokens) - 1, _nats(decoder, tokens, latents), _nats(decoder, tokens, latents[order])]
 
 
-def _losses(sums: Any) -> dict[str, Any]:
-    return {"true": sums[1] / sums[0], "shuffled": sums[2] / sums[0], "gain": (sums[2] - sums[1]) / sums[0]}
+def _losses(totals: Any) -> dict[str, Any]:
+    tokens, true, shuffled = totals
+    return {"true": true / tokens, "shuffled": shuffled / tokens, "gain": (shuffled - true) / tokens}
 
 
 def latent_use(decoders: dict[str, Decoder], documents: list[Outline], seed: int) -> Table:
+    """The table of each bridge decoder's loss under true and shuffled latents."""
     orders = [permutation((seed, "latents", number), len(outline)) for number, outline in enumerate(documents)]
     rows = []
     for name, decoder in decoders.items():
         if decoder.encoder:
-            counts = (_counts(decoder, *pair) for pair in zip(documents, orders, strict=True))
+            counts = [_counts(decoder, outline, order) for outline, order in zip(documents, orders, strict=True)]
             rows.append({"decoder": name, "documents": len(documents), **with_intervals(enumerate(counts), _losses)})
     if not rows:
         raise UserError("the experiment 'latents' needs a decoder with bridge conditioning.")

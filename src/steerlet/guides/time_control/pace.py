@@ -15,24 +15,36 @@ LATENTS_PER_SENTENCE = 2 / 3
 
 
 class Pace:
-    """Each row has `given` sentences, and then `planned` latents to last for `new_tokens`."""
+    """Says which latent each sentence follows, under a forced length.
+
+    Each row has `given` sentences, and then `planned` latents to last for `new_tokens`.
+    """
 
     def __init__(
         self, given: list[int], planned: list[int], new_tokens: int, sentence_tokens: float, device: torch.device
     ) -> None:
-        self.given, self.rates = torch.tensor(given, device=device), torch.tensor(planned, device=device) / new_tokens
-        self.middle = sentence_tokens / 2  # Of the next sentence, in tokens written
+        self.given = torch.tensor(given, device=device)
+        self.latents_per_token = torch.tensor(planned, device=device) / new_tokens
+        #: Where the middle of a sentence that started now would lie, in tokens written.
+        self.next_middle = sentence_tokens / 2
+        #: [rows, sentences]: each sentence's place in the plan. A given sentence has its own.
         self.latent_of = torch.arange(max(given) + new_tokens + 1, device=device).repeat(len(given), 1)
 
     def step(self, before: Tensor, now: Tensor) -> None:
         """One token has taken each row's count of boundaries from `before` to `now`."""
-        self.middle += 1
+        self.next_middle += 1
         latent = self.latent_of.gather(1, before[:, None])[:, 0]
-        moves = (now > before) & (latent + 1 <= self.given + self.middle * self.rates)
-        self.latent_of.scatter_(1, now[:, None], (latent + moves)[:, None])
+        following = latent + 1
+        is_due = following <= self.given + self.next_middle * self.latents_per_token
+        starts_sentence = now > before
+        latent = torch.where(starts_sentence & is_due, following, latent)
+        self.latent_of.scatter_(1, now[:, None], latent[:, None])
 
     def __call__(self, places: Cursor) -> Cursor:
+        """The cursors [rows, T], with each sentence's number replaced by its place in the plan."""
         return Cursor(self.latent_of.gather(1, places.sentence), places.section)
 
     def select(self, rows: Tensor) -> None:
-        self.given, self.rates, self.latent_of = self.given[rows], self.rates[rows], self.latent_of[rows]
+        self.given = self.given[rows]
+        self.latents_per_token = self.latents_per_token[rows]
+        self.latent_of = self.latent_of[rows]

@@ -1,8 +1,7 @@
 """From what the user gives of a document to a plan for each sample, and from a sample's tokens back to a document."""
 
 from dataclasses import dataclass, field, fields
-from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -26,14 +25,22 @@ from steerlet.keys import Key, normals, permutation, uniforms
 from steerlet.lm.decoding import DecodeState
 from steerlet.tokenization.tokens import Ids
 
-_TOKENS_PER_ROW = 512
+_TOKENS_PER_ROW = 512  # Longer rows get smaller batches.
+# Sentences vary in length, so a plan gets room for half as many again, and a few more.
+_ROOM_PER_SENTENCE = 1.5
+_SPARE_SENTENCES = 4
 
 
 @dataclass(frozen=True)
 class PlannedPrompt(Prompt):
-    """The given sentences, and how many there are to be in all. An unfinished opening's last sentence is continued.
+    """What is given of a document.
 
-    `missing` has latents for the sentences between, in place of a plan.
+    Attributes:
+        opening: The sentences that it starts with.
+        closing: The sentences that it ends with.
+        is_unfinished: Whether the opening's last sentence is to be continued.
+        count: How many sentences there are to be in all, if that is set.
+        missing: Latents for the sentences between, in place of a plan.
     """
 
     opening: Outline
@@ -44,12 +51,22 @@ class PlannedPrompt(Prompt):
 
 
 def _through(path: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """A path that starts with `before` and ends with `after`. The shift that each needs fades toward the other end."""
-    start, end = len(before), len(path) - len(after)
-    first = before[-1] - path[start - 1] if len(before) else torch.zeros_like(path[0])
-    last = after[0] - path[end] if len(after) else torch.zeros_like(path[0])
-    shares = torch.linspace(0, 1, end - start + 2, dtype=path.dtype)[1:-1, None]
-    return torch.cat([before, path[start:end] + first.lerp(last, shares), after])
+    """The path [sentences, d], bent to start with the latents `before` and end with `after`.
+
+    The shift that each end needs fades toward the other end.
+    """
+    start = len(before)
+    end = len(path) - len(after)
+    no_shift = torch.zeros_like(path[0])
+    first_shift = before[-1] - path[start - 1] if len(before) else no_shift
+    last_shift = after[0] - path[end] if len(after) else no_shift
+    progress = torch.linspace(0, 1, end - start + 2, dtype=path.dtype)[1:-1, None]
+    return torch.cat([before, path[start:end] + first_shift.lerp(last_shift, progress), after])
+
+
+def _order_of(sections: list[int]) -> list[int]:
+    """The sections that sentences pass through, with each run of one given once."""
+    return [section for section, _ in groupby(sections)]
 
 
 @dataclass(frozen=True)
@@ -59,25 +76,30 @@ class Planner:
     decoder: Decoder
     options: PlanOptions
     tell: Once = field(default_factory=Once)
+    # The latents of a batch's given sentences, which all of a prompt's samples share
+    _latents_of: dict[tuple[str, ...], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
     name = "plan"
 
     def __post_init__(self) -> None:
-        kind, o = self.decoder.spec.conditioning, self.options
-        if kind == "ilm" and (not o.infill or (o.sentences or 1) > 1):
+        kind = self.decoder.spec.conditioning
+        options = self.options
+        if kind == "ilm" and (not options.infill or options.sentences_in_blank > 1):
             raise UserError("this decoder was trained to fill one blank with one sentence. Give it --infill.")
-        if o.plan_shape == "outline" and o.infill:
+        if options.plan_shape == "outline" and options.infill:
             raise UserError("an outline is for a whole document, and --infill fills a blank. Leave out --plan_shape.")
-        if o.plan_shape == "outline" and not self.decoder.outlines:
+        if options.plan_shape == "outline" and not self.decoder.outlines:
             raise UserError("this decoder has no outlines. Train a new one, on sentences in named sections.")
-        if o.sentences and not (self.decoder.conditioning.has_plan or o.infill or o.last or self.shape == "outline"):
+        is_end_enforced = options.infill or options.last or self.shape == "outline"
+        if options.sentences and not (self.decoder.conditioning.has_plan or is_end_enforced):
             raise UserError(f"a decoder with {kind!r} conditioning has no plan, so it cannot be asked for --sentences.")
 
     @property
     def shape(self) -> PlanShape:
-        """A baseline follows an outline only if it is asked to."""
-        o, decoder = self.options, self.decoder
-        is_usual = o.shape == "empirical" and not o.plan_shape
-        return "outline" if is_usual and decoder.outlines and decoder.encoder else o.shape
+        """The shape of its plans. A bridge decoder follows an outline by default, and a baseline only if asked to."""
+        is_default = self.options.shape == "empirical" and not self.options.plan_shape
+        if is_default and self.decoder.outlines and self.decoder.encoder:
+            return "outline"
+        return self.options.shape
 
     @property
     def fingerprint(self) -> str:
@@ -85,154 +107,234 @@ class Planner:
 
     @property
     def preferences(self) -> Preferences:
-        room = {"row_tokens": _TOKENS_PER_ROW, "context_tokens": self.decoder.spec.max_tokens}
-        return Preferences(new_tokens=self._usual_tokens(), is_random=True, **room)  # type: ignore[arg-type]
+        return Preferences(
+            new_tokens=self._default_new_tokens(),
+            is_random=True,
+            row_tokens=_TOKENS_PER_ROW,
+            context_tokens=self.decoder.spec.max_tokens,
+        )
 
-    def _usual_tokens(self) -> int:
-        """Room enough for the plan, since sentences vary in length."""
-        o, spec = self.options, self.decoder.spec
-        if o.force_length and not o.sentences:
-            return spec.max_tokens
-        count = o.sentences or (1 if o.infill else int(self.decoder.dynamics.lengths.max()))
-        return round(spec.sentence_tokens * (count if o.force_length else 1.5 * count + 4))
+    def _default_new_tokens(self) -> int:
+        """Room enough for the longest plan. A forced length fills all of its room, and so gets none to spare."""
+        options = self.options
+        spec = self.decoder.spec
+        if options.force_length:
+            return round(spec.sentence_tokens * options.sentences) if options.sentences else spec.max_tokens
+        if options.infill:
+            count = options.sentences_in_blank
+        elif options.sentences:
+            count = options.sentences
+        else:
+            count = int(self.decoder.dynamics.lengths.max())
+        return round(spec.sentence_tokens * (_ROOM_PER_SENTENCE * count + _SPARE_SENTENCES))
 
     def _parsed(self, text: str) -> Outline:
         return self.decoder.splitter.parse(text, self.decoder.spec.sections)
 
+    def _with_first_tag(self, outline: Outline) -> Outline:
+        """The outline, opening in a section even if it names none, as documents did in training."""
+        openings = {}
+        if outline and self.decoder.spec.sections:
+            openings[0] = self.decoder.spec.sections[0]
+        openings.update(outline.openings)
+        return Outline(outline.sentences, openings)
+
     def prompt(self, text: str, number: int) -> PlannedPrompt:
-        o = self.options
-        if o.infill:
-            return self.between(
-                text, *map(self._parsed, sides_of_blank(text, f"prompt {number}", self.decoder.spec.unit))
-            )
-        opening, closing = self._opened(self._parsed(text)), self._parsed(o.last or "")
-        goes_on = bool(opening) and is_unfinished(text)
+        """The user's text as a prompt. `number` is what messages call it."""
+        if self.options.infill:
+            before, after = sides_of_blank(text, f"prompt {number}", self.decoder.spec.unit)
+            return self.between(text, self._parsed(before), self._parsed(after))
+        opening = self._with_first_tag(self._parsed(text))
+        closing = self._parsed(self.options.last or "")
         if BLANK.search(text):
             notice(f"Prompt {number} is continued as it is. To fill its blank, add --infill.")
-        if o.sentences and o.sentences < len(opening) + len(closing):
-            raise UserError(f"over {o.sentences} sentences are already given with prompt {number}. Raise --sentences.")
-        ids = [token for sentence in self.decoder.marks.spelled(opening) for token in sentence]
-        return PlannedPrompt(text, ids[:-1] if goes_on else ids, opening, closing, goes_on, o.sentences)
+        count = self.options.sentences
+        if count and count < len(opening) + len(closing):
+            raise UserError(f"over {count} sentences are already given with prompt {number}. Raise --sentences.")
+        ids = list(chain.from_iterable(self.decoder.marks.spelled(opening)))
+        ends_within_sentence = bool(opening) and is_unfinished(text)
+        if ends_within_sentence:
+            ids.pop()  # The last sentence's boundary
+        return PlannedPrompt(text, ids, opening, closing, is_unfinished=ends_within_sentence, count=count)
 
     def between(self, text: str, before: Outline, after: Outline) -> PlannedPrompt:
-        marks, before = self.decoder.marks, self._opened(before)
+        """The prompt for a blank between two runs of sentences."""
+        marks = self.decoder.marks
+        before = self._with_first_tag(before)
         if self.decoder.spec.conditioning == "ilm":
             ids = marks.question(marks.spelled(before), marks.spelled(after))
         else:
-            ids = [token for sentence in marks.spelled(before) for token in sentence]
-        return PlannedPrompt(text, ids, before, after, False, len(before) + (self.options.sentences or 1) + len(after))
+            ids = list(chain.from_iterable(marks.spelled(before)))
+        count = len(before) + self.options.sentences_in_blank + len(after)
+        return PlannedPrompt(text, ids, before, after, is_unfinished=False, count=count)
 
-    def _opened(self, outline: Outline) -> Outline:
-        """A document starts with a tag, as it did in training."""
-        first = dict(enumerate(self.decoder.spec.sections[: bool(outline)]))
-        return Outline(outline.sentences, {**first, **outline.openings})
-
-    @cached_property
-    def _known(self) -> dict[tuple[str, ...], Tensor]:
-        return {}
-
-    def _encoded(self, outline: Outline) -> Tensor:
+    def _latents(self, outline: Outline) -> Tensor:
         assert self.decoder.encoder
-        if (key := tuple(outline.sentences)) not in self._known:
-            self._known[key] = self.decoder.encoder.encode(outline.sentences).double()
-        return self._known[key]
+        sentences = tuple(outline.sentences)
+        if sentences not in self._latents_of:
+            self._latents_of[sentences] = self.decoder.encoder.encode(outline.sentences).double()
+        return self._latents_of[sentences]
 
-    def plan(self, prompt: PlannedPrompt, key: Key, new_tokens: int) -> Tensor:
-        """A latent for each sentence of the document, the given ones too."""
-        o, decoder, given = self.options, self.decoder, len(prompt.opening) + len(prompt.closing)
-        count = prompt.count
-        if count is None and o.force_length:
-            count = given + max(round(LATENTS_PER_SENTENCE * new_tokens / decoder.spec.sentence_tokens), 1)
-        elif count is None:
-            count = max(decoder.dynamics.length(uniforms((*key, "length"), 1)[0]), given + 1)
-        if not decoder.encoder:
-            return progress_latents(count)
-        before, after, size = self._encoded(prompt.opening), self._encoded(prompt.closing), decoder.spec.latent_size
-        if prompt.missing is not None:
-            return torch.cat([before, prompt.missing.double(), after])
-        if o.shape in ("empirical", "outline"):
-            return _through(decoder.paths.draw(count, uniforms((*key, "path"), 1)[0]), before, after)
-        first, last = decoder.dynamics.ends(
+    def _plan_length(self, prompt: PlannedPrompt, key: Key, new_tokens: int) -> int:
+        """How many latents a plan has. Unless that is set, at least one is for a sentence that is not given."""
+        if prompt.count is not None:
+            return prompt.count
+        given_sentences = len(prompt.opening) + len(prompt.closing)
+        if self.options.force_length:
+            planned = round(LATENTS_PER_SENTENCE * new_tokens / self.decoder.spec.sentence_tokens)
+            return given_sentences + max(planned, 1)
+        (uniform,) = uniforms((*key, "length"), 1)
+        return max(self.decoder.dynamics.length(uniform), given_sentences + 1)
+
+    def _bridge_plan(self, before: Tensor, after: Tensor, count: int, key: Key) -> Tensor:
+        """The paper's plan (Wang et al., 2022): a Brownian bridge from the last latent `before` to the first `after`.
+
+        An end that is not given is drawn, and is then the latent of the document's first or last sentence.
+        """
+        dynamics = self.decoder.dynamics
+        size = self.decoder.spec.latent_size
+        opening = len(before)
+        has_opening = opening > 0
+        has_closing = len(after) > 0
+        first, last = dynamics.ends(
             torch.from_numpy(normals((*key, "ends"), 2 * size)),
-            before[0] if len(before) else None,
-            after[-1] if len(after) else None,
+            first=before[0] if has_opening else None,
+            last=after[-1] if has_closing else None,
         )
-        before, after = before if len(before) else first[None], after if len(after) else last[None]
-        steps = count - len(before) - len(after) + 1
-        noise = torch.from_numpy(normals((*key, "bridge"), max(steps, 1) * size)).view(-1, size)
-        between = decoder.dynamics.bridge(before[-1], after[0], noise * o.plan_noise * (o.shape != "straight"))
-        plan, fixed = torch.cat([before, between[1:-1], after]), len(prompt.opening)
-        plan = plan[-count:] if prompt.closing else plan[:count]
-        if o.shape == "constant":
-            plan[fixed:] = before[-1]
-        elif o.shape == "shuffled":
-            plan[fixed:] = plan[fixed:][permutation((*key, "shuffle"), count - fixed)]
+        if not has_opening:
+            before = first[None]
+        if not has_closing:
+            after = last[None]
+
+        steps = max(count - len(before) - len(after) + 1, 1)
+        noise = torch.from_numpy(normals((*key, "bridge"), steps * size)).view(steps, size)
+        noise_scale = 0.0 if self.options.shape == "straight" else self.options.plan_noise
+        bridge = dynamics.bridge(before[-1], after[0], noise * noise_scale)
+        plan = torch.cat([before, bridge[1:-1], after])
+        # A drawn end is dropped where there is no room for it.
+        plan = plan[-count:] if has_closing else plan[:count]
+
+        # The other two controls spoil all of the plan that follows the opening.
+        if self.options.shape == "constant":
+            plan[opening:] = before[-1]
+        elif self.options.shape == "shuffled":
+            plan[opening:] = plan[opening:][permutation((*key, "shuffle"), count - opening)]
         return plan
 
+    def plan(self, prompt: PlannedPrompt, key: Key, new_tokens: int) -> Tensor:
+        """A latent for each sentence of the document, the given ones too, as [sentences, d]."""
+        count = self._plan_length(prompt, key, new_tokens)
+        if not self.decoder.encoder:
+            return progress_latents(count)
+        before = self._latents(prompt.opening)
+        after = self._latents(prompt.closing)
+        if prompt.missing is not None:
+            return torch.cat([before, prompt.missing.double(), after])
+        if self.options.shape in ("empirical", "outline"):
+            (uniform,) = uniforms((*key, "path"), 1)
+            return _through(self.decoder.paths.draw(count, uniform), before, after)
+
+        return self._bridge_plan(before, after, count, key)
+
     def sections(self, prompt: PlannedPrompt, key: Key, count: int) -> Tensor:
-        """Each sentence's section, in the training document whose path is followed."""
+        """Each sentence's section, in the training document whose path is followed. Zeros leave them free."""
         assert self.decoder.outlines
-        due = self.decoder.outlines.draw(count, uniforms((*key, "path"), 1)[0])[:, 0].long()
-        opened, closed = map(self.decoder.marks.numbers, (prompt.opening, prompt.closing))
-        given, planned = ([one for one, _ in groupby(own)] for own in (opened, due[: len(opened) + 1].tolist()))
-        if given == planned[: len(given)] and not any(closed):
-            return due
+        (uniform,) = uniforms((*key, "path"), 1)  # The same draw as in `plan`
+        planned = self.decoder.outlines.draw(count, uniform)[:, 0].long()
+        opening_sections = self.decoder.marks.numbers(prompt.opening)
+        closing_sections = self.decoder.marks.numbers(prompt.closing)
+        given_order = _order_of(opening_sections)
+        planned_order = _order_of(planned[: len(opening_sections) + 1].tolist())
+        if given_order == planned_order[: len(given_order)] and not any(closing_sections):
+            return planned
         self.tell("The given sections do not fit a planned outline, so the decoder chooses the others itself.")
-        return torch.zeros_like(due)
+        return torch.zeros_like(planned)
 
     def feed(self, batch: Batch, start: Start) -> DecodeState:
-        decoder, new_tokens, is_forced = self.decoder, batch.new_tokens, self.options.force_length
-        rows: list[Any] = [(one, key) for one, own in zip(batch.prompts, batch.keys, strict=True) for key in own]
-        paths = [self.plan(prompt, key, new_tokens) for prompt, key in rows]
-        self._known.clear()
-        outlined = zip(rows, paths, strict=True) if self.shape == "outline" else ()
-        sections = [self.sections(prompt, key, len(path)) for (prompt, key), path in outlined]
-        plans = Plans.of(paths, [NEVER if is_forced else len(path) for path in paths], decoder.lm.device, sections)
-        stops = [self.stop(prompt, len(path)) for (prompt, _), path in zip(rows, paths, strict=True)]
-        texts, pace = [prompt.ids for prompt, _ in rows], None
-        if is_forced:
-            given = [ids.count(decoder.marks.boundary) for ids in texts]
-            planned = [len(path) - count for path, count in zip(paths, given, strict=True)]
-            pace = Pace(given, planned, new_tokens, decoder.spec.sentence_tokens, decoder.lm.device)
-        each = Batch(batch.lm, texts, [[key] for _, key in rows], new_tokens, [prompt for prompt, _ in rows])
-        return PlannedState(decoder, start, each, plans, stops, pace)
+        """Start decoding, with a plan for each row. The rows of one prompt then differ, so each has its own context."""
+        decoder = self.decoder
+        prompts = []
+        keys = []
+        paths = []
+        sections = []
+        for prompt, prompt_keys in zip(batch.prompts, batch.keys, strict=True):
+            assert isinstance(prompt, PlannedPrompt)
+            for key in prompt_keys:
+                path = self.plan(prompt, key, batch.new_tokens)
+                prompts.append(prompt)
+                keys.append([key])
+                paths.append(path)
+                if self.shape == "outline":
+                    sections.append(self.sections(prompt, key, len(path)))
+        self._latents_of.clear()
+
+        texts = [prompt.ids for prompt in prompts]
+        lengths = [len(path) for path in paths]
+        stops = [self.stop(prompt, length) for prompt, length in zip(prompts, lengths, strict=True)]
+        run_out_after = lengths
+        pace = None
+        if self.options.force_length:
+            run_out_after = [NEVER] * len(paths)
+            finished = [ids.count(decoder.marks.boundary) for ids in texts]
+            planned = [length - count for length, count in zip(lengths, finished, strict=True)]
+            pace = Pace(finished, planned, batch.new_tokens, decoder.spec.sentence_tokens, decoder.lm.device)
+        plans = Plans.of(paths, run_out_after, decoder.lm.device, sections)
+        rows = Batch(batch.lm, texts, keys, batch.new_tokens, list(prompts))
+        return PlannedState(decoder, start, rows, plans, stops, pace)
 
     def stop(self, prompt: PlannedPrompt, count: int) -> int:
         """After how many boundaries the writing is stopped, since the rest of the document is given."""
         if self.decoder.spec.conditioning == "ilm":  # Its context holds the sentences after the blank too.
             return count
-        return count - len(prompt.closing) if prompt.closing or self.options.infill else NEVER
+        if prompt.closing or self.options.infill:
+            return count - len(prompt.closing)
+        return NEVER
+
+    def _closing(self, prompt: PlannedPrompt, ids: Ids) -> Outline:
+        """The given ending. The decoder's last token may have opened the section that it falls in."""
+        marks = self.decoder.marks
+        openings = {}
+        if prompt.closing and ids and ids[-1] in marks.tags:
+            openings[0] = marks.sections[marks.tags.index(ids[-1])]
+        openings.update(prompt.closing.openings)
+        return Outline(prompt.closing.sentences, openings)
 
     def document(self, prompt: PlannedPrompt, ids: Ids, ended: bool) -> tuple[Outline, str]:
         """The whole document, and what a sample's `text` is: a blank's filling, or else all that follows the prompt."""
-        marks, unit = self.decoder.marks, self.decoder.spec.unit
+        marks = self.decoder.marks
         whole = marks.outline(prompt.ids + ids) if prompt.is_unfinished else prompt.opening + marks.outline(ids)
         if prompt.closing and whole.sentences and not ended and is_unfinished(whole.sentences[-1]):
             whole.sentences[-1] += "…"
         written = whole.sentences[len(prompt.opening) :]
-        # The decoder may have opened the section that the given ending falls in.
-        tag = {0: marks.sections[marks.tags.index(ids[-1])]} if ids and ids[-1] in marks.tags and prompt.closing else {}
-        whole += Outline(prompt.closing.sentences, {**tag, **prompt.closing.openings})
+        whole += self._closing(prompt, ids)
         if self.options.infill:
             return whole, spacing.joined(written)
+        unit = self.decoder.spec.unit
         return whole, whole.shown(unit).removeprefix(prompt.opening.shown(unit))
 
     def finish(self, sample: Sample, prompt: PlannedPrompt) -> PlannedSample:
+        """The sample with its document. A warning tells where that is not as it was asked for."""
         if not sample.ended and not self.options.force_length:
             self.tell("A document ran out of tokens before its end. Raise --max_new_tokens, or train its decoder more.")
         whole, text = self.document(prompt, sample.token_ids, sample.ended)
         if prompt.count and sample.ended and abs(len(whole) - prompt.count) > prompt.count / 4:
             self.tell("A document missed the asked number of sentences by over a quarter. Train its decoder more.")
-        sections = [Section(name=name, sentences=[whole.sentences[i] for i in span]) for name, span in whole.spans()]
-        shown = whole.shown(self.decoder.spec.unit)
-        return PlannedSample(**{**vars(sample), "text": text}, document=shown, sections=sections)
+        sections = []
+        for name, span in whole.spans():
+            sections.append(Section(name=name, sentences=[whole.sentences[index] for index in span]))
+        attributes: dict[str, Any] = dict(vars(sample), text=text)
+        return PlannedSample(**attributes, document=whole.shown(self.decoder.spec.unit), sections=sections)
 
 
 def planning(decoder: Decoder, **options: Any) -> tuple[Planner, Generator]:
-    """A generator with a plan as its one guide. The keywords are those of `PlanOptions` and `Options`."""
-    own = {one.name: options.pop(one.name) for one in fields(PlanOptions) if one.name in options}
-    planner, options = (
-        Planner(decoder, PlanOptions(**own)),
-        {"temperature": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, **options},
-    )
-    return planner, Generator(decoder.lm, [Weighted(planner)], Options(**options))
+    """A plan, and a generator with it as its one guide. The keywords are those of `PlanOptions` and `Options`."""
+    plan_fields = {plan_field.name for plan_field in fields(PlanOptions)}
+    for_plan = {}
+    for_generator: dict[str, Any] = {"temperature": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+    for name, value in options.items():
+        if name in plan_fields:
+            for_plan[name] = value
+        else:
+            for_generator[name] = value
+    planner = Planner(decoder, PlanOptions(**for_plan))
+    return planner, Generator(decoder.lm, [Weighted(planner)], Options(**for_generator))

@@ -22,8 +22,11 @@ _DOCUMENTS_IN_A_PIECE = 32
 
 
 def each_once(compute: Callable[[list[str]], Tensor], sentences: list[str]) -> Tensor:
-    places = {sentence: place for place, sentence in enumerate(dict.fromkeys(sentences))}
-    return compute(list(places))[[places[sentence] for sentence in sentences]]
+    """`compute(sentences)`, with a sentence that comes several times computed only once."""
+    distinct = list(dict.fromkeys(sentences))
+    row_of = {sentence: row for row, sentence in enumerate(distinct)}
+    rows = [row_of[sentence] for sentence in sentences]
+    return compute(distinct)[rows]
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,24 @@ class Featured:
 
     def _read(self) -> Tensor:
         assert self.store
-        return torch.from_numpy(self.store.gather([(self.piece, self.start + np.arange(len(self.outline)))])[0])
+        rows = self.start + np.arange(len(self.outline))
+        return torch.from_numpy(self.store.gather([(self.piece, rows)])[0])
 
-    _kept = cached_property(_read)
+    @cached_property
+    def _remembered(self) -> Tensor:
+        return self._read()
 
     @property
     def features(self) -> Tensor:
-        return self._read() if self.store and self.store.is_whole(self.piece) else self._kept
+        """[sentences, width]. They are held in memory only where the store does not have their whole piece."""
+        if self.store and self.store.is_whole(self.piece):
+            return self._read()
+        return self._remembered
 
 
 @dataclass(frozen=True)
 class SentenceReader:
-    """A sentence goes alone through the LM, which reads its first `max_tokens`."""
+    """Gives sentences their features. Each goes alone through the LM, which reads its first `max_tokens`."""
 
     lm: FrozenLM
     splitter: Splitter
@@ -66,10 +75,17 @@ class SentenceReader:
         return FeatureStore(self.key, partial(each_once, self.features))
 
     def read(self, documents: Iterable[Document], store: FeatureStore | None = None) -> Iterator[Featured]:
-        store = store or self.new_store()
-        for some in in_runs(documents, 1 if store.in_memory else _DOCUMENTS_IN_A_PIECE):
-            outlines, start = [self.splitter(document) for document in some], 0
-            piece = store.put([sentence for outline in outlines for sentence in outline.sentences])
-            for document, outline in zip(some, outlines, strict=True):
+        """Each document, split into sentences that are put in the store."""
+        if store is None:
+            store = self.new_store()
+        documents_in_a_piece = 1 if store.in_memory else _DOCUMENTS_IN_A_PIECE
+        for run in in_runs(documents, documents_in_a_piece):
+            outlines = [self.splitter(document) for document in run]
+            sentences = []
+            for outline in outlines:
+                sentences += outline.sentences
+            piece = store.put(sentences)
+            start = 0
+            for document, outline in zip(run, outlines, strict=True):
                 yield Featured(document.identity(), outline, store, piece, start)
                 start += len(outline)

@@ -39,12 +39,22 @@ class PlanOptions:
         require_at_least(0, plan_noise=self.plan_noise)
         if self.sentences and self.sentences > MAX_SENTENCES:
             raise UserError(f"sentences is {self.sentences:,}, but a plan holds at most {MAX_SENTENCES:,}.")
-        if sum([self.last is not None, self.infill, self.force_length]) > 1:
+        endings = [self.last is not None, self.infill, self.force_length]
+        if endings.count(True) > 1:
             raise UserError("last, infill and force_length each decide how a text ends. Give one of them.")
 
     @property
     def shape(self) -> PlanShape:
-        return self.plan_shape or ("bridge" if self.infill or self.plan_noise != 1 else "empirical")
+        """The shape that was asked for, or else the default for a decoder with no outlines."""
+        if self.plan_shape:
+            return self.plan_shape
+        if self.infill or self.plan_noise != 1:
+            return "bridge"
+        return "empirical"
+
+    @property
+    def sentences_in_blank(self) -> int:
+        return 1 if self.sentences is None else self.sentences
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +101,7 @@ class DecoderProtocol(Shared):
 
     def __post_init__(self) -> None:
         require_at_least(
-            1, **{name: getattr(self, name) for name in ("documents", "forced_documents", "forced_tokens")}
+            1, documents=self.documents, forced_documents=self.forced_documents, forced_tokens=self.forced_tokens
         )
         require_at_least(0, plan_noise=self.plan_noise)
         if not 0 < self.nucleus <= 1:
