@@ -21,7 +21,7 @@ _poll: ContextVar[Callable[[], None]] = ContextVar("poll", default=lambda: None)
 
 @contextmanager
 def polling(poll: Callable[[], None]) -> Iterator[None]:
-    """Meanwhile, `results_of` calls `poll` a few times a second while it waits. `poll` raises to end the wait."""
+    """A context in which a waiting `results_of` calls `poll` a few times a second. `poll` raises to end the wait."""
     token = _poll.set(poll)
     try:
         yield
@@ -30,14 +30,15 @@ def polling(poll: Callable[[], None]) -> Iterator[None]:
 
 
 def results_of(futures: Sequence[Future[T]]) -> list[T]:
-    """Wait for all of them, or for the first that fails."""
+    """The results of all the futures, once they are done. The first that fails raises its error at once."""
     while True:
         done, pending = wait(futures, _SECONDS_BETWEEN_POLLS, return_when="FIRST_EXCEPTION")
         for future in done:
             future.result()  # It raises what the call raised.
         if not pending:
             return [future.result() for future in futures]
-        _poll.get()()
+        poll = _poll.get()
+        poll()
 
 
 class Workers:
@@ -50,6 +51,7 @@ class Workers:
         self._lock = threading.Lock()
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Queue a call, and start a thread if there is room for another."""
         future: Future[T] = Future()
         with self._lock:
             self._calls.append((future, partial(function, *arguments)))
@@ -59,7 +61,7 @@ class Workers:
         return future
 
     def drop_queued(self) -> None:
-        """Calls that have not begun never will, so no one may wait for them."""
+        """Forget the calls that have not begun. Their futures never finish, so no one may wait for them."""
         with self._lock:
             self._calls.clear()
 

@@ -25,14 +25,14 @@ _REQUESTS_AT_ONCE = 16
 
 
 class Answer(NamedTuple):
-    """It has `ended` unless it was cut at the most tokens."""
+    """A writer's answer to a request. It has `ended` unless it was cut at the most tokens."""
 
     text: str
     ended: bool
 
 
 class LocalWriter:
-    """`load` gives its LM. That is called when first needed, so a checkpoint opens without it."""
+    """A writer in this process. `load` is called when its LM is first needed, so a checkpoint opens without that."""
 
     def __init__(self, load: Callable[[], FrozenLM]) -> None:
         self.load = load
@@ -45,40 +45,48 @@ class LocalWriter:
         return lm.for_chat
 
     def check(self) -> None:
+        """Load the LM now, so that a wrong one is refused before training."""
         self.lm.warm_up()
 
     def answers(
         self, requests: Sequence[str | Chat], keys: Sequence[Key], tokens: int, temperature: float = 1.0
     ) -> list[Answer]:
+        """An answer of up to `tokens` to each request, drawn by its key. A temperature of 0 is greedy."""
         lm = self.lm
         contexts = [in_chat(lm.tokens, conversation(request), thinks=False).ids for request in requests]
         lm.check_room(max(map(len, contexts)), tokens, "a request to model.writer", "Give shorter texts.")
-        sampling = replace(default_sampling(lm), temperature=temperature) if temperature else Sampling(top_k=1)
+        sampling = Sampling(top_k=1)
+        if temperature > 0:
+            sampling = replace(default_sampling(lm), temperature=temperature)
+        batch = Batch(lm, contexts, [[key] for key in keys], tokens)
         answers = []
-        for (reply,) in write_replies(Batch(lm, contexts, [[key] for key in keys], tokens), sampling=sampling):
+        for (reply,) in write_replies(batch, sampling=sampling):
             text = Text.of(reply.ids, lm)
             answers.append(Answer(lm.tokens.decode(text.ids).strip(), text.ended))
         return answers
 
 
 class ServedWriter:
-    """The first model that the server lists."""
+    """A writer on a server: the first model that the server lists."""
 
     def __init__(self, url: str) -> None:
         self.client = Client(url, SERVER_PATIENCE)
         self.workers = Workers(_REQUESTS_AT_ONCE)
 
     def check(self) -> None:
-        self.client.choose_model("", 0)
+        """Ask the server for its model, so that a wrong address is refused before training."""
+        self.client.choose_model(name="", vocabulary_size=0)  # A chat's reply has no token ids to check.
 
     def answers(
         self, requests: Sequence[str | Chat], keys: Sequence[Key], tokens: int, temperature: float = 1.0
     ) -> list[Answer]:
+        """An answer of up to `tokens` to each request, with a seed from its key."""
         pending = []
         for request, key in zip(requests, keys, strict=True):
-            pending.append(self.workers.submit(self.client.chat, conversation(request).turns, tokens, temperature, key))
+            messages = conversation(request).turns
+            pending.append(self.workers.submit(self.client.chat, messages, tokens, temperature, key))
         try:
-            return [Answer(*result) for result in results_of(pending)]
+            return [Answer(message.text, message.ended) for message in results_of(pending)]
         finally:
             self.workers.drop_queued()
 
@@ -87,8 +95,9 @@ Writer = LocalWriter | ServedWriter
 
 
 def writer_of(name: str, device: torch.device, trust_remote_code: bool) -> Writer:
-    """From a model's name, or a server's address. A writer needs no exact arithmetic, so it takes the quickest."""
+    """The writer that a model's name or a server's address stands for."""
     if "://" in name:
         return ServedWriter(name)
+    # A writer needs no exact arithmetic, so it takes the quickest.
     precision: Precision | None = "bf16" if multiplies_in_bf16(device) else None
     return LocalWriter(partial(load_lm, name, device=device, precision=precision, trust_remote_code=trust_remote_code))

@@ -17,14 +17,17 @@ from steerlet.data.documents import SkipCounter
 
 #: Part of the key of cached examples. Raise it when the same text would give other prose.
 PROSE_VERSION = 2
+#: What the counts of things left out are called
 _CODE = "blocks of code or front matter left out"
 _COMMENTS = "comments left out"
 _EMBEDS = "images or embeds left out"
 
+# Front matter lies between two such rows of marks, as YAML or TOML.
 _OPENING_BLOCK = re.compile(r"(?:---|\+\+\+) *\n(.*?\n)??(?:---|\.\.\.|\+\+\+) *(?:\n|\Z)", re.DOTALL)
 # A key has one word, or else all of its words in one case: "She said:" opens a sentence.
 _KEY = re.compile(r"""(?:[\w.-]+|"[^"]*"|[a-z][a-z\d _-]*|[A-Z]\w*(?: [A-Z]\w*)+) ?[:=](?:\s|$)""")
 _FENCE_MARK = re.compile(r"(?:```|~~~)\S*")
+# What follows a link's name must look like a path or an address.
 _LINK_TARGET = re.compile(r"\]:\s*\S*(?:[/#]|\.\w)")
 
 _INLINE_TAGS = "a|abbr|b|big|br|cite|code|del|em|font|i|img|ins|kbd|mark|pre|q|s|small|span|strong|sub|sup|u"
@@ -50,18 +53,22 @@ _EXTENSIONS = re.compile(
 
 
 class Prose(NamedTuple):
+    """A document's prose, and how many things of each kind were left out of it."""
+
     text: str
     left_out: SkipCounter
 
 
 def _line(state: StateBlock, number: int) -> str:
+    """The parser's line of that number, without the space around it."""
     return state.src[state.bMarks[number] : state.eMarks[number]].strip()
 
 
 def _scene_break(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A parser's rule: a row of tildes with a blank line after it parts two scenes, and opens no fence."""
     line = _line(state, start)
-    if not line.startswith("~~~") or line.strip("~") or not state.isEmpty(start + 1):
+    is_row_of_tildes = line.startswith("~~~") and not line.strip("~")
+    if not (is_row_of_tildes and state.isEmpty(start + 1)):
         return False
     state.line = start + 1
     return True
@@ -69,16 +76,23 @@ def _scene_break(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 def _link_definition(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A parser's rule: "[Narrator]: Silence." defines no link."""
-    return bool(_LINK_TARGET.search(_line(state, start))) and reference(state, start, end, silent)
+    if not _LINK_TARGET.search(_line(state, start)):
+        return False
+    return reference(state, start, end, silent)
 
 
 def _deep_paragraph(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A parser's rule: stop nesting before the parser's limit, at which it would skip the rest of the text."""
-    return state.level >= state.md.options.maxNesting - 2 and paragraph(state, start, end, silent)
+    if state.level < state.md.options.maxNesting - 2:  # A list opens two levels at once.
+        return False
+    return paragraph(state, start, end, silent)
 
 
 def _new_parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("code")
+    """A parser of CommonMark with tables, the three rules above, and no indented code."""
+    parser = MarkdownIt("commonmark", {"html": False})
+    parser.enable(["table", "strikethrough"])
+    parser.disable("code")
     parser.block.ruler.before("fence", "scene_break", _scene_break)
     parser.block.ruler.before("blockquote", "deep_paragraph", _deep_paragraph)
     parser.block.ruler.at("reference", _link_definition)
@@ -90,27 +104,43 @@ _FINDS_CODE = _new_parser().disable("inline")
 _FINDS_PROSE = _new_parser().disable("fence")
 
 
+def _holds_keys(lines: list[str]) -> bool:
+    """Whether the lines have keys with values, and nothing else but what is nested, listed or commented."""
+    outermost = [line for line in lines if line and line[0] not in " \t#-[]"]
+    return bool(outermost) and all(_KEY.match(line) for line in outermost)
+
+
 def _without_front_matter(text: str, left_out: SkipCounter) -> str:
-    """A text may open with a rule too, so the block must hold keys with their values."""
+    """The text after its front matter. A text may open with a horizontal rule too, so the block must hold keys."""
     block = _OPENING_BLOCK.match(text)
     if not block:
         return text
-    lines = (block[1] or "").splitlines()
-    outermost = [line for line in lines if line and line[0] not in " \t#-[]"]
-    if lines and not (outermost and all(map(_KEY.match, outermost))):
+    content = block[1]
+    if content and not _holds_keys(content.splitlines()):
         return text
     left_out[_CODE] += 1
     return text[block.end() :]
 
 
-def _unclosed_code_end(fence: Token, lines: list[str], start: int, end: int) -> int:
-    """A fence that names its language holds code up to the next blank line. A bare one is a stray mark."""
+def _code_end(fence: Token, lines: list[str], start: int, end: int) -> int:
+    """The line after the code of a fence, to which the parser gave the lines from `start` up to `end`.
+
+    Where a fence never closes, it holds code up to the next blank line if it names its language. A bare one is then a
+    stray mark.
+    """
+    is_closed = fence.content.count("\n") == end - start - 2  # All of its lines are content, but for the two marks.
+    if is_closed:
+        return end
     if not fence.info.strip():
         return start + 1
-    return next((number for number in range(start, end) if not lines[number].strip()), end)
+    for number in range(start, end):
+        if not lines[number].strip():
+            return number
+    return end
 
 
 def _without_code(text: str, left_out: SkipCounter) -> str:
+    """The text with blank lines in place of its fenced code."""
     if not _FENCE_MARK.search(text):
         return text
     lines = text.split("\n")
@@ -118,8 +148,7 @@ def _without_code(text: str, left_out: SkipCounter) -> str:
         if token.type != "fence" or not token.map:
             continue
         start, end = token.map
-        is_closed = token.content.count("\n") == end - start - 2
-        code_end = end if is_closed else _unclosed_code_end(token, lines, start, end)
+        code_end = _code_end(token, lines, start, end)
         lines[start:code_end] = [""] * (code_end - start)
         lines[code_end:end] = [_FENCE_MARK.sub("", line) for line in lines[code_end:end]]
         left_out[_CODE] += 1
@@ -127,14 +156,18 @@ def _without_code(text: str, left_out: SkipCounter) -> str:
 
 
 def _without_extensions(text: str, left_out: SkipCounter) -> str:
+    """The text with each match of `_EXTENSIONS` replaced by what a reader of the note sees in its place."""
+
     def shown(match: re.Match[str]) -> str:
-        """What a reader of the note sees in its place."""
-        for group, what in (("comment", _COMMENTS), ("code", _CODE), ("embed", _EMBEDS)):
+        for group, kind in (("comment", _COMMENTS), ("code", _CODE), ("embed", _EMBEDS)):
             if match[group]:
-                left_out[what] += 1
+                left_out[kind] += 1
         if match["gap"]:
             return "\n"
-        return match["code_span"] or match["link"] or match["highlight"] or ""
+        for group in ("code_span", "link", "highlight"):
+            if match[group]:
+                return match[group]
+        return ""
 
     return _EXTENSIONS.sub(shown, text)
 
