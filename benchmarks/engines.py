@@ -23,7 +23,7 @@ from gguf_models import write_gguf
 from llama_server import serving
 from random_lms import FAMILIES, random_guides, tiny_lm
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import steerlet
 from steerlet.api import generator
@@ -44,6 +44,9 @@ Engine = Callable[[list[int]], tuple[Tensor, Tensor]]
 
 
 def stock_model(name: str | Path) -> Any:
+    """A model in fp32, as the class that its makers publish."""
+    if hasattr(AutoConfig.from_pretrained(name), "vision_config"):
+        return AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 

@@ -6,7 +6,7 @@ Their shapes show a wrong layout: head counts differ, and so do the multipliers 
 import copy
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -93,6 +93,7 @@ _MINISTRAL3_ROTATION = {
     "llama_4_scaling_beta": 0.1,
     "original_max_position_embeddings": 256,
 }
+_QWEN3_VL = {**_GROUPED, "rope_parameters": {**_ROTATION, "mrope_section": [4, 2, 2]}}
 
 #: Each family's own settings. A name is a `model_type`, and after a hyphen a variant of it.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -136,9 +137,27 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 _GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-#: The families that wrap a text model, which is NAME_text, and a vision tower
-TOWERS = {"gemma3": _GEMMA_TOWER, "qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER}
-FAMILIES = sorted([*SETTINGS, *TOWERS])
+_PIXTRAL_TOWER = {**_GEMMA_TOWER, "model_type": "pixtral", "head_dim": 8}
+_QWEN3_VL_TOWER = {**_QWEN_TOWER, "deepstack_visual_indexes": [0]}
+
+
+class Wrapper(NamedTuple):
+    """A multimodal family: the `model_type` and the settings of its text model, and the settings of its tower."""
+
+    text_type: str
+    text: dict[str, Any]
+    tower: dict[str, Any]
+
+
+WRAPPERS = {
+    "gemma3": Wrapper("gemma3_text", SETTINGS["gemma3_text"], _GEMMA_TOWER),
+    "mistral3-ministral3": Wrapper("ministral3", SETTINGS["ministral3"], _PIXTRAL_TOWER),
+    "qwen3_5": Wrapper("qwen3_5_text", SETTINGS["qwen3_5_text"], _QWEN_TOWER),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", SETTINGS["qwen3_5_moe_text"], _QWEN_TOWER),
+    "qwen3_vl": Wrapper("qwen3_vl_text", _QWEN3_VL, _QWEN3_VL_TOWER),
+    "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", {**_QWEN3_VL, **_QWEN_EXPERTS}, _QWEN3_VL_TOWER),
+}
+FAMILIES = sorted([*SETTINGS, *WRAPPERS])
 
 
 @cache
@@ -152,21 +171,31 @@ def _pieces() -> Tokenizer:
     return pieces
 
 
+def _text_config(model_type: str, settings: dict[str, Any], is_tied: bool) -> Any:
+    settings = copy.deepcopy({**_SHARED, **settings})  # A config edits what it is given.
+    vocab_size = _pieces().get_vocab_size()
+    return transformers.AutoConfig.for_model(model_type, vocab_size=vocab_size, tie_word_embeddings=is_tied, **settings)
+
+
 def tiny_lm(folder: Path, family: str, is_tied: bool, **changes: Any) -> FrozenLM:
-    """It is saved in `folder`, as the class that its makers publish."""
+    """A random LM, saved in `folder` as the class that its makers publish. `changes` are to its text model's config."""
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=_pieces(), bos_token=_END, eos_token=_END)
     tokenizer.save_pretrained(folder)
 
-    text_family = f"{family}_text" if family in TOWERS else family
-    settings = copy.deepcopy({**_SHARED, **SETTINGS[text_family], **changes})  # A config edits what it is given.
-    config = transformers.AutoConfig.for_model(
-        text_family.partition("-")[0], vocab_size=len(tokenizer), tie_word_embeddings=is_tied, **settings
-    )
-    auto_class = transformers.AutoModelForCausalLM
-    if family in TOWERS:
-        parts = {"text_config": config.to_dict(), "vision_config": TOWERS[family]}
-        config = transformers.AutoConfig.for_model(family, tie_word_embeddings=is_tied, **parts)
+    model_type = family.partition("-")[0]
+    if family in WRAPPERS:
+        wrapper = WRAPPERS[family]
+        text_config = _text_config(wrapper.text_type, {**wrapper.text, **changes}, is_tied)
+        config = transformers.AutoConfig.for_model(
+            model_type,
+            text_config=text_config.to_dict(),
+            vision_config=dict(wrapper.tower),
+            tie_word_embeddings=is_tied,
+        )
         auto_class = transformers.AutoModelForImageTextToText
+    else:
+        config = _text_config(model_type, {**SETTINGS[family], **changes}, is_tied)
+        auto_class = transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     auto_class.from_config(config).save_pretrained(folder)
     return steerlet.load_lm(folder, device="cpu")

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import checkpoints
 import families
 import peft
 import pytest
@@ -216,12 +217,39 @@ def test_float16_is_refused_where_states_overflow_it(cli, tmp_path):
     assert "float16 overflows" in said and "--dtype bfloat16" in said and not Path("merged").exists()
 
 
-def test_a_quantised_lm_is_refused_as_a_whole_model_before_it_is_loaded(cli, tmp_path):
-    random_lora(tiny_lm(tmp_path / "lm", "llama", False)).save("guide")
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    edit_json(tmp_path / "lm/config.json", quantization_config=nf4.to_dict())
+def test_a_quantised_lm_is_refused_as_a_whole_model_and_ships_in_the_formats_named(cli, tmp_path):
+    full = tiny_lm(tmp_path / "full", "llama", False)
+    nf4 = checkpoints.quantised_copy("nf4", full.name, tmp_path / "nf4")
+    lm = steerlet.load_lm(nf4, device="cpu")
+    random_lora(lm).save("guide")
     said = cli("merge", "--guide=guide", "--out=merged", code=2).err
-    assert "quantised (bitsandbytes)" in said and "Use --format adapter" in said
+    assert "quantised (bitsandbytes)" in said and "Use --format adapter or --format gguf" in said
+
+    cli("merge", "--guide=guide", "--format=gguf", "--out=a.gguf")
+    cli("merge", "--guide=guide", "--format=adapter", "--out=adapter")
+    guided = guided_logits(lm, ["guide"], PROMPT, TOKENS)
+    effect = (guided - logits_of(stock(nf4))).norm()
+    assert (guided - logits_of(peft.PeftModel.from_pretrained(stock(nf4), "adapter"))).norm() < 0.1 * effect
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3", "qwen3_5"])
+def test_a_multimodal_lm_merges_for_the_class_that_its_makers_publish(family, tokenizer, tmp_path):
+    model = checkpoints.wrapper(family, len(tokenizer))
+    lm = steerlet.load_lm(tiny.save(tmp_path / "lm", model, tokenizer), device="cpu")
+    lora = random_lora(lm, size=1.0)
+    assert (logits_of(model) - guided_logits(lm, [lora], PROMPT, TOKENS)).std() > 0.05
+
+    whole = steerlet.merge(lora, tmp_path / "model")
+    assert stored_tensors(whole).keys() == stored_tensors(lm.name).keys()
+    assert_is_guided(transformers.AutoModelForImageTextToText.from_pretrained(whole), lm, [lora])
+    adapter = steerlet.merge(lora, tmp_path / "adapter", format="adapter")
+    assert "AutoModelForMultimodalLM.from_pretrained" in (adapter / "README.md").read_text()
+    assert_is_guided(peft.PeftModel.from_pretrained(model, adapter), lm, [lora])
+    if family == "mistral3":  # Its text model is a Mistral, for which llama.cpp has had two architectures.
+        with pytest.raises(
+            steerlet.UserError, match=r"mistral3-mistral rightly\. Use --format model or --format adapter"
+        ):
+            steerlet.merge(lora, tmp_path / "a.gguf", format="gguf")
 
 
 def test_rounding_in_the_checks_own_arithmetic_is_not_counted_as_loss(models, tmp_path, monkeypatch):

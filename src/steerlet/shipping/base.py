@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForMultimodalLM
 
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import name_in, stores_transposed
 from steerlet.models.adapters import base_of, import_peft
 from steerlet.models.pretrained import pretrained
+from steerlet.models.wrappers import lm_class_for, loses_its_wrapper
 from steerlet.shipping.families import ALWAYS_TIED, NO_PEFT_ADAPTER, Family, family_name, family_of
 
 Format = Literal["model", "adapter", "gguf", "control-vector"]
@@ -85,6 +86,13 @@ class Base:
     @property
     def family(self) -> Family:
         return family_of(self.config)
+
+    @property
+    def published_class(self) -> Any:
+        """The auto class that loads all of the checkpoint, a tower too. A PEFT folder names its maps as that does."""
+        if loses_its_wrapper(self.config):
+            return AutoModelForMultimodalLM
+        return lm_class_for(self.config)
 
     @property
     def _is_always_tied(self) -> bool:

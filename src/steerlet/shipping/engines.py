@@ -78,11 +78,7 @@ class Shipment:
             arguments += f", revision={revision!r}"
             model += f" --revision {quote(revision)}"
 
-        config = self.base.config
-        auto_class = "AutoModelForCausalLM"
-        if config.get_text_config() is not config:  # The adapter names its modules as the whole wrapper does.
-            auto_class = "AutoModelForMultimodalLM"
-        loaded = f"{auto_class}.from_pretrained({arguments})"
+        loaded = f"{self.base.published_class.__name__}.from_pretrained({arguments})"
         commands = {"transformers": f"peft.PeftModel.from_pretrained({loaded}, {out!r})"}
         # Both servers answer with the plain LM unless a request names the adapter in their own way.
         if "vLLM" in self.engines:

@@ -122,6 +122,7 @@ FAMILIES = {
     "mamba": Family("mamba", _MAMBA, vllm=True),
     "ministral3": Family("mistral3", _DENSE),
     "mistral": replace(_LIKE_LLAMA, architecture="llama"),
+    "mistral3-ministral3": Family("mistral3", _DENSE),
     "mixtral": replace(_LIKE_LLAMA, architecture="llama", tensors=_SPARSE, vllm_output_lora=True, sglang=False),
     "nemotron_h": Family("nemotron_h", _NEMOTRON_H, control_vector_layer_type="mlp"),
     "olmo2": replace(_WITH_LORA, architecture="olmo2", tensors=_DENSE),
@@ -137,6 +138,8 @@ FAMILIES = {
     "qwen3_5_moe_text": replace(_QWEN3_5_MOE, vllm=False),
     "qwen3_5_text": replace(_QWEN3_5, vllm=False),
     "qwen3_moe": replace(_LIKE_LLAMA, architecture="qwen3moe", tensors=_SPARSE, vllm_output_lora=True, sglang=False),
+    "qwen3_vl": Family("qwen3vl", _DENSE),
+    "qwen3_vl_moe": Family("qwen3vlmoe", _SPARSE),
     "seed_oss": Family("seed_oss", _DENSE),
     "smollm3": Family("smollm3", _DENSE),
 }

@@ -148,14 +148,13 @@ class Merge:
             )
         return plan
 
-    def _stock_model(self, name: str, dtype: torch.dtype) -> Any:
-        auto_class = lm_class(name, self.trust_remote_code)
+    def _stock_model(self, auto_class: Any, name: str, dtype: torch.dtype) -> Any:
         return pretrained_weights(auto_class, name, self.trust_remote_code, dtype, self.device).eval()
 
     def _write_adapter(self, folder: Path, base: Base, plan: Plan) -> Check:
         repository, _ = split_revision(self.lm)
         write_adapter(folder, plan.changes, private.withheld(repository, folder), base.is_transposed)
-        model = self._stock_model(self.lm, dtype_of(self._precision(base.config)))
+        model = self._stock_model(base.published_class, self.lm, dtype_of(self._precision(base.config)))
         try:
             model = import_peft("the check").PeftModel.from_pretrained(model, folder)
         except ValueError as error:
@@ -174,7 +173,9 @@ class Merge:
             dtype = write_model(folder, base, plan.changes, tokenizer, wanted, self.trust_remote_code)
             # Engines compute in a model's dtype. bf16 has the range of fp32, so only its weights' rounding matters.
             arithmetic = dtype_of(self._precision(base.config)) if dtype == "bfloat16" else getattr(torch, dtype)
-            check = plan.check(plan.whole.held_out.stock_log_probs(self._stock_model(str(folder), arithmetic)))
+            model = self._stock_model(lm_class(str(folder), self.trust_remote_code), str(folder), arithmetic)
+            check = plan.check(plan.whole.held_out.stock_log_probs(model))
+            del model  # The next round loads another.
             if self._passes(check):
                 return check, dtype
             shortfall = _shortfall(*self._lowest(check))
