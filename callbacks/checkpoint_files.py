@@ -19,17 +19,17 @@ HEADER = "steerlet"
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A checkpoint that cannot be trusted. A resume falls back to an older one."""
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """Tensors are memory-mapped, so reading the header costs little."""
+    """A checkpoint, migrated to today's format. Its tensors are memory-mapped, so its header costs little to read."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         version = checkpoint[HEADER]["format_version"]
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise UserError(f"the checkpoint {path} cannot be opened: {error.strerror}. Check the path.") from error
     except OSError as error:
-        if isinstance(error, PermissionError | FileNotFoundError | IsADirectoryError):
-            raise UserError(f"the checkpoint {path} cannot be opened: {error.strerror}. Check the path.") from error
         raise DamagedCheckpoint(f"{path} is damaged ({first_line(error)}).") from error
     except Exception as error:  # Damage shows up as almost any kind.
         raise DamagedCheckpoint(f"{path} is damaged, or is no steerlet checkpoint.") from error
@@ -40,33 +40,40 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def load_checked(path: Path) -> dict[str, Any]:
-    """torch writes a CRC for every tensor but never reads it, so a flipped bit would load in silence."""
+    """A checkpoint whose checksums, and those of its shards, have been verified.
+
+    torch writes a CRC for every tensor but never reads it, so a flipped bit would load in silence.
+    """
     checkpoint = load_checkpoint(path)
     try:
         with zipfile.ZipFile(path) as archive:
             is_whole = archive.testzip() is None
-    except Exception:  # As above.
+    except Exception:  # Damage shows up as almost any kind.
         is_whole = False
     if not is_whole:
         raise DamagedCheckpoint(f"{path} is damaged: a checksum does not match.")
-    if shard := damaged_shard(checkpoint, path):
+    shard = damaged_shard(checkpoint, path)
+    if shard:
         raise DamagedCheckpoint(f"{path} needs {shard}, which is missing or damaged. Copy shards/ with a checkpoint.")
     return checkpoint
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """Lightning's own stages files on another filesystem, and swallows some errors."""
+    """Writes a checkpoint whole or not at all. Lightning's own stages it on another filesystem, and hides errors."""
 
     #: Where sharded tensors are loaded to. With none they are loaded whole.
     mesh: DeviceMesh | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing(Path(path), (storage_options or {}).get("keep_old_as")) as partial, partial.open("wb") as file:
+        """`storage_options` may give `keep_old_as`, a path to which the file that is replaced moves."""
+        keep_old_as = storage_options.get("keep_old_as") if storage_options else None
+        with replacing(Path(path), keep_old_as) as partial, partial.open("wb") as file:
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         # Not mapped: the optimiser would keep the file's pages as its state.
-        return read_shards(torch.load(path, map_location="cpu", weights_only=True), Path(path), self.mesh)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return read_shards(checkpoint, Path(path), self.mesh)
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)

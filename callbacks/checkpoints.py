@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -24,16 +24,17 @@ from steerlet.callbacks.clock import Clock, ends_step, leave_signals_alone
 from steerlet.callbacks.curves import held_out_metrics
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.callbacks.shards import local_part
-from steerlet.callbacks.trained import TrainedModule
+from steerlet.callbacks.trained import TrainedModule, data_of
 from steerlet.console import log, notice
+from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import DataError, SteerletError, Stopped, UserError, require_at_least
 from steerlet.processes import STOP_SIGNALS
 
 _NO_STEP = "No step was taken. Run the same command to start again."
 
 
-def pooled(trainer: Trainer, *values: Any) -> list[int]:
-    """The largest of each value over the ranks."""
+def pooled(trainer: Trainer, *values: int | torch.Tensor) -> list[int]:
+    """The largest of each value over the ranks. Of a flag, that tells whether any rank has it set."""
     device = trainer.strategy.root_device
     largest = torch.stack([torch.as_tensor(value, device=device).long() for value in values])
     if trainer.world_size > 1:
@@ -42,6 +43,8 @@ def pooled(trainer: Trainer, *values: Any) -> list[int]:
 
 
 class Checkpoints(Callback):
+    """Saves last.ckpt and best.ckpt, exports the best guide, and stops the run in good order on a signal."""
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -57,56 +60,81 @@ class Checkpoints(Callback):
         """
         require_at_least(0, "checkpoint", every_minutes=every_minutes)
         require_at_least(1, "checkpoint", every_n_steps=every_n_steps)
-        self.folder, self.clock = folder if isinstance(folder, RunFolder) else RunFolder(folder), clock
+        self.folder = folder if isinstance(folder, RunFolder) else RunFolder(folder)
+        self.clock = clock
         self.every_seconds = math.inf if every_minutes is None else 60 * every_minutes
         self.every_n_steps = every_n_steps
+        #: What the run wants each checkpoint to say of it: its settings, fingerprints and the like
         self.header: dict[str, Any] = {}
+        #: The metrics of the present weights, if those have been validated
         self.validation: dict[str, float] | None = None
         self.best_loss = math.inf
+        #: Where the next best checkpoint moves an old one whose loss could not be compared with it
         self.keeps_best_as: Path | None = None
-        self.signum, self.has_begun = 0, False
-        self.is_broken = torch.tensor(False)
-        self.saved_step, self.saved_at = 0, time.monotonic()
+        #: The first stop signal that this rank got, or 0
+        self.signum = 0
+        self.has_begun = False
+        #: Whether any loss was not finite. It is a tensor, so that no batch waits for the device.
+        self.has_non_finite_loss = torch.tensor(False)
+        self.saved_step = 0
+        self.saved_at = time.monotonic()
         self.former_handlers: dict[int, Any] = {}
 
-    def provenance(self, data: Any) -> dict[str, Any]:
+    def provenance(self, data: OrderedDataModule) -> dict[str, Any]:
         """What an export says of its run's corpus, and of the Hub commits of its models."""
-        return {**data.provenance, **({"commits": self.header["commits"]} if "commits" in self.header else {})}
+        provenance = dict(data.provenance)
+        if "commits" in self.header:
+            provenance["commits"] = self.header["commits"]
+        return provenance
 
-    def _flag(self, signum: int, _: FrameType | None) -> None:
+    def _note_signal(self, signum: int, _: FrameType | None) -> None:
         if not self.has_begun:  # What comes before a new run's first step may take minutes, and leaves nothing to save.
             raise Stopped(signum, _NO_STEP)
-        if not self.signum and log.isEnabledFor(logging.WARNING):
+        if self.signum:
+            return
+        if log.isEnabledFor(logging.WARNING):
             with suppress(OSError):  # Not through logging, whose lock the interrupted code may hold.
                 os.write(2, b"Finishing this step and saving.\n")
-        self.signum = self.signum or signum
+        self.signum = signum
 
-    def _refuse_non_finite(self, trainer: Trainer, what: str) -> None:
-        kept = f"{self.folder.last} is from step {self.saved_step}" if self.saved_step else "No checkpoint was saved"
+    def _refuse_non_finite(self, trainer: Trainer, subject: str) -> NoReturn:
+        last_save = "No checkpoint was saved"
+        if self.saved_step:
+            last_save = f"{self.folder.last} is from step {self.saved_step}"
         raise SteerletError(
-            f"{what} not finite at step {trainer.global_step}. {kept}. Lower --model.lr and run the command again."
+            f"{subject} not finite at step {trainer.global_step}. {last_save}. "
+            "Lower --model.lr and run the command again."
         )
 
-    def _save(self, trainer: Trainer, is_best: bool = False) -> None:
-        trained = (local_part(x) for x in trainer.lightning_module.parameters() if x.requires_grad)
-        if pooled(trainer, not all(part.isfinite().all() for part in trained))[0]:
+    def _check_weights(self, trainer: Trainer) -> None:
+        trained = [parameter for parameter in trainer.lightning_module.parameters() if parameter.requires_grad]
+        are_finite = all(local_part(parameter).isfinite().all() for parameter in trained)
+        (is_any_rank_broken,) = pooled(trainer, not are_finite)
+        if is_any_rank_broken:
             self._refuse_non_finite(trainer, "the weights are")
+
+    def _save(self, trainer: Trainer, is_best: bool = False) -> None:
+        self._check_weights(trainer)
         for logger in trainer.loggers:
             logger.save()
         if is_best:
-            options, self.keeps_best_as = {"keep_old_as": self.keeps_best_as}, None
+            options = {"keep_old_as": self.keeps_best_as}
+            self.keeps_best_as = None
             trainer.save_checkpoint(self.folder.best, weights_only=False, storage_options=options)
-        trainer.save_checkpoint(
-            self.folder.last, weights_only=False, storage_options={"keep_old_as": self.folder.previous}
-        )
-        self.saved_step, self.saved_at = trainer.global_step, time.monotonic()
+        options = {"keep_old_as": self.folder.previous}
+        trainer.save_checkpoint(self.folder.last, weights_only=False, storage_options=options)
+        self.saved_step = trainer.global_step
+        self.saved_at = time.monotonic()
 
     def _save_if_new(self, trainer: Trainer) -> None:
         if trainer.global_step != self.saved_step:
             self._save(trainer)
 
     def stop_on(self, trainer: Trainer, signum: int) -> None:
-        """All ranks call it with the pooled signal, or with 0. Batches since the last step's end are done again."""
+        """Save and stop, unless `signum` is 0. All ranks call it with the pooled signal.
+
+        Batches since the last step's end are done again on the resume.
+        """
         if not signum:
             return
         if trainer.global_step == 0:
@@ -114,8 +142,12 @@ class Checkpoints(Callback):
         self._save_if_new(trainer)
         raise Stopped(signum, f"Step {trainer.global_step} is saved. Run the same command to go on.")
 
+    def _stop_if_signalled(self, trainer: Trainer) -> None:
+        (signum,) = pooled(trainer, self.signum)
+        self.stop_on(trainer, signum)
+
     def _is_comparable(self, header: dict[str, Any]) -> bool:
-        """Whether that checkpoint may stay the best. Otherwise the next validation's replaces it, whatever its loss.
+        """Whether the checkpoint with this header may stay the best. If not, the next validation's replaces it.
 
         A loss from another format was taken on other examples or tokens. A guide under another budget of KL may
         score better only because it is stronger than is now allowed.
@@ -129,20 +161,31 @@ class Checkpoints(Callback):
         leave_signals_alone(trainer)
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
+    def _recall_best_loss(self, trainer: Trainer) -> None:
+        """Take the loss to beat from the folder's best.ckpt, which the first rank alone reads."""
+        best = self.folder.best_saved() if trainer.is_global_zero else None
+        if best is not None and self._is_comparable(best.header):
+            self.keeps_best_as = None
+            loss = best.header["validation"]["loss"]
+        else:
+            self.keeps_best_as = self.folder.superseded_best
+            loss = math.inf
+        self.best_loss = trainer.strategy.broadcast(loss)
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         step = trainer.global_step
-        if pooled(trainer, step, -step) != [step, -step]:
+        highest_step, negated_lowest_step = pooled(trainer, step, -step)
+        if highest_step != -negated_lowest_step:
             raise UserError(f"the ranks found different checkpoints. Put {self.folder.path} on a shared filesystem.")
-        best = self.folder.best_saved() if trainer.is_global_zero else None
-        is_comparable = best is not None and self._is_comparable(best.header)
-        self.keeps_best_as = None if is_comparable else self.folder.superseded_best
-        loss = best.header["validation"]["loss"] if best and is_comparable else math.inf
-        self.best_loss = trainer.strategy.broadcast(loss)
+        self._recall_best_loss(trainer)
         if trainer.is_global_zero:
             self.folder.set_damaged_aside()
-        self.saved_step, self.saved_at, self.has_begun = step, time.monotonic(), step > 0
+        self.saved_step = step
+        self.saved_at = time.monotonic()
+        self.has_begun = step > 0
         if threading.current_thread() is threading.main_thread():  # No other is told of signals.
-            self.former_handlers = {signum: signal.signal(signum, self._flag) for signum in STOP_SIGNALS}
+            for signum in STOP_SIGNALS:
+                self.former_handlers[signum] = signal.signal(signum, self._note_signal)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.has_begun = True
@@ -150,23 +193,24 @@ class Checkpoints(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.is_broken = ~outputs["loss"].isfinite() | self.is_broken
+        self.has_non_finite_loss = ~outputs["loss"].isfinite() | self.has_non_finite_loss
         if not ends_step(trainer, batch_idx):
             return
         self.validation = None
-        is_time = time.monotonic() - self.saved_at >= self.every_seconds
-        is_broken = ~cast(TrainedModule, pl_module).gradient_norm.isfinite() | self.is_broken
-        signum, is_broken, is_due = pooled(trainer, self.signum, is_broken, is_time)
+        is_time_here = time.monotonic() - self.saved_at >= self.every_seconds
+        gradient_norm = cast(TrainedModule, pl_module).gradient_norm
+        is_broken_here = ~gradient_norm.isfinite() | self.has_non_finite_loss
+        signum, is_broken, is_time = pooled(trainer, self.signum, is_broken_here, is_time_here)
         if is_broken:
             self._refuse_non_finite(trainer, "the loss or its gradient is")
         self.stop_on(trainer, signum)
         is_multiple = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
-        if (is_due or is_multiple) and not self.clock.owes_validation:
+        if (is_time or is_multiple) and not self.clock.owes_validation:  # A validation ends with a save.
             self._save(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """A long validation must not outlast the grace period. The clock makes up for it on the resume."""
-        self.stop_on(trainer, *pooled(trainer, self.signum))
+        """Stop on a signal, since a long validation may outlast the grace period. The resume validates again."""
+        self._stop_if_signalled(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
@@ -178,18 +222,22 @@ class Checkpoints(Callback):
         self.best_loss = min(self.best_loss, self.validation["loss"])
         self._save(trainer, is_best)
         if is_best:  # So that a guide can be tried while it trains.
-            best = {"best_step": trainer.global_step, "validation": self.validation}
-            module = cast(TrainedModule, pl_module)
-            with module.gathered():
-                if trainer.is_global_zero:
-                    module.export(self.folder.export, {**self.provenance(module.data), **best})
+            self._export(trainer, cast(TrainedModule, pl_module))
+
+    def _export(self, trainer: Trainer, module: TrainedModule) -> None:
+        with module.gathered():
+            if trainer.is_global_zero:
+                training = self.provenance(data_of(trainer))
+                training["best_step"] = trainer.global_step
+                training["validation"] = self.validation
+                module.export(self.folder.export, training)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_if_new(trainer)
-        self.stop_on(trainer, *pooled(trainer, self.signum))
+        self._stop_if_signalled(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """All ranks meet a broken row in one batch, before it is used."""
+        """Save after a broken row. That is safe, as all ranks meet it in one batch, before the batch is used."""
         if isinstance(exception, DataError) and trainer.global_step != self.saved_step:
             self._save(trainer)
             notice(f"Step {trainer.global_step} is saved.")
@@ -197,8 +245,13 @@ class Checkpoints(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         while self.former_handlers:
-            signal.signal(*self.former_handlers.popitem())
+            signum, handler = self.former_handlers.popitem()
+            signal.signal(signum, handler)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        run = {"format_version": FORMAT_VERSION, "ranks": trainer.world_size, "validation": self.validation}
-        checkpoint[HEADER] = {**self.header, **run}
+        checkpoint[HEADER] = {
+            **self.header,
+            "format_version": FORMAT_VERSION,
+            "ranks": trainer.world_size,
+            "validation": self.validation,
+        }

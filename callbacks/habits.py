@@ -1,4 +1,4 @@
-"""What a voice found: the LM's habits beside the writer's, as a page, as W&B tables, and as a list to ban."""
+"""A voice's report: the LM's habits beside the writer's, as a page, as W&B tables, and as a list to ban."""
 
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
@@ -22,8 +22,11 @@ from steerlet.tokenization.tokens import Ids
 
 REPORT = "voice.html"
 OVERUSED = "overused.txt"
-_LISTED = 200
-_SHOWN = 40
+_PHRASES_IN_THE_LIST = 200
+_PHRASES_IN_A_TABLE = 40
+_PHRASES_IN_THE_NOTICE = 8
+_REPLIES_SHOWN = 8
+_NO_CONTEXT_LIMIT = 2**30
 #: The LM's habits are found in so many plain replies, and are then counted in so many new ones.
 _REPLIES_SEARCHED = 112
 _REPLIES_COMPARED = 16
@@ -32,6 +35,8 @@ _RATES = "In 1,000 words. `before` is in {} plain replies, and `after` in {} ste
 
 
 class VoicingModule(SteeringModule, Protocol):
+    """What a voice's report needs of a LightningModule."""
+
     @property
     def sampler(self) -> Sampler: ...
 
@@ -42,74 +47,119 @@ class VoicingModule(SteeringModule, Protocol):
     def some_pieces(self) -> list[Ids]: ...
 
 
-class _Written(NamedTuple):
+class _Replies(NamedTuple):
+    """The first `_REPLIES_COMPARED` requests have a plain and a steered reply. The rest have only a plain one."""
+
     requests: list[str]
     plain: list[str]
     steered: list[str]
 
 
+class _Usages(NamedTuple):
+    """How often each body of text uses each phrase."""
+
+    writer: Usage
+    #: The plain replies in which the habits are found
+    searched: Usage
+    new_plain: Usage
+    new_steered: Usage
+
+
+def _phrase_table(title: str, phrases: list[Phrase], usages: _Usages) -> Table:
+    rows = []
+    for phrase in phrases[:_PHRASES_IN_A_TABLE]:
+        rows.append(
+            {
+                "phrase": spacing.joined(phrase),
+                "writer": usages.writer.rate(phrase),
+                "before": usages.searched.rate(phrase),
+                "after": usages.new_steered.rate(phrase),
+            }
+        )
+    return Table(title, rows, _FORMATS, _RATES.format(_REPLIES_SEARCHED, _REPLIES_COMPARED))
+
+
+def _totals_table(overused: list[Phrase], usages: _Usages) -> Table:
+    rows = [
+        {"text": "The writer", "rate": usages.writer.rate(*overused)},
+        {"text": "New plain replies", "rate": usages.new_plain.rate(*overused)},
+        {"text": "New steered replies", "rate": usages.new_steered.rate(*overused)},
+    ]
+    note = f"The {len(overused)} of {OVERUSED}, in 1,000 words."
+    return Table("All overused phrases", rows, {"text": "", "rate": ".1f"}, note)
+
+
+def _side_by_side(replies: _Replies) -> Texts:
+    pairs = []
+    for request, plain, steered in zip(replies.requests, replies.plain, replies.steered[:_REPLIES_SHOWN], strict=False):
+        opening = f"{request} "
+        pairs.append([Passage("plain", opening, [(plain, 0)]), Passage("voice", opening, [(steered, 0)])])
+    return Texts("Replies", pairs)
+
+
 class Habits(SteeredSamples):
-    """The writer's own words and the replies quote the corpus, so they go to W&B only with `upload`."""
+    """Samples after each validation, and a report of the phrases that the LM uses more or less than the writer.
+
+    The writer's own words and the replies quote the corpus, so they go to W&B only with `upload`.
+    """
 
     #: The plain LM's replies, which are the same at every validation
     _plain: list[str] | None = None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        if not trainer.sanity_checking:
-            module = cast(VoicingModule, pl_module)
-            voice = module.guide_at(1)  # Under FSDP, every rank takes part in this.
-            together(trainer, lambda: self._report(trainer, module, voice) if trainer.is_global_zero else None)
+        if trainer.sanity_checking:
+            return
+        module = cast(VoicingModule, pl_module)
+        voice = module.guide_at(1)  # Under FSDP, every rank takes part in this.
 
-    def _replies(self, module: VoicingModule, prompts: list[Prompt], guide: LinearGuide | None) -> list[str]:
+        def report_on_first_rank() -> None:
+            if trainer.is_global_zero:
+                self._report(trainer, module, voice)
+
+        together(trainer, report_on_first_rank)
+
+    def _reply_to(self, module: VoicingModule, prompts: list[Prompt], guide: LinearGuide | None) -> list[str]:
         lm = module.writing_lm
-        room = (lm.limit or 2**30) - module.sampler.tokens
-        contexts = [lm.tokens.last(prompt.context(lm.tokens), room) for prompt in prompts]
+        context_tokens = (lm.limit or _NO_CONTEXT_LIMIT) - module.sampler.tokens
+        contexts = [lm.tokens.last(prompt.context(lm.tokens), context_tokens) for prompt in prompts]
         keys = [[(self.seed, "habits", row)] for row in range(len(prompts))]
-        return [lm.tokens.decode(reply.ids) for (reply,) in module.sampler.write(lm, contexts, keys, guide)]
+        groups = module.sampler.write(lm, contexts, keys, guide)  # [prompts][1]
+        return [lm.tokens.decode(reply.ids) for (reply,) in groups]
 
-    def _write(self, module: VoicingModule, voice: LinearGuide) -> _Written:
+    def _write_replies(self, module: VoicingModule, voice: LinearGuide) -> _Replies:
         prompts = module.shown_prompts(_REPLIES_COMPARED + _REPLIES_SEARCHED)
         notice("Writing replies for the voice's report.")
-        self._plain = self._plain or self._replies(module, prompts, None)
-        steered = self._replies(module, prompts[:_REPLIES_COMPARED], voice)
-        return _Written([prompt.text for prompt in prompts], self._plain, steered)
+        if not self._plain:
+            self._plain = self._reply_to(module, prompts, None)
+        steered = self._reply_to(module, prompts[:_REPLIES_COMPARED], voice)
+        return _Replies([prompt.text for prompt in prompts], self._plain, steered)
 
     def _report(self, trainer: Trainer, module: VoicingModule, voice: LinearGuide) -> None:
-        requests, plain, steered = self._write(module, voice)
-        writer = Usage.of([module.lm.tokens.decode(ids) for ids in module.some_pieces])
-        before = Usage.of(plain[_REPLIES_COMPARED:], requests[_REPLIES_COMPARED:])
-        after = Usage.of(steered)
-        overused = before.beyond(writer, _LISTED)
-
-        def table(title: str, phrases: list[Phrase]) -> Table:
-            rows = []
-            for phrase in phrases[:_SHOWN]:
-                rates = {"writer": writer.rate(phrase), "before": before.rate(phrase), "after": after.rate(phrase)}
-                rows.append({"phrase": spacing.joined(phrase), **rates})
-            return Table(title, rows, _FORMATS, _RATES.format(_REPLIES_SEARCHED, _REPLIES_COMPARED))
-
-        new_plain = Usage.of(plain[:_REPLIES_COMPARED])
-        usages = {"The writer": writer, "New plain replies": new_plain, "New steered replies": after}
-        totals = [{"text": name, "rate": usage.rate(*overused)} for name, usage in usages.items()]
-        note = f"The {len(overused)} of {OVERUSED}, in 1,000 words."
+        replies = self._write_replies(module, voice)
+        usages = _Usages(
+            writer=Usage.of([module.lm.tokens.decode(ids) for ids in module.some_pieces]),
+            searched=Usage.of(replies.plain[_REPLIES_COMPARED:], replies.requests[_REPLIES_COMPARED:]),
+            new_plain=Usage.of(replies.plain[:_REPLIES_COMPARED]),
+            new_steered=Usage.of(replies.steered),
+        )
+        overused = usages.searched.beyond(usages.writer, _PHRASES_IN_THE_LIST)
+        underused = usages.writer.beyond(usages.searched, _PHRASES_IN_A_TABLE)
         tables = {
-            "overused_in_all": Table("All overused phrases", totals, {"text": "", "rate": ".1f"}, note),
-            "overused": table("Overused", overused),
-            "underused": table("Underused", writer.beyond(before, _SHOWN)),
+            "overused_in_all": _totals_table(overused, usages),
+            "overused": _phrase_table("Overused", overused, usages),
+            "underused": _phrase_table("Underused", underused, usages),
         }
-        sides = []
-        for request, without, with_voice in zip(requests, plain, steered[:8], strict=False):
-            opening = f"{request} "
-            sides.append([Passage("plain", opening, [(without, 0)]), Passage("voice", opening, [(with_voice, 0)])])
 
         folder = Path(trainer.default_root_dir)
         facts = {"LM": without_path(module.lm.name), "Step": trainer.global_step}
-        Report("A voice", facts, [*tables.values(), Texts("Replies", sides)]).write(folder / REPORT)
+        Report("A voice", facts, [*tables.values(), _side_by_side(replies)]).write(folder / REPORT)
         write_text(folder / OVERUSED, "".join(f"{spacing.joined(phrase)}\n" for phrase in overused))
         self._log_tables(trainer, tables)
-        told = ", ".join(row["phrase"] for row in tables["overused"].rows[:8]) or "nothing often enough to list"
-        notice(f"Beside this writer, the LM overuses: {told}. See {folder / REPORT} and {folder / OVERUSED}.")
+        examples = "nothing often enough to list"
+        if overused:
+            examples = ", ".join(spacing.joined(phrase) for phrase in overused[:_PHRASES_IN_THE_NOTICE])
+        notice(f"Beside this writer, the LM overuses: {examples}. See {folder / REPORT} and {folder / OVERUSED}.")
 
     def _log_tables(self, trainer: Trainer, tables: dict[str, Table]) -> None:
         for logger in media_loggers(trainer):

@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from steerlet.storage import write_text
 
 
 class MetricsCsv(Logger):
+    """A logger that appends each row to one CSV file, and adds columns as new metrics come."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
         self.path = Path(path)
@@ -29,13 +31,23 @@ class MetricsCsv(Logger):
         return 0
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml."""
+        """Nothing is written, since the settings are in config.yaml."""
 
     def _read(self) -> list[dict[str, str]]:
-        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
-        reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))  # A kill may have cut the last line.
-        self.columns = list(dict.fromkeys(["step", *(reader.fieldnames or [])]))
-        return [row for row in reader if (row.get("step") or "").isdigit()]
+        """The file's rows. It also takes the file's columns as its own."""
+        text = ""
+        if self.path.exists():
+            text = self.path.read_text("utf-8-sig", "replace")
+        whole_lines = text[: text.rfind("\n") + 1]  # A kill may have cut the last line.
+        reader = csv.DictReader(io.StringIO(whole_lines))
+        self.columns = ["step"]
+        self._add_columns(reader.fieldnames or [])
+        return [row for row in reader if row.get("step") and row["step"].isdigit()]
+
+    def _add_columns(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.columns:
+                self.columns.append(name)
 
     def _lines(self, rows: list[dict[str, Any]]) -> str:
         out = io.StringIO()
@@ -43,29 +55,31 @@ class MetricsCsv(Logger):
         return out.getvalue()
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        write_text(self.path, self._lines([{name: name for name in self.columns}, *rows]))
+        header = {name: name for name in self.columns}
+        write_text(self.path, self._lines([header, *rows]))
 
     @rank_zero_only
     def rewind(self, step: int, owes_validation: bool) -> None:
         """Drop the rows that a run which goes on from `step` will write again."""
-
-        def stays(row: dict[str, str]) -> bool:
-            is_owed = owes_validation and row.get("val/loss")
-            return int(row["step"]) < step or (int(row["step"]) == step and not is_owed)
-
-        self._rewrite([row for row in self._read() if stays(row)])
+        earlier_rows = []
+        for row in self._read():
+            row_step = int(row["step"])
+            is_validated_again = row_step == step and owes_validation and row.get("val/loss")
+            if row_step <= step and not is_validated_again:
+                earlier_rows.append(row)
+        self._rewrite(earlier_rows)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if any(name not in self.columns for name in metrics):
             rows = self._read()
-            self.columns += [name for name in metrics if name not in self.columns]
+            self._add_columns(metrics)
             self._rewrite(rows)
         self._append(self._lines([{"step": step, **metrics}]))
 
     @rank_zero_only
     def save(self) -> None:
-        """Called before each checkpoint, so that the curve on disk never lags behind one."""
+        """Flush the file to disk. It is called before each checkpoint, so that the curve never lags behind one."""
         self._append("", sync=True)
 
     def _append(self, text: str, sync: bool = False) -> None:

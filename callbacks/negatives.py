@@ -1,15 +1,17 @@
-"""The generation callback: it adds the frozen LM's samples to each batch, just before the batch is used."""
+"""An energy's generation callback: it adds the frozen LM's samples to each batch, just before the batch is used."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from steerlet.callbacks.sampling import ServedCallback, together
+from steerlet.callbacks.trained import data_of
+from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
@@ -25,9 +27,12 @@ from steerlet.models.devices import selected
 from steerlet.models.settings import SERVER_PATIENCE, Precision, Sampling
 from steerlet.tokenization.tokens import Ids
 
+#: A window of text is a prefix with its real continuation. This is its id, and how often its negatives were refreshed.
 Window = tuple[int, int]
+#: Each window's negatives
 Cache = dict[Window, list[Ids]]
 
+# Up to so many samples in a batch, reading the LM's weights bounds a CPU.
 _MOST_PAIRED_ROWS = 32
 
 
@@ -53,13 +58,45 @@ class Drawn:
     reading: Reading | None = None
 
 
-def _windows(batch: dict[str, Any]) -> list[Window]:
+class _PairedBatch(NamedTuple):
+    """The second batch of a pair, whose negatives were drawn with those of the first."""
+
+    windows: list[Window]
+    negatives: list[list[Ids]]
+
+
+def _windows(batch: Examples) -> list[Window]:
     return list(zip(batch["ids"], batch["refreshes"], strict=True))
 
 
-class Negatives(ServedCallback):
-    """A negative is keyed by the seed, its window, its index and how often the window's negatives have been refreshed.
+def _is_cached(batch: Examples, cache: Cache) -> bool:
+    return all(window in cache for window in _windows(batch))
 
+
+def _prefix_lengths(batch: Examples) -> list[int]:
+    return [len(prefix) for prefix in batch["prefixes"]]
+
+
+def _joined(first: Examples, second: Examples) -> Examples:
+    """Two batches as one, with the columns that drawing reads."""
+    joined: Examples = {"is_templated": first.get("is_templated", False)}
+    for column in ("ids", "refreshes", "prefixes", "real"):
+        joined[column] = [*first[column], *second[column]]
+    return joined
+
+
+def _stop_tokens(module: EnergyModule) -> Collection[int]:
+    """The tokens after which a server need not write on, since no energy reads on."""
+    if module.spec.chat:
+        return module.lm.for_chat.stops
+    eos = module.lm.tokens.eos
+    return [] if eos is None else [eos]
+
+
+class Negatives(ServedCallback):
+    """The LM's samples, which the energy learns to tell from real text.
+
+    A negative is keyed by the seed, its window, its index and how often the window's negatives have been refreshed.
     So there is no state to save. The caches only spare work: what a resume finds missing is drawn again, the same.
     """
 
@@ -94,146 +131,185 @@ class Negatives(ServedCallback):
             patience: The seconds for which a server that fails is tried again.
         """
         require_at_least(1, "negatives", count=count)
-        self.count, self.seed = count, seed
+        self.count = count
+        self.seed = seed
         self.sampling = Sampling(temperature, top_k, top_p)
-        self.precision, self.compile, self.overlap = precision, compile, overlap
+        self.precision = precision
+        self.compile = compile
+        self.overlap = overlap
         self.use_server("negatives", server, patience, precision=precision, compile=compile, overlap=overlap)
         self.training: Cache = {}
         self.validation: Cache = {}
+        # With `overlap`: the thread and the CUDA stream that sample ahead, and their work by its batch's windows
         self.worker: ThreadPoolExecutor | None = None
         self.stream: torch.cuda.Stream | None = None
-        self.coming: dict[tuple[Window, ...], Future[Drawn]] = {}
+        self.pending: dict[tuple[Window, ...], Future[Drawn]] = {}
+        # On a CPU, two batches are sampled for at once.
         self.draws_pairs = False
-        self.second_half: tuple[list[Window], list[list[Ids]]] = ([], [])
+        self.second_half = _PairedBatch([], [])
 
-    def _rows(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int) -> Batch:
-        keys: list[list[Key]] = [[(self.seed, "negative", *w, i) for i in range(self.count)] for w in _windows(batch)]
-        prompts = (of_prefix(prefix, batch.get("is_templated", False)) for prefix in batch["prefixes"])
-        return Batch(lm, [prompt.context(lm.tokens) for prompt in prompts], keys, new_tokens)
+    def _rows(self, lm: FrozenLM, batch: Examples, new_tokens: int) -> Batch:
+        """The rows to decode: `count` for each window."""
+        keys: list[list[Key]] = []
+        for window in _windows(batch):
+            keys.append([(self.seed, "negative", *window, index) for index in range(self.count)])
+        is_templated = batch.get("is_templated", False)
+        contexts = [of_prefix(prefix, is_templated).context(lm.tokens) for prefix in batch["prefixes"]]
+        return Batch(lm, contexts, keys, new_tokens)
 
-    def draw(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, reads: bool = False) -> Drawn:
-        """The whole batch, even if part is cached: kernels round by shape, and a resume must meet the same shapes."""
-        rows = self._rows(in_precision(lm, self.precision, bool(self.compile)), batch, new_tokens)
-        if not (reads and rows.lm is lm):
-            return Drawn(by_rows(rows, lambda part: decode(part, self.sampling).tolist()))
-        real = torch.tensor([[ids + [0] * (new_tokens - len(ids))] for ids in batch["real"]], device=lm.device)
+    def draw(self, lm: FrozenLM, batch: Examples, new_tokens: int, reads: bool = False) -> Drawn:
+        """Sample a batch's negatives. With `reads`, also note the LM's states, if it samples in its own precision.
 
-        def recorded(part: Batch, windows: Sequence[int]) -> tuple[torch.Tensor, ...]:
-            with lm.running():
-                recorder: Any = Recorder(unguided(part))
-                written = decode(part, self.sampling, lambda _: recorder)
-                reading = read(part.prefill(), real[list(windows)]).beside(recorder.reading(written))
-            return written, *vars(reading).values()
+        It draws all of a batch, even if part is cached: kernels round by shape, and a resume must meet the same ones.
+        """
+        sampling_lm = in_precision(lm, self.precision, bool(self.compile))
+        rows = self._rows(sampling_lm, batch, new_tokens)
+        if reads and sampling_lm is lm:
+            return self._draw_and_read(rows, batch["real"])
+        return Drawn(by_rows(rows, lambda part: decode(part, self.sampling).tolist()))
 
-        written, *reading = map(torch.cat, zip(*by_contexts(rows, recorded), strict=True))
-        return Drawn(written.tolist(), Reading(*reading))
+    def _draw_and_read(self, rows: Batch, real_continuations: list[Ids]) -> Drawn:
+        padded = [ids + [0] * (rows.new_tokens - len(ids)) for ids in real_continuations]
+        real = torch.tensor(padded, device=rows.lm.device)[:, None]  # [windows, 1, new_tokens]
 
-    def _fetch(self, module: EnergyModule, batches: list[dict[str, Any]], cache: Cache) -> None:
-        """From the server, what the cache lacks for the first batch. EOS ends a negative: no energy reads on."""
-        lm, length = module.lm, module.spec.continuation_tokens
-        if all(window in cache for window in _windows(batches[0])):
+        def draw_part(part: Batch, window_indices: Sequence[int]) -> tuple[torch.Tensor, Reading]:
+            with rows.lm.running():
+                recorder: Any = Recorder(unguided(part))  # It has only the part of a state that the loop calls.
+                negatives = decode(part, self.sampling, lambda _: recorder)  # [windows, count, new_tokens]
+                real_reading = read(part.prefill(), real[list(window_indices)])
+                return negatives, real_reading.beside(recorder.reading(negatives))
+
+        negatives, readings = zip(*by_contexts(rows, draw_part), strict=True)
+        reading = Reading(
+            states=torch.cat([part.states for part in readings]),
+            log_probs=torch.cat([part.log_probs for part in readings]),
+            entropies=torch.cat([part.entropies for part in readings]),
+        )
+        return Drawn(torch.cat(negatives).tolist(), reading)
+
+    def _fetch(self, module: EnergyModule, batches: list[Examples], cache: Cache) -> None:
+        """Cache the first batch's negatives from the server, and ask it for those of the other batches."""
+        if _is_cached(batches[0], cache):
             return
-        lacking = [self._rows(lm, x, length) for x in batches if any(window not in cache for window in _windows(x))]
-        stops = [] if lm.tokens.eos is None else [lm.tokens.eos]
-        if module.spec.chat:
-            stops = lm.for_chat.stops
-        for window, negatives in zip(_windows(batches[0]), self.served(lm, lacking, self.sampling, stops), strict=True):
+        new_tokens = module.spec.continuation_tokens
+        requests = [self._rows(module.lm, batch, new_tokens) for batch in batches if not _is_cached(batch, cache)]
+        groups = self.served(module.lm, requests, self.sampling, _stop_tokens(module))
+        for window, negatives in zip(_windows(batches[0]), groups, strict=True):
             cache.setdefault(window, negatives)
 
-    def _add(
-        self, trainer: Trainer, module: EnergyModule, batches: list[dict[str, Any]], cache: Cache, reads: bool
-    ) -> None:
+    def _add(self, trainer: Trainer, module: EnergyModule, batches: list[Examples], cache: Cache, reads: bool) -> None:
+        """Add negatives to the first batch. The others are those that follow it."""
         if self.server:
             together(trainer, lambda: self._fetch(module, batches, cache))
         self.add(module.lm, batches[0], module.spec.continuation_tokens, cache, reads)
 
-    def _draw_aside(self, lm: FrozenLM, *arguments: Any) -> Drawn:
-        with selected(lm.device), without_capture(), torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            drawn = self.draw(lm, *arguments)
+    def _draw_in_background(self, lm: FrozenLM, batch: Examples, new_tokens: int, reads: bool) -> Drawn:
+        on_stream = torch.cuda.stream(self.stream) if self.stream else nullcontext()
+        with selected(lm.device), without_capture(), on_stream:
+            drawn = self.draw(lm, batch, new_tokens, reads)
         if self.stream:
             self.stream.synchronize()
-            for part in vars(drawn.reading).values() if drawn.reading else ():
-                part.record_stream(torch.cuda.default_stream(part.device))
+            if drawn.reading:
+                # Training reads these on another stream, and the allocator must not reuse them before it has.
+                for tensor in vars(drawn.reading).values():
+                    tensor.record_stream(torch.cuda.default_stream(tensor.device))
         return drawn
 
     def _draw_in_pairs(
-        self, trainer: Trainer, module: EnergyModule, batch: Any, following: Any, batch_idx: int
+        self, trainer: Trainer, module: EnergyModule, batch: Examples, next_batch: Examples | None, batch_idx: int
     ) -> None:
-        """Two batches share each read of the LM's weights, which bounds a CPU at so few rows.
+        """Cache a batch's negatives, drawn with its partner's, so that the two share each read of the LM's weights.
 
-        A batch's half depends on its step alone. Where its partner is missing, as on a resume, it fills both halves,
-        so it always meets the same shapes.
+        Whether a batch is the first or second half depends on its step alone. Where its partner is missing, as on a
+        resume, it fills both halves, so it always meets the same shapes.
         """
-        spec = module.spec
-        accumulated = trainer.accumulate_grad_batches
         size = len(batch["ids"])
-        shape = [spec.prefix_tokens] * size
-        if size * self.count > _MOST_PAIRED_ROWS or list(map(len, batch["prefixes"])) != shape:
+        full_lengths = [module.spec.prefix_tokens] * size
+        if size * self.count > _MOST_PAIRED_ROWS or _prefix_lengths(batch) != full_lengths:
             return
-        is_second = (trainer.global_step * accumulated + batch_idx % accumulated) % 2 == 1
-        if not is_second or self.second_half[0] != _windows(batch):
-            is_paired = not is_second and following and list(map(len, following["prefixes"])) == shape
-            other = following if is_paired else batch
-            both = {key: [*batch[key], *other[key]] for key in ("ids", "refreshes", "prefixes", "real")}
-            both["is_templated"] = batch.get("is_templated", False)
-            negatives = self.draw(module.lm, both, spec.continuation_tokens).negatives
-            self.second_half = (_windows(other), negatives[size:])
-        self.training.update(zip(_windows(batch), self.second_half[1] if is_second else negatives[:size], strict=True))
+        accumulated = trainer.accumulate_grad_batches
+        batches_before = trainer.global_step * accumulated + batch_idx % accumulated
+        is_first = batches_before % 2 == 0
+        if is_first or self.second_half.windows != _windows(batch):
+            partner = batch
+            if is_first and next_batch and _prefix_lengths(next_batch) == full_lengths:
+                partner = next_batch
+            both_halves = self.draw(module.lm, _joined(batch, partner), module.spec.continuation_tokens).negatives
+            self.second_half = _PairedBatch(_windows(partner), both_halves[size:])
+        negatives = both_halves[:size] if is_first else self.second_half.negatives
+        self.training.update(zip(_windows(batch), negatives, strict=True))
 
-    def add(self, lm: FrozenLM, batch: dict[str, Any], new_tokens: int, cache: Cache, reads: bool = False) -> None:
+    def add(self, lm: FrozenLM, batch: Examples, new_tokens: int, cache: Cache, reads: bool = False) -> None:
+        """Set the batch's `negatives`, from the cache or by drawing them, and its `reading` where one was made."""
         windows = _windows(batch)
-        coming = self.coming.pop(tuple(windows), None) if cache is self.training else None
-        if any(window not in cache for window in windows):
-            drawn = coming.result() if coming else self.draw(lm, batch, new_tokens, reads)
-            batch.update({"reading": drawn.reading} if drawn.reading else {})
+        future = None
+        if cache is self.training:
+            future = self.pending.pop(tuple(windows), None)
+        if not _is_cached(batch, cache):
+            drawn = future.result() if future else self.draw(lm, batch, new_tokens, reads)
+            if drawn.reading:
+                batch["reading"] = drawn.reading
             for window, negatives in zip(windows, drawn.negatives, strict=True):
                 cache.setdefault(window, negatives)
         batch["negatives"] = [cache[window] for window in windows]
 
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        if self.server:
-            return super().setup(trainer, pl_module, stage)
+    def _overlaps(self, module: EnergyModule, device: torch.device) -> bool:
+        if self.overlap is not None:
+            return self.overlap
+        # With no CUDA graph, sampling waits for its kernels' launches, and leaves the GPU idle.
+        return device.type == "cuda" and not has_static_steps(module.lm.forward, device)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if self.server or stage != "fit":
+            return
         device = trainer.strategy.root_device
-        module = cast(EnergyModule, pl_module)
-        is_launch_bound = device.type == "cuda" and not has_static_steps(module.lm.forward, device)
-        if stage == "fit" and (is_launch_bound if self.overlap is None else self.overlap):
-            if trainer.datamodule:
-                trainer.datamodule.batches_ahead = 1
+        data = data_of(trainer)  # Under a plain Trainer, it may be None or a user's own.
+        if self._overlaps(cast(EnergyModule, pl_module), device):
+            if data:
+                data.batches_ahead = 1
             self.worker = ThreadPoolExecutor(1, "negatives")
             self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        elif stage == "fit" and device.type == "cpu" and hasattr(data := trainer.datamodule, "reuse"):
+        elif device.type == "cpu" and hasattr(data, "reuse"):
             self.draws_pairs = data.reuse == 1
-            data.batches_ahead = int(self.draws_pairs)
+            data.batches_ahead = 1 if self.draws_pairs else 0
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
         if self.worker:
             self.worker.shutdown(cancel_futures=True)
-        self.worker, self.coming = None, {}
+        self.worker = None
+        self.pending = {}
 
-    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         module = cast(EnergyModule, pl_module)
-        data, ahead = trainer.datamodule, batch.pop("following", [])
-        following = ahead[0] if ahead else None
-        is_reused, length = getattr(data, "reuse", 1) > 1, module.spec.continuation_tokens
+        data = data_of(trainer)
+        following = batch.pop("following", [])
+        next_batch = following[0] if following else None
+        is_reused = getattr(data, "reuse", 1) > 1
         # Readings are not cached, and a resumed run must round as an unbroken one does.
         reads = module.takes_readings and not is_reused
         if self.draws_pairs and not reads:
-            self._draw_in_pairs(trainer, module, batch, following, batch_idx)
-        self._add(trainer, module, [batch, *ahead], self.training, reads)
-        while len(self.training) > (data.reuse_span if is_reused else 0):
-            del self.training[next(iter(self.training))]
-        if self.worker and following and any(window not in self.training for window in _windows(following)):
-            arguments = (module.lm, following, length, reads)
-            self.coming = {tuple(_windows(following)): self.worker.submit(self._draw_aside, *arguments)}
+            self._draw_in_pairs(trainer, module, batch, next_batch, batch_idx)
+        self._add(trainer, module, [batch, *following], self.training, reads)
+
+        cache_size = data.reuse_span if is_reused else 0
+        while len(self.training) > cache_size:
+            oldest = next(iter(self.training))
+            del self.training[oldest]
+
+        if self.worker and next_batch and not _is_cached(next_batch, self.training):
+            new_tokens = module.spec.continuation_tokens
+            future = self.worker.submit(self._draw_in_background, module.lm, next_batch, new_tokens, reads)
+            self.pending = {tuple(_windows(next_batch)): future}
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._add(trainer, cast(EnergyModule, pl_module), [batch], self.validation, False)
+        self._add(trainer, cast(EnergyModule, pl_module), [batch], self.validation, reads=False)
 
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         module = cast(EnergyModule, pl_module)
-        self._add(trainer, module, [batch], {}, module.takes_readings)
+        self._add(trainer, module, [batch], cache={}, reads=module.takes_readings)

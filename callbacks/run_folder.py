@@ -12,6 +12,8 @@ from steerlet.callbacks.checkpoint_files import HEADER, DamagedCheckpoint, load_
 from steerlet.configs import CONFIG_HEADING
 from steerlet.console import notice
 from steerlet.errors import UserError
+from steerlet.exports.export import WEIGHTS
+from steerlet.storage import MANIFEST
 
 # Long enough for a job that was just killed to be gone.
 _LOCK_WAIT_SECONDS = 3
@@ -33,20 +35,29 @@ class Saved:
 
 
 class RunFolder:
+    """The paths of a run's files, its lock, and the choice among its checkpoints."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = path = Path(path)
-        self.config = path / "config.yaml"
-        self.metrics = path / "metrics.csv"
-        self.results = path / "results.json"
-        self.export = path / "export"
-        self.wandb_id = path / "wandb_id.txt"
-        self.last, self.previous, self.best = (path / "checkpoints" / f"{n}.ckpt" for n in ("last", "previous", "best"))
-        self.superseded_best = path / "checkpoints" / "superseded_best.ckpt"
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.csv"
+        self.results = self.path / "results.json"
+        self.export = self.path / "export"
+        self.wandb_id = self.path / "wandb_id.txt"
+        checkpoints = self.path / "checkpoints"
+        self.last = checkpoints / "last.ckpt"
+        self.previous = checkpoints / "previous.ckpt"
+        self.best = checkpoints / "best.ckpt"
+        self.superseded_best = checkpoints / "superseded_best.ckpt"
+        #: The checkpoints that have been found damaged
         self.damaged: list[Path] = []
-        self._lock = FileLock(path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+        self._lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def has_export(self) -> bool:
+        return (self.export / MANIFEST).exists() and (self.export / WEIGHTS).exists()
 
     def lock(self) -> None:
         """Hold the folder until `unlock`, or until this process ends in any way."""
@@ -72,6 +83,7 @@ class RunFolder:
         return None
 
     def latest(self) -> Saved | None:
+        """The newest checkpoint that is whole. A fall back to an older one is told."""
         saved = self._first_whole(self.last, self.previous, self.best)
         if saved and saved.path != self.last:
             problem = "is damaged" if self.last in self.damaged else "is missing"
@@ -82,13 +94,16 @@ class RunFolder:
         return self._first_whole(self.best)
 
     def check_is_free(self) -> None:
-        """A start from nothing may overwrite only what a run left that never reached its first checkpoint."""
+        """Refuse a new run here, unless all it would overwrite is from a run that never reached a checkpoint."""
         if self.damaged:
             raise UserError(
                 f"every checkpoint in {self.last.parent} is damaged. Restore one, or give another --run_dir."
             )
         is_ours = self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADING.encode())
-        for path in (self.results, self.export) if is_ours else (self.results, self.export, self.config, self.metrics):
+        protected = [self.results, self.export]
+        if not is_ours:
+            protected += [self.config, self.metrics]
+        for path in protected:
             if path.exists():
                 raise UserError(
                     f"{self.path} has no checkpoint to go on from, and a new run would overwrite its {path.name}. "
@@ -96,12 +111,13 @@ class RunFolder:
                 )
 
     def set_damaged_aside(self) -> None:
-        """Or the next save would keep a damaged file as the fallback."""
+        """Rename the damaged checkpoints, or the next save would keep one as the fallback."""
         while self.damaged:
             path = self.damaged.pop()
             path.replace(path.with_suffix(".damaged"))
 
     def read_results(self) -> dict[str, Any] | None:
+        """The content of results.json, or None if that is missing or unreadable."""
         try:
             results = json.loads(self.results.read_bytes())
         except (OSError, ValueError):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steerlet.callbacks.sampling import ServedCallback, together
+from steerlet.callbacks.trained import data_of, first_of_type
 from steerlet.data.prompts import read_prompts
 from steerlet.datamodules.loaders import Batch as Examples
 from steerlet.datamodules.ordered import OrderedDataModule
@@ -48,7 +49,7 @@ class SamplingModule(Protocol):
         """Each example's replies, which it writes by the callback's `write`."""
 
     def unsharded(self) -> AbstractContextManager[None]:
-        """Meanwhile its weights are whole on every rank."""
+        """A context in which the module's weights are whole on every rank."""
 
 
 def _names(examples: Examples) -> list[tuple[int, int]]:
@@ -57,8 +58,12 @@ def _names(examples: Examples) -> list[tuple[int, int]]:
 
 
 def _joined(batches: Sequence[Examples]) -> Examples:
-    columns = [name for name, column in batches[0].items() if isinstance(column, list)]
-    return {name: [value for batch in batches for value in batch[name]] for name in columns}
+    """Several batches as one, with those of their columns that are lists."""
+    joined: Examples = {name: [] for name, column in batches[0].items() if isinstance(column, list)}
+    for batch in batches:
+        for name, column in joined.items():
+            column.extend(batch[name])
+    return joined
 
 
 def _sampling_module(module: LightningModule) -> SamplingModule:
@@ -68,7 +73,10 @@ def _sampling_module(module: LightningModule) -> SamplingModule:
 
 
 class Sampler(ServedCallback):
-    """It adds `samples` to each batch: a list of scored replies for each example."""
+    """What the LM writes during training.
+
+    It adds `samples` to each batch: a list of scored replies for each example.
+    """
 
     def __init__(
         self,
@@ -105,23 +113,29 @@ class Sampler(ServedCallback):
         self.plain_steps = plain_steps
         self.prompts = read_prompts(Path(prompts).expanduser(), takes_conversations=True) if prompts else []
         self.use_server("rollouts", server, patience)
-        #: The samples of the batches of this round, on all ranks
+        #: The samples of this round, the batches that were sampled for at once, on all ranks
         self.round: dict[tuple[int, int], list[ScoredReply]] = {}
 
     def keys(self, examples: Examples, copies: int = 1) -> list[list[Key]]:
-        """[examples][copies]"""
-        return [[(self.seed, "reply", *name, copy) for copy in range(copies)] for name in _names(examples)]
+        """The random key of each reply to draw, as [examples][copies]."""
+        keys: list[list[Key]] = []
+        for example_id, epoch in _names(examples):
+            keys.append([(self.seed, "reply", example_id, epoch, copy) for copy in range(copies)])
+        return keys
 
     def write(
         self,
         lm: FrozenLM,
         contexts: list[Ids],
         keys: Sequence[Sequence[Key]],
-        guide: Any = None,
+        guide: object = None,
         sampling: Sampling | None = None,
         tokens: int | None = None,
     ) -> list[list[Reply]]:
-        """[contexts][copies], by the LM's default sampler unless another is given. A server writes plain replies."""
+        """Replies as [contexts][copies], by the LM's default sampler unless another is given.
+
+        `guide` is anything that keeps the guide contract. A server writes only the replies that have none.
+        """
         batch = Batch(lm, contexts, keys, tokens or self.tokens)
         longest = max(map(len, contexts))
         if lm.limit and longest + batch.new_tokens > lm.limit:
@@ -132,30 +146,34 @@ class Sampler(ServedCallback):
         if guide is not None:
             return write_replies(batch, [guide], sampling)
         if self.server:
-            return as_replies(batch, self.remote(lm).decode(batch, sampling or default_sampling(lm)))
+            token_ids = self.remote(lm).decode(batch, sampling or default_sampling(lm))
+            return as_replies(batch, token_ids)
         return write_replies(batch, [], sampling)
 
     def _batches_in_a_round(self, module: LightningModule) -> int:
-        return _BATCHES_IN_A_SERVERS_ROUND if self.server else _sampling_module(module).batches_in_a_round
+        if self.server:
+            return _BATCHES_IN_A_SERVERS_ROUND
+        return _sampling_module(module).batches_in_a_round
 
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and isinstance(trainer.datamodule, OrderedDataModule):
-            trainer.datamodule.batches_ahead = self._batches_in_a_round(pl_module) - 1
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        data = data_of(trainer)
+        if stage == "fit" and isinstance(data, OrderedDataModule):
+            data.batches_ahead = self._batches_in_a_round(pl_module) - 1
 
     def _draw(
         self, trainer: Trainer, module: LightningModule, examples: Examples, is_held_out: bool
     ) -> list[list[ScoredReply]]:
-        sampling = _sampling_module(module)
-        with sampling.unsharded():  # A rank whose draw fails must leave no other waiting for its shard.
-            return together(trainer, lambda: sampling.samples_for(examples, is_held_out))
+        sampling_module = _sampling_module(module)
+        with sampling_module.unsharded():  # A rank whose draw fails must leave no other waiting for its shard.
+            return together(trainer, lambda: sampling_module.samples_for(examples, is_held_out))
 
     def _begin_round(self, trainer: Trainer, module: LightningModule, examples: Examples) -> None:
-        """Every rank gets the samples of all, so that the first one's checkpoint holds them."""
+        """Draw a round's samples. Every rank gets those of all, so that the first one's checkpoint holds them."""
         samples = self._draw(trainer, module, examples, is_held_out=False)
-        own = dict(zip(_names(examples), samples, strict=True))
+        drawn_here = dict(zip(_names(examples), samples, strict=True))
         self.round = {}
         for rank in range(trainer.world_size):
-            self.round.update(trainer.strategy.broadcast(own, rank))
+            self.round.update(trainer.strategy.broadcast(drawn_here, rank))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if "ids" not in batch:  # Its replies are given, as a vector's labelled texts are.
@@ -178,22 +196,23 @@ class Sampler(ServedCallback):
     on_test_batch_start = on_validation_batch_start
 
     def state_dict(self) -> dict[str, Any]:
-        """A round's samples came from earlier weights, so a resumed run could not draw them again."""
+        """The round's samples. They came from earlier weights, so a resumed run could not draw them again."""
         rows = []
-        for name, samples in self.round.items():
+        for (example_id, epoch), samples in self.round.items():
             for reply, scores in samples:
-                rows.append([*name, reply.context, reply.ids, list(scores)])
+                rows.append([example_id, epoch, reply.context, reply.ids, list(scores)])
         return {"round": rows} if rows else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.round = {}
-        for identity, epoch, context, ids, scores in state_dict["round"]:
-            self.round.setdefault((identity, epoch), []).append(ScoredReply(Reply(context, ids), scores))
+        for example_id, epoch, context, ids, scores in state_dict["round"]:
+            samples = self.round.setdefault((example_id, epoch), [])
+            samples.append(ScoredReply(Reply(context, ids), scores))
 
 
 def sampler_among(callbacks: Sequence[Callback], default_tokens: int = _TOKENS) -> Sampler:
-    """The one that a module will be served by. Under a plain Trainer, it may not have brought its own yet."""
-    for callback in callbacks:
-        if isinstance(callback, Sampler):
-            return callback
-    return Sampler(default_tokens)
+    """The Sampler that will serve a module, or a default one: under a plain Trainer, it may not have been added yet."""
+    sampler = first_of_type(callbacks, Sampler)
+    if sampler is None:
+        return Sampler(default_tokens)
+    return sampler

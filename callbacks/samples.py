@@ -1,18 +1,18 @@
 """Tables of plain and guided continuations."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steerlet.callbacks.media import is_wandb, log_table, media_loggers
 from steerlet.callbacks.negatives import EnergyModule, Negatives
 from steerlet.callbacks.sampling import together
-from steerlet.callbacks.trained import TrainedModule
+from steerlet.callbacks.trained import TrainedModule, callbacks_of, data_of, first_of_type
+from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
@@ -45,6 +45,8 @@ class SteeringModule(TrainedModule, Protocol):
 
 
 class SampleTable(Callback):
+    """An energy's samples: real, plain and resampled continuations of validation prefixes."""
+
     def __init__(self, prompts: int = 4, candidates: int = 16, seed: int = 0, upload: bool = False) -> None:
         """Samples that are written after each validation, and shown at the end. They are drawn as negatives are.
 
@@ -56,42 +58,53 @@ class SampleTable(Callback):
         """
         require_at_least(0, "samples", prompts=prompts)
         require_at_least(1, "samples", candidates=candidates)
-        self.prompts, self.candidates, self.seed, self.upload = prompts, candidates, seed, upload
+        self.prompts = prompts
+        self.candidates = candidates
+        self.seed = seed
+        self.upload = upload
         self.negatives: Negatives | None = None
 
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        self.negatives = next((one for one in trainer.callbacks if isinstance(one, Negatives)), None)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.negatives = first_of_type(callbacks_of(trainer), Negatives)
 
-    def rows(self, module: ResamplingModule, data: Any) -> list[dict[str, str]]:
-        """The module must be in eval mode."""
-        batch = data.collate(list(islice(data.held_out["validation"], self.prompts)))
+    def _plain_sampler(self, module: ResamplingModule) -> Resampler:
+        """A sampler with no guide, which draws as the negatives are drawn."""
         length = module.spec.continuation_tokens
         sampling = Sampling(**module.spec.negatives)  # type: ignore[arg-type]
         lm = module.lm.for_chat if module.spec.chat else module.lm
-        plain = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
+        sampler = Resampler(lm, [], sampling, length, samples=1, candidates=1, batch_size=64, seed=self.seed)
         if self.negatives and self.negatives.server:
-            plain = replace(plain, server=RemoteSampler(self.negatives.server, module.lm, self.negatives.patience))
-        guided = replace(plain, scorers=[Weighted(module.guide())], candidates=self.candidates)
-        prefixes, decode = batch["prefixes"], module.lm.tokens.decode
-        prompts = [of_prefix(prefix, module.spec.chat) for prefix in prefixes]
-        return [
-            {
-                "prefix": decode(prefix),
-                "real": decode(real, prefix),
-                "plain": decode(first[0].ids, prefix),
-                "resampled": decode(chosen[0].ids, prefix),
-            }
-            for prefix, real, first, chosen in zip(
-                prefixes, batch["real"], plain.run(prompts), guided.run(prompts), strict=True
-            )
-        ]
+            return replace(sampler, server=RemoteSampler(self.negatives.server, module.lm, self.negatives.patience))
+        return sampler
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
+    def rows(self, module: ResamplingModule, data: OrderedDataModule) -> list[dict[str, str]]:
+        """The table's rows, one for each prefix. The module must be in eval mode."""
+        batch = data.collate(list(islice(data.held_out["validation"], self.prompts)))
+        prompts = [of_prefix(prefix, module.spec.chat) for prefix in batch["prefixes"]]
+        plain_sampler = self._plain_sampler(module)
+        guided_sampler = replace(plain_sampler, scorers=[Weighted(module.guide())], candidates=self.candidates)
+        columns = (batch["prefixes"], batch["real"], plain_sampler.run(prompts), guided_sampler.run(prompts))
+        decode = module.lm.tokens.decode
+        rows = []
+        for prefix, real, (plain,), (resampled,) in zip(*columns, strict=True):
+            rows.append(
+                {
+                    "prefix": decode(prefix),
+                    "real": decode(real, prefix),
+                    "plain": decode(plain.ids, prefix),
+                    "resampled": decode(resampled.ids, prefix),
+                }
+            )
+        return rows
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = cast(ResamplingModule, pl_module)
-        _log(self, trainer, module, lambda: self.rows(module, trainer.datamodule))
+        _write_table(self, trainer, module, lambda: self.rows(module, data_of(trainer)))
 
 
 class SteeredSamples(Callback):
+    """A linear guide's samples: plain replies, and replies steered toward and away from its target."""
+
     def __init__(self, prompts: int = 4, seed: int = 0, upload: bool = False) -> None:
         """Samples that are written after each validation, and shown at the end.
 
@@ -101,39 +114,52 @@ class SteeredSamples(Callback):
             upload: Send the table to W&B too. It quotes your corpus, so by default it stays in the run's folder.
         """
         require_at_least(0, "samples", prompts=prompts)
-        self.prompts, self.seed, self.upload = prompts, seed, upload
+        self.prompts = prompts
+        self.seed = seed
+        self.upload = upload
 
-    def rows(self, module: SteeringModule, data: Any) -> list[dict[str, str]]:
-        prompts, decode = module.shown_prompts(self.prompts), module.lm.tokens.decode
-        room = (module.lm.limit or math.inf) - 1 - max((len(prompt.ids) for prompt in prompts), default=0)
-        options = Options(seed=self.seed, max_new_tokens=int(max(min(DEFAULT_NEW_TOKENS, room), 1)))
-        rows = [{"prompt": decode(prompt.for_scorers)} for prompt in prompts]
-        for name, weight in {"plain": 0, "toward": 1, "away": -1}.items():
+    def rows(self, module: SteeringModule, data: OrderedDataModule) -> list[dict[str, str]]:
+        """The table's rows, one for each prompt."""
+        prompts = module.shown_prompts(self.prompts)
+        options = Options(seed=self.seed, max_new_tokens=_tokens_that_fit(module.lm, prompts))
+        rows = [{"prompt": module.lm.tokens.decode(prompt.for_scorers)} for prompt in prompts]
+        for column, weight in {"plain": 0, "toward": 1, "away": -1}.items():
             generator = Generator(module.lm, [Weighted(module.guide_at(weight))], options, False)
             for row, sample in zip(rows, generator.generate_encoded(prompts), strict=True):
-                row[name] = sample.text
+                row[column] = sample.text
         return rows
 
-    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        """Only now has the module set the guide's strength."""
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write the table. In any earlier hook, the module has not yet set the guide's strength."""
         module = cast(SteeringModule, pl_module)
-        _log(self, trainer, module, lambda: self.rows(module, trainer.datamodule))
+        _write_table(self, trainer, module, lambda: self.rows(module, data_of(trainer)))
 
 
-def _log(
+def _tokens_that_fit(lm: FrozenLM, prompts: list[Prompt]) -> int:
+    """The default length of a sample, or less where the LM's context ends sooner after the longest prompt."""
+    if not lm.limit:
+        return DEFAULT_NEW_TOKENS
+    longest = max((len(prompt.ids) for prompt in prompts), default=0)
+    room = lm.limit - 1 - longest
+    return max(min(DEFAULT_NEW_TOKENS, room), 1)
+
+
+def _write_table(
     table: SampleTable | SteeredSamples,
     trainer: Trainer,
     module: TrainedModule,
-    write: Callable[[], list[dict[str, str]]],
+    draw_rows: Callable[[], list[dict[str, str]]],
 ) -> None:
+    """Draw the rows on the first rank, and write them to samples/ and to the loggers that may have them."""
     if not table.prompts or trainer.sanity_checking:
         return
 
-    def written() -> list[dict[str, str]]:
+    def rows_on_first_rank() -> list[dict[str, str]]:
         with module.gathered():
-            return write() if trainer.is_global_zero else []
+            return draw_rows() if trainer.is_global_zero else []
 
-    if not (rows := together(trainer, written)):
+    rows = together(trainer, rows_on_first_rank)
+    if not rows:
         return
     write_json(Path(trainer.default_root_dir, "samples", f"step-{trainer.global_step}.json"), rows)
     for logger in media_loggers(trainer):

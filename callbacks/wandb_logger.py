@@ -3,12 +3,14 @@
 import os
 import secrets
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import wandb
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
+from matplotlib.figure import Figure
 
 from steerlet.callbacks.run_folder import RunFolder
 from steerlet.console import notice
@@ -24,8 +26,16 @@ _FINISH_SECONDS = 600
 _NOT_COLLECTED: dict[str, Any] = {"x_disable_meta": True, "disable_git": True, "disable_code": True, "save_code": False}
 
 
+def _setting(value: str | None, variable: str, default: str) -> str:
+    """The value if one is given, or else that of the environment's variable, or else the default."""
+    return value or os.environ.get(variable) or default
+
+
 class Wandb(Logger):
-    """Lightning's WandbLogger starts its run wherever it is first touched, and lets every failure through."""
+    """Weights & Biases.
+
+    Lightning's WandbLogger is not used: it starts its run wherever it is first touched, and lets every failure through.
+    """
 
     def __init__(
         self,
@@ -48,16 +58,20 @@ class Wandb(Logger):
             log_export: Log the final export as an artifact.
         """
         super().__init__()
-        self.folder, self.log_export = RunFolder(folder), log_export
-        self.mode = mode or os.environ.get("WANDB_MODE") or "online"
+        self.folder = RunFolder(folder)
+        self.log_export = log_export
+        self.mode = _setting(mode, "WANDB_MODE", "online")
         self.options: dict[str, Any] = {
-            "project": project or os.environ.get("WANDB_PROJECT") or "steerlet",
+            "project": _setting(project, "WANDB_PROJECT", "steerlet"),
             "entity": entity,
-            "name": name or os.environ.get("WANDB_NAME") or self.folder.path.resolve().name,
+            "name": _setting(name, "WANDB_NAME", self.folder.path.resolve().name),
             "tags": tags,
         }
+        #: W&B's run. None before the start, on other ranks, and once W&B has failed.
         self.run: Any = None
-        self.has_started = self.ends_with_fit = False
+        self.has_started = False
+        #: Whether a plain Trainer started the run, and so must end it
+        self.ends_with_fit = False
 
     @property
     def name(self) -> str:
@@ -69,7 +83,8 @@ class Wandb(Logger):
 
     def _init(self, mode: Any, config: dict[str, Any]) -> None:
         if not self.folder.wandb_id.exists():  # A sweep's agent hands out the id.
-            write_text(self.folder.wandb_id, f"{os.environ.get('WANDB_RUN_ID') or secrets.token_hex(6)}\n")
+            run_id = _setting(None, "WANDB_RUN_ID", secrets.token_hex(6))
+            write_text(self.folder.wandb_id, f"{run_id}\n")
         self.run = wandb.init(
             id=self.folder.wandb_id.read_text().strip(),
             resume="allow",  # Offline too, or each start's folder would overwrite the one before when they are synced.
@@ -86,23 +101,28 @@ class Wandb(Logger):
     def _why_offline(self) -> str | None:
         if self.mode in ("offline", "dryrun"):
             return "as asked"
-        return None if wandb.login(prompt=False, verify=False) else "as you are not logged in (`wandb login` does that)"
+        if not wandb.login(prompt=False, verify=False):
+            return "as you are not logged in (`wandb login` does that)"
+        return None
 
     def forecast(self) -> str:
         """What `start` will do, as far as is known with no network."""
         if self.mode == "disabled":
             return "It is off. metrics.csv will have the curves."
-        if reason := self._why_offline():
+        reason = self._why_offline()
+        if reason:
             return f"It will be offline, {reason}. `wandb sync` uploads a run later."
         return f"It will log to the project {self.name}, or go offline if it cannot be reached."
 
     @rank_zero_only
     def start(self, config: dict[str, Any]) -> None:
+        """Start the run online, or else offline, or else go on without it."""
         self.has_started = True
         if self.mode == "disabled":
             return
         try:
-            if not (reason := self._why_offline()):
+            reason = self._why_offline()
+            if not reason:
                 self._init("online", config)
                 notice(f"W&B: {self.run.url}")
                 return
@@ -121,6 +141,7 @@ class Wandb(Logger):
         )
 
     def _try(self, action: Callable[[Any], object]) -> None:
+        """Call `action` with W&B's run, if there is one. A failure ends the logging, and not the training."""
         if self.run is not None:
             try:
                 action(self.run)
@@ -128,27 +149,30 @@ class Wandb(Logger):
                 self._give_up(error)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Under a plain Trainer, the run lasts as long as `fit` does."""
+        """Start the run if nothing has, as under a plain Trainer. It then lasts as long as `fit` does."""
         if not self.has_started:
             self.ends_with_fit = True
             self.start(dict(params))
 
     def finalize(self, status: str) -> None:
         if self.ends_with_fit:
-            self.finish(int(status != "success"))
+            self.finish(0 if status == "success" else 1)
             self.has_started = False
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._try(lambda run: run.log({**metrics, _STEP: step}))
 
     def summarise(self, name: str, values: dict[str, Any] | None) -> None:
-        self._try(lambda run: run.summary.update({f"{name}/{key}": value for key, value in (values or {}).items()}))
+        """Add the values to the run's summary, each as `name/key`."""
+        if values:
+            entries = {f"{name}/{key}": value for key, value in values.items()}
+            self._try(lambda run: run.summary.update(entries))
 
     def log_table(self, key: str, rows: list[dict[str, Any]], step: int) -> None:
         cells = [list(row.values()) for row in rows]
         self._try(lambda run: run.log({key: wandb.Table(columns=list(rows[0]), data=cells), _STEP: step}))
 
-    def log_figure(self, key: str, figure: Any, step: int) -> None:
+    def log_figure(self, key: str, figure: Figure, step: int) -> None:
         self._try(lambda run: run.log({key: wandb.Image(figure), _STEP: step}))
 
     def log_artifact(self, export: Path) -> None:
@@ -160,13 +184,22 @@ class Wandb(Logger):
         self.run = None
 
 
+def _with_same_columns(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows, each with every column that any has, but for intervals. A cell that is missing is None."""
+    names = dict.fromkeys(chain.from_iterable(rows))
+    columns = [name for name in names if not name.endswith("_interval")]
+    filled = []
+    for row in rows:
+        filled.append({name: row.get(name) for name in columns})
+    return filled
+
+
 def send_report(project: str, page: Path, tables: dict[str, list[dict[str, Any]]]) -> None:
-    """A report gets a run of its own, in a folder beside it."""
+    """Send a report's page and tables to W&B, as a run of its own in a folder beside the page."""
     logger = Wandb(page.with_name(f"{page.stem}-{secrets.token_hex(3)}"), project)
     logger.start({})
     for title, rows in tables.items():
-        columns = dict.fromkeys(name for row in rows for name in row if not name.endswith("_interval"))
         if rows:
-            logger.log_table(title, [{name: row.get(name) for name in columns} for row in rows], 0)
+            logger.log_table(title, _with_same_columns(rows), 0)
     logger._try(lambda run: run.log({"report": wandb.Html(page.read_text("utf-8"), inject=False)}))
     logger.finish(0)

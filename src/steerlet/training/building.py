@@ -16,31 +16,53 @@ from steerlet.training.settings import Settings
 
 
 def build_data(settings: Settings) -> OrderedDataModule:
-    kind: Any = settings.parts.data
-    linked = (
-        {"seed": settings.seed, **kind.linked({**settings.values, "run_dir": settings.run_dir})}
-        if issubclass(kind, OrderedDataModule)
-        else {}
-    )
-    data = settings.live.get("data") or kind(**settings.group("data"), **linked)
-    return data if isinstance(data, OrderedDataModule) else Adopted(data, settings.seed)
+    """The run's DataModule. One that does not extend ours is wrapped, so that it too has a position to resume from."""
+    data_class: Any = settings.parts.data
+    linked = {}
+    if issubclass(data_class, OrderedDataModule):
+        linked["seed"] = settings.seed
+        linked.update(data_class.linked({**settings.values, "run_dir": settings.run_dir}))
+    data = settings.live.get("data")
+    if data is None:
+        data = data_class(**settings.group("data"), **linked)
+    if isinstance(data, OrderedDataModule):
+        return data
+    return Adopted(data, settings.seed)
+
+
+def _takes(module_class: type[GuideModule], keyword: str) -> bool:
+    """Whether the constructor takes this keyword. A user's may leave out those that a run sets."""
+    parameters = inspect.signature(module_class).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD or parameter.name == keyword for parameter in parameters)
+
+
+def _new_module(settings: Settings, device: torch.device, commits: dict[str, str]) -> GuideModule:
+    arguments = settings.group("model")
+    for keyword in ("lm", "encoder"):
+        if isinstance(arguments.get(keyword), str):
+            arguments[keyword] = pinned(arguments[keyword], commits)
+    if _takes(settings.parts.model, "load_on"):
+        # Under FSDP no device ever holds the whole network.
+        arguments["load_on"] = "cpu" if settings.is_sharded else str(device)
+    if _takes(settings.parts.model, "has_server"):
+        arguments["has_server"] = settings.has_server
+    return settings.parts.model(**arguments)
 
 
 def build_module(
     settings: Settings, data: OrderedDataModule, device: torch.device, commits: dict[str, str] | None = None
 ) -> tuple[GuideModule, dict[str, Callback]]:
-    """`commits` are the Hub commits to load, by repository."""
-    kinds = settings.parts.callbacks
-    callbacks = {name: kind(**settings.group(name), seed=settings.seed) for name, kind in kinds.items()}
+    """The run's module, connected to its data, and the recipe's callbacks by their groups' names.
+
+    `commits` are the Hub commits to load, by repository.
+    """
+    callbacks = {}
+    for group, callback_class in settings.parts.callbacks.items():
+        callbacks[group] = callback_class(**settings.group(group), seed=settings.seed)
     torch.manual_seed(integer(settings.seed, "weights"))
-    if (module := settings.live.get("model")) is None:
-        given = settings.group("model")
-        names = {key: pinned(given[key], commits or {}) for key in ("lm", "encoder") if isinstance(given.get(key), str)}
-        takes = inspect.signature(settings.parts.model).parameters.values()
-        # Under FSDP no device ever holds the whole network.
-        placing = {"load_on": "cpu" if settings.is_sharded else str(device), "has_server": settings.has_server}
-        taken = {k: v for k, v in placing.items() if any(x.kind is x.VAR_KEYWORD or x.name == k for x in takes)}
-        module = settings.parts.model(**{**given, **names, **taken})
+    module = settings.live.get("model")
+    if module is None:
+        module = _new_module(settings, device, commits or {})
     if settings.is_sharded and not module.can_be_sharded:
         raise UserError(f"{type(module).__name__} trains no large network here, so it takes no FSDP. Use --config ddp.")
     module.picks_precision = settings.values["trainer.precision"] is None

@@ -15,6 +15,7 @@ from steerlet.errors import UserError
 
 
 def _number(name: str, default: int = 1) -> int:
+    """A number from the environment. A variable that is empty counts as unset."""
     return int(os.environ.get(name) or default)
 
 
@@ -36,24 +37,37 @@ def _torchrun_line(nodes: int, per_node: int) -> str:
 
 @dataclass(frozen=True)
 class Launch:
-    """`by` is the launcher, or None where Lightning is to start the ranks. `per_node` is None where it is not said."""
+    """How this process was started.
+
+    Attributes:
+        by: The launcher, as a message names it, or None where Lightning is to start the ranks.
+        ranks: How many processes the launcher started in all.
+        per_node: How many it started on each node, or None where it does not say.
+    """
 
     by: str | None = None
     ranks: int = 1
     per_node: int | None = None
 
     @classmethod
-    def found(cls) -> "Launch":
-        if not torch.distributed.is_torchelastic_launched() and (tasks := _srun_tasks()) > 1:
-            return cls("srun", tasks, _tasks_per_node(tasks))
+    def from_environment(cls) -> "Launch":
+        if not torch.distributed.is_torchelastic_launched():
+            tasks = _srun_tasks()
+            if tasks > 1:
+                return cls("srun", tasks, _tasks_per_node(tasks))
         if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            return cls("the launcher", _number("WORLD_SIZE"), _number("LOCAL_WORLD_SIZE", 0) or None)
+            per_node = _number("LOCAL_WORLD_SIZE", 0)
+            return cls("the launcher", _number("WORLD_SIZE"), per_node if per_node else None)
         return cls()
 
     @property
     def line(self) -> str:
+        """A command whose settings would fit these ranks."""
         per_node = self.per_node or self.ranks
-        return (_srun_line if self.by == "srun" else _torchrun_line)(self.ranks // per_node, per_node)
+        nodes = self.ranks // per_node
+        if self.by == "srun":
+            return _srun_line(nodes, per_node)
+        return _torchrun_line(nodes, per_node)
 
     def fit(self, options: dict[str, Any]) -> None:
         """Change the Trainer's arguments so that `devices: auto` means the launcher's ranks, or with none all cards."""
@@ -78,52 +92,71 @@ class Launch:
                 )
 
     def check(self, trainer: Trainer) -> None:
-        nodes, per_node, strategy = trainer.num_nodes, trainer.num_devices, trainer.strategy
+        """Refuse a Trainer that would wait for ranks which never come, or leave some out."""
+        if not self.by:
+            _check_nodes_without_launcher(trainer)
+            return
+        nodes = trainer.num_nodes
+        per_node = trainer.num_devices
         is_other_shape = self.by == "srun" and per_node != self.per_node
-        if self.by and (nodes * per_node != self.ranks or is_other_shape):
+        if nodes * per_node != self.ranks or is_other_shape:
             raise UserError(
                 f"{self.by} started {counted(self.ranks, 'ranks')}, and the settings ask for "
                 f"{counted(nodes, 'nodes')} with {counted(per_node, 'ranks')}. Launch it as: {self.line}"
             )
-        if (
-            self.by
-            or not isinstance(strategy, ParallelStrategy)
-            or type(strategy.cluster_environment) is not LightningEnvironment
-        ):
-            return
-        is_slurm, knows_its_node = "SLURM_NTASKS" in os.environ, {"NODE_RANK", "GROUP_RANK"} & os.environ.keys()
-        wanted = max(nodes, _number("SLURM_NNODES") if is_slurm and not _is_interactive() else 1)
-        if wanted > 1 and not knows_its_node and (is_slurm or not os.environ.get("MASTER_PORT")):
-            raise UserError(
-                f"the job has {wanted} nodes, and no launcher has started their ranks. "
-                f"Launch it as: {(_srun_line if is_slurm else _torchrun_line)(wanted, per_node)}"
-            )
+
+
+def _check_nodes_without_launcher(trainer: Trainer) -> None:
+    """Refuse a job of several nodes, unless the user has started each by hand. Lightning starts only local ranks."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, ParallelStrategy) or type(strategy.cluster_environment) is not LightningEnvironment:
+        return
+    is_slurm = "SLURM_NTASKS" in os.environ
+    nodes = trainer.num_nodes
+    if is_slurm and not _is_interactive():
+        nodes = max(nodes, _number("SLURM_NNODES"))
+    knows_its_node = "NODE_RANK" in os.environ or "GROUP_RANK" in os.environ
+    is_started_by_hand = knows_its_node or (not is_slurm and os.environ.get("MASTER_PORT"))
+    if nodes > 1 and not is_started_by_hand:
+        line = _srun_line if is_slurm else _torchrun_line
+        raise UserError(
+            f"the job has {nodes} nodes, and no launcher has started their ranks. "
+            f"Launch it as: {line(nodes, trainer.num_devices)}"
+        )
 
 
 def has_own_environment(options: dict[str, Any]) -> bool:
     """Whether the user has told Lightning of a cluster, which is then theirs to get right."""
-    given = [*options["plugins"], getattr(options["strategy"], "cluster_environment", None)]
-    return any(isinstance(one, ClusterEnvironment) for one in given)
+    candidates = [*options["plugins"], getattr(options["strategy"], "cluster_environment", None)]
+    return any(isinstance(candidate, ClusterEnvironment) for candidate in candidates)
 
 
 def _is_interactive() -> bool:
-    """Lightning's own rule. Such a shell has a job's variables, and is one process."""
+    """Whether this is an interactive SLURM shell, by Lightning's rule. It has a job's variables, and is one process."""
     return os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
 
 
 def _srun_tasks() -> int:
-    if _is_interactive() and _number("SLURM_PROCID", 0):
-        tasks = _number("SLURM_NTASKS")
-        line = Launch("srun", tasks, _tasks_per_node(tasks)).line.replace("srun", "SLURM_JOB_NAME=steerlet srun")
-        raise UserError(f"srun started {tasks} tasks in a job that is named as a shell is. Launch it as: {line}")
+    """How many tasks srun started, or 1 where it did not start this process."""
+    if _is_interactive():
+        if _number("SLURM_PROCID", 0) > 0:
+            tasks = _number("SLURM_NTASKS")
+            line = Launch("srun", tasks, _tasks_per_node(tasks)).line.replace("srun", "SLURM_JOB_NAME=steerlet srun")
+            raise UserError(f"srun started {tasks} tasks in a job that is named as a shell is. Launch it as: {line}")
+        return 1
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    return 1 if _is_interactive() or is_batch_script or "SLURM_PROCID" not in os.environ else _number("SLURM_NTASKS")
+    if is_batch_script or "SLURM_PROCID" not in os.environ:
+        return 1
+    return _number("SLURM_NTASKS")
 
 
 def _tasks_per_node(tasks: int) -> int:
-    nodes = _number("SLURM_NNODES", tasks // _number("SLURM_NTASKS_PER_NODE", tasks) or 1)
-    counts = set(re.sub(r"\(x\d+\)", "", os.environ.get("SLURM_TASKS_PER_NODE", "")).split(","))  # As in 8(x2),4
-    if tasks % nodes or len(counts) > 1:
+    """How many of srun's tasks each node has. All nodes must have as many."""
+    implied_nodes = max(tasks // _number("SLURM_NTASKS_PER_NODE", tasks), 1)
+    nodes = _number("SLURM_NNODES", implied_nodes)
+    layout = os.environ.get("SLURM_TASKS_PER_NODE", "")  # 8(x2),4 means two nodes with 8 tasks, and one with 4.
+    different_counts = set(re.sub(r"\(x\d+\)", "", layout).split(","))
+    if tasks % nodes or len(different_counts) > 1:
         raise UserError(
             f"srun spread {tasks} tasks unevenly over {nodes} nodes. Launch it as: {_srun_line(nodes, tasks // nodes)}"
         )

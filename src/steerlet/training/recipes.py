@@ -34,73 +34,101 @@ from steerlet.lightning_modules.value import ValueModule
 from steerlet.lightning_modules.vector import VectorModule
 from steerlet.lightning_modules.voice import VoiceModule
 
-_DEFAULT, _OF_NEW_GUIDES = "energy", "language_model"
+_DEFAULT_RECIPE = "energy"
+# A user's module that extends none of ours gets this recipe's DataModule and settings.
+_RECIPE_OF_NEW_GUIDES = "language_model"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`callbacks` are by the name of their group of flags. `unused` are flags of theirs that it does not offer."""
+    """The classes of one kind of training. Its default settings are in the YAML file of its name, in configs/.
+
+    Attributes:
+        model: Its LightningModule, whose constructor gives the `--model.` flags.
+        data: Its DataModule, whose constructor gives the `--data.` flags.
+        callbacks: Its own callbacks, each by the name of its group of flags.
+        unused: The flags of those classes that the recipe has no use for, and does not offer.
+    """
 
     model: type[GuideModule]
     data: type[LightningDataModule]
     callbacks: dict[str, Callable[..., Callback]] = field(default_factory=dict)
-    unused: frozenset[str] = frozenset()
-
-
-def _without(group: str, *names: str) -> frozenset[str]:
-    return frozenset(f"{group}.{name}" for name in names)
-
-
-# The settings of the Sampler that one recipe alone has a use for
-_OF_A_VOICE = ("prompts", "plain_steps")
-_OF_A_VALUE = ("precision", "server", "patience")
+    unused: tuple[str, ...] = ()
 
 
 RECIPES = {
-    "energy": Recipe(ResidualEnergy, WindowDataModule, {"negatives": Negatives, "samples": SampleTable}),
-    "attribute": Recipe(AttributeHead, LabelledDataModule),
-    "language_model": Recipe(LanguageModel, TextDataModule),
-    "residual_lm": Recipe(ResidualLanguageModel, TextDataModule),
-    "bridge_encoder": Recipe(BridgeEncoder, TripletDataModule, {"plot": Trajectories}),
-    "bridge_decoder": Recipe(BridgeDecoder, OutlineDataModule),
+    "energy": Recipe(
+        model=ResidualEnergy,
+        data=WindowDataModule,
+        callbacks={"negatives": Negatives, "samples": SampleTable},
+    ),
+    "attribute": Recipe(model=AttributeHead, data=LabelledDataModule),
+    "language_model": Recipe(model=LanguageModel, data=TextDataModule),
+    "residual_lm": Recipe(model=ResidualLanguageModel, data=TextDataModule),
+    "bridge_encoder": Recipe(model=BridgeEncoder, data=TripletDataModule, callbacks={"plot": Trajectories}),
+    "bridge_decoder": Recipe(model=BridgeDecoder, data=OutlineDataModule),
     "value": Recipe(
-        ValueModule,
-        PromptDataModule,
-        {"rollouts": Sampler, "samples": SteeredSamples},
-        _without("rollouts", *_OF_A_VOICE),
+        model=ValueModule,
+        data=PromptDataModule,
+        callbacks={"rollouts": Sampler, "samples": SteeredSamples},
+        unused=("rollouts.prompts", "rollouts.plain_steps"),
     ),
     "vector": Recipe(
-        VectorModule,
-        ContrastDataModule,
-        {"pairs": Sampler, "samples": SteeredSamples},
-        _without("pairs", "tokens", "count", *_OF_A_VOICE, *_OF_A_VALUE),
+        model=VectorModule,
+        data=ContrastDataModule,
+        callbacks={"pairs": Sampler, "samples": SteeredSamples},
+        unused=(
+            "pairs.tokens",
+            "pairs.count",
+            "pairs.prompts",
+            "pairs.plain_steps",
+            "pairs.precision",
+            "pairs.server",
+            "pairs.patience",
+        ),
     ),
     "voice": Recipe(
-        VoiceModule,
-        ProseDataModule,
-        {"negatives": Sampler, "samples": Habits},
-        _without("negatives", "count", *_OF_A_VALUE),
+        model=VoiceModule,
+        data=ProseDataModule,
+        callbacks={"negatives": Sampler, "samples": Habits},
+        unused=("negatives.count", "negatives.precision", "negatives.server", "negatives.patience"),
     ),
-    "policy": Recipe(PolicyModule, WrittenDataModule),
+    "policy": Recipe(model=PolicyModule, data=WrittenDataModule),
     "distil": Recipe(
-        DistilModule,
-        RequestDataModule,
-        {"rollouts": Sampler, "samples": SteeredSamples},
-        _without("rollouts", *_OF_A_VOICE, *_OF_A_VALUE),
+        model=DistilModule,
+        data=RequestDataModule,
+        callbacks={"rollouts": Sampler, "samples": SteeredSamples},
+        unused=(
+            "rollouts.prompts",
+            "rollouts.plain_steps",
+            "rollouts.precision",
+            "rollouts.server",
+            "rollouts.patience",
+        ),
     ),
 }
 
 
+def _recipe_of_classes(classes: dict[str, Any]) -> str:
+    """The first recipe whose module the user's extends, or else whose DataModule the user's extends."""
+    for group in ("model", "data"):
+        for name, recipe in RECIPES.items():
+            if group in classes and issubclass(classes[group], getattr(recipe, group)):
+                return name
+    return _RECIPE_OF_NEW_GUIDES if "model" in classes else _DEFAULT_RECIPE
+
+
 def recipe_for(name: str | None, classes: dict[str, Any]) -> tuple[str, Recipe]:
-    """With a user's `model` or `data` class in the place of its own. With no name, it is the one that they extend."""
-    for part, base in {"model": GuideModule, "data": LightningDataModule}.items():
-        if part in classes and not (isinstance(classes[part], type) and issubclass(classes[part], base)):
-            raise UserError(f"--{part} must name a subclass of {base.__module__}.{base.__name__}, not {classes[part]}.")
-    extended = (
-        known
-        for part in ("model", "data")
-        for known, recipe in RECIPES.items()
-        if issubclass(classes.get(part, object), getattr(recipe, part))
-    )
-    name = name or next(extended, _OF_NEW_GUIDES if "model" in classes else _DEFAULT)
+    """A recipe's name, and the recipe with the user's `model` or `data` class in the place of its own.
+
+    With no name, it is the recipe that those classes extend.
+    """
+    for group, base in {"model": GuideModule, "data": LightningDataModule}.items():
+        if group not in classes:
+            continue
+        users_class = classes[group]
+        if not (isinstance(users_class, type) and issubclass(users_class, base)):
+            raise UserError(f"--{group} must name a subclass of {base.__module__}.{base.__name__}, not {users_class}.")
+    if name is None:
+        name = _recipe_of_classes(classes)
     return name, replace(RECIPES[name], **classes)

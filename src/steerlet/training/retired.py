@@ -8,7 +8,6 @@ from steerlet.calibration.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.callbacks.checkpoint_files import HEADER, load_checkpoint
 from steerlet.callbacks.run_folder import RunFolder, Saved
 from steerlet.console import notice
-from steerlet.exports.export import WEIGHTS
 from steerlet.guide_base.output_shift import LowRank, OutputShift
 from steerlet.guides.value.guide import Value, ValueSpec
 from steerlet.guides.voice.output_layer import OutputVoice, OutputVoiceSpec
@@ -16,7 +15,6 @@ from steerlet.lightning_modules.base import parts_of_lm
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.loading import load_lm
 from steerlet.models.names import pinned
-from steerlet.storage import MANIFEST
 from steerlet.training import changes
 from steerlet.training.settings import Settings
 
@@ -24,31 +22,35 @@ _TRIAL_TOKENS = 48
 
 
 def is_retired(saved: Saved) -> bool:
-    """Those trainers had no anchor."""
+    """Whether a checkpoint is from one of those trainers. They had no anchor, and so no `model.keep_kl`."""
     settings = saved.header["settings"]
     return settings["recipe"] in ("voice", "value") and "model.keep_kl" not in settings
 
 
 def _guide_at(checkpoint: dict[str, Any], lm: FrozenLM, gain: float) -> OutputShift:
-    """The shift was stored in whitened coordinates."""
+    """The guide that a retired checkpoint holds, at this strength."""
     state = checkpoint["state_dict"]
     settings = checkpoint[HEADER]["settings"]
-    is_chat = (checkpoint.get("task") or {}).get("chat", bool(settings.get("data.chat")))
-    down = state["network.of_states"] @ state["network.down"]
-    up = state["network.of_tokens"] @ state["network.up"]
+    task = checkpoint.get("task") or {}
+    is_chat = task.get("chat", bool(settings.get("data.chat")))
+    # The shift was stored in whitened coordinates.
+    down = state["network.of_states"] @ state["network.down"]  # [width, rank]
+    up = state["network.of_tokens"] @ state["network.up"]  # [width, rank]
     width, rank = down.shape
     if settings["recipe"] == "value":
-        kl = settings["model.kl"] and most_kl(settings["model.kl"], is_chat)
+        kl = settings["model.kl"]
+        if kl:
+            kl = most_kl(kl, is_chat)
         rewards = (settings["model.reward"], settings["model.against"])
         return Value(LowRank(down, gain * up), ValueSpec(lm.name, lm.fingerprint, width, rank, *rewards, kl, is_chat))
-    unit = gain / lm.output_layer.scale
-    bias = state["bias"]
+    scale = gain / lm.output_layer.scale
+    bias = state["bias"]  # [vocabulary]
     spec = OutputVoiceSpec(lm.name, lm.fingerprint, width, len(bias), rank, is_chat, gain, state["poles"].tolist())
-    return OutputVoice(LowRank(down, unit * up, unit * bias), spec)
+    return OutputVoice(LowRank(down, scale * up, scale * bias), spec)
 
 
 def _strongest_gain(checkpoint: dict[str, Any], lm: FrozenLM) -> float:
-    """For a run that stopped before its first validation, which would have chosen one."""
+    """The gain that the budget allows, for a run that stopped before a validation had chosen one."""
     settings = checkpoint[HEADER]["settings"]
     guide_at = partial(_guide_at, checkpoint, lm)
     prompts = TrialPrompts(None, guide_at(1.0).spec.chat, None).of("validation", lm)
@@ -64,14 +66,16 @@ def _export(saved: Saved, settings: Settings, folder: RunFolder) -> None:
     lm = load_lm(name, device="cpu", trust_remote_code=settings.values["model.trust_remote_code"])
     changes.check_fingerprints(saved.header["fingerprints"], parts_of_lm(lm.fingerprint), {}, str(folder.path))
     checkpoint = load_checkpoint(saved.path)
-    gain = float(checkpoint["state_dict"]["network.gain"]) or _strongest_gain(checkpoint, lm)
+    gain = float(checkpoint["state_dict"]["network.gain"])
+    if gain == 0:
+        gain = _strongest_gain(checkpoint, lm)
     training = {"data": saved.header["settings"]["data.source"], "best_step": saved.step, "commits": commits}
     _guide_at(checkpoint, lm, gain).save(folder.export, training)
 
 
 def open_retired(saved: Saved, settings: Settings, folder: RunFolder) -> None:
-    """Write its export if that is missing, and say what the run is."""
-    if not ((folder.export / MANIFEST).exists() and (folder.export / WEIGHTS).exists()):
+    """Write a retired run's export if that is missing, and say what the run is."""
+    if not folder.has_export():
         _export(folder.best_saved() or saved, settings, folder)
     notice(
         f"The run in {folder.path} is finished, at step {saved.step}, and cannot go on: an earlier release began it, "

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy, StrategyRegistry
 
 from steerlet.callbacks.checkpoints import Checkpoints
 from steerlet.callbacks.clock import ENDLESS, Clock
 from steerlet.callbacks.curves import Curves
 from steerlet.callbacks.metrics_csv import MetricsCsv
 from steerlet.callbacks.run_folder import RunFolder
+from steerlet.callbacks.trained import callbacks_of
 from steerlet.callbacks.wandb_logger import Wandb
 from steerlet.errors import UserError, first_line, require_at_least
 from steerlet.models.devices import pick_device
@@ -32,60 +33,56 @@ class RunTrainer:
     wandb: Wandb
 
     def add(self, module: LightningModule, callbacks: list[Callback]) -> None:
-        """A recipe's callbacks come after the clock, and before anything logs or saves."""
-        self.trainer.callbacks[1:1] = callbacks  # type: ignore[attr-defined]
+        """Add a recipe's callbacks, between the clock and all that logs or saves, and fit DDP to its module."""
+        callbacks_of(self.trainer)[1:1] = callbacks
         if isinstance(self.trainer.strategy, DDPStrategy) and has_unused_weights(module):
             self.trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+    """The objects in a Trainer's argument that takes one, a list of them, or a switch."""
+    if value is None or isinstance(value, bool):
+        return []
+    if isinstance(value, list):
+        return list(value)
+    return [value]
 
 
-def _check_strategy(given: Any) -> None:
-    """A name or a strategy. DeepSpeed's is a subclass of DDP's, so the nearest of Lightning's own classes decides."""
-    if isinstance(given, str):
-        if given not in StrategyRegistry:  # Lightning chooses, or lists the names.
+def _check_strategy(strategy: str | Strategy) -> None:
+    """Refuse any strategy but a single device, our FSDP, and DDP whose ranks are started as new programs."""
+    if isinstance(strategy, str):
+        if strategy not in StrategyRegistry:  # Lightning chooses, or lists the names.
             return
-        kind, method = StrategyRegistry[given]["strategy"], StrategyRegistry[given]["init_params"].get("start_method")
+        name = strategy
+        strategy_class = StrategyRegistry[name]["strategy"]
+        start_method = StrategyRegistry[name]["init_params"].get("start_method")
     else:
-        kind, method = type(given), getattr(given, "_start_method", None)
-    if kind is FsdpStrategy:
+        strategy_class = type(strategy)
+        name = strategy_class.__name__
+        start_method = getattr(strategy, "_start_method", None)
+    if strategy_class is FsdpStrategy:
         return
-    stock = next(one for one in kind.__mro__ if one.__module__.startswith("lightning."))
-    if stock not in (DDPStrategy, SingleDeviceStrategy) or method not in (None, "popen"):
-        raise UserError(
-            f"trainer.strategy is {given if isinstance(given, str) else kind.__name__}, but must be auto, ddp or fsdp."
-        )
+    # DeepSpeed's is a subclass of DDP's, so the nearest of Lightning's own classes decides.
+    stock_class = next(base for base in strategy_class.__mro__ if base.__module__.startswith("lightning."))
+    if stock_class not in (DDPStrategy, SingleDeviceStrategy) or start_method not in (None, "popen"):
+        raise UserError(f"trainer.strategy is {name}, but must be auto, ddp or fsdp.")
 
 
-def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
-    options = settings.group("trainer")
-    counts = {name: options[name] for name in ("accumulate_grad_batches", "num_nodes", "check_val_every_n_epoch")}
-    require_at_least(1, "trainer", **counts)
-    require_at_least(0, "trainer", gradient_clip_val=options["gradient_clip_val"])
-    clock = Clock(settings.seed, **{name: options.pop(name) for name in (*ENDLESS, "limit_train_batches")})
-    checkpoints = Checkpoints(folder, clock, **settings.group("checkpoint"))
-    table = MetricsCsv(folder.metrics)
-    wandb = Wandb(folder, **{**settings.group("wandb"), **({"mode": "disabled"} if options["logger"] is False else {})})
-    curves = Curves(clock, table, show_progress=options["enable_progress_bar"] is not False)
-    if options["accelerator"] == "auto":  # Not Apple's MPS, which has no fp64.
-        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
-    elif options["accelerator"] == "mps":
-        pick_device("mps")
-    options.update(
-        callbacks=[clock, curves, checkpoints, *_listed(options["callbacks"])],
-        logger=[table, wandb, *_listed(options["logger"])],
-        plugins=_listed(options["plugins"]),
-        default_root_dir=folder.path,
-        use_distributed_sampler=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-    )
-    launch = None if has_own_environment(options) else Launch.found()
+def _accelerator(name: Any) -> Any:
+    """The Trainer's `accelerator`. It is never Apple's MPS, which has no fp64."""
+    if name == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "mps":
+        pick_device("mps")  # It refuses, and says why.
+    return name
+
+
+def _launched_trainer(options: dict[str, Any], is_sharded: bool) -> Trainer:
+    """A Trainer with these arguments, checked against how this process was launched, and on its device."""
+    launch = None if has_own_environment(options) else Launch.from_environment()
     if launch:
         launch.fit(options)
-    if settings.is_sharded:
+    if is_sharded:
         options["strategy"] = FsdpStrategy()
     _check_strategy(options["strategy"])
     try:
@@ -96,7 +93,7 @@ def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
         ) from error
 
     strategy = trainer.strategy
-    _check_strategy(strategy)
+    _check_strategy(strategy)  # Lightning may have chosen it.
     if launch:
         launch.check(trainer)
     pick_device(strategy.root_device)
@@ -108,4 +105,32 @@ def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
         # DDP regroups its buckets after its first step, which changes the order in which three or more ranks' gradients
         # add up, so a resumed step would round differently. This is the one setting under which it does not regroup.
         strategy._ddp_kwargs["find_unused_parameters"] = True
-    return RunTrainer(trainer, clock, checkpoints, wandb)
+    return trainer
+
+
+def build_trainer(settings: Settings, folder: RunFolder) -> RunTrainer:
+    """The run's Trainer, with the clock, the curves, the checkpoints and both loggers. It writes nothing."""
+    options = settings.group("trainer")
+    counts = {name: options[name] for name in ("accumulate_grad_batches", "num_nodes", "check_val_every_n_epoch")}
+    require_at_least(1, "trainer", **counts)
+    require_at_least(0, "trainer", gradient_clip_val=options["gradient_clip_val"])
+    timing = {name: options.pop(name) for name in (*ENDLESS, "limit_train_batches")}
+    clock = Clock(settings.seed, **timing)
+    checkpoints = Checkpoints(folder, clock, **settings.group("checkpoint"))
+    table = MetricsCsv(folder.metrics)
+    wandb_options = settings.group("wandb")
+    if options["logger"] is False:
+        wandb_options["mode"] = "disabled"
+    wandb = Wandb(folder, **wandb_options)
+    curves = Curves(clock, table, show_progress=options["enable_progress_bar"] is not False)
+    options.update(
+        accelerator=_accelerator(options["accelerator"]),
+        callbacks=[clock, curves, checkpoints, *_listed(options["callbacks"])],
+        logger=[table, wandb, *_listed(options["logger"])],
+        plugins=_listed(options["plugins"]),
+        default_root_dir=folder.path,
+        use_distributed_sampler=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    return RunTrainer(_launched_trainer(options, settings.is_sharded), clock, checkpoints, wandb)

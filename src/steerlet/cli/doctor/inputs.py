@@ -27,8 +27,9 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 
 
 def data_and_folder(settings: Settings) -> str:
-    """It opens the corpus, and holds it and the settings against the folder's checkpoint."""
-    resumption, source = Resumption.find(settings, RunFolder(settings.run_dir)), settings.values.get("data.source")
+    """Open the corpus, and hold it and the settings against the folder's checkpoint."""
+    resumption = Resumption.find(settings, RunFolder(settings.run_dir))
+    source = settings.values.get("data.source")
     start = f"It goes on from step {resumption.saved.step}" if resumption.saved else "It is a new run"
     if source and not find_files(source) and is_hub_id(source):
         return Unknown(f"{start}. {source} is no file here, so it must be a Hub dataset, which needs a network.")
@@ -38,24 +39,29 @@ def data_and_folder(settings: Settings) -> str:
 
 
 def check_models(values: dict[str, Any]) -> None:
-    """The LM must have been downloaded."""
-    given, is_trusted = portable_name(values["model.lm"]), values.get("model.trust_remote_code", False)
-    name = portable_name(base_of(given) or given)
+    """Refuse an LM that is not causal or lacks its weights or tokenizer. Its config must have been downloaded."""
+    is_trusted = values.get("model.trust_remote_code", False)
+    lm_name = portable_name(values["model.lm"])
+    name = portable_name(base_of(lm_name) or lm_name)  # An adapter's config and weights are those of its base.
     config = pretrained(AutoConfig, name, is_trusted, local_files_only=True)
     check_is_causal(config, name)
-    files = (*_WEIGHTS, getattr(config, "transformers_weights", _WEIGHTS[0]))
-    if values.get("model.pretrained") is not False and not any(local_file(name, file) for file in files):
+    weight_files = (*_WEIGHTS, getattr(config, "transformers_weights", _WEIGHTS[0]))
+    needs_weights = values.get("model.pretrained") is not False
+    if needs_weights and not any(local_file(name, file) for file in weight_files):
         raise UserError(
             f"{name} has no weights here. Save them beside its config, or fetch them by `steerlet prepare`."
         )
-    Tokens.load(given, is_trusted, local_files_only=True)
+    Tokens.load(lm_name, is_trusted, local_files_only=True)
     if values.get("model.conditioning") == "bridge" and not is_export(values["model.encoder"]):
         raise UserError("give --model.encoder the folder of a finished run of: steerlet train --config bridge_encoder")
 
 
 def server(settings: Settings) -> str:
+    """Check that the sampling server runs the run's LM."""
     values = settings.values
-    url = next(filter(None, (values.get(f"{group}.server") for group in settings.parts.callbacks)))
-    lm, client = mapped_lm(values["model.lm"], values["model.trust_remote_code"]), Client(url, _SERVER_PATIENCE)
+    urls = [values.get(f"{group}.server") for group in settings.parts.callbacks]
+    url = next(url for url in urls if url)
+    lm = mapped_lm(values["model.lm"], values["model.trust_remote_code"])
+    client = Client(url, _SERVER_PATIENCE)
     check_identity(client, lm)
     return f"{client.url} runs {lm.name} as {client.model!r}, and samples as it is asked to."

@@ -9,11 +9,12 @@ import time
 from contextlib import ExitStack, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
 
 import steerlet
 from steerlet.callbacks.run_folder import RunFolder
@@ -23,55 +24,67 @@ from steerlet.errors import SteerletError, UserError
 from steerlet.storage import cache_root, write_text
 
 _PACKAGES = ("transformers", "lightning", "datasets", "accelerate", "peft", "wandb")
+# A network filesystem may take so long to show one node what another has made.
 _SECONDS_TO_APPEAR = 10
+_VALUES_IN_THE_SUM = 2**20
+
+T = TypeVar("T")
 
 
-def from_all_ranks(value: Any) -> list[Any]:
+def from_all_ranks(value: T) -> list[T]:
+    """Each rank's value, in the ranks' order. Before they are connected, only this one's."""
     if not torch.distributed.is_initialized():
         return [value]
-    found = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(found, value)
-    return found
+    values: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def versions() -> str:
-    found = [f"steerlet {steerlet.__version__}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    """The versions of the software, and the platform."""
+    software = [f"steerlet {steerlet.__version__}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
-            found.append(f"{name} {version(name)}")
-    cuda = (
-        f"CUDA {torch.version.cuda}, {counted(torch.cuda.device_count(), 'GPUs')}" if torch.version.cuda else "no CUDA"
-    )
-    return f"{', '.join(found)}\n{platform.platform()}, {cuda}"
+            software.append(f"{name} {version(name)}")
+    cuda = "no CUDA"
+    if torch.version.cuda:
+        cuda = f"CUDA {torch.version.cuda}, {counted(torch.cuda.device_count(), 'GPUs')}"
+    return f"{', '.join(software)}\n{platform.platform()}, {cuda}"
 
 
 def launch(trainer: Trainer) -> str:
-    told = f"{counted(trainer.num_nodes, 'nodes')} with {counted(trainer.num_devices, 'ranks')}, {trainer.precision}"
+    """The nodes, ranks and precision that the settings ask for, and whether they leave GPUs idle."""
+    line = f"{counted(trainer.num_nodes, 'nodes')} with {counted(trainer.num_devices, 'ranks')}, {trainer.precision}"
     cards = torch.cuda.device_count()
-    is_idle = cards > (trainer.num_devices if trainer.strategy.root_device.type == "cuda" else 0)
-    return told + (f". It leaves some of this node's {cards} GPUs idle: --config ddp uses all." if is_idle else "")
+    cards_in_use = trainer.num_devices if trainer.strategy.root_device.type == "cuda" else 0
+    if cards > cards_in_use:
+        line += f". It leaves some of this node's {cards} GPUs idle: --config ddp uses all."
+    return line
 
 
-def ranks(strategy: Any) -> str:
-    """Those that answer, which need not be those that were asked for."""
+def ranks(strategy: Strategy) -> str:
+    """Connect the ranks, and list those that answer, which need not be those that were asked for."""
     strategy.setup_environment()
     device = strategy.root_device
-    name = f"{device}, {counted(torch.get_num_threads(), 'threads')}"
     if device.type == "cuda":
-        name = f"{device}, {torch.cuda.get_device_name(device)}"
-    found = from_all_ranks((socket.gethostname(), name))
-    if device.type == "cuda" and len(set(found)) < len(found):
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        hardware = counted(torch.get_num_threads(), "threads")
+    places = from_all_ranks(f"{socket.gethostname()}, {device}, {hardware}")
+    if device.type == "cuda" and len(set(places)) < len(places):
         raise UserError("two ranks have the same GPU. Start as many ranks on a node as it has GPUs.")
-    return "\n".join(f"rank {rank}: {host}, {name}" for rank, (host, name) in enumerate(found))
+    return "\n".join(f"rank {rank}: {place}" for rank, place in enumerate(places))
 
 
-def collective(strategy: Any) -> str:
+def collective(strategy: Strategy) -> str:
+    """Check that a sum over the ranks comes out right."""
     if not torch.distributed.is_initialized():
         return "None is needed without --config ddp."
-    count, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
-    values = torch.full((2**20,), rank + 1.0, device=strategy.root_device)
+    count = torch.distributed.get_world_size()
+    values = torch.full((_VALUES_IN_THE_SUM,), torch.distributed.get_rank() + 1.0, device=strategy.root_device)
     torch.distributed.all_reduce(values)
-    if not bool((values == count * (count + 1) / 2).all()):
+    expected = count * (count + 1) / 2  # 1 + 2 + … + count
+    if not bool((values == expected).all()):
         raise SteerletError(
             "a sum over the ranks came out wrong. Try NCCL_P2P_DISABLE=1, and tell the cluster's admins."
         )
@@ -87,8 +100,9 @@ def capacity(trainer: Trainer) -> int:
 
 
 def _scratch(folder: Path, cure: str) -> tempfile.TemporaryDirectory[str]:
-    """In `folder`, or where it would be made."""
-    home = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    """A temporary folder in `folder`, or in its nearest parent that exists."""
+    candidates = [folder.absolute(), *folder.absolute().parents]
+    home = next(path for path in candidates if os.path.lexists(path))
     try:
         return tempfile.TemporaryDirectory(prefix=".steerlet-doctor-", dir=home, ignore_cleanup_errors=True)
     except OSError as error:
@@ -97,15 +111,17 @@ def _scratch(folder: Path, cure: str) -> tempfile.TemporaryDirectory[str]:
 
 def shared_scratch(run_dir: Path, cleanup: ExitStack) -> Path:
     """A folder that the first rank makes beside the run's, and that every rank must find."""
-    made: str | UserError | None = None
+    name_or_error: str | UserError = ""
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         try:
-            made = cleanup.enter_context(_scratch(run_dir, "Give another --run_dir."))
+            name_or_error = cleanup.enter_context(_scratch(run_dir, "Give another --run_dir."))
         except UserError as error:
-            made = error
-    if isinstance(made := from_all_ranks(made)[0], UserError):
-        raise made
-    scratch, deadline = Path(str(made)), time.monotonic() + _SECONDS_TO_APPEAR
+            name_or_error = error
+    name_or_error = from_all_ranks(name_or_error)[0]
+    if isinstance(name_or_error, UserError):
+        raise name_or_error
+    scratch = Path(name_or_error)
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while not scratch.is_dir():
         if time.monotonic() > deadline:
             raise UserError(f"{run_dir} is not the same folder on every node. Put it on a shared filesystem.")
@@ -114,13 +130,15 @@ def shared_scratch(run_dir: Path, cleanup: ExitStack) -> Path:
 
 
 def room(run_dir: Path, scratch: Path, needed: int | None) -> str:
+    """Check that a run's folder can be locked and written in `scratch`, and that the disk has the `needed` bytes."""
     folder = RunFolder(Path(tempfile.mkdtemp(dir=scratch)))
     folder.lock()
     write_text(folder.config, "")
     folder.unlock()
     free = shutil.disk_usage(scratch).free
-    held = sum(path.stat().st_size for path in run_dir.glob("checkpoints/**/*"))
-    if needed and free + held < needed:
+    # A run that goes on already has part of what it needs.
+    in_checkpoints = sum(path.stat().st_size for path in run_dir.glob("checkpoints/**/*"))
+    if needed and free + in_checkpoints < needed:
         raise UserError(
             f"{run_dir} has {gigabytes(free)} free, and the run needs about {gigabytes(needed)}. "
             "Free some space, or give another --run_dir."
@@ -130,5 +148,6 @@ def room(run_dir: Path, scratch: Path, needed: int | None) -> str:
 
 
 def cache() -> str:
+    """Check that the cache can be written."""
     with _scratch(cache_root(), "Set STEERLET_CACHE to another folder.") as scratch:
         return f"{cache_root()} can be written. It has {gigabytes(shutil.disk_usage(scratch).free)} free."

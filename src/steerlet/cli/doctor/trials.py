@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -23,6 +22,7 @@ from steerlet.exports.export import save_weights
 from steerlet.keys import integer
 from steerlet.lm.loading import load_lm
 from steerlet.models.devices import usual_precision
+from steerlet.models.settings import Precision
 from steerlet.storage import write_text
 from steerlet.training.ranks import is_first_rank
 from steerlet.training.run import run_training
@@ -34,11 +34,18 @@ _GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 _FAMILIES = {"gpt2": {}, "llama": _GATED, "qwen3": _GATED}
 # The most that a log-probability may differ by.
 _TOLERANCE = {"fp32": 2e-3, "bf16": 0.15}
+# The most that a resumed run's weights may differ by, on average over a tensor. A GPU's kernels may round by chance.
+_RESUME_TOLERANCE = 1e-3
+_TEXT_TOKENS = 12
+_CONTEXT_TOKENS = 6
+_COPIES = 2
+# The trial takes these settings of the Trainer from the user's run.
 _HARDWARE = ("accelerator", "strategy", "devices", "num_nodes", "precision", "deterministic", "plugins")
 
 
 def _tiny_lm(folder: Path, family: str) -> str:
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(_WORDS)}, unk_token=_WORDS[0]))
+    """Save a random LM of this family, with a tokenizer of whole words, and return its name."""
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(_WORDS)}, unk_token=_WORDS[0]))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     roles = {"bos_token": _WORDS[0], "eos_token": _WORDS[0]}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **roles).save_pretrained(folder)
@@ -51,67 +58,119 @@ def _tiny_lm(folder: Path, family: str) -> str:
     return str(folder)
 
 
-def _largest_gap(name: str, device: torch.device, precision: Any) -> float:
-    lm, gaps = load_lm(name, device=device, precision=precision), []
-    texts = torch.arange(1, 25, device=device).view(2, 12)
+def _largest_gap(name: str, device: torch.device, precision: Precision) -> float:
+    """The most by which a log-probability from our cache differs from that of one plain pass in `transformers`."""
+    lm = load_lm(name, device=device, precision=precision)
+    texts = torch.arange(1, 2 * _TEXT_TOKENS + 1, device=device).view(2, _TEXT_TOKENS)
+    gaps = []
     with lm.running():
-        stock = lm.model(input_ids=texts).logits.float().log_softmax(-1).repeat_interleave(2, 0)
-        branches = lm.prefill(texts[:, :6].tolist()).branch(2, 6)
-        for place in range(6, 12):
-            gaps.append((branches.logits().log_softmax(-1) - stock[:, place - 1]).abs().max())
-            branches.step(texts[:, place].repeat_interleave(2))
+        expected = lm.model(input_ids=texts).logits.float().log_softmax(-1)  # [texts, tokens, vocabulary]
+        expected = expected.repeat_interleave(_COPIES, 0)
+        prefill = lm.prefill(texts[:, :_CONTEXT_TOKENS].tolist())
+        branches = prefill.branch(_COPIES, _TEXT_TOKENS - _CONTEXT_TOKENS)
+        for place in range(_CONTEXT_TOKENS, _TEXT_TOKENS):
+            cached = branches.logits().log_softmax(-1)  # [texts * copies, vocabulary]
+            gaps.append((cached - expected[:, place - 1]).abs().max())
+            branches.step(texts[:, place].repeat_interleave(_COPIES))
     return float(torch.stack(gaps).max())
 
 
 def back_ends(folder: Path, device: torch.device) -> str:
-    names, told = [_tiny_lm(folder / family, family) for family in _FAMILIES], []
-    for precision in dict.fromkeys(("fp32", usual_precision(device))):
-        gap = float(torch.tensor([_largest_gap(name, device, precision) for name in names]).max())
+    """Check our cached forward pass on each family, in fp32 and in the device's usual precision."""
+    names = [_tiny_lm(folder / family, family) for family in _FAMILIES]
+    precisions: list[Precision] = ["fp32"]
+    if usual_precision(device) != "fp32":
+        precisions.append(usual_precision(device))
+    figures = []
+    for precision in precisions:
+        gaps = [_largest_gap(name, device, precision) for name in names]
+        gap = float(torch.tensor(gaps).max())  # Python's own max may pass over a NaN.
         if not gap <= _TOLERANCE[precision]:
             raise SteerletError(
                 f"in {precision}, cached log-probabilities are {gap:.2g} from those of transformers. "
                 "Do not train on this device. Try another build of torch, and report it with this output."
             )
-        told.append(f"{gap:.0e} in {precision}")
-    return f"On {device}, cached log-probabilities are those of transformers, within {' and '.join(told)}."
+        figures.append(f"{gap:.0e} in {precision}")
+    return f"On {device}, cached log-probabilities are those of transformers, within {' and '.join(figures)}."
 
 
 @contextmanager
-def _apart(cache: Path) -> Iterator[None]:
-    """With nothing said, and nothing left in the user's cache."""
-    level, before = log.level, os.environ.get("STEERLET_CACHE", "")
+def _quiet_and_apart(cache: Path) -> Iterator[None]:
+    """A context in which a run says nothing, and leaves nothing in the user's cache."""
+    level_before = log.level
+    cache_before = os.environ.get("STEERLET_CACHE", "")
     log.setLevel(logging.ERROR)
     os.environ["STEERLET_CACHE"] = str(cache)
     try:
         with redirect_stdout(io.StringIO()):
             yield
     finally:
-        log.setLevel(level)
-        os.environ["STEERLET_CACHE"] = before
+        log.setLevel(level_before)
+        os.environ["STEERLET_CACHE"] = cache_before
+
+
+def _write_corpus(path: Path) -> None:
+    """Random texts of only 8 of the LM's words, so that an energy has something to learn."""
+    lines = []
+    for row in range(200):
+        words = [_WORDS[1 + integer(row, place) % 8] for place in range(24)]
+        lines.append(json.dumps({"text": " ".join(words)}) + "\n")
+    write_text(path, "".join(lines))
+
+
+def _trial_flags(settings: Settings, lm: Path, corpus: Path) -> list[str]:
+    """The flags of a tiny energy, on the hardware of the user's run."""
+    values = {
+        "model.lm": str(lm),
+        "model.network": "causal",
+        "model.schedule": "constant",  # So a run that is extended has the rates of one that is not.
+        "model.lr": 0.01,
+        "model.warmup_steps": 0,
+        "data.source": str(corpus),
+        "data.prefix_tokens": 6,
+        "data.continuation_tokens": 6,
+        "samples.prompts": 1,
+        "wandb.mode": "disabled",
+    }
+    for name in _HARDWARE:
+        values[f"trainer.{name}"] = settings.values[f"trainer.{name}"]
+    flags = ["--config=smoke"]
+    for name, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        flags.append(f"--{name}={text}")
+    return flags
+
+
+def _last_weights(run_dir: Path) -> dict[str, torch.Tensor]:
+    path = RunFolder(run_dir).last
+    return read_shards(load_checkpoint(path), path)["state_dict"]
 
 
 def training(settings: Settings, folder: Path) -> str:
-    """An energy, since it also samples. Every rank must see `folder`."""
+    """Check that a resumed run ends as an unbroken one does. Every rank must see `folder`.
+
+    It trains an energy, since that also samples.
+    """
+    lm = folder / "tiny"
+    corpus = folder / "corpus.jsonl"
     if is_first_rank():
-        _tiny_lm(folder / "tiny", "gpt2")
-        texts = (" ".join(_WORDS[1 + integer(row, place) % 8] for place in range(24)) for row in range(200))
-        write_text(folder / "corpus.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in texts))
-    given = {f"trainer.{name}": settings.values[f"trainer.{name}"] for name in _HARDWARE}
-    given.update({"model.lm": str(folder / "tiny"), "model.network": "causal", "model.schedule": "constant"})
-    given.update({"model.lr": 0.01, "model.warmup_steps": 0, "wandb.mode": "disabled", "samples.prompts": 1})
-    given.update({"data.source": str(folder / "corpus.jsonl"), "data.prefix_tokens": 6, "data.continuation_tokens": 6})
-    flags = [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in given.items()]
-    with _apart(folder / "cache"):
+        _tiny_lm(lm, "gpt2")
+        _write_corpus(corpus)
+    flags = _trial_flags(settings, lm, corpus)
+    with _quiet_and_apart(folder / "cache"):
         for run, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
-            from_all_ranks(None)  # The first rank has written its files.
-            args = ["--config=smoke", *flags, f"--run_dir={folder / run}", f"--trainer.max_steps={steps}"]
+            from_all_ranks(None)  # All wait here until the first rank has written its files.
+            args = [*flags, f"--run_dir={folder / run}", f"--trainer.max_steps={steps}"]
             run_training(parse_settings(args, "doctor", None))
-    paths = (RunFolder(folder / run).last for run in ("unbroken", "resumed"))
-    one, other = (read_shards(load_checkpoint(path), path)["state_dict"] for path in paths)
-    gap = float(torch.stack([(one[name] - other[name]).abs().mean() for name in one]).max())
-    if not gap < 1e-3:
+    unbroken = _last_weights(folder / "unbroken")
+    resumed = _last_weights(folder / "resumed")
+    gaps = [(unbroken[name] - resumed[name]).abs().mean() for name in unbroken]
+    gap = float(torch.stack(gaps).max())
+    if not gap < _RESUME_TOLERANCE:  # A NaN fails too.
         raise SteerletError(
             f"a resumed run's weights are {gap:.2g} from an unbroken one's. Report it with this output."
         )
-    how = "the same weights" if gap == 0 else f"weights within {gap:.0e}; --trainer.deterministic true makes them equal"
-    return f"A tiny energy trained, saved and resumed, to {how}."
+    outcome = "the same weights"
+    if gap > 0:
+        outcome = f"weights within {gap:.0e}; --trainer.deterministic true makes them equal"
+    return f"A tiny energy trained, saved and resumed, to {outcome}."
