@@ -171,8 +171,8 @@ class GuideModule(LightningModule):
         """
         return {}
 
-    def uses_template(self, data: LightningDataModule) -> bool:
-        """Whether the DataModule gives prompts in the LM's chat template."""
+    def uses_template(self, data: object) -> bool:
+        """Whether the DataModule gives prompts in the LM's chat template. One of a user's may not say."""
         if not hasattr(data, "uses_template"):
             return False
         return data.uses_template(self.tokens)
