@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import os
 
 # Before any library reads them. One thread makes this process round as its children do.
@@ -6,22 +7,26 @@ os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", TOKENIZE
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of a hundred processes would compile all of steerlet.
 
 import gc
+
+gc.disable()  # Until the tests have been collected, as nearly all that imports make stays for good.
+
 import json
 import logging
 from dataclasses import dataclass
 
 import hypothesis
 import pytest
+import shortcuts
 import simulated
 import tiny
 import torch
 
 from steerlet.cli.main import run
-from steerlet.training import settings as training_settings
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
 pytest.register_assert_rewrite("jobs")
+shortcuts.take()
 
 
 def pytest_addoption(parser):
@@ -35,6 +40,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Walking the libraries' objects again and again would take a twentieth of the suite's time.
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -46,18 +52,6 @@ def pytest_runtest_setup(item):
 def _own_folders(tmp_path_factory):
     for name in ("STEERLET_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _each_parser_once():
-    """Reading the signatures behind a recipe's flags takes a tenth of the time of a tiny run."""
-    build, built = training_settings._parser, {}
-
-    def parser(recipe, parts, live, *command):
-        key = (recipe, parts.model, parts.data, *live, *command)
-        return built.get(key) or built.setdefault(key, build(recipe, parts, live, *command))
-
-    training_settings._parser = parser
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Real `train.py` processes, and what they leave in a run's folder."""
 
 import csv
-import gc
 import multiprocessing
 import os
 import runpy
@@ -23,8 +22,9 @@ PATIENCE = 240
 
 # Imports take far longer than a tiny run, so jobs are forked from a process that has made them.
 _FORKS = multiprocessing.get_context("forkserver")
-_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "llama", "roberta")]
-_FORKS.set_forkserver_preload(["steerlet.training.entry", "peft", "wandb", "matplotlib.figure", "jobs", *_MODELS])
+_FORKS.set_forkserver_preload(["preloaded"])
+# That process, and any new interpreter, must find the tests' modules. Python hands it no sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
 
 
 def free_port():
@@ -44,21 +44,27 @@ def _become(command, env, log):
     if command[0] == sys.executable:
         os.execv(sys.executable, command)
     rank_zero_only.rank = _get_rank() or 0  # Lightning read it as it was imported.
-    gc.freeze()
     multiprocessing.set_start_method(None, force=True)
-    sys.argv = command
-    runpy.run_path(command[0], run_name="__main__")
+    if command[0] == "-m":
+        sys.argv = command[1:]
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = command
+        runpy.run_path(command[0], run_name="__main__")
 
 
 class Job:
-    """A process group, which is killed when the `with` block ends. A `launcher` gets a new interpreter."""
+    """A process group, which is killed when the `with` block ends.
+
+    A `launcher` gets a new interpreter, and its imports take seconds. The `script` "-m" runs a module, as Python does.
+    """
 
     def __init__(self, args, log, launcher=(), env=None, script=TRAIN):
         self.log = log
         loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         if sys.platform == "linux":
             loopback["GLOO_SOCKET_IFNAME"] = "lo"
-        paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+        paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])  # A test may have added to it.
         env = {**os.environ, **loopback, "PYTHONPATH": paths, **(env or {})}
         command = [sys.executable, *launcher, script, *args] if launcher else [script, *args]
         log.write_text("")

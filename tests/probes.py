@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
+from torch.distributed.tensor import DTensor
 
 
 def callbacks(**probes):
@@ -156,3 +157,45 @@ class KeptWeights(Callback):
         self.hooks.__exit__()
         held = [tensor for tensor in self.saved if tensor.untyped_storage().nbytes()]  # FSDP frees by resizing to 0.
         self.path.write_text(f"{len(held)} of {len(self.saved)}")
+
+
+def _bytes_by_address(tensors):
+    """The memory that the tensors lie in on this rank. Views of one storage count once."""
+    local = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in local}
+
+
+class Allocated(Callback):
+    """Writes the bytes that the first rank really holds in the last step, as JSON."""
+
+    def __init__(self, path: str):
+        self.path = Path(path)
+        self.bytes = {}
+
+    def on_train_batch_start(self, *_):
+        self.saved = []
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(self._note, lambda tensor: tensor)
+        self.hooks.__enter__()
+
+    def _note(self, tensor):
+        base = tensor if tensor._base is None else tensor._base
+        if not isinstance(base, torch.nn.Parameter):
+            self.saved.append(tensor)
+        return tensor
+
+    def on_before_backward(self, *_):
+        self.hooks.__exit__()
+        self.bytes["activations"] = sum(_bytes_by_address(self.saved).values())
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        tensors = [parameter.grad for parameter in trained if parameter.grad is not None]
+        for state in optimizer.state.values():
+            tensors.extend(state.values())
+        buckets = []
+        if isinstance(trainer.model, torch.nn.parallel.DistributedDataParallel):
+            buckets = [bucket.buffer() for bucket in trainer.model.reducer._get_zeros_like_grad_buckets()]
+        self.bytes["weights"] = sum(_bytes_by_address(trained).values())
+        self.bytes["gradients and optimiser"] = sum(_bytes_by_address(tensors + buckets).values())
+        if trainer.is_global_zero:
+            self.path.write_text(json.dumps(self.bytes))

@@ -1,5 +1,6 @@
 """A launch works or is refused with the right line, in real processes. `doctor` tells the same beforehand."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,8 +12,9 @@ import stand_ins
 import tiny
 import torch
 import transformers
-from jobs import Job, checkpoint, free_port, srun
+from jobs import IN_TURN, TRAIN, Job, checkpoint, free_port, srun
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from probes import callbacks
 
 from steerlet.cli.doctor import trials
 from steerlet.cli.doctor.memory import Estimate
@@ -65,8 +67,10 @@ def test_a_wrong_launch_exits_2_with_the_right_line(short, tmp_path, tasks, flag
 
 
 def test_torchrun_without_ddp_is_refused(short, tmp_path):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    with Job(short, tmp_path / "log", [*launcher, "--master-addr=127.0.0.1"]) as job:
+    loopback = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = ["torch.distributed.run", "--nproc-per-node=2", *loopback]
+    forked = ["--start-method=fork", "--run-path"]  # So that the ranks need no imports of their own
+    with Job([*torchrun, *forked, TRAIN, *short], tmp_path / "log", script="-m") as job:
         job.process.join(120)
     assert "torchrun --nproc-per-node 2 train.py --config ddp" in job.output
     assert "exitcode  : 2" in job.output
@@ -156,14 +160,43 @@ def test_the_8b_recipe_fits_an_80_gb_card_by_its_shapes(tmp_path, monkeypatch):
     parts = estimate.parts()
     assert 2 * estimate.lm.parameters == parts["frozen LM"] < sum(parts.values()) < 60e9
 
+    def estimate_with(*more):
+        return Estimate(parse_settings([*flags, *more], "train", None).values, torch.device("cuda"), ranks=8)
+
     def with_flags(*more):
-        return Estimate(parse_settings([*flags, *more], "train", None).values, torch.device("cuda"), ranks=8).parts()
+        return estimate_with(*more).parts()
 
     assert not with_flags("--negatives.server=http://127.0.0.1:1").keys() & {"frozen LM", "sampling"}
     whole, sharded = (with_flags("--model.network=causal", f"--config={name}") for name in ("ddp", "fsdp"))
-    learned = 6_946_075_648  # All but the two tables of tokens
-    assert (whole["gradients and optimiser"], sharded["gradients and optimiser"]) == (16 * learned, 12 * learned / 8)
-    assert with_flags("--model.network=causal", "--model.lora_rank=16")["trained network"] == 4 * 43_646_976
+    assert sharded["gradients and optimiser"] < 80e9 < whole["gradients and optimiser"]
+    causal = ["--model.network=causal"]
+    assert estimate_with(*causal).trained == 6_946_075_648  # All but the two tables of tokens
+    assert estimate_with(*causal, "--model.lora_rank=16").trained == 43_646_976
+
+
+def test_doctors_estimate_is_near_the_bytes_that_two_ranks_allocate(models, corpus, tmp_path):
+    """The LM is Llama's, whose layers the estimate of activations is modelled on."""
+    windows = {"data.prefix_tokens": 8, "data.continuation_tokens": 6, "samples.prompts": 0}
+    runs = {
+        "ddp": ("language_model", "ddp", {"data.max_tokens": 16}),
+        "fsdp": ("language_model", "fsdp", {"data.max_tokens": 16}),
+        "lora": ("energy", "ddp", {**windows, "model.network": "causal", "model.lora_rank": 16}),
+    }
+    flags = {}
+    for name, (recipe, strategy, changes) in runs.items():
+        given = {"model.lm": models["llama"], "data.source": corpus, "trainer.accelerator": "cpu", "run_dir": name}
+        given.update({"trainer.precision": "32-true", "trainer.max_steps": 2, **changes})
+        given.update(callbacks(Allocated={"path": tmp_path / f"{name}.json"}))
+        flags[name] = [f"--config={recipe}", "--config=smoke", f"--config={strategy}", *tiny.flags(given)]
+    srun([json.dumps([["train", *args] for args in flags.values()])], tmp_path, 2, 0, script=IN_TURN)
+
+    for name, args in flags.items():
+        parts = Estimate(parse_settings(args, "train", None).values, torch.device("cpu"), ranks=2).parts()
+        allocated = json.loads((tmp_path / f"{name}.json").read_text())
+        assert parts["trained network"] == pytest.approx(allocated["weights"], rel=0.02), name
+        assert parts["gradients and optimiser"] == pytest.approx(allocated["gradients and optimiser"], rel=0.02), name
+        # It also counts what the backward pass makes, so it may lie above what the forward pass keeps.
+        assert 1 <= parts["activations"] / allocated["activations"] < 2, name
 
 
 @pytest.mark.parametrize(
