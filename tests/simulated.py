@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
+from steerlet.calibration import anchor
 from steerlet.models import devices
 
 NAME = "sim"
@@ -25,20 +26,25 @@ aten = torch.ops.aten
 _AS_IF_ON_HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _TAKE_HOST_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _MOVE_MEMORY = (aten.copy_, aten.empty, aten.empty_strided)
+_set_storage = aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_HOST = torch.device("cpu")
+_SEQUENCES = (list, tuple)
 _thread = threading.local()
 _registered = []  # A library's kernels go when it does.
 
 
 def is_simulated(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta
 
 
 def host_view(tensor):
     """A CPU tensor on the same memory."""
-    if not is_simulated(tensor):
-        return tensor
-    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().memory, *layout)
+    return _host_view(tensor) if is_simulated(tensor) else tensor
+
+
+def _host_view(tensor):
+    memory = tensor.untyped_storage().memory
+    return torch.empty(0, dtype=tensor.dtype).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _storage_over(memory):
@@ -49,71 +55,93 @@ def _storage_over(memory):
 
 def _device_view(host, into=None):
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype) if into is None else into
-    layout = (_storage_over(host.untyped_storage()), host.storage_offset(), host.shape, host.stride())
-    aten.set_.source_Storage_storage_offset.redispatch(_AS_IF_ON_HOST, tensor, *layout)
+    storage = _storage_over(host.untyped_storage())
+    _set_storage(_AS_IF_ON_HOST, tensor, storage, host.storage_offset(), host.shape, host.stride())
     return tensor
 
 
-def _mapped(function, value):
-    """As `tree_map`, which would take a third of the time of a test here."""
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, item) for item in value])
-    if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return function(value)
+class _HostKernel:
+    """An operator's kernel, which runs the CPU's own on views of the operands.
 
+    A test here spends half of its time in it, so all that the operator's schema tells is worked out beforehand.
+    """
 
-def _refuse_misuse(operator, args, kwargs):
-    if operator.overloadpacket in _MOVE_MEMORY:
-        return
-    is_autograds = torch._C._current_graph_task_id() != -1  # Its threads select their devices themselves.
-    if not (getattr(_thread, "has_device", False) or is_autograds):
-        raise RuntimeError(f"{operator} ran in {threading.current_thread().name}, which never selected its device")
-    checked = [args[0], *args[2:]] if operator.overloadpacket in _TAKE_HOST_INDICES else args
-    operands = []
-    _mapped(operands.append, (checked, kwargs))
-    for tensor in operands:
-        is_on_host = isinstance(tensor, torch.Tensor) and not is_simulated(tensor)
-        if is_on_host and (tensor.ndim or (operator._schema.is_mutable and tensor is args[0])):
-            raise RuntimeError(f"{operator} mixes devices: an operand of shape {list(tensor.shape)} is on the CPU")
+    def __init__(self, operator):
+        packet = operator.overloadpacket
+        self.operator = operator
+        self.name = packet.__name__
+        self.moves_memory = packet in _MOVE_MEMORY
+        self.takes_host_indices = packet in _TAKE_HOST_INDICES
+        self.is_mutable = operator._schema.is_mutable
+        #: The places of tensors that Python's dispatcher may have unwrapped to numbers
+        self.unwrapped = []
+        if not torch._C._should_allow_numbers_as_tensors(self.name):
+            arguments = operator._schema.arguments
+            self.unwrapped = [place for place, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
 
+    def _lowered(self, value, views, on_host):
+        """The operand for the CPU. Each simulated tensor is added to `views` with its view, and others to `on_host`."""
+        if isinstance(value, torch.Tensor):
+            if not is_simulated(value):
+                on_host.append(value)
+                return value
+            view = _host_view(value)
+            views.append((value, view))
+            return view
+        if isinstance(value, _SEQUENCES):
+            return type(value)([self._lowered(item, views, on_host) for item in value])
+        return _HOST if type(value) is torch.device else value
 
-def _on_host(operator):
-    """The kernel that runs the CPU's own on views of the operands."""
-    name = operator.overloadpacket.__name__
-    wants_tensor = [str(argument.type) == "Tensor" for argument in operator._schema.arguments]
-    takes_numbers = torch._C._should_allow_numbers_as_tensors(name)
+    def _lifted(self, result, views):
+        if isinstance(result, torch.Tensor):
+            for tensor, view in views:
+                if view is result:
+                    return tensor
+            return result if self.name == "copy_" else _device_view(result)
+        if isinstance(result, _SEQUENCES):
+            return type(result)([self._lifted(item, views) for item in result])
+        return result
 
-    def kernel(*args, **kwargs):
-        _refuse_misuse(operator, args, kwargs)
-        originals = {}
+    def _refuse_misuse(self, args, on_host):
+        # Autograd's threads select their devices themselves.
+        if not getattr(_thread, "has_device", False) and torch._C._current_graph_task_id() == -1:
+            thread = threading.current_thread().name
+            raise RuntimeError(f"{self.operator} ran in {thread}, which never selected its device")
+        for tensor in on_host:
+            if tensor.ndim or (self.is_mutable and tensor is args[0]):
+                shape = list(tensor.shape)
+                raise RuntimeError(f"{self.operator} mixes devices: an operand of shape {shape} is on the CPU")
 
-        def lower(value):
-            if is_simulated(value):
-                view = host_view(value)
-                originals[id(view)] = (value, view)
-                return view
-            return torch.device("cpu") if isinstance(value, torch.device) else value
-
-        def lift(result):
-            if id(result) in originals:
-                return originals[id(result)][0]
-            return result if name == "copy_" or not isinstance(result, torch.Tensor) else _device_view(result)
-
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
-            if not takes_numbers:  # Python's dispatcher has unwrapped them.
-                pairs = zip(args, wants_tensor, strict=False)
-                args = [torch.tensor(x) if is_tensor and isinstance(x, int | float) else x for x, is_tensor in pairs]
-            lowered, named = _mapped(lower, (args, kwargs))
-            if name == "histc":  # A GPU's takes integers too.
-                return lift(operator(lowered[0].float(), *lowered[1:], **named).to(lowered[0].dtype))
-            results = operator(*lowered, **named)
-            for tensor, view in originals.values():
-                if (tensor.shape, tensor.stride()) != (view.shape, view.stride()):  # The operator resized it.
+    def _run(self, args, kwargs):
+        views = []
+        on_host = []
+        lowered = []
+        for place, value in enumerate(args):
+            may_be_on_host = place == 1 and self.takes_host_indices
+            lowered.append(self._lowered(value, views, [] if may_be_on_host else on_host))
+        named = {name: self._lowered(value, views, on_host) for name, value in kwargs.items()}
+        if not self.moves_memory:
+            self._refuse_misuse(args, on_host)
+        for place in self.unwrapped:
+            if place < len(lowered) and isinstance(lowered[place], (int, float)):
+                lowered[place] = torch.tensor(lowered[place])
+        if self.name == "histc":  # A GPU's takes integers too.
+            return _device_view(self.operator(lowered[0].float(), *lowered[1:], **named).to(lowered[0].dtype))
+        results = self.operator._op(*lowered, **named)
+        if self.is_mutable:
+            for tensor, view in views:
+                if tensor.shape != view.shape or tensor.stride() != view.stride():  # The operator resized it.
                     _device_view(view, into=tensor)
-            return _mapped(lift, results)
+        return self._lifted(results, views)
 
-    return kernel
+    def __call__(self, *args, **kwargs):
+        had_grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return self._run(args, kwargs)
+        finally:
+            torch._C._set_grad_enabled(had_grad)
 
 
 def _gru_cell(from_input, from_state, state, input_bias, state_bias):
@@ -135,7 +163,9 @@ def _register_kernels():
             def as_view(*args, operator=operator, **kwargs):
                 return operator.redispatch(_AS_IF_ON_HOST, *args, **kwargs)
 
-            library.impl(name, as_view if operator.is_view or packet == "set_" else _on_host(operator), "PrivateUse1")
+            library.impl(
+                name, as_view if operator.is_view or packet == "set_" else _HostKernel(operator), "PrivateUse1"
+            )
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
         library.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)  # A module moves, and stays tied.
@@ -263,4 +293,7 @@ def install():
     dist.Backend.default_device_backend_map[NAME] = NAME
     dist.distributed_c10d._get_object_coll_device = lambda group=None: NAME
     _register_accelerator()
+    # Decoding is slow here, and a long reply makes no operator that a short one does not.
+    assert anchor._REPLY_TOKENS > 4
+    anchor._REPLY_TOKENS = 4
     devices.has_bf16 = lambda device: device.type == NAME

@@ -268,7 +268,7 @@ def test_a_hook_is_called_at_every_step(device):
 
 
 @pytest.mark.parametrize("case", ["plain", "words", "head", "weighted", "plan"])
-def test_the_token_loop_has_no_traffic_with_the_host(device, models, case, request):
+def test_the_token_loop_has_no_traffic_with_the_host(device, models, case, runs):
     lm = steerlet.load_lm(models["gpt2"], device=device)
     given = {
         "plain": {},
@@ -277,7 +277,8 @@ def test_the_token_loop_has_no_traffic_with_the_host(device, models, case, reque
         "weighted": {"words": WORDS, "attribute": (sine_head(lm), "1"), "method": "weighted"},
         "plan": {"lm": None, "force_length": True},
     }[case]
-    given.update({"plan": steerlet.load(request.getfixturevalue("decoder"), device=device)} if case == "plan" else {})
+    if case == "plan":
+        given["plan"] = steerlet.load(runs["decoder"], device=device)
     options = {"lm": lm, "samples": 2, **given}
     found = per_step(lambda tokens: steerlet.generate(["A", "The mayor"], max_new_tokens=tokens, **options), 3, 5)
     assert found["read-backs"] == found["uploads"] == 0 < found["launches"]

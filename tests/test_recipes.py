@@ -9,13 +9,13 @@ import tiny
 from jobs import IN_TURN, Job, checkpoint, free_port
 
 from steerlet import configs
-from steerlet.training.settings import parse_settings
+from steerlet.training.layers import read_layers
 
 NAMES = [name for name in configs.names() if name not in ("ddp", "fsdp", "full", "smoke")]
 
 
 def recipe_of(name):
-    return parse_settings(["--config", name], "train", "").recipe
+    return read_layers(["--config", name]).recipe or "energy"
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import pytest
 import tiny
 import torch
 from jobs import IN_TURN, PATIENCE, Job, checkpoint, curve, srun
@@ -31,19 +30,12 @@ def test_it_refuses_mixed_devices_host_tensors_in_collectives_and_threads_with_n
         job.expect(0)
 
 
-@pytest.mark.parametrize("part", ["recipe or dtype", "not recipe and not dtype"])
-def test_all_that_runs_on_a_gpu_runs_on_it(tmp_path, part):
-    args = [
-        "--simulated",
-        "-q",
-        "-k",
-        part,
-        "--tb=short",
-        "--show-capture=no",
-        f"--basetemp={tmp_path / 'inner'}",
-    ]
+def test_all_that_runs_on_a_gpu_runs_on_it(tmp_path):
+    """In one process, as most of those tests use the runs that the others have trained."""
+    args = ["pytest", str(HERE / "test_on_device.py"), "--simulated", "-q", "--tb=short", "--show-capture=no"]
+    args.append(f"--basetemp={tmp_path / 'inner'}")
     env = {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
-    with Job(args, tmp_path / "log", ["-m", "pytest"], env, script=str(HERE / "test_on_device.py")) as job:
+    with Job(args, tmp_path / "log", env=env, script="-m") as job:
         said = job.expect(0, 4 * PATIENCE)
     assert " passed" in said
     assert "skipped" not in said
