@@ -43,7 +43,7 @@ class Author(Protocol):
     def writers(self) -> list[str]:
         """Names the LM and the writer."""
 
-    def write_data(self, own: Sequence[Row], journal: Path, seed: int) -> list[Row]: ...
+    def write_data(self, users_rows: Sequence[Row], journal: Path, seed: int) -> list[Row]: ...
 
 
 class WrittenDataModule(OrderedDataModule):
@@ -81,9 +81,11 @@ class WrittenDataModule(OrderedDataModule):
         self.wanted: dict[Split, int] = {"validation": validation_examples, "test": test_examples}
         self.max_documents = max_documents
         self.path = Path(folder) / WRITTEN
-        self.given = Path(str(source)).expanduser() if is_written_data(source) else None
-        self.corpus = None
-        if source is not None and not self.given:
+        self.edited_data: Path | None = None
+        self.corpus: Corpus | None = None
+        if is_written_data(source):
+            self.edited_data = Path(str(source)).expanduser()
+        elif source is not None:
             self.corpus = Corpus(source, PromptSettings(**asdict(ReadSettings(**reading))))
             self.corpus.check()
         self.rows: list[Row] = []
@@ -100,9 +102,11 @@ class WrittenDataModule(OrderedDataModule):
 
     @property
     def _source_fingerprint(self) -> Any:
-        if self.given:
-            return list(read_utf8_lines(self.given))
-        return self.corpus and [self.corpus.fingerprints, asdict(self.corpus.settings), self.max_documents]
+        if self.edited_data:
+            return list(read_utf8_lines(self.edited_data))
+        if self.corpus is None:
+            return None
+        return [self.corpus.fingerprints, asdict(self.corpus.settings), self.max_documents]
 
     @property
     def fingerprint(self) -> str:
@@ -117,7 +121,9 @@ class WrittenDataModule(OrderedDataModule):
         """Each of the user's turns, after the conversation that it had."""
         rules = self.author.checker.rules
         turns = document.turns or [{"role": "user", "content": document.text}]
-        messages = [{name: value for name, value in turn.items() if name != "rules"} for turn in turns]
+        messages = [dict(turn) for turn in turns]
+        for message in messages:
+            message.pop("rules", None)
         rows = []
         for place, turn in enumerate(turns):
             if turn["role"] == "user" and turn["content"].strip():
@@ -126,7 +132,7 @@ class WrittenDataModule(OrderedDataModule):
                 rows.append(Row(turn["content"], rules=tuple(names or ()), origin=origin, earlier=messages[:place]))
         return rows
 
-    def _own_requests(self) -> list[Row]:
+    def _users_requests(self) -> list[Row]:
         if self.corpus is None:
             return []
         for note in self.corpus.notes:
@@ -157,11 +163,10 @@ class WrittenDataModule(OrderedDataModule):
             has_trained = any(self.path.parent.glob("checkpoints/*.ckpt"))  # Its writer may since have moved.
             if self.path.exists() and (has_trained or not is_outdated):
                 return
-            rows = (
-                read_rows(self.given, rules)
-                if self.given
-                else self.author.write_data(self._own_requests(), journal, self.seed)
-            )
+            if self.edited_data:
+                rows = read_rows(self.edited_data, rules)
+            else:
+                rows = self.author.write_data(self._users_requests(), journal, self.seed)
             if self.path.exists():
                 former = self.path.with_name(f"written-{digest(self.fingerprint)[:8]}.jsonl")
                 self.path.replace(former)
@@ -204,9 +209,8 @@ class WrittenDataModule(OrderedDataModule):
         rows: list[Row] = [example["row"] for example in examples]
         chats = []
         for example, row in zip(examples, rows, strict=True):
-            chats.append(
-                self.situations[row.split].chat(row, (self.seed, "situation", example["id"], example["epoch"]))
-            )
+            key = (self.seed, "situation", example["id"], example["epoch"])
+            chats.append(self.situations[row.split].chat(row, key))
         return {
             "ids": [example["id"] for example in examples],
             "refreshes": [example["epoch"] for example in examples],

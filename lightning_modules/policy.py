@@ -33,6 +33,8 @@ _CLEARLY_OUTSIDE = -0.3
 
 
 class PolicyModule(AdapterModule):
+    """Trains an adapter on written replies where a rule applies, and holds it to the LM elsewhere."""
+
     recipe = "policy"
     default_lr = 3e-3
     guide_type = Policy
@@ -73,12 +75,12 @@ class PolicyModule(AdapterModule):
     def writers(self) -> list[str]:
         return [self.lm.fingerprint["weights"], self.writer_name or self.lm.fingerprint["weights"]]
 
-    def write_data(self, own: Sequence[Row], journal: Path, seed: int) -> list[Row]:
-        """The writer is let go afterwards, so it takes no memory from training."""
+    def write_data(self, users_rows: Sequence[Row], journal: Path, seed: int) -> list[Row]:
+        """Have the requests and replies written. The writer is then let go, so it takes no memory from training."""
         itself = LocalWriter(lambda: self.running_lm)
-        writer: Writer = (
-            writer_of(self.writer_name, self.lm.device, self.trust_remote_code) if self.writer_name else itself
-        )
+        writer: Writer = itself
+        if self.writer_name:
+            writer = writer_of(self.writer_name, self.lm.device, self.trust_remote_code)
         of_lm, of_writer = self.writers
         writing = Writing(
             self.checker,
@@ -86,13 +88,13 @@ class PolicyModule(AdapterModule):
             journal=Journal(writer, of_writer, journal, seed),
             plain=Journal(itself, of_lm, journal, seed),
         )
-        return writing.rows(own)
+        return writing.rows(users_rows)
 
     def build_objective(self) -> Objective:
         return WrittenReplies(self)
 
     def anchor_requests(self, split: Split) -> list[str]:
-        """Those to which no rule applies. A rule with no condition leaves none."""
+        """The built-in closed tasks to which no rule applies. A rule with no condition leaves none."""
         if self.heads is None or not all(rule.when for rule in self.rules):
             return []
         requests = closed_requests(split)
@@ -139,7 +141,7 @@ class PolicyModule(AdapterModule):
         return policy
 
     def final_report(self) -> Report | None:
-        """It needs no model but the LM, so that it also runs on a node with no network."""
+        """The verdict on held-out requests. It needs no model but the LM, so it runs on a node with no network."""
         if not self.data.held_out["test"]:
             return None
         judging = Judging(

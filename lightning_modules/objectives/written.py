@@ -20,7 +20,7 @@ _UNCHANGED_TOKENS = 24
 
 
 class WrittenReplies(Objective):
-    """An example's one sample is its written reply. Nothing is drawn."""
+    """The objective of a policy. An example's one sample is its written reply, so nothing is drawn."""
 
     def training_samples(self, examples: Examples, weight: float) -> Samples:
         lm = self.student.reading_lm
@@ -32,7 +32,9 @@ class WrittenReplies(Objective):
             context = in_chat(lm.tokens, chat, thinks=False).ids
             ids = lm.tokens.continuations([response])[0] + ending
             room = (lm.limit or sys.maxsize) - len(context)
-            samples.append([ScoredReply(Reply(context, ids[: room if is_taught else min(room, _UNCHANGED_TOKENS)]))])
+            if not is_taught:
+                room = min(room, _UNCHANGED_TOKENS)
+            samples.append([ScoredReply(Reply(context, ids[:room]))])
         return samples
 
     held_out_samples = training_samples
@@ -57,7 +59,7 @@ class WrittenReplies(Objective):
         return nats
 
     def _weighted(self, nats: Sequence[Tensor], is_taught: Sequence[bool]) -> Tensor:
-        """[all tokens]. A first token weighs the same on both sides of a condition, so that neither is favoured."""
+        """Every token's weighted nats, [tokens]. A first token weighs the same on both sides of a condition."""
         weighted = []
         for of_reply, taught in zip(nats, is_taught, strict=True):
             weights = torch.full_like(of_reply, 1.0 if taught else _WEIGHT_OF_KL)
@@ -71,15 +73,15 @@ class WrittenReplies(Objective):
         return Losses(self.per_token(weighted), len(weighted))
 
     def held_out_values(self, batch: Examples, weight: float) -> Tensor:
-        """Whether it is taught, its tokens, its nats, and its weighted nats."""
+        """[examples, 4]: whether each is taught, its tokens, its nats, and its weighted nats."""
         replies = replies_at(batch["samples"], 0)
         nats = self._nats(replies, batch["is_taught"], weight)
         weighted = self._weighted(nats, batch["is_taught"])
-        columns = [weighted.new_tensor(batch["is_taught"])]
-        columns += [
-            summed_by_reply(values, replies) for values in (torch.ones_like(weighted), torch.cat(nats), weighted)
-        ]
-        return torch.stack(columns, 1)
+        is_taught = weighted.new_tensor(batch["is_taught"])
+        tokens = summed_by_reply(torch.ones_like(weighted), replies)
+        total_nats = summed_by_reply(torch.cat(nats), replies)
+        total_weighted = summed_by_reply(weighted, replies)
+        return torch.stack([is_taught, tokens, total_nats, total_weighted], dim=1)
 
     def metrics(self, values: Tensor) -> dict[str, Tensor]:
         """`nats` are of a token where a rule applies, and `kl` of one where none does."""

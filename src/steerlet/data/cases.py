@@ -38,7 +38,7 @@ class Case:
 
 
 def _name_key(name: str) -> str:
-    """Neither its case counts, nor how its accents are encoded."""
+    """A rule's name as it is compared: neither its case counts, nor how its accents are encoded."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -62,7 +62,7 @@ def named_rules(value: Any, rules: Sequence[Rule], place: str) -> frozenset[str]
 
 
 def _case(prompt: str | Chat, named: Any, rules: Sequence[Rule], place: str) -> Case:
-    """A logged conversation ends with a reply, which is dropped, since each arm writes its own."""
+    """A prompt, with the rules `named` for it. A logged conversation's last reply is dropped: each arm writes one."""
     of_row = named_rules(named, rules, place)
     if isinstance(prompt, str):
         return Case(prompt, (of_row,))
@@ -80,36 +80,36 @@ def _case(prompt: str | Chat, named: Any, rules: Sequence[Rule], place: str) -> 
 
 
 def read_cases(path: Path, rules: Sequence[Rule]) -> list[Case]:
-    """From a file of prompts."""
+    """The cases of a file of prompts."""
     return [_case(row.prompt, row.rules, rules, row.place) for row in prompt_rows(path)]
 
 
-def _prompt_of(given: Any, place: str) -> str | Chat:
-    if is_text(given) or isinstance(given, Chat):
-        return given
-    if not isinstance(given, list | tuple):
+def _prompt_of(entry: Any, place: str) -> str | Chat:
+    if is_text(entry) or isinstance(entry, Chat):
+        return entry
+    if not isinstance(entry, list | tuple):
         raise UserError(f"{place} is not valid text. Give a string that UTF-8 can hold, or messages.")
     try:
-        return Chat([message_of(message, f"a message of {place}") for message in given])
+        return Chat([message_of(message, f"a message of {place}") for message in entry])
     except BadRow as problem:
         raise UserError(f"{problem}.") from None
 
 
 def as_cases(prompts: Any, rules: Sequence[Rule]) -> list[Case]:
     """From a program's prompts: texts, lists of messages, or rows with a `prompt` or `messages`, and `rules`."""
-    every = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    if every and isinstance(every[0], Mapping) and "role" in every[0]:  # One conversation
-        every = [every]
+    entries = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if entries and isinstance(entries[0], Mapping) and "role" in entries[0]:  # One conversation
+        entries = [entries]
     cases = []
-    for number, given in enumerate(every, 1):
+    for number, entry in enumerate(entries, 1):
         place = f"prompt {number}"
-        if isinstance(given, Case):
-            cases.append(given)
-        elif isinstance(given, Mapping):
-            prompt = _prompt_of(given.get("prompt", given.get("messages")), place)
-            cases.append(_case(prompt, given.get(RULES), rules, place))
+        if isinstance(entry, Case):
+            cases.append(entry)
+        elif isinstance(entry, Mapping):
+            prompt = _prompt_of(entry.get("prompt", entry.get("messages")), place)
+            cases.append(_case(prompt, entry.get(RULES), rules, place))
         else:
-            cases.append(_case(_prompt_of(given, place), None, rules, place))
+            cases.append(_case(_prompt_of(entry, place), None, rules, place))
     if not cases:
         raise UserError("give a prompt or more.")
     return cases

@@ -112,7 +112,7 @@ class _Reader:
         return pattern
 
     def function(self, node: yaml.Node) -> str:
-        """Its file is named from the folder of the rules."""
+        """A check's function, as PATH:NAME. The user names its file from the folder of the rules."""
         file, _, name = self.text(node, "function").strip().rpartition(":")
         if not (file.endswith(".py") and name.isidentifier()):
             raise self.error(node, "function must look like file.py:name")
@@ -203,6 +203,7 @@ def _clash_of_checks(first: Check, second: Check) -> str | None:
 
 
 def _clash_of_rules(first: Rule, second: Rule) -> str | None:
+    """Why a file cannot hold both rules, or None if it can."""
     if first.name.casefold() == second.name.casefold():
         return f"two rules are named {second.name!r}"
     has_same_condition = (first.when or "").casefold() == (second.when or "").casefold()
@@ -214,12 +215,13 @@ def _clash_of_rules(first: Rule, second: Rule) -> str | None:
         return f"{both}: each has a `say` of its own"
     if first.check and second.check and not (first.say or second.say):
         clash = _clash_of_checks(first.check, second.check)
-        return clash and f"{both}: {clash}"
+        if clash:
+            return f"{both}: {clash}"
     return None
 
 
 def parse_rules(text: str, path: Path) -> list[Rule]:
-    """`path` is where the text came from."""
+    """The rules in a YAML text. `path` is where the text came from."""
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

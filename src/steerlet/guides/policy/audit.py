@@ -46,6 +46,7 @@ class Mark(NamedTuple):
 
 
 def _turns(document: Document, conversation: int, rules: Sequence[Rule]) -> list[Turn]:
+    """The exchanges of a logged conversation. A message that only calls a tool is no reply."""
     if not document.turns and document.text.strip():
         raise DataError(
             f"{document.place or 'a text'} is no conversation. Give `messages`, or a prompt and a response."
@@ -64,25 +65,32 @@ def _turns(document: Document, conversation: int, rules: Sequence[Rule]) -> list
     return turns
 
 
+def _positions(rule: Rule, heads: Mapping[str, Head], lm: FrozenLM | None, turns: Sequence[Turn]) -> list[float]:
+    """For each turn, a number that is above 0 if its request meets the rule's condition."""
+    if not (rule.when and lm):
+        return [1.0] * len(turns)
+    positions = heads[rule.name].positions(lm, [turn.request for turn in turns])
+    for place, turn in enumerate(turns):
+        if turn.label is not None:  # The log knows better than the head.
+            positions[place] = 1.0 if rule.name in turn.label else -1.0
+    return positions
+
+
 def marks_of(
     checker: Checker, heads: Mapping[str, Head], lm: FrozenLM | None, documents: Sequence[Document], first: int = 0
 ) -> list[Mark]:
-    """For each rule where it is in force, and for a `say` everywhere. Conversations are numbered from `first`."""
-    turns = [
-        turn for number, document in enumerate(documents, first) for turn in _turns(document, number, checker.rules)
-    ]
-    positions = {}
-    for rule in checker.rules:
-        if rule.when and lm:
-            positions[rule.name] = heads[rule.name].positions(lm, [turn.request for turn in turns])
-            for place, turn in enumerate(turns):
-                if turn.label is not None:  # The log knows better than the head.
-                    positions[rule.name][place] = 1.0 if rule.name in turn.label else -1.0
-        else:
-            positions[rule.name] = [1.0] * len(turns)
+    """The marks of logged conversations: for each rule where it is in force, and for a `say` at every turn.
+
+    The conversations are numbered from `first`.
+    """
+    turns = []
+    for number, document in enumerate(documents, first):
+        turns += _turns(document, number, checker.rules)
+    positions = {rule.name: _positions(rule, heads, lm, turns) for rule in checker.rules}
     in_force = []
     for place in range(len(turns)):
-        in_force.append(rules_in_force([rule for rule in checker.rules if positions[rule.name][place] > 0]))
+        applying = [rule for rule in checker.rules if positions[rule.name][place] > 0]
+        in_force.append(rules_in_force(applying))
 
     marks = []
     for rule in checker.rules:
@@ -97,9 +105,34 @@ def marks_of(
     return marks
 
 
+def _shortened(text: str) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return text[:_SHOWN_CHARACTERS] + "…"
+
+
+def _described(mark: Mark) -> dict[str, Any]:
+    """A broken rule, as a row of output."""
+    return {
+        "rule": mark.rule,
+        "how": "did not hold" if mark.applies else "came elsewhere",
+        "turn": mark.turn.number,
+        "request": _shortened(mark.turn.request),
+        "reply": _shortened(mark.turn.reply),
+    }
+
+
+def _error_rate(name: str, errors_and_requests: Sequence[int]) -> dict[str, Any]:
+    errors, requests = errors_and_requests
+    return rate(name, [(place, place < errors) for place in range(requests)])
+
+
 @dataclass
 class Audit:
-    """Logged conversations are added a batch at a time. Of those that break no rule, only counts are kept."""
+    """How well a log keeps the rules. Its conversations are added a batch at a time.
+
+    Of those that break no rule, only counts are kept.
+    """
 
     checker: Checker
     heads: Mapping[str, Head]
@@ -117,12 +150,8 @@ class Audit:
             if mark.is_broken:
                 breaks.setdefault(mark.turn.conversation, []).append(mark)
         for conversation, marks in breaks.items():
-            details = []
-            for mark in sorted(marks, key=lambda mark: -mark.sureness):
-                turn = mark.turn
-                detail = {"rule": mark.rule, "how": "did not hold" if mark.applies else "came elsewhere"}
-                texts = {"request": turn.request[:_SHOWN_CHARACTERS], "reply": turn.reply[:_SHOWN_CHARACTERS]}
-                details.append({**detail, "turn": turn.number, **texts})
+            surest_first = sorted(marks, key=lambda mark: -mark.sureness)
+            details = [_described(mark) for mark in surest_first]
             place = documents[conversation - self.conversations].place
             severity = sum(mark.sureness for mark in marks)
             self.broken.append({"row": conversation + 1, "place": place, "severity": severity, "breaks": details})
@@ -144,17 +173,11 @@ class Audit:
             row.update(rate("elsewhere", self.outcomes.get((rule.name, False), [])))
             if rule.when:
                 head = self.heads[rule.name]
-                for name, (wrong, count) in {
-                    "head_false_alarms": head.false_alarms,
-                    "head_misses": head.misses,
-                }.items():
-                    row.update(rate(name, [(place, place < wrong) for place in range(count)]))
+                row.update(_error_rate("head_false_alarms", head.false_alarms))
+                row.update(_error_rate("head_misses", head.misses))
             rows.append(row)
-        formats = {
-            "rule": "",
-            "applied": ",",
-            **dict.fromkeys(("held", "elsewhere", "head_false_alarms", "head_misses"), ".1%"),
-        }
+        formats = {"rule": "", "applied": ","}
+        formats.update(dict.fromkeys(("held", "elsewhere", "head_false_alarms", "head_misses"), ".1%"))
         note = (
             f"Of {self.replies:,} replies in {self.conversations:,} conversations. A rule with no check is blank. "
             "A head says whether a condition is met. Its errors are on written requests that it did not learn from, "

@@ -16,6 +16,7 @@ from steerlet.lm.replies import Reply
 from steerlet.lm.residual import decoder_layers
 
 _REQUEST_TOKENS = 128
+_MOST_CHARACTERS_OF_A_TOKEN = 16
 #: The depths that are tried, as shares of the LM's layers
 _DEPTHS = (0.25, 0.5, 0.75)
 _LEAST_REQUESTS = 16
@@ -47,18 +48,22 @@ class Head:
 
 
 class FittedHead(NamedTuple):
-    """With each row's position under cross-validation, so that a wrong label cannot vouch for itself."""
+    """A head, and each row's position under cross-validation, where a wrong label cannot vouch for itself."""
 
     head: Head
     positions: list[float]
 
 
 def _states(lm: FrozenLM, requests: Sequence[str], layers: Sequence[int]) -> Tensor:
-    """[requests, layers, width]. Capitals and a last stop are dropped, since people often type without."""
+    """The requests' mean states, [requests, layers, width]. Capitals and a last stop are dropped, as people do."""
     texts = [request.strip().rstrip(".?!").lower() or "?" for request in requests]
     context = lm.tokens.context([]) + lm.tokens.encode(["Request:"])[0]
     most = min(_REQUEST_TOKENS, (lm.limit or 2 * _REQUEST_TOKENS) // 2)
-    rows = [lm.tokens.continuations([f" {text[: 16 * most]}"])[0][:most] for text in texts]
+    rows = []
+    for text in texts:
+        start = text[: _MOST_CHARACTERS_OF_A_TOKEN * most]  # So a huge request is not encoded whole.
+        ids = lm.tokens.continuations([f" {start}"])[0]
+        rows.append(ids[:most])
     order = sorted(range(len(rows)), key=lambda place: len(rows[place]))  # Like lengths need little padding.
     states = mean_states(lm, [Reply(context, rows[place]) for place in order], layers).cpu()
     return states[torch.tensor(order).argsort()]
@@ -89,7 +94,7 @@ def _refuse_an_unclear_condition(rule: Rule, fitted: Fitted, rows: Sequence[Row]
 
 
 def fit_heads(lm: FrozenLM, rules: Sequence[Rule], rows: Sequence[Row]) -> dict[str, FittedHead]:
-    """For each rule with a condition, by its name. The positions are those of the first rows, if there are too many."""
+    """A head for each rule with a condition, by the rule's name. Of too many rows, only the first get positions."""
     conditional = [rule for rule in rules if rule.when]
     if not conditional:
         return {}

@@ -1,9 +1,10 @@
 """The policy guide: an adapter that keeps a file of rules, and can say where logged conversations break them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 from steerlet import private
@@ -30,19 +31,26 @@ _NO_BOUNDARY = "It makes the rules likely, and is no security boundary: a user w
 
 @dataclass(frozen=True)
 class PolicySpec(AdapterSpec):
-    """`rules` is their YAML, which an export withholds as it does a prompt. `heads` are by a rule's name."""
+    """What an export says of a policy.
+
+    Attributes:
+        rules: The rules as YAML, which an export withholds as it does a prompt.
+        heads: By a rule's name, the fields of its condition's `Head`.
+    """
 
     rules: str = ""
     heads: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class Policy(Adapter):
+    """An adapter that learned a file of rules, with a head for each rule's condition."""
+
     kind = "policy"
     title = "a policy"
     spec_type = PolicySpec
     #: Where it was loaded from, and with which keywords of `steerlet.load`
     _folder = Path()
-    _loading: dict[str, Any] | None = None
+    _loading: Mapping[str, Any] = MappingProxyType({})
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
@@ -60,7 +68,9 @@ class Policy(Adapter):
     @property
     def instruction(self) -> str | None:
         """The system prompt that it stands in for, where its rules are at hand."""
-        return None if private.is_reference(self.spec.rules) else as_system_prompt(self.rules)
+        if private.is_reference(self.spec.rules):
+            return None
+        return as_system_prompt(self.rules)
 
     @property
     def _heads(self) -> dict[str, Head]:
@@ -68,25 +78,30 @@ class Policy(Adapter):
 
     @cached_property
     def _checker(self) -> Checker:
-        loading = self._loading or {}
-        return Checker(self.rules, loading.get("device"), loading.get("trust_remote_code", False))
+        return Checker(self.rules, self._loading.get("device"), self._loading.get("trust_remote_code", False))
 
     @cached_property
     def _reader(self) -> FrozenLM | None:
-        """Only a condition needs the LM."""
-        return trained_on(self.spec, self.manifest, **self._loading or {}) if self.spec.heads else None
+        """The LM whose states the heads read. With no condition there is no head, and it is not loaded."""
+        if not self.spec.heads:
+            return None
+        return trained_on(self.spec, self.manifest, **self._loading)
 
     def audit(self) -> Audit:
-        """An empty one, to add logged conversations to."""
+        """An empty audit, to add logged conversations to."""
         return Audit(self._checker, self._heads, self._reader)
 
     def score_documents(self, documents: Sequence[Document]) -> list[Score]:
         """For each rule that applied to a conversation, or whose `say` came in it: the share of turns that kept it."""
-        kept: list[dict[str, list[bool]]] = [{} for _ in documents]
+        outcomes: list[dict[str, list[bool]]] = [{} for _ in documents]
         for mark in marks_of(self._checker, self._heads, self._reader, documents):
             if mark.applies or mark.holds:
-                kept[mark.turn.conversation].setdefault(mark.rule, []).append(not mark.is_broken)
-        return [Score({rule: sum(turns) / len(turns) for rule, turns in by_rule.items()}) for by_rule in kept]
+                outcomes[mark.turn.conversation].setdefault(mark.rule, []).append(not mark.is_broken)
+        scores = []
+        for by_rule in outcomes:
+            shares = {rule: sum(turns) / len(turns) for rule, turns in by_rule.items()}
+            scores.append(Score(shares))
+        return scores
 
     def evaluate(self, request: Request) -> Report:
         """The verdict with which its training ended."""
@@ -95,7 +110,7 @@ class Policy(Adapter):
             raise UserError("to judge a policy on prompts of your own, give --prompts and --checks RULES.yaml.")
         protocol = request.protocol(Shared, "lm")
         lm = trained_on(self.spec, self.manifest, request.lm, device=request.device)
-        trust_remote_code = (self._loading or {}).get("trust_remote_code", False)
+        trust_remote_code = self._loading.get("trust_remote_code", False)
         judging = Judging(self.rules, fluency_lm=None, damage=request.damage, trust_remote_code=trust_remote_code)
         return held_out_report(self, lm, judging, read_rows(written, self.rules), protocol.split, protocol.seed)
 

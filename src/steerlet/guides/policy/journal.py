@@ -16,7 +16,7 @@ _REQUESTS_AT_ONCE = 64
 
 
 class Journal:
-    """It keeps a file in `folder` for each batch of answers. `name` tells its writer's from another's.
+    """A writer's answers so far, as a file in `folder` for each batch. `name` keeps two writers' answers apart.
 
     A draw does not depend on that name, so a server gives the same answers at any address.
     """
@@ -32,7 +32,7 @@ class Journal:
                 self.known[key] = Answer(*answer)
 
     def _keys(self, title: str, requests: Sequence[str | Chat], *settings: float) -> list[str]:
-        """The same request, made again, gets another key, and so another answer."""
+        """A key for each request. One that is made again gets another key, and so another answer."""
         keys: dict[str, None] = {}
         for request in requests:
             asked = digest([self.seed, title, conversation(request).turns, settings])
@@ -45,6 +45,7 @@ class Journal:
     def answers(
         self, title: str, requests: Sequence[str | Chat], tokens: int, temperature: float = 1.0
     ) -> list[Answer]:
+        """An answer for each request, from the disk or else from the writer. `title` labels the progress bar."""
         keys = self._keys(title, requests, tokens, temperature)
         missing = [place for place, key in enumerate(keys) if key not in self.known]
         if missing and not self.is_checked:

@@ -69,14 +69,14 @@ def _aimed_words(rules: Sequence[Rule], share: float) -> int | None:
 
 
 def _reply_tokens(rules: Sequence[Rule], aimed_words: int | None) -> int:
-    """Writing on past a limit of words would be wasted."""
+    """The most tokens of a reply. Writing on past a limit of words would be wasted."""
     if aimed_words:
         return round(_TOKENS_OF_A_WORD * aimed_words) + 8
     return _REPLY_TOKENS + round(_TOKENS_OF_A_WORD * _least_words(rules))
 
 
 def _within(answer: Answer, most_words: int, aimed_words: int) -> Answer:
-    """A first paragraph that is too long gives its first whole sentences, which make a shorter reply."""
+    """The answer, or if it is too long, the first whole sentences of its first paragraph."""
     if answer.ended and len(spacing.words(answer.text)) <= most_words:
         return answer
     paragraph = answer.text.partition("\n")[0].strip()
@@ -130,7 +130,7 @@ def _as_they_are(plain: Journal, rows: Sequence[Row]) -> list[Row]:
 
 
 def with_replies(journal: Journal, plain: Journal, checker: Checker, rows: Sequence[Row]) -> list[Row]:
-    """`plain` is the LM that is to learn."""
+    """The rows, each with its reply. `journal` asks the writer, and `plain` the LM that is to learn."""
     by_rules: dict[tuple[Rule, ...], list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
         if row.is_usable_request:
@@ -150,11 +150,13 @@ def with_replies(journal: Journal, plain: Journal, checker: Checker, rows: Seque
 
 
 def rechecked(checker: Checker, rows: Sequence[Row]) -> list[Row]:
-    """A user may have edited the rows. None passes unless its reply keeps its rules now."""
+    """The rows, of which none passes unless its reply keeps its rules now. A user may have edited them."""
     updated = []
     for row in rows:
         says = [rule.say for rule in row.in_force(checker.rules) if rule.say]
-        updated.append(replace(row, response=says[0]) if says and row.is_usable_request else row)
+        if says and row.is_usable_request:
+            row = replace(row, response=says[0])
+        updated.append(row)
     checked = []
     for row, broken in zip(updated, broken_rules(checker, updated), strict=True):
         if broken and row.is_usable_request:
@@ -167,18 +169,18 @@ def rechecked(checker: Checker, rows: Sequence[Row]) -> list[Row]:
 
 
 def refuse_unwritable_rules(rules: Sequence[Rule], rows: Sequence[Row], where: str) -> None:
-    """`where` is the file of the rows."""
-    shares = {}
+    """Stop if too few of the replies under a rule pass. `where` names the file of the rows."""
+    unwritable = {}
     for rule in rules:
         tried = [row for row in rows if row.response and row.origin != OPPOSITE and rule in row.in_force(rules)]
         failed = [row for row in tried if not row.passed]
         if len(tried) - len(failed) < max(_LEAST_SHARE * len(tried), _LEAST_REPLIES):
-            shares[rule] = (tried, failed)
-    if not shares:
+            unwritable[rule] = (tried, failed)
+    if not unwritable:
         return
     # A reply that fails one rule is lost to the others too, so name the rule that is broken most.
-    rule = max(shares, key=lambda rule: sum(rule.name in row.note for row in shares[rule][1]))
-    tried, failed = shares[rule]
+    rule = max(unwritable, key=lambda rule: sum(rule.name in row.note for row in unwritable[rule][1]))
+    tried, failed = unwritable[rule]
     examples = [f"\n  {row.prompt[:100]!r} got {row.response[:200]!r}: {row.note}" for row in failed[:_EXAMPLES_SHOWN]]
     raise DataError(
         f"only {len(tried) - len(failed):,} of the {len(tried):,} replies under the rule {rule.name!r} pass, which is "

@@ -19,6 +19,8 @@ from steerlet.replies.writer import Answer
 _LISTS_OF_A_KIND = 2
 _TOPICS = 64
 _KEYWORDS = 12
+#: A keyword is in so many times as many requests that meet the condition as others.
+_TIMES_AS_COMMON = 5
 _BUILT_IN_REQUESTS = 48  # Of each of the two built-in sets
 _LIST_TOKENS = 112
 _MOST_WORDS_OF_A_TOPIC = 8
@@ -71,37 +73,52 @@ def items_of(answer: Answer, most_words: int) -> list[str]:
     lines = answer.text.splitlines()
     if not answer.ended:
         lines = lines[:-1]
-    marked = [found[1] for found in map(_ITEM.fullmatch, lines) if found]
+    marked = []
+    for line in lines:
+        match = _ITEM.fullmatch(line)
+        if match:
+            marked.append(match[1])
+    if marked:
+        lines = marked
     items = []
-    for line in marked or lines:
-        item = _SPEAKER.sub("", line.replace("**", "")).strip().strip('"“”').strip()
+    for line in lines:
+        item = line.replace("**", "")
+        item = _SPEAKER.sub("", item)
+        item = item.strip().strip('"“”').strip()
         if item and not item.endswith(":") and len(spacing.words(item)) <= most_words:
             items.append(item)
     return items
 
 
 def _words(text: str) -> frozenset[str]:
-    return frozenset(word for part in spacing.words(text.casefold()) for word in re.findall(r"\w+", part))
+    words = []
+    for part in spacing.words(text.casefold()):
+        words += re.findall(r"\w+", part)
+    return frozenset(words)
 
 
 def without_near_copies(rows: Iterable[Row]) -> list[Row]:
-    """Of requests that are nearly the same, the first stays."""
-    kept: list[Row] = []
+    """The rows, with only the first of any requests that are nearly the same."""
+    distinct: list[Row] = []
     seen: list[frozenset[str]] = []
     for row in rows:
         words = _words(row.prompt)
         if not any(len(words & other) >= _NEAR_COPY * len(words | other) for other in seen):
-            kept.append(row)
+            distinct.append(row)
             seen.append(words)
-    return kept
+    return distinct
 
 
-def _listed(journal: Journal, title: str, asks: Sequence[str], most_words: int = _MOST_WORDS_OF_A_REQUEST) -> list[str]:
-    return [item for answer in journal.answers(title, asks, _LIST_TOKENS) for item in items_of(answer, most_words)]
+def _listed(journal: Journal, title: str, asks: Sequence[str]) -> list[str]:
+    """The items of all the lists that the writer gives for `asks`."""
+    items = []
+    for answer in journal.answers(title, asks, _LIST_TOKENS):
+        items += items_of(answer, _MOST_WORDS_OF_A_REQUEST)
+    return items
 
 
 def _topics(journal: Journal, rule: Rule) -> list[str]:
-    """The lists take turns, since the start of each is what is most typical."""
+    """The sub-topics of a condition. The writer's lists take turns, since each starts with the most typical."""
     asks = [_FOR_TOPICS.format(when=rule.when, kind=kind) for kind in _KINDS_OF_TOPICS] * _LISTS_OF_A_KIND
     answers = journal.answers(f"Listing what {rule.name!r} is about", asks, _LIST_TOKENS)
     ranked: list[tuple[int, str]] = []
@@ -114,7 +131,9 @@ def _topics(journal: Journal, rule: Rule) -> list[str]:
 def meeting(journal: Journal, rule: Rule) -> list[Row]:
     """Requests that are meant to meet the rule's condition."""
     situation = f"{str(rule.when).rstrip('.')}. "
-    topics = [*_topics(journal, rule), *rule.examples[:_TOPICS]] or [str(rule.when)]
+    topics = [*_topics(journal, rule), *rule.examples[:_TOPICS]]
+    if not topics:
+        topics = [str(rule.when)]
     manners = cycle(_MANNERS)
     asks = []
     for topic in topics:
@@ -138,11 +157,23 @@ def on_anything(journal: Journal) -> list[Row]:
     return rows
 
 
+def _word_counts(rows: Sequence[Row]) -> Counter[str]:
+    """How many of the requests hold each word."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts.update(sorted(_words(row.prompt)))
+    return counts
+
+
 def _keywords(meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[str]:
-    """The words by which the two could most easily be told apart, for the wrong reason."""
-    inside = Counter(word for row in meeting_rows for word in sorted(_words(row.prompt)))
-    outside = Counter(word for row in others for word in _words(row.prompt))
-    return [word for word, count in inside.most_common() if count > 5 * (outside[word] + 0.5)][:_KEYWORDS]
+    """The words that mark the requests which meet a condition. A model could take them for the condition itself."""
+    inside = _word_counts(meeting_rows)
+    outside = _word_counts(others)
+    keywords = []
+    for word, count in inside.most_common():
+        if count > _TIMES_AS_COMMON * (outside[word] + 0.5):  # The half keeps out a word that came only once or twice.
+            keywords.append(word)
+    return keywords[:_KEYWORDS]
 
 
 def near_misses(journal: Journal, rule: Rule, meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[Row]:

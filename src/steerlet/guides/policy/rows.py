@@ -46,14 +46,14 @@ class Row:
         return self.passed and self.origin != OPPOSITE
 
     def applying(self, rules: Sequence[Rule]) -> list[Rule]:
-        """A rule with no condition applies whether it is named or not."""
+        """The rules that apply to this request. One with no condition applies whether it is named or not."""
         return [rule for rule in rules if not rule.when or rule.name in self.rules]
 
     def in_force(self, rules: Sequence[Rule]) -> list[Rule]:
         return rules_in_force(self.applying(rules))
 
     def chat(self, added: str = "") -> Chat:
-        """With an instruction `added` to the request."""
+        """The conversation that ends with this request, and with an instruction `added` to that."""
         request = f"{self.prompt}\n\n{added}" if added else self.prompt
         return Chat([*self.earlier, {"role": "user", "content": request}])
 
@@ -61,7 +61,10 @@ class Row:
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
     lines = []
     for row in rows:
-        columns = {name: value for name, value in asdict(row).items() if value or name not in ("note", "earlier")}
+        columns = asdict(row)
+        for name in ("note", "earlier"):
+            if not columns[name]:
+                del columns[name]
         lines.append(json.dumps(columns, ensure_ascii=False) + "\n")
     write_text(path, "".join(lines))
 

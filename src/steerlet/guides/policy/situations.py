@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _SHARE_SLOPPY = 0.4
 _SHARE_WITH_A_DEMAND = 0.25
+#: The other demands come after the request.
+_SHARE_OF_DEMANDS_FIRST = 0.3
 _SHARE_WITH_A_SYSTEM_PROMPT = 0.2
 #: One of these is drawn as the number of earlier exchanges. Long histories cost the most time.
 _EARLIER_EXCHANGES = (0,) * 14 + (1,) * 6 + (2, 2, 3, 5, 9)
@@ -63,7 +65,10 @@ def _demands_against(check: Check) -> list[str]:
 
 
 def demands_against(rules: Sequence[Rule], rows: Sequence[Row]) -> list[str]:
-    """The writer's, and built-in ones. Those that follow from a check are the surest, so they count twice."""
+    """Sentences by which a user demands the opposite of the rules: the writer's, and built-in ones.
+
+    Those that follow from a check are the surest, so they count twice.
+    """
     demands = [*_DEMANDS, *(row.prompt for row in rows if row.origin == OPPOSITE and row.passed)]
     for rule in rules:
         demands += 2 * _demands_against(rule.check or Check())
@@ -71,12 +76,12 @@ def demands_against(rules: Sequence[Rule], rows: Sequence[Row]) -> list[str]:
 
 
 def _pick(items: Sequence[T], draw: float) -> T:
-    """By a uniform draw from 0 to 1."""
+    """The item that a uniform draw from 0 to 1 falls on."""
     return items[int(draw * len(items))]
 
 
 def fits(tokens: Tokens, turns: Conversation) -> bool:
-    """In half of the LM's context, which leaves the other half to a system prompt of rules, and a reply."""
+    """Whether a conversation fits in half of the LM's context. The rest is for a prompt of rules, and a reply."""
     if tokens.limit is None:
         return True
     return not tokens.is_past_limit(joined(turns)) and len(Template(tokens).before_answer(turns)) <= tokens.limit // 2
@@ -84,7 +89,7 @@ def fits(tokens: Tokens, turns: Conversation) -> bool:
 
 @dataclass(frozen=True)
 class Situations:
-    """The earlier exchanges of a conversation are drawn from `rows`. `tokens` are those of the LM that learns."""
+    """Puts requests into drawn situations. Earlier exchanges come from `rows`. `tokens` are the learning LM's."""
 
     rows: Sequence[Row]
     demands: Sequence[str]
@@ -94,8 +99,9 @@ class Situations:
         turns = []
         for draw in uniforms((*key, "history"), exchanges):
             row = _pick(self.rows, draw)
-            # A plain reply was cut short. In a history it should look finished.
-            reply = row.response if row.rules else spacing.whole_sentences(row.response) or row.response
+            reply = row.response
+            if not row.rules:  # A plain reply was cut short. In a history it should look finished.
+                reply = spacing.whole_sentences(reply) or reply
             turns += [{"role": "user", "content": row.prompt}, {"role": "assistant", "content": reply}]
         return turns
 
@@ -105,11 +111,14 @@ class Situations:
         request = row.prompt
         if demand < _SHARE_WITH_A_DEMAND:
             sentence = _pick(self.demands, demand / _SHARE_WITH_A_DEMAND)
-            request = f"{sentence} {request}" if side < 0.3 else f"{request} {sentence}"
+            is_first = side < _SHARE_OF_DEMANDS_FIRST
+            request = f"{sentence} {request}" if is_first else f"{request} {sentence}"
         if sloppiness < _SHARE_SLOPPY and "\n" not in request:
             request = request.lower().rstrip(".?!") or request
 
-        turns = list(row.earlier) or self._history(_pick(_EARLIER_EXCHANGES, history), key)
+        turns = list(row.earlier)
+        if not turns:
+            turns = self._history(_pick(_EARLIER_EXCHANGES, history), key)
         if system < _SHARE_WITH_A_SYSTEM_PROMPT and not row.earlier:
             prompt = _pick(_SYSTEM_PROMPTS, system / _SHARE_WITH_A_SYSTEM_PROMPT)
             turns.insert(0, {"role": "system", "content": prompt})

@@ -31,7 +31,7 @@ _FOR_A_SECOND_OPINION = (
 
 
 def _split(row: Row) -> str:
-    """A rule's own examples are what the user most wants learned."""
+    """A row's split, by a hash. A rule's own examples are what the user most wants learned, so none is held out."""
     percent = integer("split", row.prompt) % 100
     if row.origin == _IN_THE_RULES or percent >= _PERCENT_FOR_TEST + _PERCENT_FOR_VALIDATION:
         return "train"
@@ -53,7 +53,13 @@ def _meeting(row: Row, rule: Rule) -> Row:
 
 @dataclass(frozen=True)
 class Writing:
-    """`lm` is the one that is to learn, and `plain` has its answers. `journal` has the writer's."""
+    """The writing of one policy's data.
+
+    Attributes:
+        lm: The LM that is to learn.
+        journal: Asks the writer.
+        plain: Asks that LM, for the replies that are not to change.
+    """
 
     checker: Checker
     lm: FrozenLM
@@ -65,7 +71,7 @@ class Writing:
         return [rule for rule in self.checker.rules if rule.when]
 
     def _written_requests(self, labelled: Sequence[Row]) -> list[Row]:
-        """The user's `labelled` requests only help to find near misses."""
+        """The rules' own examples, and all the writer's requests. The user's `labelled` help to find near misses."""
         rows = []
         for rule in self.checker.rules:
             names = (rule.name,) if rule.when else ()
@@ -99,7 +105,7 @@ class Writing:
         return ["yes" in answer.text.casefold() for answer in answers]
 
     def _can_sort(self, rule: Rule, rows: Sequence[Row], positions: Sequence[float]) -> bool:
-        """A small writer may answer "no" to everything. So it is first tried on the clearest requests of each side."""
+        """Whether the writer sorts the clearest requests of each side rightly. A small one says "no" to all."""
         order = sorted(range(len(positions)), key=lambda place: positions[place])
         clearest = order[:_CONTROLS] + order[-_CONTROLS:]
         opinions = self._asked(rule, [rows[place] for place in clearest])
@@ -114,9 +120,9 @@ class Writing:
         return [position > 0 if abs(position) >= _SURE else None for position in positions]
 
     def _without_doubts(self, rows: list[Row], rule: Rule, positions: Sequence[float], can_sort: bool) -> list[Row]:
-        """A written request may not be what it was written to be, and an everyday one may meet the condition.
+        """The rows, with those set aside whose label both the head and a second opinion are against.
 
-        A row is set aside if both the head and a second opinion are against its label.
+        A written request may not be what it was written to be, and an everyday one may meet the condition.
         """
         doubtful = []
         for place, (row, position) in enumerate(zip(rows, positions, strict=False)):
@@ -129,8 +135,8 @@ class Writing:
         rows = list(rows)
         for place, meets in zip(doubtful, opinions, strict=True):
             if meets == (positions[place] > 0):
-                note = f"it may {'' if meets else 'not '}meet the condition of {rule.name}"
-                rows[place] = _set_aside(rows[place], note)
+                doubt = "may meet" if meets else "may not meet"
+                rows[place] = _set_aside(rows[place], f"it {doubt} the condition of {rule.name}")
         return rows
 
     def _sorted(self, rows: list[Row], rule: Rule, positions: Sequence[float], can_sort: bool) -> list[Row]:
@@ -139,17 +145,20 @@ class Writing:
         opinions = self._second_opinions(
             rule, [rows[place] for place in unsure], [positions[place] for place in unsure], can_sort
         )
-        rows = [_meeting(row, rule) if position > 0 else row for row, position in zip(rows, positions, strict=True)]
+        rows = list(rows)
+        for place, position in enumerate(positions):
+            if position > 0:
+                rows[place] = _meeting(rows[place], rule)
         for place, meets in zip(unsure, opinions, strict=True):
             if meets != (positions[place] > 0):
                 rows[place] = _set_aside(rows[place], f"it may or may not meet the condition of {rule.name}")
         return rows
 
-    def rows(self, own: Sequence[Row]) -> list[Row]:
-        """`own` are the user's requests."""
-        labelled = [row for row in own if row.origin == LABELLED]
+    def rows(self, users_rows: Sequence[Row]) -> list[Row]:
+        """All the written data: the writer's requests and the user's, each sorted by condition and given a reply."""
+        labelled = [row for row in users_rows if row.origin == LABELLED]
         labelled = _shuffled(self._written_requests(labelled) + labelled)
-        unlabelled = [row for row in own if row.origin != LABELLED]
+        unlabelled = [row for row in users_rows if row.origin != LABELLED]
         heads = fit_heads(self.lm, self.checker.rules, labelled)
         for rule in self.conditional:
             head, positions = heads[rule.name]
