@@ -55,7 +55,7 @@ def test_a_conversation_is_given_as_transformers_gives_it(cli, lm, models, tmp_p
     assert steerlet.generate([TALK, "A"], system="Be brief.", **options)[0] == sample
     tiny.write_rows(tmp_path / "talks.jsonl", [{"messages": TALK}])
     command = ["generate", "--lm", models["chat"], "--prompts=talks.jsonl", "--greedy", "--max_new_tokens=5"]
-    assert cli(*command, "--system=Be brief.", "--json").rows == [vars(sample)]
+    assert cli(*command, "--system=Be brief.", "--json").rows == [sample.as_row()]
     for rows, message in {
         "must end with a user's": [TALK[:2]],
         "line 2": [TALK, None],

@@ -115,7 +115,7 @@ def test_the_command_gives_what_python_gives(cli, trained, tmp_path):
     (tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfThe court\r\n\r\n007\r\n")
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "The court"}\n{"prompt": "007"}\n')
     (tmp_path / "texts.jsonl").write_text('{"text": "The court"}\n{"text": "007"}\n')
-    expected = [vars(sample) for sample in steerlet.generate(["The court", "007"], energy=trained, candidates=4)]
+    expected = [sample.as_row() for sample in steerlet.generate(["The court", "007"], energy=trained, candidates=4)]
     assert all(len(row["token_ids"]) == 6 or row["ended"] for row in expected)
     for name in ("prompts.txt", "prompts.jsonl", "texts.jsonl"):
         assert (

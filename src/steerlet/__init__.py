@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         stream_text,
     )
     from steerlet.generation.contract import Batch, Preferences, Wrapper
-    from steerlet.generation.generator import Sample
+    from steerlet.generation.sample import Sample
     from steerlet.generation.skeleton import Story
     from steerlet.generation.streaming import Piece
     from steerlet.guide_base.saved import Guide, Spec
@@ -79,7 +79,7 @@ _HOMES = {
     "Piece": "generation.streaming",
     "PlannedSample": "guides.time_control.documents",
     "Pplm": "guides.pplm.settings",
-    "Sample": "generation.generator",
+    "Sample": "generation.sample",
     "Score": "guide_base.score",
     "Story": "generation.skeleton",
     "import_pplm": "guides.pplm.imported",

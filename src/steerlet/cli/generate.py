@@ -67,9 +67,7 @@ def command(args: list[str]) -> None:
         else:
             outputs = api.fill(texts, **{k: value for k, value in arguments.items() if k != "sentences"}, **loading)
         for number, output in enumerate(outputs):
-            row = asdict(output) | {
-                name: value for name, value in vars(output).items() if name in ("ruled_out", "seed", "answer")
-            }
+            row = output.as_row() if flags.skeleton is None else asdict(output)
             if flags.out:
                 job.add(row)
             elif flags.json:

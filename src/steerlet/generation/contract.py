@@ -24,7 +24,7 @@ A guide may also have a `name`, a `fingerprint` (any JSON value that changes whe
 - `follow(tokens, prompt, rows)`, for a scorer that need not read a growing text from its start;
 - `weigh_prefixes(rollouts)`, for a reward that scores all of a text's prefixes at once, or gives None where it cannot.
 
-docs/guides.md says more. `saved.Guide` adds saving, loading and evaluation.
+docs/guides.md says more. `guide_base.saved.Guide` adds saving, loading and evaluation.
 """
 
 import math
@@ -46,7 +46,9 @@ from steerlet.lm.residual import Vectors
 from steerlet.models.settings import Sampling
 from steerlet.tokenization.tokens import Ids, Tokens
 
-DECODING, SCORING = ("feed", "vectors", "steer", "adjust", "constrain"), ("score", "weigh")
+#: The methods by which a guide takes part in writing a text, and those by which it scores one
+DECODING = ("feed", "vectors", "steer", "adjust", "constrain")
+SCORING = ("score", "weigh")
 
 
 @dataclass(frozen=True)
@@ -90,15 +92,17 @@ class Batch:
         return self._prefills[0]
 
 
+#: What reads a batch's contexts, and gives the state that decoding goes on from
 Start = Callable[[Batch], DecodeState]
 
 
 def unguided(batch: Batch) -> DecodeState:
+    """The `Start` of the LM alone."""
     return batch.prefill().branch(batch.copies, batch.new_tokens)
 
 
 class Wrapper:
-    """A `DecodeState` that leaves all to the one inside. A guide's own overrides what it changes."""
+    """A `DecodeState` that passes every call to the one inside. A guide's subclass overrides what it changes."""
 
     def __init__(self, inner: DecodeState) -> None:
         self.inner = inner
@@ -149,15 +153,20 @@ class Preferences:
     sampling: Sampling | None = None
 
 
+#: Those of a scorer that states none
 AS_AN_ENERGY = Preferences(candidates=32, draws=True)
 
 
 def has(guide: Any, *methods: str) -> bool:
+    """Whether a guide has any of these methods."""
     return any(callable(getattr(guide, name, None)) for name in methods)
 
 
 def name_of(guide: Any) -> str:
-    return str(getattr(guide, "name", None) or getattr(guide, "__name__", type(guide).__name__))
+    """A guide's own `name`, or else that of its function or class."""
+    if getattr(guide, "name", None):
+        return str(guide.name)
+    return str(getattr(guide, "__name__", type(guide).__name__))
 
 
 @dataclass(frozen=True)
@@ -190,19 +199,21 @@ class Weighted:
 
     @property
     def fingerprint(self) -> Any:
-        """A user's guide that gives none is known by its code."""
+        """What changes when the guide's effect does. A user's guide that gives none is known by its code."""
         return getattr(self.guide, "fingerprint", None) or code_fingerprint(self.guide)
 
     @property
     def preferences(self) -> Preferences:
-        return getattr(self.guide, "preferences", AS_AN_ENERGY if has(self.guide, *SCORING) else Preferences())
+        default = AS_AN_ENERGY if has(self.guide, *SCORING) else Preferences()
+        return getattr(self.guide, "preferences", default)
 
     def text_scores(self, prompt: str, texts: list[str]) -> list[float]:
-        given = self.guide.score(prompt, texts)
+        """What the guide's `score` gives for each text, checked."""
+        result = self.guide.score(prompt, texts)
         try:
-            scores = [float(value) for value in given]
+            scores = [float(value) for value in result]
         except (TypeError, ValueError):
-            raise UserError(f"the scorer {self.name} must give a number for each text, not {given!r:.80}.") from None
+            raise UserError(f"the scorer {self.name} must give a number for each text, not {result!r:.80}.") from None
         if len(scores) != len(texts):
             raise UserError(f"the scorer {self.name} gave {len(scores)} scores for {len(texts)} texts.")
         if not all(value < math.inf for value in scores):
@@ -210,21 +221,27 @@ class Weighted:
         return scores
 
     def scores(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
-        """[prompts, continuations], in fp64 on the CPU. Prompts have no BOS; a text that ended holds its EOS."""
-        answers = [
-            [prompt.answer_in(tokens, ids) if isinstance(prompt, Asked) else ids for ids in group]
-            for prompt, group in zip(prompts, continuations, strict=True)
-        ]
-        given = [[tokens.ending if ids is None else ids for ids in group] for group in answers]
-        is_thinking = torch.tensor([[ids is None for ids in group] for group in answers])
-        return self._scores(tokens, prompts, given).masked_fill(is_thinking, torch.inf)
+        """The guide's scores, [prompts, continuations], in fp64 on the CPU.
+
+        Prompts have no BOS, and a text that ended holds its EOS. A reply that is still within its thoughts has no
+        answer to score yet, and gets +∞.
+        """
+        answers = []
+        is_thinking = []
+        for prompt, group in zip(prompts, continuations, strict=True):
+            of_prompt: list[Ids | None] = list(group)
+            if isinstance(prompt, Asked):
+                of_prompt = [prompt.answer_in(tokens, ids) for ids in group]
+            is_thinking.append([ids is None for ids in of_prompt])
+            answers.append([tokens.ending if ids is None else ids for ids in of_prompt])
+        return self._scores(tokens, prompts, answers).masked_fill(torch.tensor(is_thinking), torch.inf)
 
     def _scores(self, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
         if not has(self.guide, "weigh"):
-            rows = [
-                self.text_scores(tokens.decode(prompt), [tokens.decode(ids, prompt) for ids in group])
-                for prompt, group in zip(prompts, continuations, strict=True)
-            ]
+            rows = []
+            for prompt, group in zip(prompts, continuations, strict=True):
+                texts = [tokens.decode(ids, prompt) for ids in group]
+                rows.append(self.text_scores(tokens.decode(prompt), texts))
             return torch.tensor(rows, dtype=torch.float64)
         scores = self.guide.weigh(tokens, prompts, continuations).double().cpu()
         if scores.isnan().any():

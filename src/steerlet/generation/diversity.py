@@ -4,10 +4,18 @@ from collections.abc import Hashable, Sequence
 
 
 def dist(items: Sequence[Hashable], n: int) -> float:
+    """Dist-n of a text's tokens or words (Li et al., 2016)."""
     grams = [tuple(items[start : start + n]) for start in range(len(items) - n + 1)]
-    return len(set(grams)) / len(grams) if grams else 1.0
+    if not grams:
+        return 1.0
+    return len(set(grams)) / len(grams)
 
 
 def is_varied(ids: Sequence[int], min_dist: float) -> bool:
-    """PPLM's filter on the mean of Dist-1, 2 and 3. A text too short to have all three does not pass."""
-    return not min_dist or (len(ids) >= 3 and sum(dist(ids, n) for n in (1, 2, 3)) / 3 >= min_dist)
+    """Whether a text passes PPLM's filter on the mean of Dist-1, 2 and 3. With a `min_dist` of 0, all do."""
+    if not min_dist:
+        return True
+    if len(ids) < 3:  # It has no trigram.
+        return False
+    mean = sum(dist(ids, n) for n in (1, 2, 3)) / 3
+    return mean >= min_dist

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, InitVar, asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import torch
@@ -12,11 +12,12 @@ import torch
 from steerlet import console
 from steerlet.errors import UserError
 from steerlet.generation.chain import chained
-from steerlet.generation.contract import DECODING, SCORING, Weighted, has, name_of
+from steerlet.generation.contract import DECODING, SCORING, Preferences, Weighted, has, name_of
 from steerlet.generation.options import DEFAULT_NEW_TOKENS, Options
 from steerlet.generation.processors import sampler_processors
 from steerlet.generation.prompts import Prompt, Prompts, SamplingParams, checked, conversation, in_chat, in_plain
 from steerlet.generation.resampling import Candidate, Resampler
+from steerlet.generation.sample import Sample
 from steerlet.generation.server_sampler import RemoteSampler
 from steerlet.generation.stopping import before_stop
 from steerlet.keys import integer
@@ -27,95 +28,116 @@ from steerlet.lm.identity import digests_in
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One output.
-
-    Attributes:
-        prompt: The text that was given.
-        text: The continuation, or what fills the prompt's blank.
-        token_ids: Its tokens, without the EOS that may have ended it.
-        scores: A score from each guide that scored it. Higher is better, but for coherence: an energy's is −E, and an
-            attribute's is a log-likelihood.
-        ended: Whether the LM or a stop string ended the text before the length limit did.
-        ruled_out: Whether guides ruled out this text and every other candidate for it.
-        answer: The text without the thoughts that a reasoning model began it with.
-        seed: The one that was drawn, where the call's was None.
-    """
-
-    prompt: str
-    text: str
-    token_ids: list[int]
-    scores: dict[str, float]
-    ended: bool
-    _: KW_ONLY
-    ruled_out: InitVar[bool] = False  # No field: other samples have the attributes that `--json` prints, no more.
-    seed = None
-
-    def __post_init__(self, ruled_out: bool) -> None:
-        if ruled_out:
-            object.__setattr__(self, "ruled_out", True)
-
-    @property
-    def answer(self) -> str:
-        return vars(self).get("answer", self.text)
-
-
 def _named_apart(guides: Sequence[Weighted]) -> list[Weighted]:
-    seen, found = Counter[str](), []
-    for one in guides:
-        seen[one.name] += 1
-        found.append(replace(one, label=f"{one.name} {seen[one.name]}") if seen[one.name] > 1 else one)
-    return found
+    """The guides, with a number after any name that is taken, so that each has its own key among a sample's scores."""
+    counts: Counter[str] = Counter()
+    named = []
+    for weighted in guides:
+        name = weighted.name
+        counts[name] += 1
+        if counts[name] > 1:
+            weighted = replace(weighted, label=f"{name} {counts[name]}")
+        named.append(weighted)
+    return named
+
+
+def _first_preference(of_guides: Sequence[Preferences], name: str) -> Any:
+    """That field of `Preferences`, from the first guide that sets it, or None."""
+    for preferences in of_guides:
+        value = getattr(preferences, name)
+        if value:
+            return value
+    return None
 
 
 def pool_size(guides: Sequence[Weighted], options: Options) -> int:
-    return options.candidates or max((one.preferences.candidates for one in guides), default=1)
+    """The candidates behind each sample: as many as the caller asks for, or else the most that any guide does."""
+    if options.candidates:
+        return options.candidates
+    return max((weighted.preferences.candidates for weighted in guides), default=1)
 
 
 def with_sampling(lm: FrozenLM, guides: Sequence[Weighted], options: AnyOptions) -> AnyOptions:
-    wish = next(filter(None, (one.preferences.sampling for one in guides)), None)
-    return options.with_sampler(wish, lm.generation_config, bool(lm.tokens.tokenizer.chat_template))
+    """The options, with the sampler's settings filled in from the guides and the LM."""
+    preferred = _first_preference([weighted.preferences for weighted in guides], "sampling")
+    has_template = bool(lm.tokens.tokenizer.chat_template)
+    return options.with_sampler(preferred, lm.generation_config, has_template)
+
+
+def _read_by(guide: Any, texts: Sequence[Any], first_row: int) -> list[Prompt]:
+    """The prompts, as a guide with a `prompt` method reads them."""
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f"the {name_of(guide)} reads prompts in a form of its own, and takes no conversations.")
+    return [guide.prompt(text, number) for number, text in enumerate(texts, first_row + 1)]
 
 
 class Generator:
-    """Everything is checked once, here. Where guides prefer different lengths or prompts, the first one decides."""
+    """An LM with its guides and options, which turns prompts into samples.
+
+    Everything is checked once, when it is built. Where guides prefer different lengths or prompts, the first decides.
+    """
 
     def __init__(self, lm: FrozenLM, guides: Sequence[Weighted], options: Options, progress: bool = True) -> None:
-        options = with_sampling(lm, guides, options)
-        self.lm, self.guides, self.options, self.progress = lm, _named_apart(guides), options, progress
-        self.preferences = wishes = [one.preferences for one in guides]
-        self.tell = console.Once()
-        o, candidates = options, pool_size(guides, options)
-        if o.resample != "whole" and candidates == 1:
-            raise UserError(f"resample {o.resample} chooses among candidates. Give an energy, or more candidates.")
+        self.lm = lm
+        self.guides = _named_apart(guides)
+        self.options = with_sampling(lm, guides, options)
+        self.progress = progress
+        self.preferences = [weighted.preferences for weighted in guides]
+        self.notice_once = console.Once()
+
+        candidates = pool_size(guides, options)
+        method = options.resample
+        if method != "whole" and candidates == 1:
+            raise UserError(f"resample {method} chooses among candidates. Give an energy, or more candidates.")
+        self._attach_guides()
+        self._notice_unused_variables()
+        has_random_guide = any(preferences.is_random for preferences in self.preferences)
+        if options.greedy and candidates > 1 and not has_random_guide:
+            console.notice("Greedy candidates are all the same, so there is nothing to choose from.")
+            candidates = 1
+        self.resampler = self._build_resampler(candidates)
+
+    def _attach_guides(self) -> None:
         for guide in self._having("attach"):
-            with removing_new_hooks(lm.model) as hooks:
-                guide.attach(lm, options)
+            with removing_new_hooks(self.lm.model) as hooks:
+                guide.attach(self.lm, self.options)
             if hooks:
                 raise UserError(
                     f"{name_of(guide)} hooks the LM in attach, which would reach other calls. Do so in steer."
                 )
-        if unused := [x for x in o.chat_template_kwargs or () if x not in str(lm.tokens.tokenizer.chat_template)]:
-            console.notice(f"The chat template of {lm.name} makes no use of {', '.join(unused)}.")
-        if o.greedy and candidates > 1 and not any(wish.is_random for wish in wishes):
-            console.notice("Greedy candidates are all the same, so there is nothing to choose from.")
-            candidates = 1
-        self.resampler = Resampler(
-            lm=lm,
-            scorers=[one for one in self.guides if has(one.guide, *SCORING)],
-            sampling=o.sampling(),
-            new_tokens=o.max_new_tokens or self._first("new_tokens") or DEFAULT_NEW_TOKENS,
-            samples=o.samples,
+
+    def _notice_unused_variables(self) -> None:
+        """A chat template ignores a variable that it does not know, such as a misspelt one."""
+        template = str(self.lm.tokens.tokenizer.chat_template)
+        variables = self.options.chat_template_kwargs or {}
+        unused = [name for name in variables if name not in template]
+        if unused:
+            console.notice(f"The chat template of {self.lm.name} makes no use of {', '.join(unused)}.")
+
+    def _build_resampler(self, candidates: int) -> Resampler:
+        options = self.options
+        seed = options.seed
+        if seed is None:
+            seed = secrets.randbits(31)
+        if options.pick:
+            takes_best = options.pick == "best"
+        else:
+            takes_best = not any(preferences.draws for preferences in self.preferences)
+        return Resampler(
+            lm=self.lm,
+            scorers=[weighted for weighted in self.guides if has(weighted.guide, *SCORING)],
+            sampling=options.sampling(),
+            new_tokens=options.max_new_tokens or self._preferred_length or DEFAULT_NEW_TOKENS,
+            samples=options.samples,
             candidates=candidates,
-            batch_size=o.rows_on(lm.device.type),
-            seed=secrets.randbits(31) if o.seed is None else o.seed,
-            start=chained([*self.guides, *sampler_processors(lm, options)]),
-            takes_best=o.pick == "best" if o.pick else not any(wish.draws for wish in wishes),
-            min_dist=max((wish.min_dist for wish in wishes), default=0.0),
-            method=o.resample,
-            block_tokens=o.block_tokens,
-            server=self._server(o.server) if o.server else None,
+            batch_size=options.rows_on(self.lm.device.type),
+            seed=seed,
+            start=chained([*self.guides, *sampler_processors(self.lm, options)]),
+            takes_best=takes_best,
+            min_dist=max((preferences.min_dist for preferences in self.preferences), default=0.0),
+            method=options.resample,
+            block_tokens=options.block_tokens,
+            server=self._server(options.server) if options.server else None,
         )
 
     def with_options(self, **changes: Any) -> "Generator":
@@ -123,7 +145,9 @@ class Generator:
         return Generator(self.lm, self.guides, replace(self.options, **changes), self.progress)
 
     def _server(self, url: str) -> RemoteSampler:
-        if steering := self._having(*DECODING, "compose"):
+        """What draws the candidates on that server, unless the call needs more than a server does."""
+        steering = self._having(*DECODING, "compose")
+        if steering:
             raise UserError(
                 f"{name_of(steering[0])} takes part in decoding, which a server would do. Leave out server."
             )
@@ -137,15 +161,22 @@ class Generator:
         return RemoteSampler(url, self.lm)
 
     def _having(self, *methods: str) -> list[Any]:
-        return [one.guide for one in self.guides if has(one.guide, *methods)]
+        """The guides that have any of these methods."""
+        return [weighted.guide for weighted in self.guides if has(weighted.guide, *methods)]
 
-    def _first(self, preference: str) -> Any:
-        return next(filter(None, (getattr(wish, preference) for wish in self.preferences)), None)
+    @property
+    def _preferred_length(self) -> int | None:
+        return _first_preference(self.preferences, "new_tokens")
+
+    @property
+    def _lookahead(self) -> int:
+        """The positions that guides read past a sample's end."""
+        return max((preferences.lookahead for preferences in self.preferences), default=0)
 
     @property
     def has_set_length(self) -> bool:
         """Whether the caller or a guide has said how long a sample may be."""
-        return bool(self.options.max_new_tokens or self._first("new_tokens"))
+        return bool(self.options.max_new_tokens or self._preferred_length)
 
     @property
     def only_steers(self) -> bool:
@@ -169,122 +200,169 @@ class Generator:
         return self.resampler.candidates == 1 and is_settled and self.decodes_once
 
     def fingerprints(self) -> dict[str, Any]:
-        """Of all that decides the text, beside the options: the LM's, and each guide's by its name."""
+        """The fingerprints of all that decides the text beside the options: the LM, each guide, and the sampler."""
         return {
             "lm": digests_in(self.lm.fingerprint),
-            "guides": {x.name: x.fingerprint for x in self.guides},
+            "guides": {weighted.name: weighted.fingerprint for weighted in self.guides},
             "sampling": [asdict(self.resampler.sampling), self.options.repetition_penalty],
         }
 
     def room_after(self, prompts: Sequence[Prompt]) -> float:
-        """The most new tokens that fit after each."""
+        """The most new tokens that fit after every one of the prompts."""
         if self.lm.limit is None or self._having("prompt"):
             return math.inf
-        lookahead = max((wish.lookahead for wish in self.preferences), default=0)
-        return self.lm.limit - max(len(prompt.context(self.lm.tokens)) for prompt in prompts) - lookahead
+        longest = max(len(prompt.context(self.lm.tokens)) for prompt in prompts)
+        return self.lm.limit - longest - self._lookahead
 
     def is_chat(self, prompts: Sequence[Any]) -> bool:
-        """What learned from chats, guide or LM, asks for the template, unless the prompts hold its tokens."""
-        o, tokens = self.options, self.lm.tokens
-        if o.is_chat or not all(isinstance(one, str) for one in prompts):
-            return True
-        learned_from_chats = self._first("chat") or self.lm.learned_from_chats
-        is_asked_for = o.chat is None and learned_from_chats and tokens.tokenizer.chat_template
-        return bool(is_asked_for) and not any(map(tokens.special_pattern.search, prompts))
+        """Whether the prompts go into the chat template.
 
-    def prompts(self, given: Prompts, first_row: int = 0, new_tokens: int | None = None) -> list[Prompt]:
-        prompts, tokens, o = checked(given), self.lm.tokens, self.options
-        for guide in self._having("prompt"):
-            if not all(isinstance(one, str) for one in prompts):
-                raise UserError(f"the {name_of(guide)} reads prompts in a form of its own, and takes no conversations.")
-            return [guide.prompt(text, number) for number, text in enumerate(prompts, first_row + 1)]
-        separator, is_chat, found = self._first("separator") or "", self.is_chat(prompts), []
-        room = (new_tokens or self.resampler.new_tokens) + max((wish.lookahead for wish in self.preferences), default=0)
-        for number, one in enumerate(prompts, first_row + 1):
+        They do where the caller says so, or gives a conversation. Where the caller is silent, a guide or an LM that
+        learned from chats asks for it, unless the prompts already spell out the template's tokens.
+        """
+        tokens = self.lm.tokens
+        are_texts = all(isinstance(prompt, str) for prompt in prompts)
+        if self.options.is_chat or not are_texts:
+            return True
+        if self.options.chat is not None or not tokens.tokenizer.chat_template:
+            return False
+        if not (_first_preference(self.preferences, "chat") or self.lm.learned_from_chats):
+            return False
+        return not any(tokens.special_pattern.search(prompt) for prompt in prompts)
+
+    def prompts(self, texts: Prompts, first_row: int = 0, new_tokens: int | None = None) -> list[Prompt]:
+        """The caller's texts or conversations, encoded. Each must leave room for `new_tokens`, or else for a sample.
+
+        Errors name a prompt by its number, and `first_row` prompts came before these.
+        """
+        inputs = checked(texts)
+        readers = self._having("prompt")
+        if readers:
+            return _read_by(readers[0], inputs, first_row)
+
+        tokens = self.lm.tokens
+        is_chat = self.is_chat(inputs)
+        separator = _first_preference(self.preferences, "separator") or ""
+        room = (new_tokens or self.resampler.new_tokens) + self._lookahead
+        prompts = []
+        for number, text in enumerate(inputs, first_row + 1):
+            name = f"prompt {number}"
             if is_chat:
-                chat = conversation(one, o.system, o.chat_template_kwargs)
-                found.append(in_chat(tokens, chat, separator, f"prompt {number}", not self._having("compose")))
+                chat = conversation(text, self.options.system, self.options.chat_template_kwargs)
+                prompt = in_chat(tokens, chat, separator, name, thinks=self.decodes_once)
             else:
-                found.append(in_plain(tokens, one, separator, f"prompt {number}"))
-            context = found[-1].context(tokens)
-            self.lm.check_room(len(context), room, f"prompt {number}", "Shorten it, or lower max_new_tokens.")
-            if not is_chat and context[:2] == [tokens.bos] * 2:
-                self.tell("A prompt spells out the BOS that the tokenizer adds too, so the LM gets two. Leave it out.")
-        return found
+                prompt = in_plain(tokens, text, separator, name)
+            context = prompt.context(tokens)
+            self.lm.check_room(len(context), room, name, "Shorten it, or lower max_new_tokens.")
+            if not is_chat and context[:2] == [tokens.bos, tokens.bos]:
+                self.notice_once(
+                    "A prompt spells out the BOS that the tokenizer adds too, so the LM gets two. Leave it out."
+                )
+            prompts.append(prompt)
+        return prompts
 
     def with_params(self, prompts: Sequence[Prompt], first_row: int = 0) -> list[Prompt]:
-        """Those that have none get this call's."""
-        seed, new_tokens, stops = self.resampler.seed, self.resampler.new_tokens, self.options.stops
-        return [
-            replace(x, params=x.params or SamplingParams(seed, row, new_tokens, stops))
-            for row, x in enumerate(prompts, first_row)
-        ]
+        """The prompts, each with a seed, a length and stop strings. Those that have none get this call's."""
+        completed = []
+        for row, prompt in enumerate(prompts, first_row):
+            if not prompt.params:
+                params = SamplingParams(self.resampler.seed, row, self.resampler.new_tokens, self.options.stops)
+                prompt = replace(prompt, params=params)
+            completed.append(prompt)
+        return completed
 
     def generate(self, prompts: Prompts, first_row: int = 0) -> Iterator[Sample]:
+        """Each prompt's samples in turn. `first_row` is the first one's place in a longer job, and keys its draws."""
         return self.generate_encoded(self.prompts(prompts), first_row)
 
     @torch.inference_mode(False)  # A caller's would leave a guide with no gradients.
     def generate_encoded(self, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[Sample]:
-        if composers := self._having("compose"):
-            yield from self._composed(composers[0], self.with_params(prompts, first_row))
+        """`generate`, for what `prompts` gave."""
+        composers = self._having("compose")
+        if composers or self.options.stops:
+            prompts = self.with_params(prompts, first_row)
+        if composers:
+            yield from self._composed(composers[0], prompts)
         else:
-            prompts = self.with_params(prompts, first_row) if self.options.stops else prompts
             yield from self._samples(prompts, self.options.samples, first_row, self.progress)
 
     def _composed(self, guide: Any, prompts: Sequence[Prompt]) -> Iterator[Sample]:
-        """Each sample gets a prompt of its own, whose terms key its draws."""
-        each = [
-            replace(prompt, params=replace(prompt.params, row=integer(prompt.params.row, sample)))
-            for prompt in prompts
-            for sample in range(self.options.samples)
-            if prompt.params
-        ]
-        with console.progress("Generating", len(each), show=self.progress) as advance:
-            for sample in guide.compose(each, self._samples):
+        """The samples that a guide's `compose` builds. Each gets a copy of its prompt, with keys of its own."""
+        copies = []
+        for prompt in prompts:
+            assert prompt.params
+            for number in range(self.options.samples):
+                params = replace(prompt.params, row=integer(prompt.params.row, number))
+                copies.append(replace(prompt, params=params))
+        with console.progress("Generating", len(copies), show=self.progress) as advance:
+            for sample in guide.compose(copies, self._samples):
                 advance(1)
                 yield self._with_seed(sample)
+
+    def _batch_size(self, longest_row: int) -> int:
+        """The most rows in a batch. Where each row has a cache of its own, long rows get smaller batches."""
+        if self.options.batch_size:
+            return self.resampler.batch_size
+        held_tokens = min([longest_row, *(preferences.context_tokens for preferences in self.preferences)])
+        allowed_tokens = min([held_tokens, *(preferences.row_tokens for preferences in self.preferences)])
+        return max(int(self.resampler.batch_size * allowed_tokens // held_tokens), 1)
 
     def _samples(
         self, prompts: Sequence[Prompt], samples: int = 1, first_row: int = 0, progress: bool = False
     ) -> Iterator[Sample]:
-        new_tokens = max((x.params.new_tokens for x in prompts if x.params), default=self.resampler.new_tokens)
-        total = len(prompts) * samples * self.resampler.candidates
-        lm = self.lm.for_chat if any(prompt.is_chat for prompt in prompts) else self.lm
-        resampler = replace(self.resampler, lm=lm, samples=samples, first_row=first_row, new_tokens=new_tokens)
-        longest = max((len(prompt.ids) for prompt in prompts), default=0) + resampler.new_tokens
-        length = min([longest, *(wish.context_tokens for wish in self.preferences)])
-        allowance = min([length, *(wish.row_tokens for wish in self.preferences)])
-        if not self.options.batch_size:
-            resampler = replace(resampler, batch_size=max(int(resampler.batch_size * allowance // length), 1))
+        """Each prompt's samples in turn, each from one run of the decoding loop."""
+        lengths = [prompt.params.new_tokens for prompt in prompts if prompt.params]
+        new_tokens = max(lengths, default=self.resampler.new_tokens)
+        longest_prompt = max((len(prompt.ids) for prompt in prompts), default=0)
+        is_chat = any(prompt.is_chat for prompt in prompts)
+        resampler = replace(
+            self.resampler,
+            lm=self.lm.for_chat if is_chat else self.lm,  # A chat also ends at the end of a turn.
+            samples=samples,
+            first_row=first_row,
+            new_tokens=new_tokens,
+            batch_size=self._batch_size(longest_prompt + new_tokens),
+        )
+        total = len(prompts) * samples * resampler.candidates
         with console.progress("Generating", total, show=progress) as advance:
             for number, winner in enumerate(resampler.winners(prompts, advance)):
-                yield self._sample(prompts[number // resampler.samples], winner)
+                yield self._sample(prompts[number // samples], winner)
 
     def _sample(self, prompt: Prompt, winner: Candidate) -> Sample:
+        """The winning candidate as the caller gets it: decoded, and passed through each guide's `finish`."""
         if winner.is_ruled_out:
-            self.tell("Every candidate for a sample was ruled out, so it is marked ruled_out. Try more --candidates.")
+            self.notice_once(
+                "Every candidate for a sample was ruled out, so it is marked ruled_out. Try more --candidates."
+            )
         stop = prompt.params.stop if prompt.params else ()
         text = before_stop(self.lm.tokens.decode(winner.ids, prompt.ids, stop), stop)
         sample = Sample(prompt.text, text, winner.ids, winner.scores, winner.ended, ruled_out=winner.is_ruled_out)
         for guide in self._having("finish"):
             sample = guide.finish(sample, prompt)
-        is_kept = prompt.params and prompt.params.keeps_stop_token and sample.token_ids == winner.ids
-        if is_kept and winner.stop_token is not None:
+
+        wants_stop_token = prompt.params and prompt.params.keeps_stop_token
+        is_uncut = sample.token_ids == winner.ids
+        if wants_stop_token and is_uncut and winner.stop_token is not None:
             sample.token_ids.append(winner.stop_token)
-        return self._with_seed(self._with_answer(sample, prompt))
+        sample = self._with_answer(sample, prompt)
+        return self._with_seed(sample)
 
     def _with_answer(self, sample: Sample, prompt: Prompt) -> Sample:
-        if prompt.as_asked is not None and (marks := self.lm.tokens.thought_marks):
-            if (answer := marks.answer_in(sample.text, prompt.as_asked.is_thinking)) is None:
-                self.tell(
-                    "A reply ended within its thoughts, and has no answer. Raise --max_new_tokens, or add "
-                    "--chat_template_kwargs '{\"enable_thinking\": false}'."
-                )
-            if answer != sample.text:
-                vars(sample)["answer"] = answer or ""
-        return sample
+        """The sample, with what follows a reasoning model's thoughts set apart."""
+        marks = self.lm.tokens.thought_marks
+        if prompt.as_asked is None or not marks:
+            return sample
+        answer = marks.answer_in(sample.text, prompt.as_asked.is_thinking)
+        if answer is None:
+            self.notice_once(
+                "A reply ended within its thoughts, and has no answer. Raise --max_new_tokens, or add "
+                "--chat_template_kwargs '{\"enable_thinking\": false}'."
+            )
+        if answer == sample.text:
+            return sample
+        return replace(sample, after_thoughts=answer or "")
 
     def _with_seed(self, sample: Sample) -> Sample:
         if self.options.seed is None:
-            object.__setattr__(sample, "seed", self.resampler.seed)
+            return replace(sample, seed=self.resampler.seed)
         return sample

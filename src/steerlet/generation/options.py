@@ -12,6 +12,18 @@ DEFAULT_NEW_TOKENS = 40
 PAPERS_SAMPLING = Sampling(top_k=10)
 # What `transformers` samples with, where a generation config is silent
 _SAMPLER = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_ROWS_ON_A_CPU = 64
+_ROWS_ON_A_GPU = 512
+
+
+def _sampler_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The sampler's settings that a generation config names, as we spell them."""
+    settings = {name: config[name] for name in _SAMPLER if config.get(name) is not None}
+    if settings.get("temperature") == 0:  # This means greedy decoding.
+        settings.update(temperature=1.0, top_k=1)
+    if settings.get("top_k", 0) < 0:  # This means no limit.
+        settings["top_k"] = 0
+    return settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +92,14 @@ class Options:
         require_at_least(1e-3, repetition_penalty=self.repetition_penalty)
         if not 0 <= (self.min_p or 0) <= 1:
             raise UserError(f"min_p is {self.min_p}, but must be from 0 to 1.")
-        if not all(one and is_text(one) for one in self.stops) or not is_text(self.system or ""):
+        are_stops_text = all(string and is_text(string) for string in self.stops)
+        if not (are_stops_text and is_text(self.system or "")):
             raise UserError("a stop string must be text of one character or more, and a system prompt must be text.")
         if not isinstance(self.chat_template_kwargs, dict | None):
             raise UserError('chat_template_kwargs must be a mapping, such as {"enable_thinking": false}.')
         if self.server is not None:
             checked_address(self.server)
-        self.sampling()
+        self.sampling()  # It checks the sampler's own settings.
 
     @property
     def is_chat(self) -> bool:
@@ -94,26 +107,39 @@ class Options:
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if isinstance(self.stop, str):
+            return (self.stop,)
+        return tuple(self.stop or ())
 
     def rows_on(self, device_type: str) -> int:
-        return self.batch_size or (64 if device_type == "cpu" else 512)
+        """The most rows in a batch."""
+        if self.batch_size:
+            return self.batch_size
+        return _ROWS_ON_A_CPU if device_type == "cpu" else _ROWS_ON_A_GPU
 
-    def _or(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        usual = {**_SAMPLER, **defaults}.items()
-        return {name: value if getattr(self, name) is None else getattr(self, name) for name, value in usual}
+    def _sampler_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Each setting of the sampler: the caller's, or else that of `defaults`, or else that of `transformers`."""
+        settings = {**_SAMPLER, **defaults}
+        for name in settings:
+            if getattr(self, name) is not None:
+                settings[name] = getattr(self, name)
+        return settings
 
     def with_sampler(self, of_guide: Sampling | None, config: Mapping[str, Any], has_template: bool) -> Self:
-        """What the caller has left out comes from a guide, or else from the LM's generation `config`."""
-        own = {name: config[name] for name in _SAMPLER if config.get(name) is not None}
-        own.update({"temperature": 1.0, "top_k": 1} if own.get("temperature") == 0 else {})
-        own.update({"top_k": 0} if own.get("top_k", 0) < 0 else {})
-        of_lm = own if own or has_template else asdict(PAPERS_SAMPLING)
-        return replace(self, **self._or(asdict(of_guide) if of_guide else of_lm))
+        """These options with a whole sampler. What the caller left out is a guide's, or else the LM's `config`'s."""
+        defaults = _sampler_in(config)
+        if of_guide:
+            defaults = asdict(of_guide)
+        elif not defaults and not has_template:
+            defaults = asdict(PAPERS_SAMPLING)
+        return replace(self, **self._sampler_settings(defaults))
 
     def sampling(self) -> Sampling:
+        """How a token is drawn from its logits."""
         if self.greedy:
             return Sampling(top_k=1)
-        found = self._or({})
-        drawing = (found["temperature"], found["top_k"], found["top_p"])
-        return MinP(*drawing, found["min_p"]) if found["min_p"] else Sampling(*drawing)
+        settings = self._sampler_settings({})
+        filters = (settings["temperature"], settings["top_k"], settings["top_p"])
+        if settings["min_p"]:
+            return MinP(*filters, settings["min_p"])
+        return Sampling(*filters)

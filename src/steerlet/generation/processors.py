@@ -1,7 +1,5 @@
 """`transformers`' logits processors as guides: a user's own, and those that the sampler's settings ask for."""
 
-from typing import Any
-
 import transformers
 from torch import Tensor
 
@@ -18,14 +16,15 @@ class Processor(FunctionGuide):
 
 
 def sampler_processors(lm: FrozenLM, options: Options) -> list[Weighted]:
-    """The repetition penalty, and what the LM's generation config rules out."""
-    config, found = lm.generation_config, list[Any]()
-    if options.repetition_penalty not in (None, 1):
-        found.append(Processor(transformers.RepetitionPenaltyLogitsProcessor(float(options.repetition_penalty or 1))))
-    if size := config.get("no_repeat_ngram_size"):
-        found.append(Processor(transformers.NoRepeatNGramLogitsProcessor(size)))
-    if sequences := config.get("bad_words_ids"):
-        found.append(Processor(transformers.NoBadWordsLogitsProcessor(sequences, lm.stops)))
-    if ids := config.get("suppress_tokens"):
-        found.append(Processor(transformers.SuppressTokensLogitsProcessor(ids, device=str(lm.device))))
-    return list(map(Weighted, found))
+    """Guides for the repetition penalty, and for what the LM's generation config rules out."""
+    config = lm.generation_config
+    processors = []
+    if options.repetition_penalty is not None and options.repetition_penalty != 1:
+        processors.append(transformers.RepetitionPenaltyLogitsProcessor(float(options.repetition_penalty)))
+    if config.get("no_repeat_ngram_size"):
+        processors.append(transformers.NoRepeatNGramLogitsProcessor(config["no_repeat_ngram_size"]))
+    if config.get("bad_words_ids"):
+        processors.append(transformers.NoBadWordsLogitsProcessor(config["bad_words_ids"], lm.stops))
+    if config.get("suppress_tokens"):
+        processors.append(transformers.SuppressTokensLogitsProcessor(config["suppress_tokens"], device=str(lm.device)))
+    return [Weighted(Processor(processor)) for processor in processors]

@@ -19,7 +19,10 @@ Pending = list[list[Future[Ids]]]
 
 
 class RemoteSampler:
-    """A sample's key gives its seed. Whether that gives the same text twice is up to the server."""
+    """Draws the LM's samples on an inference server.
+
+    A sample's key gives its seed. Whether that gives the same text twice is up to the server.
+    """
 
     def __init__(self, url: str, lm: FrozenLM, patience: float = SERVER_PATIENCE) -> None:
         self.client = Client(url, patience)
@@ -27,7 +30,7 @@ class RemoteSampler:
         self.workers = Workers(_REQUESTS_AT_ONCE)
 
     def check(self) -> None:
-        """That the server runs the LM: at first, and whenever it may have been replaced."""
+        """Check that the server runs the LM: at first, and whenever it may have been replaced."""
         if not self.client.is_suspect:
             return
         try:
@@ -37,21 +40,26 @@ class RemoteSampler:
             raise
 
     def _sample(self, context: Ids, key: Key, length: int, sampling: Sampling, stops: Collection[int]) -> Ids:
-        """A server may stop at more tokens than `stops`, and is then asked to go on. The last token fills the rest."""
+        """One row of `length` tokens. A server that stops at a token which is none of `stops` is asked to go on."""
         ids: Ids = []
         while len(ids) < length and not any(token in stops for token in ids):
             ids += self.client.complete(context + ids, length - len(ids), sampling, (*key, len(ids))).ids
-        return ids + ids[-1:] * (length - len(ids))
+        padding = ids[-1:] * (length - len(ids))
+        return ids + padding
 
     def submit(self, batch: Batch, sampling: Sampling, stops: Collection[int]) -> Pending:
+        """Ask for every row of the batch, and do not wait."""
         self.check()
-        return [
-            [self.workers.submit(self._sample, context, key, batch.new_tokens, sampling, stops) for key in keys]
-            for context, keys in zip(batch.contexts, batch.keys, strict=True)
-        ]
+        pending = []
+        for context, keys in zip(batch.contexts, batch.keys, strict=True):
+            copies = [
+                self.workers.submit(self._sample, context, key, batch.new_tokens, sampling, stops) for key in keys
+            ]
+            pending.append(copies)
+        return pending
 
     def collect(self, pending: Pending) -> list[list[Ids]]:
-        """[contexts][copies][tokens]. What follows one of a text's stop tokens means nothing."""
+        """Wait for the rows, as [contexts][copies][tokens]. What follows one of a text's stop tokens means nothing."""
         try:
             # One wait for all: many short ones would never last long enough to poll.
             results_of(list(chain.from_iterable(pending)))

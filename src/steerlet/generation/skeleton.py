@@ -19,11 +19,15 @@ class Story:
 
 
 def _whole_sentences(text: str) -> str:
-    whole = spacing.whole_sentences(text) or (f"{text.rstrip()}…" if text.strip() else "")
+    """The text's finished sentences, on one line. With none, it trails off."""
+    whole = spacing.whole_sentences(text)
+    if not whole and text.strip():
+        whole = f"{text.rstrip()}…"
     return spacing.joined(whole.split())
 
 
 def given_sentences(sentences: Sequence[str]) -> list[str]:
+    """A skeleton's sentences, without blank lines."""
     fixed = [sentence.strip() for sentence in sentences if sentence.strip()]
     if len(fixed) < 2:
         raise UserError("a skeleton needs at least two sentences, one on each line.")
@@ -31,15 +35,18 @@ def given_sentences(sentences: Sequence[str]) -> list[str]:
 
 
 def write_stories(generator: Generator, fixed: list[str], count: int) -> list[Story]:
-    """The generator writes one sample for each prompt."""
+    """`count` stories through the `fixed` sentences. The generator must write one sample for each prompt."""
     lm = generator.lm
     check_length(lm.tokens, " ".join(fixed), "the skeleton")
     length = sum(map(len, lm.tokens.encode(fixed))) + len(lm.tokens.start)
     gap_tokens = generator.resampler.new_tokens * (len(fixed) - 1)
     lm.check_room(length, gap_tokens, "the skeleton", "Shorten it, or lower max_new_tokens.")
-    stories, gaps = [fixed[0]] * count, [list[str]() for _ in range(count)]
-    for number, sentence in enumerate(fixed[1:]):
-        for row, sample in enumerate(list(generator.generate(stories, first_row=number * count))):
-            gaps[row].append(_whole_sentences(sample.text))
-            stories[row] = spacing.joined([stories[row], gaps[row][-1], sentence])
+    stories = [fixed[0]] * count
+    gaps: list[list[str]] = [[] for _ in range(count)]
+    for number, next_sentence in enumerate(fixed[1:]):
+        samples = list(generator.generate(stories, first_row=number * count))  # Each gap gets keys of its own.
+        for row, sample in enumerate(samples):
+            gap = _whole_sentences(sample.text)
+            gaps[row].append(gap)
+            stories[row] = spacing.joined([stories[row], gap, next_sentence])
     return [Story(text, fixed, written) for text, written in zip(stories, gaps, strict=True)]

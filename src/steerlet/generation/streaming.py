@@ -33,25 +33,34 @@ class Streamer:
     """Calls `emit` with the pieces of one prompt's samples, the first of which has `first` as its index."""
 
     def __init__(self, generator: Generator, emit: Callable[[Piece], None], first: int = 0) -> None:
-        self.emit, self.first, self.finished, self.streams = emit, first, 0, generator.streams
-        self.finishers = [one.guide for one in generator.guides if has(one.guide, "finish")]
-        self.sent: dict[int, str] = defaultdict(str)
+        self.emit = emit
+        self.first = first
+        self.streams = generator.streams
+        self.finishers = [weighted.guide for weighted in generator.guides if has(weighted.guide, "finish")]
+        self.finished = 0  # So many of the prompt's samples are whole.
+        self.sent: dict[int, str] = defaultdict(str)  # The text that has gone out, by sample
 
     def subscribed(self, prompt: Prompt, is_dropped: Callable[[], bool] | None = None) -> Prompt:
+        """The prompt, set to report its text to this streamer. Writing stops once `is_dropped` is true."""
         assert prompt.params
-        self.stop, on_text = prompt.params.stop, self._on_text if self.streams else None
+        self.stop = prompt.params.stop
+        on_text = self._on_text if self.streams else None
         return replace(prompt, params=replace(prompt.params, on_text=on_text, is_dropped=is_dropped))
 
     def _on_text(self, index: int, text: str) -> None:
+        """Emit what is new in a sample's text so far, and sure to stay."""
         text = settled(text, self.stop)
         for guide in self.finishers:
             text = guide.settled(text)
-        if len(text) > len(sent := self.sent[index]):
+        new_text = text[len(self.sent[index]) :]
+        if new_text:
             self.sent[index] = text
-            self.emit(Piece(self.first + index, text[len(sent) :]))
+            self.emit(Piece(self.first + index, new_text))
 
     def finish(self, sample: Sample) -> None:
-        self.emit(Piece(self.first + self.finished, sample.text[len(self.sent.pop(self.finished, "")) :], sample))
+        """Emit the last piece of the prompt's next sample."""
+        sent = self.sent.pop(self.finished, "")
+        self.emit(Piece(self.first + self.finished, sample.text[len(sent) :], sample))
         self.finished += 1
 
 
@@ -62,26 +71,30 @@ def generate_streamed(generator: Generator, prompts: Sequence[Prompt], streamers
 
 
 def pieces_of(generator: Generator, prompts: Sequence[Prompt]) -> abc.Generator[Piece]:
-    """A thread writes them, and stops when the iterator is closed."""
-    waiting, closed = SimpleQueue[Piece | None](), Event()
+    """The samples' pieces as they come. A thread writes them, and stops when the iterator is closed."""
+    waiting: SimpleQueue[Piece | None] = SimpleQueue()  # None follows the last piece.
+    closed = Event()
 
     def emit(piece: Piece) -> None:
         if closed.is_set():
             raise GeneratorExit
         waiting.put(piece)
 
-    def work() -> None:
-        streamers = [Streamer(generator, emit, row * generator.options.samples) for row in range(len(prompts))]
-        pairs = zip(streamers, generator.with_params(prompts), strict=True)
-        with selected(generator.lm.device):
-            generate_streamed(
-                generator, [streamer.subscribed(prompt, closed.is_set) for streamer, prompt in pairs], streamers
-            )
+    def write() -> None:
+        streamers = []
+        subscribed = []
+        for row, prompt in enumerate(generator.with_params(prompts)):
+            streamer = Streamer(generator, emit, first=row * generator.options.samples)
+            streamers.append(streamer)
+            subscribed.append(streamer.subscribed(prompt, closed.is_set))
+        with selected(generator.lm.device):  # A new thread starts on device 0.
+            generate_streamed(generator, subscribed, streamers)
 
     with ThreadPoolExecutor(1, "streaming") as thread:
-        (done := thread.submit(work)).add_done_callback(lambda _: waiting.put(None))
+        writing = thread.submit(write)
+        writing.add_done_callback(lambda _: waiting.put(None))
         try:
             yield from iter(waiting.get, None)
-            done.result()
+            writing.result()  # It raises what the thread raised.
         finally:
             closed.set()

@@ -54,7 +54,7 @@ class Reply:
     def _choice(self, piece: Piece, **text: Any) -> dict[str, Any]:
         reason = found = None
         if sample := piece.sample:
-            reason = "content_filter" if "ruled_out" in vars(sample) else "stop" if sample.ended else "length"
+            reason = "content_filter" if sample.ruled_out else "stop" if sample.ended else "length"
             reason = "tool_calls" if self.is_chat and self.messages[piece.index].calls else reason
         if isinstance(piece, ScoredPiece):
             found = (log_probs.of_chat if self.is_chat else log_probs.of_completion)(piece.tokens)
