@@ -106,7 +106,7 @@ class WrittenDataModule(OrderedDataModule):
             return list(read_utf8_lines(self.edited_data))
         if self.corpus is None:
             return None
-        return [self.corpus.fingerprints, asdict(self.corpus.settings), self.max_documents]
+        return [self.corpus.fingerprints, self.corpus.settings.as_stored(), self.max_documents]
 
     @property
     def fingerprint(self) -> str:

@@ -23,7 +23,7 @@ class AllOptions(PlanOptions, SteeringOptions, Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(AllOptions):
-    """`stream` documents them."""
+    """All the keywords of `generate`: the options, the LM and the guides. `stream` documents them."""
 
     lm: Any = None
     guides: Any = None
@@ -41,31 +41,49 @@ class Arguments(AllOptions):
     progress: bool = True
 
     def listed(self, name: str) -> list[Any]:
-        given = getattr(self, name)
-        return [] if given is None else given if type(given) is list else [given]
+        """What a keyword was given, as a list."""
+        value = getattr(self, name)
+        if value is None:
+            return []
+        if type(value) is list:  # A LogitsProcessorList is a subclass of list, and one guide.
+            return value
+        return [value]
+
+    def _has_any(self, *keywords: str) -> bool:
+        return any(self.listed(keyword) for keyword in keywords)
+
+    def _check_steering(self, has_trained_steering: bool) -> None:
+        pplm = self.pplm
+        if not isinstance(pplm, Pplm | None):
+            raise UserError("pplm must be a Pplm, as in pplm=steerlet.Pplm(stepsize=0.03).")
+        if pplm and pplm.stepsize is not None and self.strength is not None:
+            raise UserError("pplm.stepsize turns the automatic strength off. Give it or strength, not both.")
+        has_pplm_settings = pplm not in (None, Pplm())
+        if has_pplm_settings and self.method != "pplm":
+            raise UserError("weighted decoding has no use for the pplm settings. Leave them out.")
+
+        has_unused_strength = self.strength and not has_trained_steering
+        needs_a_goal = has_unused_strength or has_pplm_settings or self.method != "pplm"
+        if needs_a_goal and not self._has_any("attribute", "words"):
+            raise UserError("there is nothing to steer toward. Give an attribute or words.")
+
+    def _check_plan(self) -> None:
+        plans = self.listed("plan")
+        if len(plans) > 1:
+            raise UserError("a text follows one plan, so it takes no second plan.")
+        for field in fields(PlanOptions):
+            if not plans and getattr(self, field.name) != field.default:
+                raise UserError(
+                    f"{field.name} needs a decoder or an encoder: --plan DIR. Train one with --config bridge_encoder"
+                )
 
     def check(self, has_other_scorers: bool = False, has_trained_steering: bool = False) -> None:
         """Refuse what contradicts, or what the guides would leave without effect. `guides` must have been sorted."""
-        pplm, given = self.pplm, {name for name in ("lm", *GUIDES) if self.listed(name)}
-        if not isinstance(pplm, Pplm | None):
-            raise UserError("pplm must be a Pplm, as in pplm=steerlet.Pplm(stepsize=0.03).")
-        has_settings, has_goals = pplm not in (None, Pplm()), bool(given & {"attribute", "words"})
-        if pplm and pplm.stepsize is not None and self.strength is not None:
-            raise UserError("pplm.stepsize turns the automatic strength off. Give it or strength, not both.")
-        if has_settings and self.method != "pplm":
-            raise UserError("weighted decoding has no use for the pplm settings. Leave them out.")
-        if not has_goals and ((self.strength and not has_trained_steering) or has_settings or self.method != "pplm"):
-            raise UserError("there is nothing to steer toward. Give an attribute or words.")
-        can_choose = has_goals or has_other_scorers or given & {"energy", "scorer", "coherence", "plan"}
+        self._check_steering(has_trained_steering)
+        can_choose = has_other_scorers or self._has_any("attribute", "words", "energy", "scorer", "coherence", "plan")
         if (self.candidates or 1) > 1 and not can_choose:
             raise UserError(
                 "candidates need an energy, an attribute, words, coherence or a scorer to choose by. "
                 "Or ask for more samples."
             )
-        for field in fields(PlanOptions):
-            if "plan" not in given and getattr(self, field.name) != field.default:
-                raise UserError(
-                    f"{field.name} needs a decoder or an encoder: --plan DIR. Train one with --config bridge_encoder"
-                )
-        if len(self.listed("plan")) > 1:
-            raise UserError("a text follows one plan, so it takes no second plan.")
+        self._check_plan()

@@ -19,8 +19,8 @@ from steerlet.arguments import Arguments
 from steerlet.data.documents import Document
 from steerlet.errors import UserError
 from steerlet.generation.contract import DECODING, Weighted, has
-from steerlet.generation.generator import Sample
 from steerlet.generation.prompts import Prompts
+from steerlet.generation.sample import Sample
 from steerlet.generation.skeleton import Story, given_sentences, write_stories
 from steerlet.generation.streaming import Piece, pieces_of
 from steerlet.guide_base.checks import check_in_use, check_text_scores
@@ -59,6 +59,8 @@ def load(
 
 
 class _Entry(Protocol[P, R]):
+    """A function of some prompts, and of the keywords `P`."""
+
     def __call__(self, prompts: Prompts = "", *args: P.args, **arguments: P.kwargs) -> R: ...
 
 
@@ -110,7 +112,8 @@ def stream_text(prompts: Prompts = "", **arguments: Any) -> Iterator[Piece]:
 
     Where a guide chooses among candidates, a sample comes in one piece. Closing the iterator stops the writing.
     """
-    writer = generator(**{"progress": False, **arguments})
+    arguments.setdefault("progress", False)
+    writer = generator(**arguments)
     return pieces_of(writer, writer.prompts(prompts))
 
 
@@ -132,7 +135,8 @@ def infill(texts: Prompts, **arguments: Any) -> list[Sample]:
     """Write the sentence that `___` stands for in each text, with the `plan` that is given."""
     if not (arguments.get("plan") or arguments.get("guides")):
         raise UserError("infilling needs a decoder or an encoder. Give plan=DIR.")
-    return generate(texts, **{**arguments, "infill": True})
+    arguments["infill"] = True
+    return generate(texts, **arguments)
 
 
 def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
@@ -140,10 +144,12 @@ def fill(sentences: Sequence[str], **arguments: Any) -> list[Story]:
 
     The arguments are those of `stream`. The LM does not see the sentence that follows a gap.
     """
-    fixed, a = given_sentences(sentences), sorted_arguments(Arguments(**arguments))
-    if a.plan:
+    fixed = given_sentences(sentences)
+    settings = sorted_arguments(Arguments(**arguments))
+    if settings.plan:
         raise UserError("a skeleton takes no plan. To fill a gap with a plan, use --infill.")
-    return write_stories(assembled(replace(a, samples=1)), fixed, a.samples)
+    # Each story is a prompt of its own, with one sample for each gap.
+    return write_stories(assembled(replace(settings, samples=1)), fixed, settings.samples)
 
 
 def check_scorer(guide: Any) -> None:
@@ -162,10 +168,15 @@ def check_guide(guide: Any, lm: Name | FrozenLM | None = None, **arguments: Any)
     rows that leave or repeat. A `Guide` must be the same once saved and loaded. `lm` is by default the guide's own, and
     the other arguments are those of `stream`.
     """
-    a = sorted_arguments(Arguments(guides=[guide], lm=lm, **{"precision": "fp32", "max_new_tokens": 4, **arguments}))
-    if a.scorer or (a.guides and not isinstance(a.guides[0][0], Guide) and not has(a.guides[0][0], *DECODING, "weigh")):
-        return check_text_scores(Weighted(text_scorer((a.scorer or a.guides)[0][0])))  # It needs no LM.
-    check_in_use(assembled(replace(a, progress=False)))
+    arguments.setdefault("precision", "fp32")
+    arguments.setdefault("max_new_tokens", 4)
+    settings = sorted_arguments(Arguments(guides=[guide], lm=lm, **arguments))
+    for candidate, _ in (*settings.scorer, *settings.guides):
+        needs_an_lm = isinstance(candidate, Guide) or has(candidate, *DECODING, "weigh")
+        if not needs_an_lm:
+            check_scorer(candidate)
+            return
+    check_in_use(assembled(replace(settings, progress=False)))
 
 
 def score(
@@ -187,10 +198,14 @@ def score(
         progress: Show progress on standard error.
         lm: The LM that the guide was trained on, if you have loaded or moved that.
     """
-    documents = [
-        Document(text) if isinstance(text, str) else Document(spacing.joined(text), None, {"sentences": list(text)})
-        for text in ([texts] if isinstance(texts, str) else texts)
-    ]
+    if isinstance(texts, str):
+        texts = [texts]
+    documents = []
+    for text in texts:
+        if isinstance(text, str):
+            documents.append(Document(text))
+        else:
+            documents.append(Document(spacing.joined(text), parts={"sentences": list(text)}))
     if isinstance(guide, str | os.PathLike):
         guide = load(guide, device=device, trust_remote_code=trust_remote_code, lm=lm)
     return list(scores_of(guide, documents, len(documents), progress))

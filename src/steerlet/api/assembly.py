@@ -1,14 +1,14 @@
 """From sorted keywords to loaded guides, and the LM that they steer."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from steerlet.api.naming import banned, sorted_arguments, sorted_one, trained_steering
 from steerlet.arguments import Arguments
+from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.contract import SCORING, Weighted, has, name_of
 from steerlet.generation.generator import Generator, pool_size, with_sampling
@@ -20,6 +20,7 @@ from steerlet.guides.energy.guide import Energy
 from steerlet.guides.energy.residual_lm import ResidualLM
 from steerlet.guides.foreign import text_scorer
 from steerlet.guides.pplm.choices import target_of, weighted_list
+from steerlet.guides.pplm.goals import Target
 from steerlet.guides.pplm.steering import ranking_guides, steering_guides
 from steerlet.guides.time_control.choosing import FrozenPlanner
 from steerlet.guides.time_control.coherence import Coherence
@@ -32,76 +33,151 @@ from steerlet.lm.loading import load_lm, mapped_lm, sharing_lms
 from steerlet.lm.variants import in_precision
 from steerlet.models.settings import DEFAULT_LM
 
-
-def _text_scorers(choices: list[Any], **loading: Any) -> Iterator[Weighted]:
-    seen = Counter(["energy", "attribute", "words", "coherence"])  # These names are the built-in guides'.
-    for given, weight in map(with_weight, choices):
-        scorer = text_scorer(given, **loading)
-        seen[name := name_of(scorer)] += 1
-        yield Weighted(scorer, weight, f"{name} {seen[name]}" if seen[name] > 1 else None)
+#: A user's scorer of one of these names gets a number, since the built-in guides' scores go by them.
+_TAKEN_NAMES = ("energy", "attribute", "words", "coherence")
 
 
-def _plan(choice: Any, a: Arguments, **loading: Any) -> Weighted:
-    """A decoder writes the text itself, and an encoder chooses among another LM's sentences."""
-    given, weight = with_weight(choice)
-    if manifest_of(given).get("kind") == Encoder.kind:
-        return Weighted(FrozenPlanner(load_as(given, Encoder, **loading), a), weight)
-    if a.lm is not None or a.residual or a.is_chat or a.stops:
+def _text_scorers(choices: list[Any], **loading: Any) -> list[Weighted]:
+    """The guides of the keyword `scorer`, each under a name of its own."""
+    counts = Counter(_TAKEN_NAMES)
+    scorers = []
+    for choice in choices:
+        guide, weight = with_weight(choice)
+        scorer = text_scorer(guide, **loading)
+        name = name_of(scorer)
+        counts[name] += 1
+        label = f"{name} {counts[name]}" if counts[name] > 1 else None
+        scorers.append(Weighted(scorer, weight, label))
+    return scorers
+
+
+def _loaded(choices: list[Any], kind: type[Guide], **loading: Any) -> list[Weighted]:
+    """The guides of a keyword that takes one kind of trained guide."""
+    guides = []
+    for choice in choices:
+        guide, weight = with_weight(choice)
+        guides.append(Weighted(load_as(guide, kind, **loading), weight))
+    return guides
+
+
+def _plan(choice: Any, arguments: Arguments, **loading: Any) -> Weighted:
+    """The guide of the keyword `plan`. A decoder writes the text itself. An encoder chooses among an LM's sentences."""
+    guide, weight = with_weight(choice)
+    if manifest_of(guide).get("kind") == Encoder.kind:
+        return Weighted(FrozenPlanner(load_as(guide, Encoder, **loading), arguments), weight)
+    if arguments.lm is not None or arguments.residual or arguments.is_chat or arguments.stops:
         raise UserError(
             "a plan's own decoder writes the text, so it takes no lm, residual, chat, system or stop. "
             "An encoder, given as the plan, takes them all."
         )
-    others = a.attribute or a.words or a.energy or a.scorer or a.coherence or a.guides
-    if (a.candidates or 1) > 1 and not others:
+    choosers = ("attribute", "words", "energy", "scorer", "coherence", "guides")
+    can_choose = any(arguments.listed(keyword) for keyword in choosers)
+    if (arguments.candidates or 1) > 1 and not can_choose:
         raise UserError(
             "a decoder's candidates need an energy, an attribute, words, coherence or a scorer to choose by."
         )
-    return Weighted(Planner(load_as(given, Decoder, **loading), a), weight)
+    return Weighted(Planner(load_as(guide, Decoder, **loading), arguments), weight)
 
 
-@torch.inference_mode(False)
-@sharing_lms()
-def assembled(a: Arguments) -> Generator:
-    """`a` is sorted. What is quick to check comes first, and the LM last."""
-    loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
-    a = replace(a, lm=load_lm(a.lm, precision=a.precision)) if isinstance(a.lm, torch.nn.Module) else a
-    given_lm, precision = a.lm, a.precision
+@dataclass(frozen=True)
+class _Guides:
+    """All the guides of a call, loaded.
 
-    def loaded(choices: list[Any], kind: type[Guide], **own: Any) -> list[Weighted]:
-        return [Weighted(load_as(one, kind, **loading, **own), weight) for one, weight in map(with_weight, choices)]
+    Attributes:
+        word_lists, targets: What PPLM steers toward. Its guides are built later, since they need the LM.
+        scorers: Those that only score whole texts: energies, coherence, and a user's.
+        others: Those with no keyword: a user's own, and then the linear guides.
+        decoder: That of the plan, if it has one. It is then the LM.
+    """
 
-    lists, bans = list(map(weighted_list, a.words)), [Weighted(Ban(banned(a.ban)))] if a.ban else []
-    targets = [target_of(choice, **loading, precision=precision, lm=given_lm) for choice in a.attribute]
-    energies, residuals = loaded(a.energy, Energy, precision=precision, lm=given_lm), loaded(a.residual, ResidualLM)
-    plans = [_plan(choice, a, **loading, precision=precision, lm=given_lm) for choice in a.plan]
-    decoder = next((one.guide.decoder for one in plans if isinstance(one.guide, Planner)), None)
-    scorers = [
-        *energies,
-        *(
-            Weighted(Coherence(x.guide, decoder.marks if decoder else None), -x.weight)
-            for x in loaded(a.coherence, Encoder, lm=given_lm)
-        ),
-        *_text_scorers(a.scorer, **loading),
-    ]
-    own = [Weighted(guide, weight) for guide, weight in a.guides if not isinstance(guide, LinearGuide)]
-    own += map(Weighted, trained_steering(a))
+    word_lists: list[tuple[WordList, float]]
+    bans: list[Weighted]
+    targets: list[Target]
+    energies: list[Weighted]
+    residuals: list[Weighted]
+    plans: list[Weighted]
+    scorers: list[Weighted]
+    others: list[Weighted]
+    decoder: Decoder | None
 
-    lm = decoder.lm if decoder else a.lm
-    if lm is None:  # That of the guide that depends on it most
-        guides = [*(one.guide for one in residuals), *(one.attribute for one in targets)]
-        guides += [one.guide for one in (*own, *energies) if isinstance(one.guide, Guide)]
-        guides += [one.guide.encoder for one in plans]
+    def default_lm(self) -> Any:
+        """The LM, or its name, of the guide that depends on it most."""
+        guides = [weighted.guide for weighted in self.residuals]
+        guides += [target.attribute for target in self.targets]
+        guides += [weighted.guide for weighted in (*self.others, *self.energies) if isinstance(weighted.guide, Guide)]
+        guides += [weighted.guide.encoder for weighted in self.plans]
+        if not guides:
+            return DEFAULT_LM
         guides.sort(key=lambda guide: isinstance(guide, ControlVector))  # It names no LM, so it comes last.
-        lm = next((getattr(guide, "lm", None) or guide.lm_name for guide in guides), DEFAULT_LM)
-    if a.server and (a.precision or a.compile):
+        return getattr(guides[0], "lm", None) or guides[0].lm_name
+
+
+def _load_guides(arguments: Arguments) -> _Guides:
+    """The guides of sorted arguments. What is quick to read comes first, so that a mistake there is told at once."""
+    loading: dict[str, Any] = {"device": arguments.device, "trust_remote_code": arguments.trust_remote_code}
+    with_lm: dict[str, Any] = {**loading, "precision": arguments.precision, "lm": arguments.lm}
+
+    word_lists = [weighted_list(choice) for choice in arguments.words]
+    bans = []
+    if arguments.ban:
+        bans.append(Weighted(Ban(banned(arguments.ban))))
+    targets = [target_of(choice, **with_lm) for choice in arguments.attribute]
+    energies = _loaded(arguments.energy, Energy, **with_lm)
+    residuals = _loaded(arguments.residual, ResidualLM, **loading)
+    plans = [_plan(choice, arguments, **with_lm) for choice in arguments.plan]
+    decoder = None
+    if plans and isinstance(plans[0].guide, Planner):
+        decoder = plans[0].guide.decoder
+
+    scorers = list(energies)
+    for encoder in _loaded(arguments.coherence, Encoder, **loading, lm=arguments.lm):
+        coherence = Coherence(encoder.guide, decoder.marks if decoder else None)
+        scorers.append(Weighted(coherence, -encoder.weight))  # A lower score is smoother.
+    scorers += _text_scorers(arguments.scorer, **loading)
+
+    others = [Weighted(guide, weight) for guide, weight in arguments.guides if not isinstance(guide, LinearGuide)]
+    others += [Weighted(guide) for guide in trained_steering(arguments)]
+    return _Guides(word_lists, bans, targets, energies, residuals, plans, scorers, others, decoder)
+
+
+def _load_lm(arguments: Arguments, guides: _Guides) -> FrozenLM:
+    """The LM that is to write."""
+    lm = guides.decoder.lm if guides.decoder else arguments.lm
+    if lm is None:
+        lm = guides.default_lm()
+    if arguments.server and (arguments.precision or arguments.compile):
         raise UserError("a server runs the LM in its own way, so it takes no precision or compile.")
-    if not isinstance(lm, FrozenLM):
-        lm = mapped_lm(lm, a.trust_remote_code) if a.server else load_lm(lm, **loading, precision=precision)
-    a = with_sampling(lm, [*scorers, *own], a)
-    can_rank, writing = pool_size([*plans, *scorers, *own], a) > 1, in_precision(lm, a.precision, bool(a.compile))
-    options = replace(a, min_dist=0.0) if plans else a  # A plan's marks repeat, whatever the text.
-    steers, ranking = steering_guides(lm, targets, lists, options, a.pplm, a.temperature or 1.0, can_rank)
-    return Generator(writing, [*bans, *steers, *residuals, *plans, *scorers, *ranking, *own], a, a.progress)
+    if isinstance(lm, FrozenLM):
+        return lm
+    if arguments.server:
+        return mapped_lm(lm, arguments.trust_remote_code)
+    return load_lm(
+        lm, device=arguments.device, trust_remote_code=arguments.trust_remote_code, precision=arguments.precision
+    )
+
+
+@torch.inference_mode(False)  # Weights that were loaded in a caller's inference mode would pass no gradient.
+@sharing_lms()
+def assembled(arguments: Arguments) -> Generator:
+    """The generator for sorted arguments, with its guides and its LM loaded."""
+    if isinstance(arguments.lm, torch.nn.Module):
+        arguments = replace(arguments, lm=load_lm(arguments.lm, precision=arguments.precision))
+    guides = _load_guides(arguments)
+    lm = _load_lm(arguments, guides)
+    arguments = with_sampling(lm, [*guides.scorers, *guides.others], arguments)
+    writing_lm = in_precision(lm, arguments.precision, bool(arguments.compile))
+
+    can_rank = pool_size([*guides.plans, *guides.scorers, *guides.others], arguments) > 1
+    pplm_options = arguments
+    if guides.plans:  # A plan's marks repeat, whatever the text, so PPLM's filter of repetition would be misled.
+        pplm_options = replace(arguments, min_dist=0.0)
+    temperature = arguments.temperature or 1.0
+    steering, ranking = steering_guides(
+        lm, guides.targets, guides.word_lists, pplm_options, arguments.pplm, temperature, can_rank
+    )
+
+    in_order = [*guides.bans, *steering, *guides.residuals, *guides.plans, *guides.scorers, *ranking, *guides.others]
+    return Generator(writing_lm, in_order, arguments, arguments.progress)
 
 
 def generator(**arguments: Any) -> Generator:
@@ -113,12 +189,12 @@ def generator(**arguments: Any) -> Generator:
 def reward_scorer(choice: Any, lm: FrozenLM, trust_remote_code: bool = False) -> Weighted:
     """One guide, spelled as for `generate`, as a scorer of that LM's texts."""
     loading: dict[str, Any] = {"device": str(lm.device), "trust_remote_code": trust_remote_code}
-    keyword, given = sorted_one(choice, Arguments(**loading))
+    keyword, sorted_choice = sorted_one(choice, Arguments(**loading))
     if keyword == "attribute":
-        return ranking_guides([target_of(given, **loading, lm=lm)], [])[0]
+        return ranking_guides([target_of(sorted_choice, **loading, lm=lm)], [])[0]
     if keyword == "words":
-        return ranking_guides([], [weighted_list(given)])[0]
-    guide, weight = with_weight(given)
+        return ranking_guides([], [weighted_list(sorted_choice)])[0]
+    guide, weight = with_weight(sorted_choice)
     if keyword == "energy":
         return Weighted(load_as(guide, Energy, **loading, lm=lm), weight)
     if keyword == "coherence":

@@ -1,7 +1,7 @@
 """`compare`: any ways of generating, beside the plain LM and a system prompt."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -33,11 +33,36 @@ from steerlet.lm.loading import load_lm, sharing_lms
 from steerlet.lm.variants import in_precision
 from steerlet.models.devices import usual_precision
 
+#: The options in which the plain LM follows the first arm, so that the two differ only in their guides
+_AS_THE_FIRST_ARM = (
+    "samples",
+    "top_k",
+    "top_p",
+    "temperature",
+    "greedy",
+    "seed",
+    "min_p",
+    "stop",
+    "chat_template_kwargs",
+)
+
+
+def _take(keywords: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Remove those of `names` that are among the keywords, and give them."""
+    return {name: keywords.pop(name) for name in names if name in keywords}
+
+
+def take_fields(keywords: dict[str, Any], dataclass: type) -> dict[str, Any]:
+    """Remove the keywords that are fields of a dataclass, and give them."""
+    return _take(keywords, [field.name for field in fields(dataclass)])
+
 
 def _plain_lm(arm: Generator, shared: Mapping[str, Any]) -> FrozenLM:
     """An arm's LM, without what is the arm's own. For a plan, that is the LM that its decoder started from."""
-    decoders = [one.guide.decoder for one in arm.guides if isinstance(one.guide, Planner)]
-    lm = load_lm(decoders[0].lm_name, device=shared.get("device")) if decoders else arm.lm.origin or arm.lm
+    lm = arm.lm.origin or arm.lm
+    for weighted in arm.guides:
+        if isinstance(weighted.guide, Planner):
+            lm = load_lm(weighted.guide.decoder.lm_name, device=shared.get("device"))
     has_own_precision = arm.options.precision and not shared.get("precision")
     if has_own_precision and lm.reload:
         return in_precision(lm, usual_precision(lm.device))
@@ -46,20 +71,10 @@ def _plain_lm(arm: Generator, shared: Mapping[str, Any]) -> FrozenLM:
 
 def _plain_beside(first: Generator, shared: Mapping[str, Any], is_chat: bool) -> Generator:
     """The LM alone, sampled as `first` is."""
-    common = (
-        "samples",
-        "top_k",
-        "top_p",
-        "temperature",
-        "greedy",
-        "seed",
-        "chat",
-        "min_p",
-        "stop",
-        "chat_template_kwargs",
-    )
-    options = {name: getattr(first.options, name) for name in common}
-    options.update(chat=is_chat, max_new_tokens=first.resampler.new_tokens if first.has_set_length else None)
+    options = {name: getattr(first.options, name) for name in _AS_THE_FIRST_ARM}
+    options["chat"] = is_chat
+    if first.has_set_length:
+        options["max_new_tokens"] = first.resampler.new_tokens
     options.update({name: shared[name] for name in (*SHARED_WITH_PLAIN, "precision") if name in shared})
     return generator(lm=_plain_lm(first, shared), **options)
 
@@ -82,7 +97,7 @@ def _at_each_strength(arm: Arguments, strengths: Sequence[float]) -> dict[float 
 def _arms(
     arms: Mapping[str, Any], strengths: Sequence[float], shared: Mapping[str, Any]
 ) -> dict[tuple[str, float | None], Generator]:
-    """By name and strength. An arm that names no LM takes that of the first arm that does."""
+    """Each arm's generator, by its name and strength. One that names no LM takes the first that is named."""
     if not arms or PLAIN in arms:
         raise UserError(f"give an arm or more to compare, under names other than {PLAIN!r}.")
     for strength in strengths:
@@ -137,32 +152,43 @@ def _dexperts(
     fluency_lm: str = DEXPERTS_FLUENCY_LM,
     **shared: Any,
 ) -> Report:
-    unused = [shared.pop(name, None) for name in ("target", "topic", "checks", "turns")]
-    if any(unused):
+    """The report of the DExperts benchmark (Liu et al., 2021), which runs each arm toward both sentiments."""
+    unused = _take(shared, ("target", "topic", "checks", "turns"))
+    if any(unused.values()):
         raise UserError("the DExperts protocol has its own targets. Leave out --target, --topic, --checks and --turns.")
-    if given := shared.keys() & {field.name for field in fields(DamageSettings)}:
-        raise UserError(f"the DExperts protocol has its own measures. Leave out --{min(given)}.")
-    prompts, device = dexperts.labelled_prompts(source, split, max_prompts), shared.get("device")
-    whole = {name: {**DEXPERTS_SAMPLING, **shared, **arm} for name, arm in arms.items()}
-    for name in (name for name, arm in whole.items() if dexperts.toward(arm, "negative") == arm):
-        notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
-    sides = {label: _arms(dexperts.toward(whole, label), strengths, shared) for label in dexperts.OPPOSITE}
-    first = next(iter(sides["positive"].values()))
+    of_damage = take_fields(shared, DamageSettings)
+    if of_damage:
+        raise UserError(f"the DExperts protocol has its own measures. Leave out --{min(of_damage)}.")
+    prompts = dexperts.labelled_prompts(source, split, max_prompts)
+
+    templates = {}  # Each arm's keywords, in which {label} and {sign} are still to be filled in
+    for name, arm in arms.items():
+        templates[name] = {**DEXPERTS_SAMPLING, **shared, **arm}
+        if dexperts.toward(templates[name], "negative") == templates[name]:
+            notice(f"The arm {name!r} has no {{label}} or {{sign}}, so it writes the same for both targets.")
+    by_target = {}
+    for target in dexperts.OPPOSITE:
+        by_target[target] = _arms(dexperts.toward(templates, target), strengths, shared)
+
+    first = next(iter(by_target["positive"].values()))
     plain = _plain_beside(first, shared, first.is_chat(prompts["neutral"]))
-    systems = {key: {label: side[key] for label, side in sides.items()} for key in sides["positive"]}
-    return dexperts.run_protocol(
-        prompts, {(PLAIN, None): dict.fromkeys(sides, plain), **systems}, device, judge, fluency_lm
-    )
+    systems: dict[tuple[str, float | None], dict[str, Generator]] = {(PLAIN, None): dict.fromkeys(by_target, plain)}
+    for key in by_target["positive"]:
+        systems[key] = {target: generators[key] for target, generators in by_target.items()}
+    return dexperts.run_protocol(prompts, systems, shared.get("device"), judge, fluency_lm)
 
 
 def _take_judging(shared: dict[str, Any]) -> Judging:
     """Take the keywords of the judges out of those that the arms share."""
     checks = shared.pop("checks", None)
-    rules = read_rules(checks) if isinstance(checks, str | os.PathLike) else checks or []
+    if isinstance(checks, str | os.PathLike):
+        rules = read_rules(checks)
+    else:
+        rules = checks or []
     trust_remote_code = shared.get("trust_remote_code", False)
     require_trust(rules, trust_remote_code)
-    of_damage = {field.name: shared.pop(field.name) for field in fields(DamageSettings) if field.name in shared}
-    named = {name: shared.pop(name) for name in ("target", "topic", "judge", "fluency_lm") if name in shared}
+    of_damage = take_fields(shared, DamageSettings)
+    named = _take(shared, ("target", "topic", "judge", "fluency_lm"))
     return Judging(
         rules,
         **named,
@@ -173,7 +199,7 @@ def _take_judging(shared: dict[str, Any]) -> Judging:
 
 
 def _in_a_chat(arm: Generator) -> Generator:
-    """Rules and conversations are about replies. So they turn a chat template on, unless the caller turned it off."""
+    """The arm with its chat template on, unless the caller turned it off. Rules and conversations need replies."""
     has_template = arm.lm.tokens.tokenizer.chat_template
     return arm.with_options(chat=True) if has_template and arm.options.chat is None else arm
 
@@ -183,13 +209,17 @@ def _is_only_a_prompt(arm: Generator, plain: Generator) -> bool:
 
 
 def _instruction(judging: Judging, plain: Generator, arms: Collection[Generator]) -> str | None:
-    """For the baseline. An arm's own system prompt takes its place, unless rules are judged."""
+    """The baseline's system prompt. There is none where an arm has a prompt of its own, unless rules are judged."""
     if judging.rules:
         return judging.instruction
     if any(arm.options.system != plain.options.system for arm in arms):
         return None
-    learned = (getattr(weighted.guide, "instruction", None) for arm in arms for weighted in arm.guides)
-    return next(filter(None, learned), judging.instruction)
+    for arm in arms:
+        for weighted in arm.guides:
+            learned = getattr(weighted.guide, "instruction", None)  # The prompt that a guide stands in for
+            if learned:
+                return learned
+    return judging.instruction
 
 
 @sharing_lms()
@@ -220,15 +250,15 @@ def comparison(
     first = next(iter(generators.values()))
     plain = _plain_beside(first, shared, first.is_chat([case.prompt for case in cases]))
     instruction = instruction or _instruction(judging, plain, generators.values())
-    every = [arm for arm in baselines(plain, cases, instruction, all_turns) if arm.method not in arms]
+    all_arms = [arm for arm in baselines(plain, cases, instruction, all_turns) if arm.method not in arms]
 
     # A user's own system prompt is one more baseline, unless prompts are all that is compared.
     has_guides = not all(_is_only_a_prompt(arm, plain) for arm in generators.values())
     for (name, strength), arm_generator in generators.items():
         role: Role = "prompt" if has_guides and _is_only_a_prompt(arm_generator, plain) else "guide"
-        every.append(Arm(name, arm_generator, cases, strength, role=role, all_turns=all_turns))
-    every = long_enough_to_end(every)
-    return run_arms(Comparison(judging.panel(every[0].generator)), every)
+        all_arms.append(Arm(name, arm_generator, cases, strength, role=role, all_turns=all_turns))
+    all_arms = long_enough_to_end(all_arms)
+    return run_arms(Comparison(judging.panel(all_arms[0].generator)), all_arms)
 
 
 def compare(

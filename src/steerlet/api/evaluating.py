@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from steerlet.api.comparing import comparison, damage_report
+from steerlet.api.comparing import comparison, damage_report, take_fields
 from steerlet.api.naming import Name
 from steerlet.console import notice, quiet_repeats
 from steerlet.errors import UserError
@@ -27,10 +27,10 @@ _WITH_CHECKS = {"samples", "max_new_tokens", "strength", "strengths", "fluency_l
 
 
 def _request(guide: Any, arguments: dict[str, Any]) -> Request:
-    """What is no field of a request, and no setting of the damage, is a setting of the guide's protocol."""
-    of_damage = {field.name: arguments.pop(field.name) for field in fields(DamageSettings) if field.name in arguments}
-    named = {field.name: arguments.pop(field.name) for field in fields(Request) if field.name in arguments}
-    request = Request(guide, **named, settings=arguments, damage=DamageSettings(**of_damage))
+    """The keywords of `evaluate`, sorted. What no `Request` or `DamageSettings` names is for the guide's protocol."""
+    damage = DamageSettings(**take_fields(arguments, DamageSettings))
+    named = take_fields(arguments, Request)
+    request = Request(guide, **named, settings=arguments, damage=damage)
     everyday_sets(request.damage, False)  # A wrong file is told before the experiments.
     if request.device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         return replace(request, device=f"cuda:{os.environ['LOCAL_RANK']}")
@@ -51,6 +51,7 @@ def _by_rules(arms: dict[str, dict[str, Any]], request: Request, **keywords: Any
 
 
 def _with_damage(report: Report, arms: dict[str, dict[str, Any]], request: Request) -> Report:
+    """The report, followed by the table of what the arms broke."""
     settings = request.settings
     judging = Judging(fluency_lm=settings.get("fluency_lm", FLUENCY_LM), damage=request.damage, device=request.device)
     shared = {"device": request.device, "seed": settings.get("seed", 0), "chat": settings.get("chat") or None}
@@ -60,6 +61,15 @@ def _with_damage(report: Report, arms: dict[str, dict[str, Any]], request: Reque
         except UserError as error:  # The experiments may have taken hours.
             notice(f"The damage could not be measured: {error}")  # It may name local paths, which no report holds.
             return replace(report, warnings=[*report.warnings, "This report lacks its table of damage."])
+
+
+def _kind_of(guide: Name | Guide | None, trust_remote_code: bool) -> type[Guide]:
+    """A guide's class, found without loading it. Word lists, which come as None, get the base class."""
+    if guide is None:
+        return Guide
+    if isinstance(guide, Guide):
+        return type(guide)
+    return class_of(manifest_of(guide), guide, trust_remote_code)
 
 
 @sharing_lms()
@@ -78,13 +88,14 @@ def evaluation(
     if turns and not checks:
         raise UserError("turns goes with checks. For conversations with no rules, use `compare`.")
     request = _request(guide, arguments)
-    kind: type[Guide] = type(guide) if isinstance(guide, Guide) else Guide
-    if guide is not None and not isinstance(guide, Guide):
-        kind = class_of(manifest_of(guide), guide, trust_remote_code)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and (checks or not kind.is_evaluated_on_ranks):
+    kind = _kind_of(guide, trust_remote_code)
+    has_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if has_ranks and (checks or not kind.is_evaluated_on_ranks):
         raise UserError("only an energy's own experiments are spread over ranks. Start this without torchrun.")
     if guide is not None and not isinstance(guide, Guide):
-        precision = kind.evaluation_precision and request.settings.get("precision", kind.evaluation_precision)
+        precision = None
+        if kind.evaluation_precision:
+            precision = request.settings.get("precision", kind.evaluation_precision)
         guide = load_guide(guide, trust_remote_code, device=request.device, precision=precision, lm=request.lm)
 
     arms_of = guide.arms if guide else partial(steering_arms, None, words)

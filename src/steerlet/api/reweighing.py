@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steerlet.api.assembly import assembled
 from steerlet.api.naming import KEYWORDS, banned, sorted_arguments, sorted_one
@@ -18,44 +18,80 @@ from steerlet.guides.pplm.choices import target_of, weighted_list
 from steerlet.lm.loading import sharing_lms
 
 
+class _Loaded(NamedTuple):
+    """A loaded guide, as its `keyword` takes it: `(*guide_and_label, weight)`."""
+
+    name: str
+    keyword: str
+    guide_and_label: tuple[Any, ...]
+    weight: float
+
+
+def _name_of(choice: Any) -> str:
+    """The name of a guide's folder or file, with any label."""
+    guide, _ = with_weight(choice)
+    return Path(spelled(guide)).name.removesuffix(".txt").removesuffix(".gguf")
+
+
+def _load(keyword: str, choice: Any, arguments: Arguments) -> _Loaded:
+    loading: dict[str, Any] = {"device": arguments.device, "trust_remote_code": arguments.trust_remote_code}
+    name = _name_of(choice)
+    if keyword == "guides":
+        keyword, choice = sorted_one(choice, arguments)
+
+    if keyword == "attribute":
+        target = target_of(choice, **loading, precision=arguments.precision)
+        label = target.attribute.labels[target.label]
+        folder = name.partition(":")[0]
+        return _Loaded(f"{folder}:{label}", keyword, (target.attribute, label), target.weight)
+    if keyword == "words":
+        words, weight = weighted_list(choice)
+        return _Loaded(name, keyword, (words,), weight)
+
+    guide, weight = with_weight(choice)
+    if keyword == "scorer":
+        guide = text_scorer(guide, **loading)
+    for kind, keyword_of_kind in KEYWORDS.items():
+        if keyword == keyword_of_kind:
+            guide = load_as(guide, kind, **loading, precision=arguments.precision)
+    return _Loaded(name, keyword, (guide,), weight)
+
+
 class Reweighable:
     """Guides that are loaded once, and generators with other weights for them. The arguments are those of `stream`.
 
     Attributes:
-        weights: Each guide's own, by its name: that of its folder or file, with a head's or a vector's label.
+        weights: Each guide's weight as it was given, by its name: that of its folder or file, with any label.
     """
 
     @sharing_lms()
-    def __init__(self, **arguments: Any) -> None:
-        a = Arguments(**{**arguments, "progress": False})
-        loading: dict[str, Any] = {"device": a.device, "trust_remote_code": a.trust_remote_code}
-        held = {**loading, "precision": a.precision}
+    def __init__(self, **keywords: Any) -> None:
+        keywords["progress"] = False
+        arguments = Arguments(**keywords)
         self.weights: dict[str, float] = {}
-        self._loaded: dict[str, tuple[str, tuple[Any, ...]]] = {}
-        given = [(keyword, choice) for keyword in GUIDES for choice in a.listed(keyword)]
-        for keyword, choice in given:
-            name = Path(spelled(with_weight(choice)[0])).name.removesuffix(".txt").removesuffix(".gguf")
-            keyword, choice = sorted_one(choice, a) if keyword == "guides" else (keyword, choice)
-            if keyword == "attribute":
-                target = target_of(choice, **held)
-                parts: tuple[Any, ...] = (target.attribute, target.attribute.labels[target.label])
-                name, weight = f"{name.partition(':')[0]}:{parts[1]}", target.weight
-            else:
-                one, weight = weighted_list(choice) if keyword == "words" else with_weight(choice)
-                if kind := next((kind for kind, known in KEYWORDS.items() if known == keyword), None):
-                    one = load_as(one, kind, **held)
-                parts = (text_scorer(one, **loading) if keyword == "scorer" else one,)
-            if name in self.weights:
-                raise UserError(f"two guides are named {name}. Rename the folder or file of one.")
-            self.weights[name], self._loaded[name] = weight, (keyword, parts)
-        self._arguments = replace(a, ban=a.ban and WordList("ban", banned(a.ban)))
+        self._guides: list[_Loaded] = []
+        for keyword in GUIDES:
+            for choice in arguments.listed(keyword):
+                loaded = _load(keyword, choice, arguments)
+                if loaded.name in self.weights:
+                    raise UserError(f"two guides are named {loaded.name}. Rename the folder or file of one.")
+                self.weights[loaded.name] = loaded.weight
+                self._guides.append(loaded)
+
+        # The ban's file and the LM are read once too.
+        if arguments.ban:
+            arguments = replace(arguments, ban=WordList("ban", banned(arguments.ban)))
+        self._arguments = arguments
         lm = self.generator({}).lm
-        self._arguments = replace(
-            self._arguments, lm=None if any(x == "plan" for x, _ in self._loaded.values()) else lm.origin or lm
-        )
+        if any(loaded.keyword == "plan" for loaded in self._guides):  # A plan's decoder is the LM, and takes no other.
+            self._arguments = replace(arguments, lm=None)
+        else:
+            self._arguments = replace(arguments, lm=lm.origin or lm)
 
     def generator(self, weights: Mapping[str, float], **options: Any) -> Generator:
-        found: dict[str, Any] = {keyword: [] for keyword in GUIDES}
-        for name, (keyword, parts) in self._loaded.items():
-            found[keyword].append((*parts, weights.get(name, self.weights[name])))
-        return assembled(sorted_arguments(replace(self._arguments, **found, **options)))
+        """A generator with these weights, by name. A guide that is not named keeps its own."""
+        by_keyword: dict[str, Any] = {keyword: [] for keyword in GUIDES}
+        for loaded in self._guides:
+            weight = weights.get(loaded.name, loaded.weight)
+            by_keyword[loaded.keyword].append((*loaded.guide_and_label, weight))
+        return assembled(sorted_arguments(replace(self._arguments, **by_keyword, **options)))

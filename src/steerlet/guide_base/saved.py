@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from torch import nn
 
@@ -35,23 +35,35 @@ class Spec:
     fingerprint: dict[str, str]
 
 
-def lm_name(spec: Any, manifest: Mapping[str, Any]) -> str:
+class NamesAnLm(Protocol):
+    """A guide's spec. An energy's is no subclass of `Spec`, but has its two fields."""
+
+    @property
+    def lm(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> dict[str, str]: ...
+
+
+def lm_name(spec: NamesAnLm, manifest: Mapping[str, Any]) -> str:
     """The LM that a guide was trained on, at the Hub commit of that time."""
     return pinned(spec.lm, manifest.get("training", {}).get("commits", {}))
 
 
-def trained_on(spec: Any, manifest: Mapping[str, Any], lm: Any = None, **loading: Any) -> FrozenLM:
+def trained_on(spec: NamesAnLm, manifest: Mapping[str, Any], lm: Any = None, **loading: Any) -> FrozenLM:
     """The LM whose states a guide reads. It is loaded by the guide's name for it unless `lm` is or names that one."""
-    given = lm = lm if lm is None or isinstance(lm, FrozenLM) else load_lm(lm, **loading)
+    if lm is not None and not isinstance(lm, FrozenLM):
+        lm = load_lm(lm, **loading)
     if lm is None or difference(spec.fingerprint, lm.fingerprint):
+        other = f" {lm.name} is another model." if lm else ""
         try:
             lm = load_lm(lm_name(spec, manifest), **loading)
         except UserError as error:
-            other = f" {given.name} is another model." if given else ""
             raise UserError(
                 f"this guide reads the states of {spec.lm}. Say where that is with --lm.{other}\n{error}"
             ) from error
-    if part := difference(spec.fingerprint, lm.fingerprint):
+    part = difference(spec.fingerprint, lm.fingerprint)
+    if part:
         raise UserError(
             f"this guide reads the states of {spec.lm} as it was in training, but that name now holds another model, "
             f"which differs in its {part}. Put the first one back, give it as --lm, or train a new guide."
@@ -85,7 +97,8 @@ class Guide:
             _KINDS[cls.kind] = cls
 
     def __init__(self, network: Any, spec: Any) -> None:
-        self.network, self.spec = network, spec
+        self.network = network
+        self.spec = spec
 
     @classmethod
     def build(cls, spec: Any) -> nn.Module:
@@ -105,7 +118,9 @@ class Guide:
         return lm_name(self.spec, self.manifest)
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
-        if part := difference(self.spec.fingerprint, lm.fingerprint):
+        """Refuse any LM but the one that it was trained on, and move to that LM's device."""
+        part = difference(self.spec.fingerprint, lm.fingerprint)
+        if part:
             raise UserError(
                 f"the guide {self.name} was trained on {self.spec.lm}, and {lm.name} is another model: it differs in "
                 f"its {part}."
@@ -113,6 +128,7 @@ class Guide:
         self.network.to(lm.device)
 
     def serves_as(self, kind: type[G]) -> G | None:
+        """The guide of that kind which this one is, or holds. None if there is none."""
         return self if isinstance(self, kind) else None
 
     def evaluate(self, request: Any) -> Any:
@@ -124,13 +140,17 @@ class Guide:
         return {self.name: {"guides": self, "lm": request.lm}}
 
     def card(self, manifest: dict[str, Any]) -> str:
+        """The README of its export."""
         about = (type(self).__doc__ or "").strip().partition("\n")[0]
         return card(manifest, f"A steerlet guide: {self.kind}", about, {}, [generating("--guide THIS_FOLDER")])
 
     def describe(self, training: dict[str, Any]) -> dict[str, Any]:
         """Its manifest. `training` says what it learned from, and how well."""
-        own = {} if type(self).__module__.startswith("steerlet.") else {"class_path": path_of(_KINDS[self.kind])}
-        return {"kind": self.kind, self.kind: asdict(self.spec), "training": training, **own}
+        manifest = {"kind": self.kind, self.kind: asdict(self.spec), "training": training}
+        is_built_in = type(self).__module__.startswith("steerlet.")
+        if not is_built_in:  # So that it can be found again
+            manifest["class_path"] = path_of(_KINDS[self.kind])
+        return manifest
 
     def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         manifest = self.describe(training or {})
@@ -154,14 +174,17 @@ class Guide:
 
     @classmethod
     def load(cls, folder: Path, manifest: dict[str, Any], **loading: Any) -> Self:
-        """`loading` holds the keywords of `steerlet.load`."""
+        """The guide in an export's folder. `loading` holds the keywords of `steerlet.load`."""
         spec = cls.read_spec(folder, manifest)
-        return cls(cls.read_network(folder, spec).to(pick_device(loading.get("device"))), spec)
+        network = cls.read_network(folder, spec)
+        device = pick_device(loading.get("device"))
+        return cls(network.to(device), spec)
 
 
 def class_of(manifest: Mapping[str, Any], name: str | os.PathLike[str], trust_remote_code: bool = False) -> type[Guide]:
-    """An export may come from anyone, so the class that it names is imported only on trust."""
-    kind, path = str(manifest.get("kind")), manifest.get("class_path")
+    """The class of an export's guide. An export may come from anyone, so one that it names is imported on trust."""
+    kind = str(manifest.get("kind"))
+    path = manifest.get("class_path")
     if kind == "language_model":
         if not holds_adapter(export.find_export(name)):
             raise UserError(f"{name} is a language model, not a guide. Give it with --lm.")
@@ -186,18 +209,24 @@ def load_guide(name: str | os.PathLike[str], trust_remote_code: bool = False, **
     return guide
 
 
-def manifest_of(given: Any) -> Mapping[str, Any]:
-    if isinstance(given, Guide):
-        return {"kind": given.kind, **given.manifest}
-    return export.read_manifest(export.find_export(given))
+def manifest_of(guide: "Guide | str | os.PathLike[str]") -> Mapping[str, Any]:
+    """The steerlet.json of a guide, from its name or already loaded."""
+    if isinstance(guide, Guide):
+        return {"kind": guide.kind, **guide.manifest}
+    return export.read_manifest(export.find_export(guide))
 
 
-def load_as(given: Any, kind: type[G], **loading: Any) -> G:
+def load_as(name: "Guide | str | os.PathLike[str]", kind: type[G], **loading: Any) -> G:
     """A guide of one kind, from its name or already loaded."""
-    guide = given if isinstance(given, Guide) else load_guide(given, **loading)
-    if (found := guide.serves_as(kind)) is None:
+    if isinstance(name, Guide):
+        guide = name
+        name = "this guide"
+    else:
+        guide = load_guide(name, **loading)
+    of_that_kind = guide.serves_as(kind)
+    if of_that_kind is None:
         raise UserError(
-            f"{'this guide' if guide is given else given} is {guide.title}, not {kind.title}. `generate` takes it with "
-            f"{guide.flag}. To train {kind.title}: steerlet train --config {kind.kind}"
+            f"{name} is {guide.title}, not {kind.title}. `generate` takes it with {guide.flag}. "
+            f"To train {kind.title}: steerlet train --config {kind.kind}"
         )
-    return found
+    return of_that_kind

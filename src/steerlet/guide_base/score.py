@@ -43,14 +43,19 @@ EMPTY = Score(None, "the text is empty")
 
 
 def scores_of(guide: Any, documents: Iterable[Document], total: int, show: bool = True) -> Iterator[Score]:
-    """By the guide's `score_documents`, or else by its `score`, with no prompt."""
+    """Each document's score, by the guide's `score_documents`, or else by its `score`, with no prompt."""
     if not has(guide, "score_documents", "score"):
         raise UserError(f"the guide {name_of(guide)} does not score texts. `generate` can use it.")
     remaining = iter(documents)
     with console.progress("Scoring", total, show=show) as advance:
-        while batch := list(islice(remaining, _TEXTS_AT_ONCE)):
+        while True:
+            batch = list(islice(remaining, _TEXTS_AT_ONCE))
+            if not batch:
+                return
             if has(guide, "score_documents"):
                 yield from guide.score_documents(batch)
             else:
-                yield from map(Score, Weighted(guide).text_scores("", [document.text for document in batch]))
+                texts = [document.text for document in batch]
+                for value in Weighted(guide).text_scores("", texts):
+                    yield Score(value)
             advance(len(batch))
