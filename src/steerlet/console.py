@@ -26,12 +26,12 @@ def notice(message: str) -> None:
 @contextmanager
 def quiet_repeats() -> Iterator[None]:
     """Give each notice once, in work that makes the same call many times."""
-    told = set()
+    seen = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        was_told = record.msg in told
-        told.add(record.msg)
-        return not was_told
+        was_seen = record.msg in seen
+        seen.add(record.msg)
+        return not was_seen
 
     log.addFilter(is_new)
     try:
@@ -42,12 +42,14 @@ def quiet_repeats() -> Iterator[None]:
 
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that it cannot drive a terminal or reorder a page."""
-    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def counted(count: int, things: str) -> str:
-    """As in "3 blank rows skipped". For one thing, the first word that ends in s loses it."""
-    return f"{count:,} {_PLURAL.sub('', things, count=1) if count == 1 else things}"
+    """A count with its noun, as in "3 blank rows skipped". For one thing, the first word that ends in s loses it."""
+    if count == 1:
+        things = _PLURAL.sub("", things, count=1)
+    return f"{count:,} {things}"
 
 
 def _time_left(seconds: float) -> str:

@@ -40,7 +40,8 @@ def require_at_least(minimum: float, group: str = "", /, **settings: float | Non
     """Refuse any of the named settings that is given and is below `minimum`, or not finite."""
     for name, value in settings.items():
         if value is not None and not minimum <= value < math.inf:
-            raise UserError(f"{group}{'.' if group else ''}{name} is {value}, but must be {minimum} or more.")
+            flag = f"{group}.{name}" if group else name
+            raise UserError(f"{flag} is {value}, but must be {minimum} or more.")
 
 
 def first_line(error: BaseException) -> str:
@@ -49,11 +50,22 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def _choices_of(annotation: Any) -> list[str]:
+    """The values that a `Literal` type lists. It may also be one part of a union or a sequence."""
+    choices: list[str] = []
+    for part in (annotation, *get_args(annotation)):
+        if get_origin(part) is Literal:
+            choices += get_args(part)
+    return choices
+
+
 def require_choices(settings: Any) -> None:
     """Refuse any field of a dataclass that is none of the values which its `Literal` type lists."""
     for field in fields(settings):
-        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
-        choices, value = [one for kind in literals for one in get_args(kind)], getattr(settings, field.name)
-        values = value if isinstance(value, tuple | list) else [value]
-        if choices and value != field.default and not all(one in choices for one in values):
+        choices = _choices_of(field.type)
+        value = getattr(settings, field.name)
+        if not choices or value == field.default:
+            continue
+        items = value if isinstance(value, tuple | list) else [value]
+        if not all(item in choices for item in items):
             raise UserError(f"{field.name} is {value!r}, but must be {' or '.join(choices)}.")

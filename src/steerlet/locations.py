@@ -4,6 +4,9 @@ import os
 import re
 from pathlib import Path
 
+_SEPARATOR = re.compile(r"[/\\]")
+_HUB_OWNER = re.compile(r"\w[\w.-]*")
+
 
 def relocated(name: str, home: Path) -> str:
     """Where `name` is now, if it is gone and was moved along with the folder `home` that names it.
@@ -13,21 +16,37 @@ def relocated(name: str, home: Path) -> str:
     """
     if not name or os.path.exists(name):  # noqa: PTH110  Path's own raises on a name that is too long.
         return name
-    parts = Path(name).parts
-    tails = [Path(*parts[start:]) for start in range(1, len(parts))] if Path(name).is_absolute() else [Path(name)]
-    places = (folder / tail for tail in tails for folder in home.resolve().parents)
-    return next((str(place) for place in places if os.path.exists(place) and place != home.resolve()), name)  # noqa: PTH110
+    home = home.resolve()
+    for tail in _tails(Path(name)):
+        for folder in home.parents:
+            place = folder / tail
+            if os.path.exists(place) and place != home:  # noqa: PTH110
+                return str(place)
+    return name
+
+
+def _tails(path: Path) -> list[Path]:
+    """An absolute path without its first folder, then without two, and so on. A relative path is its own one tail."""
+    if not path.is_absolute():
+        return [path]
+    return [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
 
 
 def is_local(name: str) -> bool:
-    """Whether it is a path, with any label after it, and not a Hub id or a plain word."""
-    first, *rest = re.split(r"[/\\]", name)
-    return bool(rest) and (
-        len(rest) > 1 or not re.fullmatch(r"\w[\w.-]*", first) or first == "runs" or Path(first).is_dir()
-    )
+    """Whether a name is a path, with any label after it, and not a Hub id or a plain word."""
+    parts = _SEPARATOR.split(name)
+    if len(parts) == 1:
+        return False
+    if len(parts) > 2:  # A Hub id is owner/name.
+        return True
+    owner = parts[0]
+    return not _HUB_OWNER.fullmatch(owner) or owner == "runs" or Path(owner).is_dir()
 
 
 def without_path(name: object) -> str:
     """A local path's last name alone. The rest says who the user is, and what else they work on."""
     text = str(name)
-    return re.split(r"[/\\]", text.rstrip("/").removesuffix("/export"))[-1] if is_local(text) else text
+    if not is_local(text):
+        return text
+    run_folder = text.rstrip("/").removesuffix("/export")
+    return _SEPARATOR.split(run_folder)[-1]

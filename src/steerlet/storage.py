@@ -18,25 +18,26 @@ MANIFEST = "steerlet.json"
 
 def is_export(name: object) -> bool:
     """Whether `name` is an export or a run's folder on this machine."""
-    places = (".", "export") if isinstance(name, str | os.PathLike) else ()
-    return any(Path(str(name), place, MANIFEST).expanduser().is_file() for place in places)
+    if not isinstance(name, str | os.PathLike):
+        return False
+    return any(Path(name, place, MANIFEST).expanduser().is_file() for place in (".", "export"))
 
 
 def kind_of_export(name: str) -> str | None:
-    """That of an export or a run's folder on this machine, read with no model. Loading it names any damage."""
+    """The kind of guide in an export or a run's folder here, or None. It loads no model, and tells no damage."""
     for place in (".", "export"):
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             return json.loads(Path(name, place, MANIFEST).expanduser().read_bytes())["kind"]
     return None
 
 
-def local_path(given: str | os.PathLike[str], flag: str) -> Path:
-    """`Path` would take s3://bucket/run for a folder named s3: in this one."""
-    if "://" in str(given):
+def local_path(name: str | os.PathLike[str], flag: str) -> Path:
+    """A flag's value as a path, and no URL. `Path` would take s3://bucket/run for a folder named s3: in this one."""
+    if "://" in str(name):
         raise UserError(
-            f"{flag} is {given}, but must be a path on this machine. Mount that storage, or copy afterwards."
+            f"{flag} is {name}, but must be a path on this machine. Mount that storage, or copy afterwards."
         )
-    return Path(given).expanduser()
+    return Path(name).expanduser()
 
 
 def _fsync(path: Path, mode: int) -> None:
@@ -53,9 +54,10 @@ def _sync_entries(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """A file, or a folder with all that is in it. Windows syncs only a file that is open for writing."""
+    """Flush a file, or a folder and all in it, to the disk. Windows syncs only a file that is open for writing."""
     if not path.is_dir():
-        return _fsync(path, os.O_RDWR)
+        _fsync(path, os.O_RDWR)
+        return
     for inner in path.iterdir():
         sync(inner)
     _sync_entries(path)
@@ -88,7 +90,10 @@ def replacing(target: Path, keep_old_as: Path | None = None, is_shared: bool = F
     It lies beside the target, because a move across filesystems is a copy that a kill can cut short. Its name
     is fixed, so that the next write clears what a kill left, unless the target `is_shared`: under no lock.
     """
-    partial = target.with_name(f".{target.name}{f'.{secrets.token_hex(4)}' * is_shared}.partial")
+    name = target.name
+    if is_shared:
+        name += f".{secrets.token_hex(4)}"
+    partial = target.with_name(f".{name}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -108,7 +113,10 @@ def replacing(target: Path, keep_old_as: Path | None = None, is_shared: bool = F
         ) from error
     finally:
         with suppress(OSError):
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink()
 
 
 def write_text(target: Path, text: str) -> None:

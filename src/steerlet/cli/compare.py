@@ -3,6 +3,9 @@
 import shlex
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
 
 from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
@@ -20,17 +23,33 @@ from steerlet.data.settings import SPLITS
 from steerlet.errors import UserError
 from steerlet.evaluation.names import name_of_flags, numbered_apart
 from steerlet.evaluation.settings import DEXPERTS_SAMPLING, FLUENCY_LM, SHARED_WITH_PLAIN, DamageSettings
-from steerlet.parsing import new_parser
+from steerlet.parsing import Parser, new_parser
+
+#: The flags that go to `comparison` as they are
+_KEYWORDS = (
+    "strengths",
+    "topic",
+    "target",
+    "judge",
+    "fluency_lm",
+    "device",
+    "trust_remote_code",
+    "protocol",
+    "split",
+    "max_prompts",
+    "turns",
+)
 
 
 def _words(flags: str) -> list[str]:
+    """Flags in one string, split as a shell would."""
     try:
         return shlex.split(flags)
     except ValueError as error:
         raise UserError(f"the flags {flags!r} cannot be read: {error}.") from None
 
 
-def command(args: list[str]) -> None:
+def _parser() -> Parser:
     parser = new_parser("compare", __doc__)
     prompts = "One prompt a line; rows with a prompt or messages, and the rules that apply; or a protocol's source."
     parser.add_argument("--prompts", metavar="FILE", required=True, help=prompts)
@@ -56,30 +75,46 @@ def command(args: list[str]) -> None:
     parser.add_argument("--chat", action="store_true", help="Give each prompt as a user's turn, in every arm.")
     add_report_flags(parser, "report.html")
     add_model_flags(parser)
-    flags = parser.parse_args(args)
-    inner = new_parser("generate", None)
-    add_generation_flags(inner)
-    inner.set_defaults(DEXPERTS_SAMPLING if flags.protocol else {})
-    shared_words = ["--chat"] * flags.chat + _words(flags.shared)
-    arm_words = [_words(text) for text in dict.fromkeys(flags.arm)]
-    names = numbered_apart(map(name_of_flags, arm_words))
+    return parser
+
+
+def _arms_and_shared(flags: Namespace) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+    """Each arm's keywords of `generate`, by the arm's name, and those of --shared that the plain LM gets too."""
+    parser = new_parser("generate", None)
+    add_generation_flags(parser)
+    if flags.protocol:
+        parser.set_defaults(DEXPERTS_SAMPLING)
+    shared_words = _words(flags.shared)
+    if flags.chat:
+        shared_words.insert(0, "--chat")
+
+    arm_words = [_words(text) for text in dict.fromkeys(flags.arm)]  # An arm that is given twice runs once.
+    names = numbered_apart(name_of_flags(words) for words in arm_words)
     arms = {}
     for name, words in zip(names, arm_words, strict=True):
-        arms[name] = generation_arguments(inner.parse_args(shared_words + words))
-    shared = inner.parse_args(shared_words)
+        arms[name] = generation_arguments(parser.parse_args(shared_words + words))
+    shared_flags = parser.parse_args(shared_words)
+    return arms, {name: shared_flags[name] for name in SHARED_WITH_PLAIN}
+
+
+def command(args: list[str]) -> None:
+    flags = _parser().parse_args(args)
+    arms, shared = _arms_and_shared(flags)
     if flags.gate and (flags.protocol or not (flags.checks or flags.target or flags.topic)):
         raise UserError("--gate needs a verdict. Give --checks, --target or --topic, and no --protocol.")
-    rules, cases = (flags.checks, flags.prompts) if flags.protocol else read_checked_cases(flags)
+    if flags.protocol:  # It reads its own source.
+        rules = flags.checks
+        cases = flags.prompts
+    else:
+        rules, cases = read_checked_cases(flags)
     path = report_path(flags, Path())
 
     from steerlet.api.comparing import comparison
     from steerlet.evaluation.unfinished import delivering_unfinished
 
-    named: tuple[str, ...] = ("strengths", "topic", "target", "judge", "fluency_lm", "device", "trust_remote_code")
-    named += ("protocol", "split", "max_prompts", "turns")
-    given = {name: flags[name] for name in named if flags[name] is not None}
-    given.update(changed(flags, DamageSettings))
+    keywords = {name: flags[name] for name in _KEYWORDS if flags[name] is not None}
+    keywords.update(changed(flags, DamageSettings))
     with quiet_repeats(), delivering_unfinished(partial(deliver, flags=flags, path=path)):
-        report = comparison(cases, arms, checks=rules, **given, **{name: shared[name] for name in SHARED_WITH_PLAIN})
+        report = comparison(cases, arms, checks=rules, **keywords, **shared)
     deliver(report, flags, path)
     close_gate(report, flags)

@@ -21,13 +21,13 @@ from steerlet.errors import UserError
 from steerlet.evaluation.settings import DamageSettings, Shared, SteeringProtocol
 from steerlet.guides.energy.settings import EnergyProtocol
 from steerlet.guides.time_control.settings import DecoderProtocol, EncoderProtocol
-from steerlet.parsing import new_parser
+from steerlet.parsing import Parser, new_parser
 from steerlet.storage import is_export
 
 _PROTOCOLS = (SteeringProtocol, EnergyProtocol, EncoderProtocol, DecoderProtocol)
 
 
-def command(args: list[str]) -> None:
+def _parser() -> Parser:
     parser = new_parser("evaluate", __doc__)
     parser.add_argument("guide", nargs="?", help="A run folder or an export.")
     others = "Another guide of the same kind, for the same tables; beside an energy, an LM or a residual LM too."
@@ -53,8 +53,14 @@ def command(args: list[str]) -> None:
     parser.add_argument("--device", help=DEVICE_HELP)
     parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with the guide run.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each row of every table.")
-    flags = parser.parse_args(args)
-    settings = {name: one for kind in (*_PROTOCOLS, DamageSettings) for name, one in changed(flags, kind).items()}
+    return parser
+
+
+def command(args: list[str]) -> None:
+    flags = _parser().parse_args(args)
+    settings = {}
+    for kind in (*_PROTOCOLS, DamageSettings):
+        settings.update(changed(flags, kind))
     reading = flags.data.as_dict()
     source = reading.pop("source")
     home = Path(flags.guide or ".").expanduser()
@@ -72,7 +78,6 @@ def command(args: list[str]) -> None:
     from steerlet.evaluation.carded import put_on_card
     from steerlet.evaluation.unfinished import delivering_unfinished
 
-    lists = {name: flags[name] or () for name in ("words", "fine_tuned", "compare")}
     with quiet_repeats(), delivering_unfinished(partial(deliver, flags=flags, path=path)):
         report = evaluation(
             flags.guide,
@@ -85,7 +90,9 @@ def command(args: list[str]) -> None:
             lm=flags.lm,
             device=flags.device,
             trust_remote_code=flags.trust_remote_code,
-            **lists,
+            words=flags.words or (),
+            fine_tuned=flags.fine_tuned or (),
+            compare=flags.compare or (),
             **settings,
         )
     if report:

@@ -27,6 +27,7 @@ def add_source_flags(parser: Parser) -> None:
 def open_source(
     flags: Namespace, keep_empty: bool = False, settings: type[ReadSettings] = ReadSettings
 ) -> tuple[Corpus, dict[Split, list[Shard]]]:
+    """The corpus that the flags name, checked, and the files of those of its splits that are wanted."""
     corpus = Corpus(flags.source, settings(**flags.data.as_dict()))
     if flags.split and flags.split not in corpus.splits:
         raise UserError(f"{corpus.name} gives no {flags.split} split; it has {', '.join(corpus.splits)}.")

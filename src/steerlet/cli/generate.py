@@ -4,7 +4,9 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from jsonargparse import Namespace
 
 from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
@@ -15,14 +17,85 @@ from steerlet.errors import UserError
 from steerlet.parsing import new_parser
 from steerlet.storage import local_path
 
+if TYPE_CHECKING:  # These import torch, which waits until the flags have been checked.
+    from steerlet.generation.generator import Generator
+    from steerlet.generation.prompts import Prompt
+    from steerlet.generation.sample import Sample
+    from steerlet.generation.streaming import Piece
 
-def _print_as_written(generator: Any, prompts: list[Any], opening: str) -> None:
+
+def _print_piece(piece: "Piece") -> None:
+    is_last = piece.sample is not None
+    print(printable(piece.text), end="\n" if is_last else "", flush=True)
+
+
+def _print_as_written(generator: "Generator", prompt: "Prompt", opening: str) -> None:
+    """Print one sample while it is written, after the `opening`."""
     from steerlet.generation.streaming import Streamer, generate_streamed
 
     generator.progress = False
     print(printable(opening), end="", flush=True)
-    streamer = Streamer(generator, lambda x: print(printable(x.text), end="\n" if x.sample else "", flush=True))
-    generate_streamed(generator, list(map(streamer.subscribed, generator.with_params(prompts))), [streamer])
+    streamer = Streamer(generator, _print_piece)
+    (prompt,) = generator.with_params([prompt])
+    generate_streamed(generator, [streamer.subscribed(prompt)], [streamer])
+
+
+def _print_text(text: str, number: int) -> None:
+    """Print an output, with a rule before all but the first."""
+    rule = "\n---\n" if number else ""
+    print(rule + printable(text), flush=True)
+
+
+def _shown_text(sample: "Sample", is_chat: bool) -> str:
+    """A reply by itself, a plan's whole document, or else a prompt with its continuation."""
+    if is_chat:
+        return sample.text
+    return getattr(sample, "document", None) or sample.prompt + sample.text
+
+
+def _write_samples(flags: Namespace, keywords: dict[str, Any], texts: list[Any], job: Job) -> None:
+    from steerlet import api
+
+    generator = api.generator(**keywords)
+    job.begin(generator.fingerprints())
+    prompts = generator.prompts(texts[job.rows.start : job.rows.stop], job.rows.start)
+    is_chat = prompts[0].is_chat
+    is_watched = sys.stdout.isatty() and not (flags.out or flags.json or generator.options.seed is None)
+    if is_watched and len(texts) == flags.samples == 1 and generator.streams:
+        _print_as_written(generator, prompts[0], "" if is_chat else texts[0])
+        return
+
+    for number, sample in enumerate(generator.generate_encoded(prompts, job.rows.start)):
+        if flags.out:
+            job.add(sample.as_row())
+        elif flags.json:
+            print(json.dumps(sample.as_row()), flush=True)
+        else:
+            if number == 0 and sample.seed is not None:
+                notice(f"The seed is {sample.seed}.")
+            _print_text(_shown_text(sample, is_chat), number)
+    if flags.out:
+        notice(f"The samples are in {flags.out}.")
+
+
+def _write_stories(flags: Namespace, keywords: dict[str, Any], sentences: list[str]) -> None:
+    from steerlet import api
+
+    del keywords["sentences"]  # That is a plan's setting, and the name of `fill`'s first argument.
+    for number, story in enumerate(api.fill(sentences, **keywords)):
+        if flags.json:
+            print(json.dumps(asdict(story)), flush=True)
+        else:
+            _print_text(story.text, number)
+
+
+def _check_inputs(flags: Namespace) -> None:
+    inputs = [value for value in (flags.prompt, flags.prompts, flags.skeleton) if value is not None]
+    may_have_a_plan = flags.plan or flags.guide
+    if len(inputs) > 1 or not (inputs or may_have_a_plan):
+        raise UserError("give one of --prompt TEXT, --prompts FILE and --skeleton FILE.")
+    if flags.skeleton is not None and (flags.out or flags.shard != "1/1"):
+        raise UserError("a skeleton is one piece of work, so it takes no --out or --shard.")
 
 
 def command(args: list[str]) -> None:
@@ -36,46 +109,18 @@ def command(args: list[str]) -> None:
     add_model_flags(parser)
     flags = parser.parse_args(args)
     arguments = generation_arguments(flags)
-    given = 3 - [flags.prompt, flags.prompts, flags.skeleton].count(None)
-    if given > 1 or not (given or flags.plan or flags.guide):
-        raise UserError("give one of --prompt TEXT, --prompts FILE and --skeleton FILE.")
-    if flags.skeleton is not None and (flags.out or flags.shard != "1/1"):
-        raise UserError("a skeleton is one piece of work, so it takes no --out or --shard.")
-    file = flags.skeleton if flags.prompts is None else flags.prompts
+    _check_inputs(flags)
+    keywords = {**arguments, "device": flags.device, "trust_remote_code": flags.trust_remote_code}
+    if flags.skeleton is not None:
+        _write_stories(flags, keywords, read_prompts(Path(flags.skeleton).expanduser(), takes_conversations=False))
+        return
+
     texts: list[Any] = [flags.prompt or ""]
-    if file is not None:
-        texts = read_prompts(Path(file).expanduser(), takes_conversations=flags.skeleton is None)
-    loading = {"device": flags.device, "trust_remote_code": flags.trust_remote_code}
-
-    with Job(texts, arguments, flags.shard, flags.out and local_path(flags.out, "--out")) as job:
-        if not job.rows:
-            return notice("No prompt is left to write.")
-
-        from steerlet import api
-
-        outputs: Any
-        is_chat = False
-        if flags.skeleton is None:
-            generator = api.generator(**arguments, **loading)
-            job.begin(generator.fingerprints())
-            prompts = generator.prompts(texts[job.rows.start : job.rows.stop], job.rows.start)
-            is_chat = prompts[0].is_chat
-            is_watched = sys.stdout.isatty() and not (flags.out or flags.json or generator.options.seed is None)
-            if is_watched and len(texts) == flags.samples == 1 and generator.streams:
-                return _print_as_written(generator, prompts, "" if is_chat else texts[0])
-            outputs = generator.generate_encoded(prompts, job.rows.start)
+    if flags.prompts is not None:
+        texts = read_prompts(Path(flags.prompts).expanduser(), takes_conversations=True)
+    out = local_path(flags.out, "--out") if flags.out else None
+    with Job(texts, arguments, flags.shard, out) as job:
+        if job.rows:
+            _write_samples(flags, keywords, texts, job)
         else:
-            outputs = api.fill(texts, **{k: value for k, value in arguments.items() if k != "sentences"}, **loading)
-        for number, output in enumerate(outputs):
-            row = output.as_row() if flags.skeleton is None else asdict(output)
-            if flags.out:
-                job.add(row)
-            elif flags.json:
-                print(json.dumps(row), flush=True)
-            else:
-                if "seed" in row and not number:
-                    notice(f"The seed is {row['seed']}.")
-                text = getattr(output, "document", None) or getattr(output, "prompt", "") + output.text
-                print(("\n---\n" if number else "") + printable(output.text if is_chat else text), flush=True)
-        if flags.out:
-            notice(f"The samples are in {flags.out}.")
+            notice("No prompt is left to write.")

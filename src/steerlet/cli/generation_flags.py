@@ -35,13 +35,20 @@ def add_generation_flags(parser: Parser) -> None:
 
 def generation_arguments(flags: Namespace) -> dict[str, Any]:
     """The keywords of `generate`, checked as far as can be with no model."""
-    options = {field.name: flags[field.name] for field in fields(AllOptions)}
-    named = {name: flags["guide" if name == "guides" else name] for name in ("lm", *GUIDES)}
-    found = {**{name: value for name, value in named.items() if value is not None}, **options}
-    for name in flags.words if are_plain_words(flags.words) else ():  # Here each names a list, so this tells a typo.
-        read_words(name)
-    found.update({"ban": [WordList(name, read_ban(name)) for name in flags.ban]} if flags.ban else {})
-    arguments = Arguments(**found, pplm=Pplm(**flags.pplm.as_dict()))
+    keywords = {field.name: flags[field.name] for field in fields(AllOptions)}
+    for name in ("lm", *GUIDES):
+        flag = "guide" if name == "guides" else name
+        if flags[flag] is not None:
+            keywords[name] = flags[flag]
+    if are_plain_words(flags.words):
+        # The library would take these for the words themselves. Here each must name a list, so reading tells a typo.
+        for name in flags.words:
+            read_words(name)
+    if flags.ban:
+        keywords["ban"] = [WordList(name, read_ban(name)) for name in flags.ban]
+    keywords["pplm"] = Pplm(**flags.pplm.as_dict())
+
+    arguments = Arguments(**keywords)
     if not arguments.guides:  # Their kinds are known only once they are found.
         arguments.check()
-    return {**found, "pplm": arguments.pplm}
+    return keywords

@@ -30,15 +30,26 @@ COMMANDS = {
 _USAGE = "usage: steerlet COMMAND [--help]\n\n" + "\n".join(f"  {name:13}{what}" for name, what in COMMANDS.items())
 
 
+def _run_command(args: list[str]) -> None:
+    """Each command is the function `command` in the module of its name, which is imported only when it is run."""
+    if not args:
+        raise UserError(f"give a command.\n{_USAGE}")
+    name, *flags = args
+    if name in ("-h", "--help"):
+        print(_USAGE)
+    elif name == "--version":
+        print(f"steerlet {steerlet.__version__}")
+    elif name in COMMANDS:
+        module = import_module(f"steerlet.cli.{name.replace('-', '_')}")
+        module.command(flags)
+    else:
+        raise UserError(f"there is no command {name!r}.\n{_USAGE}")
+
+
 def run(args: list[str]) -> int:
     """Run a command line in this process, and give its exit code."""
     try:
-        if args[:1] in (["-h"], ["--help"], ["--version"]):
-            print(f"steerlet {steerlet.__version__}" if args[0] == "--version" else _USAGE)
-        elif not args or args[0] not in COMMANDS:
-            raise UserError(f"{f'there is no command {args[0]!r}' if args else 'give a command'}.\n{_USAGE}")
-        else:
-            import_module(f"steerlet.cli.{args[0].replace('-', '_')}").command(args[1:])
+        _run_command(args)
         sys.stdout.flush()
     except (SteerletError, Stopped) as error:
         print(f"steerlet: {printable(str(error))}", file=sys.stderr)

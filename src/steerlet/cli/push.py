@@ -23,9 +23,12 @@ def command(args: list[str]) -> None:
     from steerlet.exports.export import find_export, read_manifest
     from steerlet.exports.sharing import public_copy
 
-    read_manifest(folder := find_export(flags.folder))
+    folder = find_export(flags.folder)
+    read_manifest(folder)  # A damaged export is refused before anything is sent.
     with TemporaryDirectory() as scratch:
-        if public_copy(folder, copy := Path(scratch, "export")):
+        copy = Path(scratch, "export")
+        has_local_lm = public_copy(folder, copy)
+        if has_local_lm:
             notice("Its LM is on this machine, and is not sent. Others will have to give that LM with --lm.")
         try:
             hub = HfApi()

@@ -3,7 +3,7 @@
 import json
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
@@ -13,6 +13,9 @@ from steerlet.data.rules import Rule, read_rules
 from steerlet.errors import Rejected, UserError
 from steerlet.parsing import Parser
 from steerlet.storage import local_path
+
+if TYPE_CHECKING:
+    from steerlet.evaluation.report import Report
 
 
 def add_report_flags(parser: Parser, default: str) -> None:
@@ -29,12 +32,13 @@ def add_rule_flags(parser: Parser) -> None:
 
 
 def read_checked_cases(flags: Namespace) -> tuple[list[Rule], list[Case]]:
-    """Those of --checks and --prompts. Their mistakes are told before any model loads."""
+    """The rules of --checks, and the cases of --prompts. Their mistakes are told before any model loads."""
     rules = read_rules(flags.checks) if flags.checks else []
     return rules, read_cases(Path(flags.prompts).expanduser(), rules)
 
 
-def close_gate(report: Any, flags: Namespace) -> None:
+def close_gate(report: "Report", flags: Namespace) -> None:
+    """Under --gate, fail unless the verdict is to ship every guide."""
     if flags.gate and not report.verdict.passes:
         decisions = " ".join(report.verdict.decisions) or "There is no verdict."
         raise Rejected(f"the gate is closed. {decisions}")
@@ -42,9 +46,9 @@ def close_gate(report: Any, flags: Namespace) -> None:
 
 def changed(flags: Namespace, kind: Any) -> dict[str, Any]:
     """The fields of a dataclass whose flags are not at their defaults. They are checked before any model is loaded."""
-    own = {field.name: flags[field.name] for field in fields(kind) if flags[field.name] != field.default}
-    kind(**own)
-    return own
+    values = {field.name: flags[field.name] for field in fields(kind) if flags[field.name] != field.default}
+    kind(**values)
+    return values
 
 
 def report_path(flags: Namespace, home: Path) -> Path:
@@ -54,8 +58,8 @@ def report_path(flags: Namespace, home: Path) -> Path:
     return path
 
 
-def deliver(report: Any, flags: Namespace, path: Path) -> None:
-    """The tables come first, so that they are not lost if the file cannot be written."""
+def deliver(report: "Report", flags: Namespace, path: Path) -> None:
+    """Print, write and send a report. The tables come first, so they are not lost if the file cannot be written."""
     if flags.json:
         print("\n".join(map(json.dumps, report.rows)))
     else:

@@ -18,7 +18,8 @@ def command(args: list[str]) -> None:
     parser.add_argument("--device", type=str, help=DEVICE_HELP)
     parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with a model run.")
     flags = parser.parse_args(args)
-    arguments, settings = generation_arguments(flags), Serving(**{x.name: flags[x.name] for x in fields(Serving)})
+    arguments = generation_arguments(flags)
+    settings = Serving(**{field.name: flags[field.name] for field in fields(Serving)})
     if flags.seed != 0 or flags.samples != 1:
         raise UserError("each request gives its own seed and n. Leave out --seed and --samples.")
     if flags.server:

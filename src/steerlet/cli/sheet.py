@@ -15,11 +15,9 @@ def command(args: list[str]) -> None:
     parser.add_argument("--out", metavar="FILE", default="sheet.csv", help="The sheet. Its key is written beside it.")
     parser.add_argument("--seed", type=int, default=0, help="Keys the order of the pairs, and their sides.")
     flags = parser.parse_args(args)
-    first, second, sheet = (
-        Path(flags.first).expanduser(),
-        Path(flags.second).expanduser(),
-        local_path(flags.out, "--out"),
-    )
+    first = Path(flags.first).expanduser()
+    second = Path(flags.second).expanduser()
+    sheet = local_path(flags.out, "--out")
     pairs = write_sheet(first, second, sheet, flags.seed)
     notice(
         f"{sheet} has {pairs:,} pairs. Ask for A, B or tie in its choice column, and keep {key_of(sheet)} to yourself."

@@ -16,10 +16,16 @@ def command(args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     flags = parser.parse_args(args)
     sheet = Path(flags.sheet).expanduser()
-    found = read_sheet(sheet, Path(flags.key).expanduser() if flags.key else key_of(sheet), flags.data.encoding)
-    (first, second), (low, high), (won, lost) = found["systems"], found["rate_interval"], found["wins"]
-    told = (
-        f"{first} beat {second} in {won} of {won + lost} pairs: {found['rate']:.1%} ({low:.1%}–{high:.1%}), "
-        f"p = {found['p_value']:.3g} (sign test). Left out: {found['ties']} tied, {found['unanswered']} unanswered."
+    key = Path(flags.key).expanduser() if flags.key else key_of(sheet)
+    tally = read_sheet(sheet, key, flags.data.encoding)
+    if flags.json:
+        print(json.dumps(tally))
+        return
+    first, second = tally["systems"]
+    low, high = tally["rate_interval"]
+    won, lost = tally["wins"]
+    summary = (
+        f"{first} beat {second} in {won} of {won + lost} pairs: {tally['rate']:.1%} ({low:.1%}–{high:.1%}), "
+        f"p = {tally['p_value']:.3g} (sign test). Left out: {tally['ties']} tied, {tally['unanswered']} unanswered."
     )
-    print(json.dumps(found) if flags.json else printable(told))
+    print(printable(summary))
