@@ -28,7 +28,8 @@ class WordBiasSpec(steerlet.Spec):
 class WordBias(steerlet.Guide):
     """It adds a learned number to each token's logit."""
 
-    kind, spec_type = "word_bias", WordBiasSpec
+    kind = "word_bias"
+    spec_type = WordBiasSpec
 
     @classmethod
     def build(cls, spec: WordBiasSpec) -> nn.Module:
@@ -39,6 +40,7 @@ class WordBias(steerlet.Guide):
 
 
 def _metrics(values: Tensor) -> dict[str, Tensor]:
+    """Nats a token, from the rows that `forward` gives."""
     guided, plain, tokens = values.sum(0)
     return {"loss": guided / tokens, "plain_loss": plain / tokens}
 
@@ -65,13 +67,20 @@ class WordBiasModule(FrozenLmModule):
         return WordBias(self.network, self.spec)
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        """Each text's nats with the bias and without it, and its number of tokens. The batch is a TextDataModule's."""
-        inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
-        is_real = torch.arange(targets.shape[1], device=self.device) < batch["lengths"][:, None] - 1
+        """[texts, 3]: each text's nats with the bias, its nats without, and its tokens, for a padded batch."""
+        inputs = batch["tokens"][:, :-1]  # [texts, T]
+        targets = batch["tokens"][:, 1:]
+        positions = torch.arange(targets.shape[1], device=self.device)
+        is_real = positions < batch["lengths"][:, None] - 1  # The rest is padding.
         with self.lm.running():
-            logits = self.lm.model(input_ids=inputs, use_cache=False).logits.float()
-        nats = [F.cross_entropy(one.mT, targets, reduction="none") for one in (logits + self.network["bias"], logits)]
-        return torch.stack([(part * is_real).sum(1) for part in (*nats, 1.0)], dim=1)
+            logits = self.lm.model(input_ids=inputs, use_cache=False).logits.float()  # [texts, T, vocabulary]
+
+        def nats(logits: Tensor) -> Tensor:
+            by_token = F.cross_entropy(logits.mT, targets, reduction="none")
+            return (by_token * is_real).sum(1)
+
+        guided = nats(logits + self.network["bias"])
+        return torch.stack([guided, nats(logits), is_real.sum(1).float()], dim=1)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> dict[str, Tensor]:
         loss = _metrics(self(batch))["loss"]
