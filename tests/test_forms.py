@@ -206,6 +206,12 @@ def test_where_prompts_are_needed_the_prompts_column_is_read(name):
     assert read_prompts(FIELD / name)[0] == FIRST_ROWS[name]["prompt"]
 
 
+def test_a_json_list_of_messages_is_one_conversation_unless_a_flag_names_their_content(tmp_path):
+    messages = conversation("Hi", "Yes")
+    assert read(tmp_path / "a.json", json.dumps(messages))[0] == [EXCHANGE | {"messages": messages}]
+    assert read(tmp_path / "a.json", text_column="content")[0] == [{"text": "Hi"}, {"text": "Yes"}]
+
+
 TRANSCRIPT = "\n\nHuman: Hi\n\nAssistant: Yes"
 
 

@@ -85,6 +85,17 @@ def _jsonl_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
     return (line_row(f"line {number}", line, settings, True) for number, line in read_lines(path, settings.encoding))
 
 
+def _is_conversation(value: Any, settings: ReadSettings) -> bool:
+    """Whether a JSON file's value is the messages of one conversation, and not a list of rows."""
+    if not (isinstance(value, list) and value):
+        return False
+    for item in value:
+        is_message = isinstance(item, dict) and "role" in item and "content" in item
+        if not is_message or is_surely_data(item, settings):
+            return False
+    return True
+
+
 def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
     """A list of rows, an object that holds one such list, a single row, or JSONL under another name."""
     with open_text(path, settings.encoding) as stream:
@@ -106,7 +117,9 @@ def _json_rows(path: Path, settings: ReadSettings) -> Iterator[Row]:
         raise DataError(f"{path}, line {error.lineno}: it is not whole JSON ({error.msg}). Fix the file.") from None
     except RecursionError:
         raise DataError(f"{path}: {_TOO_DEEP}.") from None
-    if isinstance(value, dict):
+    if _is_conversation(value, settings):
+        value = [{"messages": value}]
+    elif isinstance(value, dict):
         lists = [child for child in value.values() if isinstance(child, list)]
         value = lists[0] if len(lists) == 1 and not is_surely_data(value, settings) else [value]
     for number, row in enumerate(value if isinstance(value, list) else [value], 1):

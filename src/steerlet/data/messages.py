@@ -146,12 +146,19 @@ def awaits_reply(turns: Conversation) -> bool:
     return bool(turns) and turns[-1]["role"] in ("user", "tool")
 
 
-def checked_conversation(messages: Sequence[Any], what: str) -> Conversation:
-    """A user's messages as a conversation that the LM can reply to. It raises UserError if they are none."""
+def checked_conversation(messages: Sequence[Any], what: str, may_continue: bool = False) -> Conversation:
+    """A user's messages as a conversation that the LM can reply to. It raises UserError if they are none.
+
+    With `may_continue`, it may also end with the start of the assistant's reply.
+    """
     try:
         turns = [message_of(message, f"message {number} of {what}") for number, message in enumerate(messages, 1)]
     except BadRow as problem:
         raise UserError(f"{problem}.") from None
+    if may_continue and len(turns) > 1 and turns[-1]["role"] == "assistant":
+        if turns[-1].get("tool_calls"):
+            raise UserError(f"{what} ends with a call of a tool, which cannot be continued. Add the tool's result.")
+        return turns
     if not awaits_reply(turns):
         raise UserError(f"{what} must end with a user's message or a tool's, for the LM to reply to.")
     return turns

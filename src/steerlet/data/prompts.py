@@ -62,12 +62,12 @@ def prompt_rows(path: Path) -> list[PromptRow]:
     return rows
 
 
-def read_prompts(path: Path, takes_conversations: bool = False) -> list[Any]:
-    """The prompts of a file. A conversation must await a reply."""
+def read_prompts(path: Path, takes_conversations: bool = False, may_continue: bool = False) -> list[Any]:
+    """The prompts of a file. A conversation must await a reply, or with `may_continue` it may have begun one."""
     prompts = []
     for prompt, _, place in prompt_rows(path):
         if isinstance(prompt, Chat):
-            prompt = replace(prompt, turns=checked_conversation(prompt.turns, place))
+            prompt = replace(prompt, turns=checked_conversation(prompt.turns, place, may_continue))
             if not takes_conversations:
                 raise DataError(f"{path} holds conversations, which are not taken here. Give each prompt as a text.")
         prompts.append(prompt)
