@@ -57,7 +57,7 @@ def test_a_conversation_is_given_as_transformers_gives_it(cli, lm, models, tmp_p
     command = ["generate", "--lm", models["chat"], "--prompts=talks.jsonl", "--greedy", "--max_new_tokens=5"]
     assert cli(*command, "--system=Be brief.", "--json").rows == [sample.as_row()]
     for rows, message in {
-        "must end with a user's": [TALK[:2]],
+        "must end with a user's": [[*TALK, system]],
         "line 2": [TALK, None],
         "needs a role": [["Hi"]],
     }.items():

@@ -119,6 +119,14 @@ def test_completions_are_generates_streamed_or_not(server, written):
     assert (last.choices, last.usage) == ([], reply.usage)
 
 
+def test_the_assistants_last_message_is_continued(server, written, models):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["chat"])
+    ids = tokenizer.apply_chat_template(TALK[:2], continue_final_message=True)["input_ids"]
+    reply = server.client.chat.completions.create(model="steerlet", messages=TALK[:2], seed=1, max_tokens=8)
+    assert reply.usage.prompt_tokens == len(ids)
+    assert reply.choices[0].message.content == written(TALK[:2], seed=1, max_new_tokens=8)[0].text
+
+
 def test_chats_are_generates_and_a_request_sets_weights_by_name(server, written):
     given = {"model": "steerlet", "messages": TALK, "n": 2, "seed": 1, "max_completion_tokens": 8}
     for weights, options in [({}, {}), ({"tone": -1, "mood:b": 1}, {"tone": -1, "attribute": "mood:b"})]:
@@ -259,7 +267,7 @@ def test_other_mistakes_and_a_failing_guide_leave_it_serving(server):
     assert asked(server, "/v1/nothing")[1]["error"]["message"] == "Not Found"
     assert asked(server, "/v1/models", Authorization="")[0] == 401
     with pytest.raises(openai.BadRequestError, match="must end with a user"):
-        server.client.chat.completions.create(model="steerlet", messages=TALK[:2])
+        server.client.chat.completions.create(model="steerlet", messages=[*TALK, {"role": "system", "content": "A"}])
     status, body = asked(server, "/v1/completions", json.dumps({**good, "prompt": "Fail"}))
     assert (status, "secret" in str(body)) == (500, False)
     with pytest.raises(openai.APIError, match="Generation failed"):

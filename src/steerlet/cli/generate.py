@@ -12,6 +12,7 @@ from steerlet.cli.flags import add_model_flags
 from steerlet.cli.generation_flags import add_generation_flags, generation_arguments
 from steerlet.cli.jobs import Job
 from steerlet.console import notice, printable
+from steerlet.data.messages import Chat, awaits_reply
 from steerlet.data.prompts import read_prompts
 from steerlet.errors import UserError
 from steerlet.parsing import new_parser
@@ -98,6 +99,15 @@ def _check_inputs(flags: Namespace) -> None:
         raise UserError("a skeleton is one piece of work, so it takes no --out or --shard.")
 
 
+def _prompts_in(path: Path) -> list[Any]:
+    """A file's prompts. One of finished conversations may have been given by mistake, so continuing them is told."""
+    prompts = read_prompts(path, takes_conversations=True, may_continue=True)
+    begun = [prompt for prompt in prompts if isinstance(prompt, Chat) and not awaits_reply(prompt.turns)]
+    if begun:
+        notice(f"{path}: the assistant's last message is continued in {len(begun):,} of {len(prompts):,} prompts.")
+    return prompts
+
+
 def command(args: list[str]) -> None:
     parser = new_parser("generate", __doc__)
     parser.add_argument("--prompt", help="The text to continue. A plan needs none.")
@@ -117,7 +127,7 @@ def command(args: list[str]) -> None:
 
     texts: list[Any] = [flags.prompt or ""]
     if flags.prompts is not None:
-        texts = read_prompts(Path(flags.prompts).expanduser(), takes_conversations=True)
+        texts = _prompts_in(Path(flags.prompts).expanduser())
     out = local_path(flags.out, "--out") if flags.out else None
     with Job(texts, arguments, flags.shard, out) as job:
         if job.rows:

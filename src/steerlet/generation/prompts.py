@@ -39,35 +39,51 @@ class Asked(list[int]):
     """A chat's prompt as scorers get it: the tokens of the user's last turn.
 
     Attributes:
-        chat: The whole conversation.
-        is_thinking: Whether the template has opened the thoughts, so that a reply starts within them.
+        chat: The whole conversation, but for a message of the assistant's that is to be continued.
+        is_thinking: Whether the prompt has opened the thoughts, so that a reply starts within them.
     """
 
     def __init__(self, ids: Ids, chat: Chat, is_thinking: bool = False) -> None:
         super().__init__(ids)
-        self.chat, self.is_thinking = chat, is_thinking
+        self.chat = chat
+        self.is_thinking = is_thinking
 
     def answer_in(self, tokens: Tokens, reply: Ids) -> Ids | None:
         """A reply's tokens after its thoughts. It is None until an answer has begun."""
-        if not (marks := tokens.thought_marks):
+        marks = tokens.thought_marks
+        if not marks:
             return reply
         text = tokens.decode(reply)
-        if (answer := marks.answer_in(text, self.is_thinking)) == text:
+        answer = marks.answer_in(text, self.is_thinking)
+        if answer == text:
             return reply
         if not answer:
             return None
-        ends, thoughts = range(1, len(reply) + 1), len(text) - len(answer)
-        return reply[bisect_left(ends, True, key=lambda end: len(tokens.decode(reply[:end])) > thoughts) :]
+        characters_of_thoughts = len(text) - len(answer)
+
+        def reaches_the_answer(index: int) -> bool:
+            return len(tokens.decode(reply[: index + 1])) > characters_of_thoughts
+
+        first = bisect_left(range(len(reply)), True, key=reaches_the_answer)
+        return reply[first:]
 
 
 def chat_of(tokens: Tokens, prompt: Ids) -> Chat:
-    """Of a prompt that a scorer was given. A plain one is a user's turn."""
-    return prompt.chat if isinstance(prompt, Asked) else conversation(tokens.decode(prompt))
+    """The conversation behind a prompt that a scorer was given. A plain prompt is a user's turn."""
+    if isinstance(prompt, Asked):
+        return prompt.chat
+    return conversation(tokens.decode(prompt))
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """`ids` are a plain text's, or with `as_asked` all that the chat template gave."""
+    """A prompt that has been encoded.
+
+    Attributes:
+        text: The plain text, or the user's last turn.
+        ids: The plain text's, or all that the chat template gave.
+        as_asked: What scorers get, if it is a chat.
+    """
 
     text: str
     ids: Ids
@@ -84,40 +100,55 @@ class Prompt:
 
     def context(self, tokens: Tokens) -> Ids:
         """What the LM is given."""
-        return self.ids if self.is_chat and self.ids else tokens.context(self.ids)
+        if self.is_chat and self.ids:
+            return self.ids
+        return tokens.context(self.ids)
 
 
 class ExactPrompt(Prompt):
-    """One that was given as token ids, to which nothing is added."""
+    """A prompt that was given as token ids, to which nothing is added."""
 
     def context(self, tokens: Tokens) -> Ids:
         return self.ids
 
 
 def checked(prompts: Prompts) -> list[Any]:
-    """Texts and `Chat`s. A list of messages is one conversation."""
-    given: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    given = [given] if given and isinstance(given[0], Mapping) else given
-    for number, one in enumerate(given, 1):
-        if isinstance(one, list | tuple):
-            given[number - 1] = Chat(checked_conversation(one, f"prompt {number}"))
-        elif not (is_text(one) or isinstance(one, Chat)):
+    """The user's prompts, as a list of texts and `Chat`s. A list of messages is one conversation."""
+    listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if listed and isinstance(listed[0], Mapping):
+        listed = [listed]
+    texts_and_chats = []
+    for number, prompt in enumerate(listed, 1):
+        if isinstance(prompt, list | tuple):
+            texts_and_chats.append(Chat(checked_conversation(prompt, f"prompt {number}", may_continue=True)))
+        elif is_text(prompt) or isinstance(prompt, Chat):
+            texts_and_chats.append(prompt)
+        else:
             raise UserError(f"prompt {number} is not valid text. Give a string that UTF-8 can hold, or messages.")
-    return given
+    return texts_and_chats
 
 
 def conversation(prompt: str | Chat, system: str | None = None, variables: Mapping[str, Any] | None = None) -> Chat:
-    """A text is a user's turn. `system` comes before the conversation's own, and its own variables win."""
+    """A prompt as a `Chat`. A text is a user's turn.
+
+    `system` comes before the conversation's own system prompt, and the conversation's own variables win.
+    """
     chat = Chat([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
     turns = list(chat.turns)
     if system:
-        own = turns.pop(0) if turns[0]["role"] == "system" else {}
-        turns.insert(0, {**own, "role": "system", "content": "\n\n".join(filter(None, [system, own.get("content")]))})
-    return Chat(turns, {**(variables or {}), **chat.variables})
+        message: dict[str, Any] = {"role": "system"}
+        if turns[0]["role"] == "system":
+            message = dict(turns.pop(0))
+        contents = filter(None, [system, message.get("content")])
+        message["content"] = "\n\n".join(contents)
+        turns.insert(0, message)
+    all_variables = dict(variables or {})
+    all_variables.update(chat.variables)
+    return Chat(turns, all_variables)
 
 
 def check_length(tokens: Tokens, text: str, what: str) -> None:
-    """Before it is encoded, which takes long for a huge text."""
+    """Refuse a text that is sure not to fit, before it is encoded, which takes long for a huge one."""
     if tokens.is_past_limit(text):
         raise UserError(
             f"{what} has {len(text):,} characters, but the LM's context holds {tokens.limit:,} tokens. Shorten it."
@@ -125,25 +156,42 @@ def check_length(tokens: Tokens, text: str, what: str) -> None:
 
 
 def in_plain(tokens: Tokens, text: str, separator: str = "", what: str = "a prompt") -> Prompt:
-    """A special token that it spells out is that token, as in `transformers`, so it may be templated already."""
+    """A text as a prompt, with no template.
+
+    A special token that it spells out is that token, as in `transformers`, so it may be templated already.
+    """
     check_length(tokens, text, what)
     return Prompt(text, tokens.encode([text + separator], reads_special=True)[0])
 
 
 def in_chat(tokens: Tokens, chat: Chat, separator: str = "", what: str = "a prompt", thinks: bool = True) -> Prompt:
-    """Unless it `thinks`, a reasoning model is made to answer at once."""
-    template, marks = Template(tokens, chat.variables), tokens.thought_marks
-    check_length(tokens, text := (template.text if thinks else template.text_before_answer)(chat.turns), what)
-    asked = Asked(tokens.encode([chat.request + separator])[0], chat, bool(marks and marks.are_open_after(text)))
+    """A conversation as a prompt, in the LM's template. Unless it `thinks`, a reasoning model must answer at once.
+
+    A last message of the assistant's is continued, within any thoughts that it leaves open.
+    """
+    template = Template(tokens, chat.variables)
+    marks = tokens.thought_marks
+    if chat.turns and chat.turns[-1]["role"] == "assistant":
+        text = template.text_to_continue(chat.turns)
+        is_thinking = marks is not None and marks.answer_in(chat.turns[-1]["content"]) is None
+        chat = Chat(chat.turns[:-1], chat.variables)
+    else:
+        text = template.text(chat.turns) if thinks else template.text_before_answer(chat.turns)
+        is_thinking = marks is not None and marks.are_open_after(text)
+    check_length(tokens, text, what)
+    asked = Asked(tokens.encode([chat.request + separator])[0], chat, is_thinking)
     return Prompt(chat.request, template.encode(text), as_asked=asked)
 
 
 def of_prefix(prefix: Ids, is_templated: bool) -> Prompt:
-    """From an energy's window, whose prefix is in the chat template if it learned from chats."""
-    return Prompt("", prefix, as_asked=Asked(prefix, Chat([])) if is_templated else None)
+    """The prompt of an energy's window, whose prefix is in the chat template if it learned from chats."""
+    asked = Asked(prefix, Chat([])) if is_templated else None
+    return Prompt("", prefix, as_asked=asked)
 
 
-def neutral_context(tokens: Tokens, is_chat: bool, variables: Any = None) -> Ids:
+def neutral_context(tokens: Tokens, is_chat: bool, variables: Mapping[str, Any] | None = None) -> Ids:
     """What comes before a text that has no prompt of its own."""
+    if not is_chat:
+        return tokens.context([])
     turns = conversation("Write a few words.").turns
-    return Template(tokens, variables or {}).before_answer(turns) if is_chat else tokens.context([])
+    return Template(tokens, variables or {}).before_answer(turns)

@@ -12,7 +12,13 @@ from steerlet.serving.replies import ScoredPiece
 
 @dataclass(frozen=True)
 class Completion:
-    """`alternatives` is None unless log-probabilities are asked for. With `echoes`, the prompt's are too."""
+    """One prompt of a request, and how its samples are to be written.
+
+    Attributes:
+        first_choice: The index of its first sample among the request's choices.
+        alternatives: How many of the likeliest tokens go with each log-probability. With None, none is asked for.
+        echoes: Whether the prompt's tokens get log-probabilities too.
+    """
 
     generator: Generator
     prompt: Prompt
@@ -22,10 +28,14 @@ class Completion:
 
     @property
     def bytes(self) -> int:
-        resampler, lm = self.generator.resampler, self.generator.lm
+        """An estimate of the memory that it will take."""
+        resampler = self.generator.resampler
         rows = min(resampler.samples * resampler.candidates, resampler.batch_size)
-        new_tokens = self.prompt.params.new_tokens if self.prompt.params else 0
-        return lm.footprint.of_batch(1, len(self.prompt.ids), rows, new_tokens)
+        return self.generator.lm.footprint.of_batch(1, len(self.prompt.ids), rows, self._new_tokens)
+
+    @property
+    def _new_tokens(self) -> int:
+        return self.prompt.params.new_tokens if self.prompt.params else 0
 
     def _scored_prompt(self) -> list[Scored]:
         if not self.echoes or self.alternatives is None:
@@ -36,18 +46,20 @@ class Completion:
         return [Scored(spelling(tokens, first, []), None, []), *after]
 
     def write(self, emit: Callable[[Piece], None], streams: bool) -> None:
+        """Write the samples, and `emit` their pieces: as they come if it `streams`, and otherwise each whole."""
         of_prompt = self._scored_prompt()
 
         def with_log_probs(piece: Piece) -> None:
             if piece.sample and self.alternatives is not None:
-                own = scored(self.generator, self.prompt, piece.sample.token_ids, self.alternatives)
-                piece = ScoredPiece(piece.index, piece.text, piece.sample, of_prompt + own)
+                of_sample = scored(self.generator, self.prompt, piece.sample.token_ids, self.alternatives)
+                piece = ScoredPiece(piece.index, piece.text, piece.sample, of_prompt + of_sample)
             emit(piece)
 
         streamer = Streamer(self.generator, with_log_probs, self.first_choice)
-        if self.prompt.params and self.prompt.params.new_tokens:
-            samples = self.generator.generate_encoded([streamer.subscribed(self.prompt) if streams else self.prompt])
-        else:
+        if self._new_tokens:
+            prompt = streamer.subscribed(self.prompt) if streams else self.prompt
+            samples = self.generator.generate_encoded([prompt])
+        else:  # A harness asks for no tokens, to have a prompt scored.
             samples = iter([Sample(self.prompt.text, "", [], {}, False)] * self.generator.options.samples)
         for sample in samples:
             streamer.finish(sample)

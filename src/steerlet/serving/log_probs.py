@@ -31,12 +31,26 @@ class Scored(NamedTuple):
     likeliest: list[tuple[bytes, float]]
 
 
-def _plain(lm: FrozenLM, context: Ids, ids: Ids) -> Iterator[Tensor]:
+def _plain_log_probs(lm: FrozenLM, context: Ids, ids: Ids) -> Iterator[Tensor]:
+    """The LM's own [tokens, vocabulary] before each of `ids`, in pieces, between which other requests get a turn."""
     cache, logits, _ = lm.forward.prefill([context], lm.device)
     yield logits.float().log_softmax(-1)
-    for piece in torch.tensor([ids[:-1]], device=lm.device).split(_TOKENS_AT_ONCE, 1) if ids[1:] else ():
-        yield lm.forward(cache, piece, logits=piece.shape[1])[0][0].float().log_softmax(-1)
+    read = ids[:-1]  # Nothing follows the last.
+    for start in range(0, len(read), _TOKENS_AT_ONCE):
+        piece = torch.tensor([read[start : start + _TOKENS_AT_ONCE]], device=lm.device)
+        yield lm.forward(cache, piece, logits=piece.shape[1]).logits[0].float().log_softmax(-1)
         end_turn()
+
+
+def _log_probs(generator: Generator, lm: FrozenLM, prompt: Prompt, ids: Ids) -> Iterator[Tensor]:
+    """[vocabulary] before each of `ids`. Under guides they are read one at a time, as they would be written."""
+    start = chained(generator.guides)
+    if ids and start is unguided:
+        pieces = _plain_log_probs(lm, prompt.context(lm.tokens), ids)
+    else:
+        pieces = (log_probs for _, log_probs in replayed(lm, start, [prompt], [[ids]]))
+    for piece in pieces:
+        yield from piece.clamp(min=_IMPOSSIBLE)
 
 
 def spelling(tokens: Tokens, token: int, before: Ids) -> bytes:
@@ -47,22 +61,27 @@ def spelling(tokens: Tokens, token: int, before: Ids) -> bytes:
     name = tokens.tokenizer.convert_ids_to_tokens(token)
     if "\ufffd" in alone and _BYTE_OF.keys() >= set(name):
         return bytes(_BYTE_OF[character] for character in name)
-    return (tokens.decode([token], before[-1:]) or alone).encode()
+    in_context = tokens.decode([token], before[-1:])
+    if not in_context:  # A special token
+        return alone.encode()
+    return in_context.encode()
 
 
 def scored(generator: Generator, prompt: Prompt, ids: Ids, alternatives: int) -> list[Scored]:
-    """`ids` follow the prompt. Under guides they are read one at a time, as they would be written."""
+    """Each of `ids`, which follow the prompt, with its log-probability and so many of the likeliest tokens."""
     lm = generator.lm.for_chat if prompt.is_chat else generator.lm
-    start, context, found = chained(generator.guides), prompt.context(lm.tokens), list[Scored]()
-    guided = (rows for _, rows in replayed(lm, start, [prompt], [[ids]]))
+    before = prompt.context(lm.tokens)
+    entries = []
     with lm.running():
-        for rows in _plain(lm, context, ids) if ids and start is unguided else guided:
-            for row in rows.clamp(min=_IMPOSSIBLE):
-                token, before = ids[len(found)], ids[len(found) - 1 : len(found)] or context
-                values, others = (part.tolist() for part in row.topk(min(alternatives, len(row))))
-                likeliest = [(spelling(lm.tokens, x, before), value) for x, value in zip(others, values, strict=True)]
-                found.append(Scored(spelling(lm.tokens, token, before), float(row[token]), likeliest))
-    return found
+        for place, log_probs in enumerate(_log_probs(generator, lm, prompt, ids)):
+            top = log_probs.topk(min(alternatives, len(log_probs)))
+            likeliest = []
+            for other, log_prob in zip(top.indices.tolist(), top.values.tolist(), strict=True):
+                likeliest.append((spelling(lm.tokens, other, before), log_prob))
+            token = ids[place]
+            entries.append(Scored(spelling(lm.tokens, token, before), float(log_probs[token]), likeliest))
+            before = [token]
+    return entries
 
 
 def _text(utf8: bytes) -> str:
@@ -93,6 +112,7 @@ def _top_log_probs(token: Scored) -> dict[str, float] | None:
 
 
 def of_completion(tokens: list[Scored]) -> dict[str, Any]:
+    """The `logprobs` of a completion's choice."""
     return {
         "tokens": [_text(token.utf8) for token in tokens],
         "token_logprobs": [token.log_prob for token in tokens],
@@ -106,8 +126,10 @@ def _chat_entry(utf8: bytes, log_prob: float | None) -> dict[str, Any]:
 
 
 def of_chat(tokens: list[Scored]) -> dict[str, Any]:
+    """The `logprobs` of a chat's choice."""
     content = []
     for token in tokens:
-        likeliest = [_chat_entry(utf8, log_prob) for utf8, log_prob in token.likeliest]
-        content.append({**_chat_entry(token.utf8, token.log_prob), "top_logprobs": likeliest})
+        entry = _chat_entry(token.utf8, token.log_prob)
+        entry["top_logprobs"] = [_chat_entry(utf8, log_prob) for utf8, log_prob in token.likeliest]
+        content.append(entry)
     return {"content": content, "refusal": None}

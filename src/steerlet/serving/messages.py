@@ -19,23 +19,41 @@ _PARAMETERS = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTAL
 _THOUGHTS = ("reasoning", "reasoning_content")
 
 
-def _call(text: str, tools: dict[str, Any]) -> dict[str, Any]:
-    if function := _FUNCTION.search(text):
-        name, arguments = function[1], dict(_PARAMETERS.findall(text))
-        kinds = tools[name].get("parameters", {}).get("properties", {})
-        for key in (key for key in arguments if kinds.get(key, {}).get("type", "string") != "string"):
+def _tagged_arguments(text: str, function: dict[str, Any]) -> dict[str, Any]:
+    """The arguments in Qwen's tags. Each is text, unless the function's schema gives it another type."""
+    schemas = function.get("parameters", {}).get("properties", {})
+    arguments = dict(_PARAMETERS.findall(text))
+    for name, value in arguments.items():
+        if schemas.get(name, {}).get("type", "string") != "string":
             with suppress(ValueError):
-                arguments[key] = json.loads(arguments[key])
+                arguments[name] = json.loads(value)
+    return arguments
+
+
+def _call(text: str, functions: dict[str, Any]) -> dict[str, Any]:
+    """What stood between a call's marks, in OpenAI's form. It raises if that is no call of one of the functions."""
+    tag = _FUNCTION.search(text)
+    if tag:
+        function = functions[tag[1]]
+        arguments = _tagged_arguments(text, function)
     else:
-        name, arguments = (given := json.loads(text))["name"], given.get("arguments", {})
+        call = json.loads(text)
+        function = functions[call["name"]]
+        arguments = call.get("arguments", {})
     written = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    function_called = {"name": tools[name]["name"], "arguments": written}
+    function_called = {"name": function["name"], "arguments": written}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function_called}
 
 
 @dataclass
 class Message:
-    """It grows piece by piece. `is_thinking` says that the prompt has opened the thoughts."""
+    """The assistant's message, which grows piece by piece.
+
+    Attributes:
+        is_thinking: Whether the prompt has opened the thoughts.
+        text: All that the model has written.
+        thoughts, content: As much of each as has been given out.
+    """
 
     tokens: Tokens
     is_thinking: bool
@@ -47,7 +65,9 @@ class Message:
     calls: list[dict[str, Any]] = field(default_factory=list)
 
     def _thoughts_and_answer(self, is_whole: bool) -> tuple[str, str]:
-        if not (marks := self.tokens.thought_marks):
+        """The text in its two parts. Until it `is_whole`, what may be the start of a mark is held back."""
+        marks = self.tokens.thought_marks
+        if not marks:
             return "", self.text
         text = self.text.lstrip()
         if not is_whole and marks.opening.startswith(text):
@@ -55,33 +75,54 @@ class Message:
         if not (self.is_thinking or text.startswith(marks.opening)):
             return "", self.text
         thoughts, closing, answer = text.removeprefix(marks.opening).partition(marks.closing)
-        thoughts = thoughts if closing or is_whole else settled(thoughts, [marks.closing])
+        if not (closing or is_whole):
+            thoughts = settled(thoughts, [marks.closing])
         return self.tokens.special_pattern.sub("", thoughts).strip(), answer.lstrip()
 
-    def _without_calls(self, answer: str, is_whole: bool) -> str:
-        """A call that is cut, malformed or of no tool leaves the whole answer as text."""
-        if not is_whole:
-            return settled(answer, [_CALL]).rstrip()
-        tools = {tool["function"]["name"]: tool["function"] for tool in self.tools}
-        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            if _CALL not in (rest := _CALLS.sub("", answer)):
-                self.calls = [_call(text, tools) for text in _CALLS.findall(answer)][: self.most_calls]
-                return rest.rstrip() if self.calls else answer
-        return answer
+    def _take_calls(self, answer: str) -> str:
+        """Move a whole answer's calls to `calls`, and give the rest.
+
+        A call that is cut, malformed or of no tool leaves the whole answer as text.
+        """
+        rest = _CALLS.sub("", answer)
+        if _CALL in rest:
+            return answer
+        functions = {tool["function"]["name"]: tool["function"] for tool in self.tools}
+        try:
+            calls = [_call(text, functions) for text in _CALLS.findall(answer)]
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            return answer
+        self.calls = calls[: self.most_calls]
+        return rest.rstrip() if self.calls else answer
 
     def add(self, text: str, is_whole: bool) -> dict[str, Any]:
-        """Give its delta."""
+        """Append text, and give OpenAI's delta: what is new in each field."""
         self.text += text
         thoughts, content = self._thoughts_and_answer(is_whole)
-        content = self._without_calls(content, is_whole) if self.tools else content
+        if self.tools and is_whole:
+            content = self._take_calls(content)
+        elif self.tools:
+            content = settled(content, [_CALL]).rstrip()
+
         delta: dict[str, Any] = {"content": content[len(self.content) :]}
-        delta.update(dict.fromkeys(_THOUGHTS, thoughts[len(self.thoughts) :]) if thoughts != self.thoughts else {})
-        delta.update({"tool_calls": [{"index": n, **x} for n, x in enumerate(self.calls)]} if self.calls else {})
-        self.thoughts, self.content = thoughts, content
+        if thoughts != self.thoughts:
+            for name in _THOUGHTS:
+                delta[name] = thoughts[len(self.thoughts) :]
+        if self.calls:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(self.calls)]
+        self.thoughts = thoughts
+        self.content = content
         return delta
 
     @property
     def whole(self) -> dict[str, Any]:
+        """The message of a reply that is not streamed."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content, "refusal": None}
-        message.update(dict.fromkeys(_THOUGHTS, self.thoughts) if self.thoughts else {})
-        return {**message, **({"content": self.content or None, "tool_calls": self.calls} if self.calls else {})}
+        if self.thoughts:
+            for name in _THOUGHTS:
+                message[name] = self.thoughts
+        if self.calls:
+            message["tool_calls"] = self.calls
+            if not self.content:
+                message["content"] = None
+        return message

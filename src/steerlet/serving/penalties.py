@@ -11,7 +11,7 @@ from steerlet.lm.decoding import DecodeState
 
 @dataclass(frozen=True)
 class Penalties:
-    """Around `start`, so a token that a guide has ruled out stays so."""
+    """A `Start` that changes the logits after all the guides in `start`, so a token that they ruled out stays so."""
 
     start: Start
     bias: dict[int, float]
@@ -23,14 +23,19 @@ class Penalties:
 
 
 class _Penalised(Wrapper):
+    """logit + bias − frequency · count − presence · [count > 0], as OpenAI's spec has it."""
+
     def __init__(self, penalties: Penalties, batch: Batch) -> None:
         super().__init__(penalties.start(batch))
-        self.penalties, size = penalties, len(batch.lm.model.get_output_embeddings().weight)
-        self.counts, self.bias = (torch.zeros(rows, size, device=batch.lm.device) for rows in (batch.rows, 1))
+        self.penalties = penalties
+        vocabulary = len(batch.lm.model.get_output_embeddings().weight)
+        self.counts = torch.zeros(batch.rows, vocabulary, device=batch.lm.device)
+        self.bias = torch.zeros(1, vocabulary, device=batch.lm.device)
         self.bias[0, list(penalties.bias)] = self.bias.new_tensor(list(penalties.bias.values()))
 
     def logits(self) -> Tensor:
-        logits = self.inner.logits().add_(self.bias).sub_(self.counts, alpha=self.penalties.frequency)
+        logits = self.inner.logits().add_(self.bias)
+        logits.sub_(self.counts, alpha=self.penalties.frequency)
         return logits.sub_(self.counts.sign(), alpha=self.penalties.presence)
 
     def step(self, tokens: Tensor, added: Tensor | None = None) -> None:

@@ -17,11 +17,22 @@ _UNSERVED: dict[str, tuple[Any, ...]] = {
 }
 # These concern billing, caching and speed, and never a reply.
 _HARMLESS = ("user", "metadata", "safety_identifier", "service_tier", "prediction", "cache_prompt", "cache_salt")
-_MOST_WEIGHT, _MOST_LOG_PROBS = 100, 20
+_MOST_WEIGHT = 100
+_MOST_LOG_PROBS = 20
+_GREEDY_BELOW = 1e-5  # A temperature or a top-p under it asks for the likeliest token.
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Weight = Annotated[float, Field(ge=-_MOST_WEIGHT, le=_MOST_WEIGHT)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+
+
+def _changes_nothing(name: str, value: Any) -> bool:
+    """Whether a field of a request can be left out."""
+    if value is None or value in _UNSERVED.get(name, ()):
+        return True
+    if name == "logprobs":  # Clients send false even to the route that takes a number.
+        return value is False
+    return name in _HARMLESS or name.startswith("prompt_cache_")
 
 
 class _Body(BaseModel):
@@ -34,7 +45,7 @@ class StreamOptions(_Body):
 
 
 class Completing(_Body):
-    """`guides` and the last three are not OpenAI's."""
+    """The fields that both routes take. `guides` and the last three are not OpenAI's."""
 
     model: str
     max_tokens: int | None = Field(None, ge=1)
@@ -58,27 +69,29 @@ class Completing(_Body):
     def _without_what_changes_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        return {
-            name: value
-            for name, value in body.items()
-            if value not in (None, *_UNSERVED.get(name, ()))
-            and not (name in _HARMLESS or name.startswith("prompt_cache_") or (name == "logprobs" and value is False))
-        }
+        return {name: value for name, value in body.items() if not _changes_nothing(name, value)}
 
     @property
     def sampling(self) -> dict[str, Any]:
         """The keywords of `generate` that it sets."""
-        found = self.model_dump(
-            include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}, exclude_none=True
-        )
-        if min(found.get("temperature", 1), found.get("top_p", 1)) < 1e-5:
-            found = {"greedy": True, **{name: found[name] for name in found.keys() & {"repetition_penalty"}}}
-        elif "temperature" in found:
-            found["greedy"] = False
-        return {**found, **({"top_k": 0} if found.get("top_k") == -1 else {}), "samples": self.n}
+        keywords: dict[str, Any] = {"samples": self.n}
+        if self.repetition_penalty is not None:
+            keywords["repetition_penalty"] = self.repetition_penalty
+        sampler = self.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
+        if min(sampler.get("temperature", 1), sampler.get("top_p", 1)) < _GREEDY_BELOW:
+            keywords["greedy"] = True
+            return keywords
+        keywords.update(sampler)
+        if self.temperature is not None:
+            keywords["greedy"] = False
+        if self.top_k == -1:  # vLLM's way to say that there is none
+            keywords["top_k"] = 0
+        return keywords
 
 
 class TextRequest(Completing):
+    """The body of /v1/completions."""
+
     prompt: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1)]
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
@@ -86,7 +99,15 @@ class TextRequest(Completing):
 
     @property
     def prompts(self) -> list[Any]:
-        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else list(self.prompt)
+        """Its texts, or its lists of ids."""
+        if isinstance(self.prompt, str) or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return list(self.prompt)
+
+    @property
+    def new_tokens(self) -> int | None:
+        """The most that it asks for, if it says."""
+        return self.max_tokens
 
     @property
     def alternatives(self) -> int | None:
@@ -105,6 +126,8 @@ class Tool(_Body):
 
 
 class ChatRequest(Completing):
+    """The body of /v1/chat/completions."""
+
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -116,12 +139,23 @@ class ChatRequest(Completing):
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
+    def new_tokens(self) -> int | None:
+        """The most that it asks for, if it says."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
     def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+        """How many of the likeliest tokens to give with each token's log-probability, if that is asked for."""
+        if self.logprobs or self.top_logprobs:
+            return self.top_logprobs
+        return None
 
     @property
     def offered_tools(self) -> list[dict[str, Any]]:
-        return [tool.model_dump() for tool in self.tools if self.tool_choice == "auto"]
+        """The tools that the model is told of."""
+        if self.tool_choice == "none":
+            return []
+        return [tool.model_dump() for tool in self.tools]
 
 
 Body = TextRequest | ChatRequest

@@ -1,6 +1,6 @@
 """The server's own settings. They import no torch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 
 from steerlet.errors import UserError, require_at_least
 
@@ -34,7 +34,8 @@ class Serving:
     grace_seconds: float = 10.0
 
     def __post_init__(self) -> None:
-        require_at_least(1, **{x.name: getattr(self, x.name) for x in fields(self) if x.name.startswith("max_")})
+        limits = {name: value for name, value in asdict(self).items() if name.startswith("max_")}
+        require_at_least(1, **limits)
         require_at_least(0, grace_seconds=self.grace_seconds)
         if not 0 <= self.port < 2**16:
             raise UserError(f"port is {self.port}, but must be from 0 to 65535.")

@@ -4,16 +4,18 @@ from typing import Any, NamedTuple
 
 
 class ThoughtMarks(NamedTuple):
+    """The texts that open and close a model's thoughts."""
+
     opening: str
     closing: str
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ThoughtMarks | None":
-        """Those that a chat model's template or its added tokens hold."""
-        if not (template := tokenizer.chat_template):
+        """The marks that a chat model's template or its added tokens hold."""
+        if not tokenizer.chat_template:
             return None
-        known = str(template) + "".join(tokenizer.get_added_vocab())
-        return next((marks for marks in _KNOWN if marks.closing in known), None)
+        searched = str(tokenizer.chat_template) + "".join(tokenizer.get_added_vocab())
+        return next((marks for marks in _KNOWN if marks.closing in searched), None)
 
     def are_open_after(self, prompt: str) -> bool:
         """Whether the template has begun the thoughts, so that a reply starts within them."""
@@ -24,7 +26,9 @@ class ThoughtMarks(NamedTuple):
         _, closing, answer = reply.partition(self.closing)
         if closing:
             return answer.lstrip()
-        return None if starts_within or reply.lstrip().startswith(self.opening) else reply
+        if starts_within or reply.lstrip().startswith(self.opening):
+            return None
+        return reply
 
 
 _KNOWN = (
