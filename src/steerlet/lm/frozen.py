@@ -27,7 +27,10 @@ from steerlet.models.quantised import frozen_twin, is_quantised
 from steerlet.tokenization.chat import ends_of_turn
 from steerlet.tokenization.tokens import Ids, Tokens
 
-_POOLED_AT_ONCE_ON_A_CPU, _POOLED_AT_ONCE_ON_A_GPU = 1024, 16_384  # Tokens
+# In tokens, with padding
+_POOLED_AT_ONCE_ON_A_CPU = 1024
+_POOLED_AT_ONCE_ON_A_GPU = 16_384
+# Where the hooks of `device_map` keep the weights that it has offloaded
 _OFFLOADED = ("weights_map", "tied_params_map")
 
 
@@ -40,10 +43,24 @@ def context_limit(config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("linear", "dynamic"):
         return max(int(limit * rope["factor"]), limit)
-    yarns = [x for x in (rope, *rope.values()) if isinstance(x, dict) and x.get("rope_type") == "yarn"]
-    return max(
-        [limit, *(int((x.get("factor") or 1) * x.get("original_max_position_embeddings", limit)) for x in yarns)]
-    )
+    longest = limit
+    for parameters in (rope, *rope.values()):  # Some families have a set for each kind of layer.
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "yarn":
+            factor = parameters.get("factor") or 1
+            original = parameters.get("original_max_position_embeddings", limit)
+            longest = max(longest, int(factor * original))
+    return longest
+
+
+def _stop_tokens(tokens: Tokens, generation_config: dict[str, Any]) -> Ids:
+    """The tokenizer's end of a text, and any that the generation config lists."""
+    stops = set(tokens.ending)
+    listed = generation_config.get("eos_token_id")
+    if isinstance(listed, list):
+        stops.update(token for token in listed if token is not None)
+    elif listed is not None:
+        stops.add(listed)
+    return sorted(stops)
 
 
 class FrozenLM:
@@ -54,26 +71,28 @@ class FrozenLM:
 
     def __init__(self, model: Any, tokens: Tokens, name: str) -> None:
         self.model = model.eval().requires_grad_(False)
-        self.name, self.limit = name, context_limit(model.config)
+        self.name = name
+        self.limit = context_limit(model.config)
         self.tokens = tokens.of_model(name, len(model.get_input_embeddings().weight), self.limit)
         self.fingerprint = lm_fingerprint(model, tokens)
         #: Whether it was trained here on chats, so that a prompt is meant as a user's turn.
         self.learned_from_chats = False
-        self.is_int8 = self.is_compiled = False
+        self.is_int8 = False
+        self.is_compiled = False
         # For variants.py: the LM that this one is a variant of, its own variants, and how to load it again in fp32.
         self.origin: FrozenLM | None = None
         self.variants: dict[tuple[str, bool], FrozenLM] = {}
         self.reload: Callable[[], Any] | None = None
         self.generation_config: dict[str, Any] = model.generation_config.to_diff_dict() if model.can_generate() else {}
-        listed = self.generation_config.get("eos_token_id")
-        self.stops: Ids = sorted({*tokens.ending, *(listed if isinstance(listed, list) else [listed])} - {None})  # type: ignore[type-var, arg-type]
+        self.stops = _stop_tokens(tokens, self.generation_config)
 
     @cached_property
     def forward(self) -> Forward:
-        """The model is made ready when it is first run, so one that is only to be trained or merged stays as it was."""
+        """Its forward pass. The model is changed at first use, so one that is only trained or merged is not."""
         with torch.inference_mode(False):
             pack(fuse_activations(self.model))
-        (forward := Forward(self.model)).use_shared_attention()
+        forward = Forward(self.model)
+        forward.use_shared_attention()
         return forward
 
     @cached_property
@@ -87,8 +106,11 @@ class FrozenLM:
 
     @property
     def key(self) -> dict[str, Any]:
-        """Names its results in caches."""
-        return {**self.fingerprint, **({"adapter": scales_fingerprint(self.model)} if has_adapter(self.model) else {})}
+        """What names its results in caches."""
+        key: dict[str, Any] = dict(self.fingerprint)
+        if has_adapter(self.model):
+            key["adapter"] = scales_fingerprint(self.model)
+        return key
 
     @cached_property
     def untokenizable_ids(self) -> Tensor:
@@ -98,8 +120,9 @@ class FrozenLM:
 
     @cached_property
     def for_chat(self) -> "FrozenLM":
-        """It also stops at its template's end of a turn."""
-        if set(stops := ends_of_turn(self.tokens)) <= set(self.stops):
+        """This LM, or a twin of it, that also stops at its template's end of a turn."""
+        stops = ends_of_turn(self.tokens)
+        if set(stops) <= set(self.stops):
             return self
         twin = copy.copy(self)
         twin.stops = sorted({*self.stops, *stops})
@@ -107,15 +130,21 @@ class FrozenLM:
 
     def reply_ending(self, is_chat: bool) -> Ids:
         """The token with which the LM ends a text, or a turn of a chat. It is empty if it has none."""
-        return ((ends_of_turn(self.tokens) if is_chat else []) or self.tokens.ending or self.stops)[:1]
+        end_of_turn = ends_of_turn(self.tokens) if is_chat else []
+        if end_of_turn:
+            return end_of_turn[:1]
+        if self.tokens.ending:
+            return self.tokens.ending[:1]
+        return self.stops[:1]
 
     @property
     def device(self) -> torch.device:
         """Where its inputs go and its outputs arrive."""
-        spread = getattr(self.model, "hf_device_map", None)
-        if not (spread and is_spread(self.model)):
+        device_map = getattr(self.model, "hf_device_map", None)
+        if not (device_map and is_spread(self.model)):
             return self.model.device
-        return torch.empty(0, device=next((one for one in spread.values() if one not in ("cpu", "disk")), "cpu")).device
+        first = next((place for place in device_map.values() if place not in ("cpu", "disk")), "cpu")
+        return torch.empty(0, device=first).device  # A map may name a card by its number alone.
 
     def to(self, device: torch.device) -> None:
         """Move the LM. On a GPU that has it, it runs in bf16."""
@@ -135,9 +164,11 @@ class FrozenLM:
 
     @property
     def precision(self) -> Any:
-        """A model that the user loaded may be in another one than those that can be asked for."""
+        """Its precision's name. A model that the user loaded may be in another than those that can be asked for."""
+        if self.is_int8:
+            return "int8"
         named = {torch.float32: "fp32", torch.bfloat16: "bf16"}
-        return "int8" if self.is_int8 else named.get(self.model.dtype, str(self.model.dtype))
+        return named.get(self.model.dtype, str(self.model.dtype))
 
     @property
     def width(self) -> int:
@@ -145,6 +176,7 @@ class FrozenLM:
         return self.model.get_output_embeddings().weight.shape[1]
 
     def check_room(self, context_tokens: int, new_tokens: int, what: str, fix: str) -> None:
+        """Refuse a text, which is called `what`, if it would outgrow the context. `fix` is the advice."""
         if self.limit is not None and context_tokens + new_tokens > self.limit:
             raise UserError(
                 f"{what} has {context_tokens:,} tokens and {new_tokens:,} are to follow, "
@@ -153,7 +185,7 @@ class FrozenLM:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """No gradients, and no autocast from a trainer: it would change the distribution that is sampled.
+        """A context with no gradients, and no autocast from a trainer, which would change what is sampled.
 
         A hook that is put on the LM meanwhile is taken off at the end.
         """
@@ -162,9 +194,10 @@ class FrozenLM:
 
     @cached_property
     def expected_embedding(self) -> FrozenLinear:
-        """p ↦ pᵀE. E is taken through the module, since some scale their rows."""
+        """The map from a distribution to its mean embedding. The table is read through its module, which may scale."""
         embedding = self.model.get_input_embeddings()
-        return FrozenLinear(embedding(torch.arange(len(embedding.weight), device=self.device)).to(self.device).T)
+        table = embedding(torch.arange(len(embedding.weight), device=self.device))  # [vocabulary, width]
+        return FrozenLinear(table.to(self.device).T)
 
     @cached_property
     def output_layer(self) -> OutputLayer:
@@ -193,26 +226,34 @@ class FrozenLM:
     def pool(self, contexts: list[Ids], starts: list[int] | None = None) -> Tensor:
         """The mean of each context's last hidden states, from BOS or from its one of `starts`: what a head sees."""
         order = sorted(range(len(contexts)), key=lambda index: len(contexts[index]))
-        means, batch = [], list[int]()
-        most = _POOLED_AT_ONCE_ON_A_CPU if self.device.type == "cpu" else _POOLED_AT_ONCE_ON_A_GPU
+        most_tokens = _POOLED_AT_ONCE_ON_A_CPU if self.device.type == "cpu" else _POOLED_AT_ONCE_ON_A_GPU
+        batches: list[list[int]] = []
+        for index in order:
+            # They come shortest first, so this one sets the length to which its batch is padded.
+            if not batches or (len(batches[-1]) + 1) * len(contexts[index]) > most_tokens:
+                batches.append([])
+            batches[-1].append(index)
 
-        def cost(some: Sequence[int]) -> int:
-            return self.footprint.of_batch(len(some), len(contexts[some[-1]]))
+        def cost(members: Sequence[int]) -> int:
+            return self.footprint.of_batch(len(members), len(contexts[members[-1]]))
 
-        def pooled(some: Sequence[int]) -> list[Tensor]:
-            return [self.prefill([contexts[i] for i in some]).mean_states(starts and [starts[i] for i in some])]
+        def pooled(members: Sequence[int]) -> list[Tensor]:
+            prefill = self.prefill([contexts[index] for index in members])
+            their_starts = [starts[index] for index in members] if starts else None
+            return [prefill.mean_states(their_starts)]
 
+        means = []
         with self.running():
-            for index, following in zip(order, [*order[1:], None], strict=True):
-                batch.append(index)
-                if following is None or (len(batch) + 1) * len(contexts[following]) > most:
-                    means += self.footprint.in_parts(batch, self.device, cost, pooled)
-                    batch = []
+            for batch in batches:
+                means += self.footprint.in_parts(batch, self.device, cost, pooled)
         return torch.cat(means)[torch.tensor(order).argsort()]
 
     def features(self, texts: list[Ids], max_tokens: int) -> Tensor:
         """`pool` for texts with no BOS, each cut to its first `max_tokens` or to what the LM holds."""
-        most = min(max_tokens, self.limit - (self.tokens.bos is not None)) if self.limit else max_tokens
+        most = max_tokens
+        if self.limit:
+            room = self.limit if self.tokens.bos is None else self.limit - 1
+            most = min(max_tokens, room)
         return self.pool([self.tokens.after_bos(ids[:most]) for ids in texts])
 
     def teacher_force(self, contexts: list[Ids], continuations: Tensor) -> Reading:
@@ -221,19 +262,23 @@ class FrozenLM:
             return read(self.prefill(contexts), continuations)
 
     def logits_before(self, context: Ids, continuation: Ids) -> Tensor:
-        """[T, vocabulary]: those that predict each of the continuation's tokens."""
+        """[T, vocabulary]: the logits that predict each of the continuation's tokens."""
         with self.running():
-            return next(self.prefill([context]).teacher_force(torch.tensor([[continuation]], device=self.device)))[2]
+            tokens = torch.tensor([[continuation]], device=self.device)
+            return next(self.prefill([context]).teacher_force(tokens)).logits
 
 
 def sharing_weights(model: Any, dtype: torch.dtype | None = None) -> Any:
     """New modules around the same weights, or around cast copies. Buffers stay: rotary frequencies need fp32."""
-    known: dict[int, Any] = {id(parameter): frozen_twin(parameter, dtype) for parameter in model.parameters()}
-    for module in model.modules():  # What `device_map` offloaded lies in its hooks.
-        hook = getattr(module, "_hf_hook", None)
-        for one in getattr(hook, "hooks", [hook]):
-            known.update({id(part): part for part in (getattr(one, name, None) for name in _OFFLOADED)})
-    return unpack(copy.deepcopy(model, known))
+    # `deepcopy` puts what its memo holds in the place of the objects with those ids.
+    memo: dict[int, Any] = {id(parameter): frozen_twin(parameter, dtype) for parameter in model.parameters()}
+    for module in model.modules():
+        outer_hook = getattr(module, "_hf_hook", None)
+        for hook in getattr(outer_hook, "hooks", [outer_hook]):
+            for name in _OFFLOADED:
+                offloaded = getattr(hook, name, None)
+                memo[id(offloaded)] = offloaded
+    return unpack(copy.deepcopy(model, memo))
 
 
 def on_same_parameters(model: Any) -> Any:

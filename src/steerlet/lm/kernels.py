@@ -11,7 +11,7 @@ _ALIGNMENT = 16  # Elements
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Meanwhile SDPA takes one of its other kernels.
+    """A context in which SDPA takes any kernel but cuDNN's.
 
     On an H100 it prefers cuDNN's, which builds a plan for each new shape. Decoding meets a new one at every token, and
     training at most batches. The switch is the whole process's, so it is put back for the caller's own models.
@@ -32,5 +32,6 @@ def aligned(mask: Tensor) -> Tensor:
     from the left. `contiguous()` does not copy a single row.
     """
     slots = mask.shape[-1]
-    padded = mask.new_zeros(*mask.shape[:-1], slots + -slots % _ALIGNMENT)
+    padding = -slots % _ALIGNMENT
+    padded = mask.new_zeros(*mask.shape[:-1], slots + padding)
     return padded[..., :slots].copy_(mask)

@@ -18,10 +18,18 @@ from steerlet.models.devices import cpu_capabilities, multiplies_in_bf16
 
 Product = Callable[[Tensor], Tensor]
 _PLAIN_RMS_NORMS = {f"{name}RMSNorm" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Phi3", "Granite")}
-_TYPICAL_ROWS, _ROWS_AT_ONCE, _INT8_ALIGNMENT, _MOST_INT8_ROWS = 64, 1024, 16, 8
+_TYPICAL_ROWS = 64  # Of an input. MKL and oneDNN choose their layout by it.
+# Rows of a weight that are cast at once, so that there is never a whole copy in another dtype
+_ROWS_CHECKED_AT_ONCE = 1024
+_ROWS_UPCAST_AT_ONCE = 8192
+_FP32_ERROR = 2**-24
+_INT8_ALIGNMENT = 16  # The int8 kernel takes only inputs whose width is a multiple of it.
+_MOST_INT8_ROWS = 8  # For more, casting the weights to fp32 is quicker than that kernel.
+_HIGHEST_INT8_LEVEL = 127
 
 
 def fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
+    """A product in fp32, with the weights packed in fp16."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     product = torch.ops.quantized.linear_dynamic_fp16.default._op  # Its wrapper searches the arguments at each call.
     return lambda x: product(x, packed)
@@ -40,18 +48,27 @@ def onednn(weight: Tensor, bias: Tensor | None) -> Product:
 
 @cache
 def works(pack: Callable[[Tensor, Tensor], Product]) -> bool:
-    """Whether it gives the plain product, for fewer rows than it packs for, and for more."""
-    x = torch.arange(200 * 136, dtype=torch.float32, device="cpu").sin().view(200, 136).half().float()
+    """Whether a way to pack gives the plain product, for fewer rows than it packs for, and for more."""
+    weight = torch.arange(200 * 136, dtype=torch.float32, device="cpu").sin().view(200, 136).half().float()
+    bias = weight[:, 0] * 2
     try:
-        product = pack(x, x[:, 0] * 2)
-        return all(torch.allclose(product(x[:n]), F.linear(x[:n], x, x[:, 0] * 2), atol=1e-2) for n in (1, 10, 150))
+        product = pack(weight, bias)
+        for rows in (1, 10, 150):
+            inputs = weight[:rows]
+            if not torch.allclose(product(inputs), F.linear(inputs, weight, bias), atol=1e-2):
+                return False
     except (AttributeError, RuntimeError, TypeError):
         return False
+    return True
 
 
 def _is_exact_in_fp16(weight: Tensor) -> bool:
-    """To within fp32's own error, which the few bits that bf16's tiniest values lose stay under."""
-    return all((rows.half() - rows).norm() <= 2**-24 * rows.norm() for rows in weight.split(_ROWS_AT_ONCE))
+    """Whether fp16 holds it to within fp32's own error, which the bits that bf16's tiniest values lose stay under."""
+    for rows in weight.split(_ROWS_CHECKED_AT_ONCE):
+        error = (rows.half() - rows).norm()
+        if not error <= _FP32_ERROR * rows.norm():  # So written that a NaN fails too
+            return False
+    return True
 
 
 def _is_packed_in_bf16(weight: Tensor) -> bool:
@@ -60,17 +77,23 @@ def _is_packed_in_bf16(weight: Tensor) -> bool:
 
 
 def _quickest(weight: Tensor, bias: Tensor | None) -> Product:
-    """Chosen by the processor, not by timing: a resumed run must round as it did before."""
+    """The quickest product. It is chosen by the processor, not by timing: a resumed run must round as it did before."""
     if weight.is_cpu and weight.dtype == torch.float32:
+        if _is_exact_in_fp16(weight) and works(fbgemm):
+            return fbgemm(weight, bias)
         is_intel = "intel" in cpu_capabilities().get("cpu_name", "").lower()
-        for pack in filter(works, [fbgemm] * _is_exact_in_fp16(weight) + [mkl] * is_intel + [onednn]):
-            return pack(weight, bias)
+        if is_intel and works(mkl):
+            return mkl(weight, bias)
+        if works(onednn):
+            return onednn(weight, bias)
     if _is_packed_in_bf16(weight):
         return onednn(weight, bias)
     return lambda x: F.linear(x, weight, bias)
 
 
 class _WithGradient(torch.autograd.Function):
+    """A packed product that autograd can follow to its input."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, linear: "FrozenLinear") -> Tensor:
         ctx.linear = linear
@@ -78,14 +101,16 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return ctx.linear.transposed(gradients[0].to(ctx.linear.weight.dtype).contiguous()), None
+        of_output = gradients[0].to(ctx.linear.weight.dtype).contiguous()
+        return ctx.linear.transposed(of_output), None
 
 
 class FrozenLinear:
     """x @ weightᵀ + bias, packed when it is first used. Gradients reach x alone, through a third copy."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -109,7 +134,7 @@ class Fp32Output(FrozenLinear):
 
     @cached_property
     def _packed(self) -> list[Product]:
-        return [_quickest(rows.float(), None) for rows in self.weight.split(8 * _ROWS_AT_ONCE)]
+        return [_quickest(rows.float(), None) for rows in self.weight.split(_ROWS_UPCAST_AT_ONCE)]
 
     def product(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if x.is_cuda:
@@ -127,14 +152,14 @@ class Fp32Output(FrozenLinear):
 
 
 class Int8Linear(nn.Module):
-    """Weights in 8 bits, with a scale for each output. Inputs are not rounded."""
+    """A linear map whose weights are in 8 bits, with a scale for each output. Inputs are not rounded."""
 
     levels: Tensor
     scales: Tensor
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.register_buffer("scales", weight.abs().amax(1).clamp(min=1e-12) / 127)
+        self.register_buffer("scales", weight.abs().amax(1).clamp(min=1e-12) / _HIGHEST_INT8_LEVEL)
         self.register_buffer("levels", (weight / self.scales[:, None]).round().to(torch.int8).contiguous())
         self.bias = bias
         self.out_features, self.in_features = weight.shape
@@ -144,34 +169,43 @@ class Int8Linear(nn.Module):
         return self.levels * self.scales[:, None]
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad or not 0 < x.numel() <= _MOST_INT8_ROWS * x.shape[-1]:
-            y = F.linear(x, self.levels.float()) * self.scales
+        has_few_rows = 0 < x.numel() <= _MOST_INT8_ROWS * x.shape[-1]
+        if has_few_rows and not x.requires_grad:
+            output = torch._weight_int8pack_mm(x.flatten(0, -2).contiguous(), self.levels, self.scales)
         else:
-            y = torch._weight_int8pack_mm(x.flatten(0, -2).contiguous(), self.levels, self.scales)
-        y = y.view(*x.shape[:-1], len(self.scales))
-        return y if self.bias is None else y + self.bias
+            output = F.linear(x, self.levels.float()) * self.scales
+        output = output.view(*x.shape[:-1], len(self.scales))
+        return output if self.bias is None else output + self.bias
 
 
 def _weight_of(module: Any) -> Tensor | None:
-    """[out, in], of exactly a plain layer. An adapter's or a quantised one's `weight` is not all that it computes."""
+    """The weight [out, in] of exactly a plain layer. An adapter's or a quantised one's is not all that it computes."""
     if "forward" in vars(module):  # `device_map` has replaced it.
         return None
-    return module.weight if type(module) is nn.Linear else module.weight.T if type(module) is Conv1D else None
+    if type(module) is nn.Linear:
+        return module.weight
+    if type(module) is Conv1D:
+        return module.weight.T
+    return None
 
 
 def fuse_activations(model: Any) -> Any:
-    """GPT-2's GELU and Llama's norm are each one function of torch's, written as eight passes over memory."""
-    for module in (x for x in model.modules() if "forward" not in vars(x)):
-        if type(module).__name__ == "NewGELUActivation":
+    """Put one function in place of GPT-2's GELU and of Llama's norm, which are each written as eight passes."""
+    for module in model.modules():
+        if "forward" in vars(module):
+            continue
+        kind = type(module).__name__
+        if kind == "NewGELUActivation":
             module.forward = partial(F.gelu, approximate="tanh")
-        if type(module).__name__ in _PLAIN_RMS_NORMS and not module.weight.requires_grad:
-            shape, eps = module.weight.shape, module.variance_epsilon
-            module.forward = partial(torch.rms_norm, normalized_shape=shape, weight=module.weight, eps=eps)
+        elif kind in _PLAIN_RMS_NORMS and not module.weight.requires_grad:
+            module.forward = partial(
+                torch.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon
+            )
     return model
 
 
 def pack(model: Any) -> None:
-    """Its weights must not change until `unpack`."""
+    """Give a model's plain linear layers these products. Its weights must not change until `unpack`."""
     head = model.get_output_embeddings()
     for module in model.modules():
         weight = _weight_of(module)
@@ -184,17 +218,21 @@ def pack(model: Any) -> None:
 
 
 def unpack(model: Any) -> Any:
+    """Give back its own `forward` to each module whose replacement holds weights."""
     for module in model.modules():
-        if isinstance(own := vars(module).get("forward"), FrozenLinear) or getattr(own, "func", None) is torch.rms_norm:
+        replacement = vars(module).get("forward")
+        if isinstance(replacement, FrozenLinear) or getattr(replacement, "func", None) is torch.rms_norm:
             del module.forward
     return model
 
 
 def quantise(model: Any) -> Any:
-    """In place. The output layer stays, as it is most often the table of embeddings too."""
+    """Put its linear layers in int8, in place. The output layer stays, as it is most often the embeddings too."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            weight = None if child is model.get_output_embeddings() else _weight_of(child)
+            if child is model.get_output_embeddings():
+                continue
+            weight = _weight_of(child)
             if weight is not None and weight.shape[1] % _INT8_ALIGNMENT == 0:
                 setattr(parent, name, Int8Linear(weight, child.bias))
     return model

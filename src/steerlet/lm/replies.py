@@ -41,8 +41,13 @@ class Forced:
     means: Tensor
 
     def summed(self, values: Tensor, replies: int) -> Tensor:
-        """[..., N] as [..., replies]."""
+        """Values [..., N], summed over each reply's tokens: [..., replies]."""
         return values.new_zeros(*values.shape[:-1], replies).index_add(-1, self.owners, values)
+
+
+def _common_length(contexts: Sequence[Ids]) -> int:
+    """The length of the start that all contexts have. The first and the last in sorted order differ soonest."""
+    return shared_length(min(contexts), max(contexts))
 
 
 def _shared_starts(lm: FrozenLM, replies: Sequence[Reply], copies: int) -> list[Ids]:
@@ -53,7 +58,27 @@ def _shared_starts(lm: FrozenLM, replies: Sequence[Reply], copies: int) -> list[
     contexts = [reply.context[:-1] for reply in replies]  # A context's last token gives the first state that is wanted.
     if copies > 1 and all(contexts):
         return contexts[::copies]
-    return [contexts[0][: shared_length(min(contexts), max(contexts))]]
+    return [contexts[0][: _common_length(contexts)]]
+
+
+class _Rows(NamedTuple):
+    """What each reply's row reads after its shared start, [replies, longest]. Padding on the right needs no mask."""
+
+    tokens: Tensor
+    is_reply: Tensor
+
+
+def _rows_after(starts: list[Ids], replies: Sequence[Reply]) -> _Rows:
+    replies_per_start = len(replies) // len(starts)
+    rows = []
+    for index, reply in enumerate(replies):
+        start = starts[index // replies_per_start]
+        rows.append(torch.tensor(reply.context[len(start) :] + reply.ids))
+    tokens = pad_sequence(rows, batch_first=True)
+    places = torch.arange(tokens.shape[1])
+    ends = torch.tensor([len(row) for row in rows])[:, None]
+    reply_lengths = torch.tensor([len(reply.ids) for reply in replies])[:, None]
+    return _Rows(tokens, (places >= ends - reply_lengths) & (places < ends))
 
 
 def force(
@@ -63,40 +88,44 @@ def force(
     pools: Sequence[int] = (),
     copies: int = 1,
 ) -> Forced:
-    """Each of `vectors` is [sets, width]. What all contexts start with, such as a system prompt, is read once a set.
+    """Teacher-force replies. What all contexts start with, such as a system prompt, is read once for each set.
 
-    `pools` names the layers whose means are wanted. With no vectors, each `copies` replies in turn may share a context.
+    Args:
+        vectors: [sets, width] for each layer. The replies are read under each set.
+        pools: The layers whose means are wanted.
+        copies: With no vectors, so many replies in turn may share a context.
     """
-    forward, sets = lm.forward, max(map(len, (vectors or {}).values()), default=1)
+    forward = lm.forward
+    sets = max(map(len, vectors.values())) if vectors else 1
     starts = _shared_starts(lm, replies, copies)
-    sharing = len(replies) // len(starts)
-    rows = []
-    for place, reply in enumerate(replies):
-        start = starts[place // sharing]
-        rows.append(torch.tensor(reply.context[len(start) :] + reply.ids))
-    tokens = pad_sequence(rows, batch_first=True)  # Padding on the right needs no mask.
-    places, ends = torch.arange(tokens.shape[1]), torch.tensor(list(map(len, rows)))[:, None]
-    is_reply = (places < ends) & (places >= ends - torch.tensor([len(reply.ids) for reply in replies])[:, None])
-    owners, places = (part.to(lm.device) for part in is_reply.nonzero(as_tuple=True))
+    tokens, is_reply = _rows_after(starts, replies)
+    tokens = tokens.to(lm.device)
+    # Each token's share in its reply's mean: [sets · replies, 1, longest]
     shares = (is_reply / is_reply.sum(1, keepdim=True).clamp(min=1)).repeat(sets, 1)[:, None]
-    tokens, means = tokens.to(lm.device), list[Tensor]()
+    means: list[Tensor] = []
 
     def pool(layer: torch.nn.Module, args: Any, output: Any) -> None:
         states = residual_of(layer, output).float()
         means.append((shares.to(states) @ states).to(lm.device))
 
     with torch.autocast(lm.device.type, enabled=False), ExitStack() as hooks:
-        cache = forward.prefill(starts * sets, lm.device, vectors=vectors)[0].branch(sharing)
+        prefilled = forward.prefill(starts * sets, lm.device, vectors=vectors)
+        cache = prefilled.cache.branch(len(replies) // len(starts))
         for index in pools:
             hooks.enter_context(forward.layers[index].register_forward_hook(pool))
-        states = forward(cache, tokens.repeat(sets, 1), logits=0)[1].unflatten(0, (sets, -1))
+        outputs = forward(cache, tokens.repeat(sets, 1), logits=0)
+        states = outputs.states.unflatten(0, (sets, -1))  # [sets, replies, longest, width]
+
+    owners, places = is_reply.nonzero(as_tuple=True)
+    owners = owners.to(lm.device)
+    places = places.to(lm.device)
     pooled = torch.cat(means, 1) if pools else states.new_empty(0)
     return Forced(states[:, owners, places - 1], tokens[owners, places], owners, pooled)
 
 
 def _groups_by_length(replies: Sequence[Reply]) -> list[list[int]]:
-    """The replies' indices, the longest first."""
-    shared = shared_length(min(reply.context for reply in replies), max(reply.context for reply in replies))
+    """The replies' indices, the longest first, in groups that need little padding."""
+    shared = _common_length([reply.context for reply in replies])
     lengths = [len(reply.context) + len(reply.ids) - shared for reply in replies]
     groups: list[list[int]] = []
     for index in sorted(range(len(replies)), key=lambda index: -lengths[index]):
@@ -119,36 +148,43 @@ def reply_states(lm: FrozenLM, replies: Sequence[Reply], copies: int = 1) -> Ten
 
 
 def reply_log_probs(lm: FrozenLM, replies: Sequence[Reply], copies: int = 1) -> Tensor:
-    """[N, vocabulary]. It is quicker than `next_log_probs`, and passes by any hook on the output layer."""
+    """[N, vocabulary]: the log-probabilities before each token.
+
+    It is quicker than `next_log_probs`, and passes by any hook on the output layer.
+    """
     return lm.output_layer.log_probs(reply_states(lm, replies, copies))
 
 
 def tokens_of(replies: Sequence[Reply], device: torch.device) -> Tensor:
-    """[N]"""
-    return torch.tensor([token for reply in replies for token in reply.ids], device=device)
+    """[N]: the tokens of all the replies, one after another."""
+    tokens: Ids = []
+    for reply in replies:
+        tokens += reply.ids
+    return torch.tensor(tokens, device=device)
 
 
 def token_log_probs(lm: FrozenLM, replies: Sequence[Reply]) -> Tensor:
-    """[N]: that of each token."""
+    """[N]: each token's log-probability."""
     return reply_log_probs(lm, replies).gather(1, tokens_of(replies, lm.device)[:, None])[:, 0]
 
 
 def summed_by_reply(values: Tensor, replies: Sequence[Reply]) -> Tensor:
-    """[N] as [replies]."""
+    """Values [N], summed over each reply's tokens: [replies]."""
     parts = values.split([len(reply.ids) for reply in replies])
     return torch.stack([part.sum() for part in parts])
 
 
 def log_likelihoods(lm: FrozenLM, replies: Sequence[Reply], vectors: Vectors | None = None) -> Tensor:
-    """[replies], in nats, under one set of vectors."""
+    """[replies]: each one's log-likelihood in nats, under one set of vectors."""
     forced = force(lm, replies, vectors)
     log_p = lm.output_layer.log_probs(forced.states[0]).gather(1, forced.tokens[:, None])[:, 0]
     return forced.summed(log_p, len(replies))
 
 
 def next_log_probs(lm: FrozenLM, replies: Sequence[Reply]) -> Tensor:
-    """[N, vocabulary], before each of their tokens. It calls the model's own output layer, so hooks on that count."""
-    states, layer = force(lm, replies).states[0], lm.output_layer
+    """[N, vocabulary]: the log-probabilities before each token, by the model's own output layer and its hooks."""
+    states = force(lm, replies).states[0]
+    layer = lm.output_layer
     with torch.autocast(lm.device.type, enabled=False):
         logits = lm.model.get_output_embeddings()(states).to(lm.device, torch.float32)
         return layer.capped(layer.scale * logits).log_softmax(-1)

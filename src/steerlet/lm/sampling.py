@@ -7,14 +7,16 @@ from torch import Tensor
 from steerlet.models.settings import MinP, Sampling
 
 UNIFORMS_PER_DRAW = 2
-_BLOCK = 256
-_SEARCHED_BLOCK = 128
+_BLOCK = 256  # Tokens in a block of a draw. Seeded samples depend on it.
+_SEARCHED_BLOCK = 128  # Tokens in a block of `top`
+_LEAST_GAIN = 8  # `top` searches blocks only if that leaves it this many times fewer tokens.
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
     """For each row, the index whose share of the weights covers `uniform`. A weight of 0 covers nothing."""
     cdf = weights.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:]).clamp_(max=weights.shape[1] - 1)
+    target = uniform[:, None] * cdf[:, -1:]  # [rows, 1]
+    return torch.searchsorted(cdf, target).clamp_(max=weights.shape[1] - 1)
 
 
 def _draw_index(weights: Tensor, uniforms: Tensor) -> Tensor:
@@ -26,48 +28,56 @@ def _draw_index(weights: Tensor, uniforms: Tensor) -> Tensor:
     size = weights.shape[1]
     if size <= _BLOCK:
         return _invert(weights, uniforms[:, 0])
-    whole = size - size % _BLOCK
-    totals = [weights[:, :whole].unflatten(1, (-1, _BLOCK)).sum(-1), weights[:, whole:].sum(-1, keepdim=True)]
-    block = _invert(torch.cat(totals, dim=1), uniforms[:, 0])
-    members = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
-    inside = weights.gather(1, members.clamp(max=size - 1)) * (members < size)
-    return members.gather(1, _invert(inside, uniforms[:, 1]))
+    in_full_blocks = size - size % _BLOCK
+    full_totals = weights[:, :in_full_blocks].unflatten(1, (-1, _BLOCK)).sum(-1)
+    last_total = weights[:, in_full_blocks:].sum(-1, keepdim=True)
+    block = _invert(torch.cat([full_totals, last_total], dim=1), uniforms[:, 0])  # [rows, 1]
+    members = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)  # [rows, block]
+    # The last block reaches past the vocabulary, where its weights are 0.
+    member_weights = weights.gather(1, members.clamp(max=size - 1)) * (members < size)
+    return members.gather(1, _invert(member_weights, uniforms[:, 1]))
 
 
 def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`logits.topk(count)`, which a CPU finds far sooner among the `count` blocks that have the highest peaks."""
     size = logits.shape[1]
-    if not logits.is_cpu or size < 8 * count * _SEARCHED_BLOCK:
+    if not logits.is_cpu or size < _LEAST_GAIN * count * _SEARCHED_BLOCK:
         return logits.topk(count)
-    whole = size - size % _SEARCHED_BLOCK
-    blocks = logits[:, :whole].unflatten(1, (-1, _SEARCHED_BLOCK)).amax(-1).topk(count).indices
-    members = (blocks[..., None] * _SEARCHED_BLOCK + torch.arange(_SEARCHED_BLOCK)).flatten(1)
-    members = torch.cat([members, torch.arange(whole, size).expand(len(logits), -1)], dim=1)
+    in_full_blocks = size - size % _SEARCHED_BLOCK
+    peaks = logits[:, :in_full_blocks].unflatten(1, (-1, _SEARCHED_BLOCK)).amax(-1)
+    blocks = peaks.topk(count).indices  # [rows, count]
+    in_blocks = (blocks[..., None] * _SEARCHED_BLOCK + torch.arange(_SEARCHED_BLOCK)).flatten(1)
+    left_over = torch.arange(in_full_blocks, size).expand(len(logits), -1)
+    members = torch.cat([in_blocks, left_over], dim=1)
     values, places = logits.gather(1, members).topk(count)
     return values, members.gather(1, places)
 
 
 def _descending(logits: Tensor) -> Tensor:
-    """Values alone. NumPy sorts them with vector instructions, many times as fast as torch does on a CPU."""
+    """Each row's values, the highest first. On a CPU NumPy has vector instructions, and is many times as fast."""
     if logits.device.type == "cpu":
         return torch.from_numpy(np.sort(logits.numpy())).flip(-1)
     return logits.sort(descending=True).values
 
 
 def _token_at(rank: Tensor, logits: Tensor, ordered: Tensor) -> Tensor:
-    """The token that has `rank` [rows, 1] in a stable sort."""
+    """The token that has `rank` [rows, 1] in a stable sort of `logits`, whose values are `ordered`."""
     value = ordered.gather(1, rank)
     among_equals = rank - (ordered > value).sum(-1, keepdim=True)
-    return torch.searchsorted((logits == value).cumsum(-1), among_equals + 1).clamp_(max=logits.shape[1] - 1)
+    equals_so_far = (logits == value).cumsum(-1)
+    return torch.searchsorted(equals_so_far, among_equals + 1).clamp_(max=logits.shape[1] - 1)
 
 
 def _draw_place(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
-    """Under top-p, the logits must be in descending order."""
+    """The column [rows, 1] that is drawn from each row of logits. Under top-p, they must be in descending order."""
     logits.sub_(logits.amax(-1, keepdim=True))
-    weights = (logits if sampling.temperature == 1 else logits.div_(sampling.temperature)).exp_()
+    if sampling.temperature != 1:
+        logits.div_(sampling.temperature)
+    weights = logits.exp_()  # The likeliest token's is 1.
     if sampling.top_p < 1:
         cdf = weights.cumsum(-1)
-        weights.masked_fill_(cdf - weights >= sampling.top_p * cdf[:, -1:], 0)
+        mass_before = cdf - weights
+        weights.masked_fill_(mass_before >= sampling.top_p * cdf[:, -1:], 0)
     if isinstance(sampling, MinP):
         weights.masked_fill_(weights < sampling.min_p, 0)
     return _draw_index(weights, uniforms)
@@ -80,5 +90,6 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
         return ids.gather(1, _draw_place(logits, uniforms, sampling))[:, 0]
     if sampling.top_p < 1:
         ordered = _descending(logits)
-        return _token_at(_draw_place(ordered.clone(), uniforms, sampling), logits, ordered)[:, 0]
+        rank = _draw_place(ordered.clone(), uniforms, sampling)
+        return _token_at(rank, logits, ordered)[:, 0]
     return _draw_place(logits, uniforms, sampling)[:, 0]
