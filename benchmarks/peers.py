@@ -11,51 +11,62 @@ from typing import Any
 import torch
 from against import ROOT, installed
 from gguf_models import write_gguf
-from sides import Bench, Timing, Work
+from sides import PROMPT_TOKENS, Bench, Timing, Work
 
 RELEASED = "83b9a8463821c91c57fd0d7144b840674b930645"
 _PROGRAM = "llama-batched-bench"
 
 
 def lacks_llama_cpp(bench: Bench) -> str | None:
+    """Why llama.cpp cannot be timed here, if it cannot."""
     if bench.device != "cpu":
         return "llama.cpp is a peer only on a CPU"
-    return None if shutil.which(_PROGRAM) and find_spec("gguf") else f"it needs {_PROGRAM} and the gguf package"
+    if not (shutil.which(_PROGRAM) and find_spec("gguf")):
+        return f"it needs {_PROGRAM} and the gguf package"
+    return None
 
 
 def llama_cpp(bench: Bench, kinds: tuple[str, ...], samples: int) -> Work:
-    """The quickest of `kinds`, by its own clock. It shares the prompt of 120 tokens, and spends nothing on drawing."""
-    paths = [bench.folder / f"{kind}.gguf" for kind in kinds]
-    for kind, path in zip(kinds, paths, strict=True):
-        write_gguf(bench.stock(), None, path, kind)
+    """The quickest of these kinds of GGUF, by its own clock. It shares the prompt, and spends nothing on drawing."""
+    paths = [write_gguf(bench.stock(), None, bench.folder / f"{kind}.gguf", kind) for kind in kinds]
 
     def seconds(path: Path, tokens: int) -> float:
-        flags = f"-t {torch.get_num_threads()} -c 4096 -npp 120 -ntg {tokens} -npl {samples} -pps -kvu"
+        flags = f"-t {torch.get_num_threads()} -c 4096 -npp {PROMPT_TOKENS} -ntg {tokens} -npl {samples} -pps -kvu"
         command = [_PROGRAM, "-m", str(path), *flags.split(), "--output-format", "jsonl"]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-        return json.loads(next(line for line in lines if line.startswith("{")))["t"]
+        row = next(line for line in lines if line.startswith("{"))
+        return json.loads(row)["t"]
 
-    return lambda tokens: Timing(min(seconds(path, tokens) for path in paths), None)
+    def timed(tokens: int) -> Timing:
+        return Timing(min(seconds(path, tokens) for path in paths), None)
+
+    return timed
 
 
 def lacks_release(bench: Bench) -> str | None:
+    """Why the released commit cannot be timed here, if it cannot."""
     if bench.device != "cpu":
         return "it is timed only on a CPU"
-    has_it = shutil.which("git") and not subprocess.run(["git", "cat-file", "-e", RELEASED], cwd=ROOT).returncode
-    return None if has_it else "it needs a clone with the released commit"
+    if not shutil.which("git") or subprocess.run(["git", "cat-file", "-e", RELEASED], cwd=ROOT).returncode:
+        return "it needs a clone with the released commit"
+    return None
 
 
 def at_commit(bench: Bench, commit: str | None, work: str, **arguments: Any) -> Work:
-    """One of `portable_sides`, in a process that ends with this one."""
-    given = json.dumps({"lm": bench.name, "device": bench.device, "folder": str(bench.folder), **arguments})
+    """One of `portable_sides`, at a commit or with None in the working tree. Its process ends with this one."""
+    keywords = json.dumps({"lm": bench.name, "device": bench.device, "folder": str(bench.folder), **arguments})
     side = subprocess.Popen(
-        [sys.executable, str(ROOT / "benchmarks/portable_sides.py"), work, given],
+        [sys.executable, str(ROOT / "benchmarks/portable_sides.py"), work, keywords],
         env=installed(commit, bench.folder / (commit or "now")),
-        **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        bufsize=1,
     )
 
     def timed(size: int) -> Timing:
         side.stdin.write(f"{size}\n")
-        return Timing(*map(float, side.stdout.readline().split()))
+        seconds, mib = side.stdout.readline().split()
+        return Timing(float(seconds), float(mib))
 
     return timed
