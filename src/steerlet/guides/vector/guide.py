@@ -1,5 +1,6 @@
 """The vector guide: h ← h + β v after one layer, at every position (Turner et al., 2023; Rimsky et al., 2024)."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -19,7 +20,7 @@ from steerlet.generation.contract import Batch
 from steerlet.generation.options import Options
 from steerlet.guide_base.linear import LinearGuide
 from steerlet.guide_base.saved import Spec
-from steerlet.guides.vector.probe import own_judge
+from steerlet.guides.vector.probe import probe_judge
 from steerlet.lm.activations import Activations
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes
@@ -50,8 +51,12 @@ class VectorSpec(Spec):
     numbered: list[str] | None = None
 
 
+def _frozen_copy(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.detach().float().clone(), requires_grad=False)
+
+
 class Directions(nn.Module):
-    """All is frozen.
+    """The weights of a vector guide, which are frozen.
 
     Attributes:
         vectors: [directions, 2, width]: what weight 1 adds, and what weight −1 adds.
@@ -61,58 +66,80 @@ class Directions(nn.Module):
 
     def __init__(self, vectors: Tensor, means: Tensor, probes: Tensor) -> None:
         super().__init__()
-        parts = (nn.Parameter(part.detach().float().clone(), False) for part in (vectors, means, probes))
-        self.vectors, self.means, self.probes = parts
+        self.vectors = _frozen_copy(vectors)
+        self.means = _frozen_copy(means)
+        self.probes = _frozen_copy(probes)
 
 
 class Vector(LinearGuide):
-    kind, title, spec_type = "vector", "a steering vector", VectorSpec
-    #: The one that `toward` chose
+    """A trained steering vector. One with labels steers only once `toward` has chosen among them."""
+
+    kind = "vector"
+    title = "a steering vector"
+    spec_type = VectorSpec
+    #: The label that `toward` chose
     label: str | None = None
 
     @classmethod
     def build(cls, spec: VectorSpec) -> Directions:
-        count = len(spec.layers)
-        empty = torch.zeros(count, 2, spec.width)
-        return Directions(empty, empty, torch.zeros(count, spec.width + 1))
+        directions = len(spec.layers)
+        zero_vectors = torch.zeros(directions, 2, spec.width)
+        return Directions(zero_vectors, zero_vectors, torch.zeros(directions, spec.width + 1))
 
     @property
     def instruction(self) -> str | None:
-        """The one that it learned from, if any, and if this is the machine or the run's folder that has it."""
+        """The instruction that it learned from, if any, and if this is the machine or the run's folder that has it."""
         instruction = self.spec.instruction
-        return None if instruction and private.is_reference(instruction) else instruction
+        if instruction and private.is_reference(instruction):
+            return None
+        return instruction
 
-    def _like(self, vectors: Tensor, means: Tensor, probes: Tensor, **changes: Any) -> Self:
-        twin = type(self)(Directions(vectors, means, probes), replace(self.spec, **changes))
+    def _twin(self, network: Directions, spec: VectorSpec) -> Self:
+        """A guide with this one's manifest."""
+        twin = type(self)(network, spec)
         twin.manifest = self.manifest
         return twin
 
-    def _one(self, direction: int, weight: float) -> Self:
-        own, sides = slice(direction, direction + 1), [0, 1] if weight >= 0 else [1, 0]
-        vectors, means = (abs(weight) * part[own, sides] for part in (self.network.vectors, self.network.means))
-        probes = self.network.probes[own] * (1 if weight >= 0 else -1)
-        return self._like(vectors, means, probes, layers=self.spec.layers[own], labels=[], poles=[], numbered=None)
+    def _along(self, direction: int, weight: float) -> Self:
+        """The guide with no labels whose weight 1 is that direction's `weight`."""
+        vectors = self.network.vectors[direction]  # [2, width]: for a positive weight, then for a negative one
+        means = self.network.means[direction]
+        probe = self.network.probes[direction]
+        if weight < 0:
+            vectors = vectors.flip(0)
+            means = means.flip(0)
+            probe = -probe
+        network = Directions(abs(weight) * vectors[None], abs(weight) * means[None], probe[None])
+        spec = replace(self.spec, layers=[self.spec.layers[direction]], labels=[], poles=[], numbered=None)
+        return self._twin(network, spec)
+
+    def _require_no_labels(self) -> None:
+        if self.spec.labels:
+            raise UserError(f"name a label, as in DIR:LABEL. This vector's labels are: {', '.join(self.spec.labels)}.")
 
     def toward(self, label: str | None) -> Self:
         """The guide whose weight 1 steers toward that label. It has no labels itself."""
         spec = self.spec
-        if label is None and spec.labels:
-            raise UserError(f"name a label, as in DIR:LABEL. This vector's labels are: {', '.join(spec.labels)}.")
-        if label is not None and not spec.labels:
-            raise UserError(f"this vector has no labels, so it takes no {label!r}. Give it as DIR or DIR:WEIGHT.")
         if label is None:
+            self._require_no_labels()
             return self
-        twin = self._one(*spec.poles[index := label_index(label, spec.labels, spec.numbered, "vector")])
+        if not spec.labels:
+            raise UserError(f"this vector has no labels, so it takes no {label!r}. Give it as DIR or DIR:WEIGHT.")
+        index = label_index(label, spec.labels, spec.numbered, "vector")
+        direction, sign = spec.poles[index]
+        twin = self._along(direction, sign)
         twin.label = spec.labels[index]
         return twin
 
     def times(self, weight: float) -> Self:
-        """Each sign has a strength of its own."""
-        return self.toward(None)._one(0, weight)
+        """The guide whose weight 1 is this one's `weight`. Each sign has a vector of its own."""
+        self._require_no_labels()
+        return self._along(0, weight)
 
     def untrained(self) -> Self:
         """The difference of means that it started from, at the same layer and within the same budget of damage."""
-        return self._like(self.network.means, self.network.means, self.network.probes)
+        network = Directions(self.network.means, self.network.means, self.network.probes)
+        return self._twin(network, self.spec)
 
     @property
     def fingerprint(self) -> Any:
@@ -120,37 +147,45 @@ class Vector(LinearGuide):
 
     def attach(self, lm: FrozenLM, options: Options) -> None:
         super().attach(lm, options)
-        self.toward(None)
+        self._require_no_labels()
 
     def vectors(self, batch: Batch | None = None) -> Vectors:
+        """What weight 1 adds. A guide with no labels has one direction."""
         return {self.spec.layers[0]: self.network.vectors[0, 0]}
 
     def changes(self, activations: Activations) -> Changes:
-        ((index, vector),) = self.vectors().items()
-        return activations.adding_after(index, vector)
+        layer = self.spec.layers[0]
+        return activations.adding_after(layer, self.vectors()[layer])
 
-    def hook(self, model: Any) -> Any:
+    def hook(self, model: Any) -> AbstractContextManager[Any]:
         return adding(model, self.vectors())
 
     def _aim(self, label: str, weight: float) -> Aim:
-        """With no labels of its own, `label` is only the judge's name for what the vector does at that weight."""
-        aimed = self.toward(label if self.spec.labels else None).times(weight)
-        is_away = weight < 0 and bool(self.spec.labels)
-        others = {"difference of means": aimed.untrained()}
-        return Aim(aimed, label, is_away, partial(own_judge, aimed), self.instruction, others)
+        """One target of `evaluate`. If the vector has no labels, `label` is only the judge's name for what it does."""
+        has_labels = bool(self.spec.labels)
+        aimed = self.toward(label if has_labels else None).times(weight)
+        is_away = has_labels and weight < 0
+        judge = partial(probe_judge, aimed.network.probes[0], self.spec.probe_layer, self.spec.chat)
+        baselines = {"difference of means": aimed.untrained()}
+        return Aim(aimed, label, is_away, judge, self.instruction, baselines)
 
     def evaluate(self, request: Request) -> Report:
         if not self.spec.labels:
             require_a_target(request)
-        targets = targets_of(self.spec.labels, request.targets) or [("", 1.0)]
-        report = sweep(self, [self._aim(label, weight) for label, weight in targets], request)
+        targets = targets_of(self.spec.labels, request.targets)
+        if not targets:
+            targets = [("", 1.0)]
+        aims = [self._aim(label, weight) for label, weight in targets]
+        report = sweep(self, aims, request)
+
         rows = self.manifest.get("training", {}).get("layers")
         if not rows:
             return report
         note = "From training: the difference of means at equal KL, on validation prompts, by the guide's own probe."
         formats = {"direction": "", "layer": "d", "kl": ".3f", "effect": ".2f"}
         plot = Plot("Effect over layers", over_layers(rows), note)
-        return replace(report, parts=[*report.parts, plot, Table("Layers", rows, formats, note, is_detail=True)])
+        table = Table("Layers", rows, formats, note, is_detail=True)
+        return replace(report, parts=[*report.parts, plot, table])
 
     def arms(self, request: Request) -> dict[str, dict[str, Any]]:
         if not self.spec.labels:
@@ -163,7 +198,9 @@ class Vector(LinearGuide):
     @property
     def about(self) -> str:
         source = "an instruction" if self.spec.instruction else super().about
-        return source + (f", toward {quoted(self.label)}" if self.label else "")
+        if self.label:
+            return f"{source}, toward {quoted(self.label)}"
+        return source
 
     def card(self, manifest: dict[str, Any]) -> str:
         spec = manifest["vector"]
@@ -172,11 +209,13 @@ class Vector(LinearGuide):
             "strongest setting within a budget of damage, and a negative weight steers away. `effect` below is by "
             "the guide's own probe, which is no outside judge."
         )
-        facts = {"Labels": ", ".join(map(quoted, spec["labels"]))} if spec["labels"] else {}
+        name = "THIS_FOLDER"
+        facts = {}
+        if spec["labels"]:
+            name += ":LABEL"
+            facts["Labels"] = ", ".join(map(quoted, spec["labels"]))
         if spec["instruction"]:
             facts["Learned from"] = "an instruction, which is not part of this folder"
         facts["After layer"] = ", ".join(map(str, spec["layers"]))
-        name = "THIS_FOLDER" + ":LABEL" * bool(spec["labels"])
-        return card(
-            manifest, "A steering vector", about, facts, [generating(f"--guide {name}"), "evaluate THIS_FOLDER"]
-        )
+        uses = [generating(f"--guide {name}"), "evaluate THIS_FOLDER"]
+        return card(manifest, "A steering vector", about, facts, uses)

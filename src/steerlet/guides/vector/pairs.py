@@ -18,20 +18,24 @@ Write = Callable[[list[Ids], list[list[Key]]], list[list[Reply]]]
 def written_pairs(
     lm: FrozenLM, chats: Sequence[Chat], keys: Sequence[list[Key]], instructions: Sequence[str | None], write: Write
 ) -> list[list[Reply]]:
-    """Both of a pair share their random numbers, so they differ where the instruction makes them.
+    """For each chat, the LM's reply under each of the two instructions, as a reply to the chat alone.
 
-    Each is then read after the prompt alone.
+    Both of a pair share their random numbers, so they differ where the instruction makes them.
     """
-    contexts = []
-    each_keys = []
-    for chat, own_keys in zip(chats, keys, strict=True):
+    instructed_contexts = []
+    context_keys = []
+    for chat, chat_keys in zip(chats, keys, strict=True):
         for instruction in instructions:
-            contexts.append(in_chat(lm.tokens, instructed(chat, instruction), thinks=False).ids)
-            each_keys.append(own_keys)
-    written = iter(write(contexts, each_keys))
+            instructed_contexts.append(in_chat(lm.tokens, instructed(chat, instruction), thinks=False).ids)
+            context_keys.append(chat_keys)
+    written = iter(write(instructed_contexts, context_keys))
 
     pairs = []
     for chat in chats:
         context = in_chat(lm.tokens, chat, thinks=False).ids
-        pairs.append([Reply(context, Text.of(next(written)[0].ids, lm).ids) for _ in instructions])
+        pair = []
+        for _ in instructions:
+            reply = next(written)[0]
+            pair.append(Reply(context, Text.of(reply.ids, lm).ids))
+        pairs.append(pair)
     return pairs

@@ -7,44 +7,54 @@ rewards those words too, so late layers are not tried.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from steerlet.calibration.strength import Budget
+from steerlet.guide_base.added_vectors import AddedVectors
 from steerlet.guides.probe import mean_states, position
-from steerlet.lm.residual import Vectors, adding
 
+#: The two ends of a direction, in the order of their vectors
 SIGNS = (1, -1)
+#: Of the layers that are tried, as shares of the LM's depth
 _DEPTHS = (0.35, 0.42, 0.48, 0.54)
 _PROMPTS_FOR_A_LAYER = 16
-_ROUGHLY = 0.3
-_FARTHEST = 2.0  # A text that lies farther out than this, such as a loop of one word, gains nothing by it.
+#: To compare layers, a vector's scale need only be this near to that of the budget's KL, as a difference of logs.
+_ROUGH_TOLERANCE = 0.3
+#: A text that lies farther out than this, such as a loop of one word, gains nothing by it.
+_FARTHEST = 2.0
+#: An empty reply counts as a typical text of the wrong end.
+_EFFECT_OF_NO_TEXT = -1
 
 
 def candidate_layers(count: int) -> list[int]:
+    """The layers to try, for an LM that has `count`."""
     return sorted({int(depth * count) for depth in _DEPTHS})
 
 
-@dataclass(frozen=True)
-class _Added:
-    added: Vectors
-
-    def hook(self, model: Any) -> Any:
-        return adding(model, self.added)
-
-    def vectors(self, batch: Any) -> Vectors:
-        return self.added
+def scaled(layer: int, vector: Tensor, scale: float) -> AddedVectors:
+    """The guide that adds `scale` times the vector after that layer."""
+    return AddedVectors({layer: scale * vector})
 
 
-def scaled(layer: int, vector: Tensor, scale: float) -> _Added:
-    return _Added({layer: scale * vector})
+class LayerChoice(NamedTuple):
+    """The best `layer`, its `pair` of vectors [2, width], and the `effects` of all the layers that were tried."""
+
+    layer: int
+    pair: Tensor
+    effects: list[float]
 
 
 @dataclass(frozen=True)
 class Search:
-    """For one direction. Each end has a budget, and `tokens` is the length of a reply that is judged."""
+    """Trials of vectors for one direction, which its probe judges.
+
+    Attributes:
+        budgets: One for each end. They have the same prompts, and may allow different KLs.
+        tokens: The length of a reply that is judged.
+    """
 
     budgets: Sequence[Budget]
     probe: Tensor
@@ -53,39 +63,43 @@ class Search:
 
     @property
     def budget(self) -> Budget:
+        """That of the first end."""
         return self.budgets[0]
 
-    def effects(self, trials: Sequence[tuple[int, Tensor]], rows: range | None = None) -> Tensor:
-        """[trials, 2, prompts]: how far each steered reply lies toward its end, where the end's own texts lie at 1.
+    def effects(self, layer: int, pairs: Sequence[Tensor], prompts: range | None = None) -> Tensor:
+        """[pairs, 2, prompts]: how far each steered reply lies toward its end, where the end's own texts lie at 1.
 
-        A trial is a layer and its two vectors [2, width]. They share a batch, as each row has a vector of its own.
+        Each pair is the two ends' vectors, [2, width]. All share a batch, as each row has a vector of its own.
         """
-        rows = range(len(self.budget.prompts)) if rows is None else rows
-        added = {
-            layer: torch.cat([pair * (own == layer) for own, pair in trials]).repeat_interleave(len(rows), 0)
-            for layer, _ in trials
-        }
-        replies = self.budget.replies([_Added(added)], [*rows] * 2 * len(trials), self.tokens)
-        places = position(self.probe, mean_states(self.budget.lm, replies, [self.probe_layer])[:, 0])
-        has_text = torch.tensor([bool(reply.ids) for reply in replies], device=places.device).view(-1, 2, len(rows))
-        toward = places.view_as(has_text) * places.new_tensor(SIGNS)[:, None]
-        return toward.clamp(-_FARTHEST, _FARTHEST).where(has_text, -1)
+        if prompts is None:
+            prompts = range(len(self.budget.prompts))
+        vectors = torch.cat(list(pairs))  # [2 · pairs, width]
+        guide = AddedVectors({layer: vectors.repeat_interleave(len(prompts), 0)})
+        replies = self.budget.replies([guide], list(prompts) * len(vectors), self.tokens)
 
-    def at_kl(self, layer: int, vector: Tensor) -> Tensor:
-        return vector * self.budget.scale_at_kl(partial(scaled, layer, vector), [1], _ROUGHLY)
+        shape = (len(pairs), len(SIGNS), len(prompts))
+        features = mean_states(self.budget.lm, replies, [self.probe_layer])[:, 0]
+        positions = position(self.probe, features).view(shape)
+        toward_own_end = positions * positions.new_tensor(SIGNS)[:, None]
+        has_text = torch.tensor([bool(reply.ids) for reply in replies], device=positions.device).view(shape)
+        return torch.where(has_text, toward_own_end.clamp(-_FARTHEST, _FARTHEST), _EFFECT_OF_NO_TEXT)
 
-    def best_layer(
-        self, layers: Sequence[int], differences: Tensor, advance: Callable[[int], None]
-    ) -> tuple[int, Tensor, list[float]]:
-        """The layer whose difference of means steers farthest at equal KL, its two vectors, and each layer's effect."""
-        away = -((self.budgets[1].kl / self.budget.kl) ** 0.5)
-        rows = range(len(self.budget.prompts))[:_PROMPTS_FOR_A_LAYER]
+    def _at_budget_kl(self, layer: int, vector: Tensor) -> Tensor:
+        """The vector, scaled to about the most KL that the first end allows."""
+        return vector * self.budget.scale_at_kl(partial(scaled, layer, vector), [1], _ROUGH_TOLERANCE)
+
+    def best_layer(self, layers: Sequence[int], differences: Tensor, advance: Callable[[int], None]) -> LayerChoice:
+        """The layer whose difference of means, of `differences` [layers, width], steers farthest at equal KL."""
+        # KL grows as the square of a vector's scale, so this brings the negated vector to the second end's budget.
+        second_scale = -((self.budgets[1].kl / self.budget.kl) ** 0.5)
+        prompts = range(min(len(self.budget.prompts), _PROMPTS_FOR_A_LAYER))
         pairs = []
         effects = []
         for layer, difference in zip(layers, differences, strict=True):
-            vector = self.at_kl(layer, difference)
-            pairs.append(torch.stack([vector, away * vector]))
-            effects.append(float(self.effects([(layer, pairs[-1])], rows).mean()))
+            vector = self._at_budget_kl(layer, difference)
+            pair = torch.stack([vector, second_scale * vector])
+            pairs.append(pair)
+            effects.append(float(self.effects(layer, [pair], prompts).mean()))
             advance(1)
         best = effects.index(max(effects))
-        return layers[best], pairs[best], effects
+        return LayerChoice(layers[best], pairs[best], effects)
