@@ -12,12 +12,16 @@ import transformers
 from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 from test_anchor import exact_kl, held_out_replies
+from torch.distributions import Categorical, kl_divergence
+from torch.nn.functional import logsigmoid
 
 import steerlet
 from steerlet.calibration.strength import Budget, Fluency, most_kl
 from steerlet.calibration.trials import TrialPrompts
 from steerlet.guides.probe import auroc
 from steerlet.guides.vector.poles import poles_of
+from steerlet.lightning_modules.vector import VectorModule
+from steerlet.lm.residual import decoder_layers
 
 MOODS = {"positive": ["approved", "praised", "repaired"], "negative": ["denied", "delayed", "questioned"]}
 INSTRUCTION, OPPOSITE = "Smile", "Frown"
@@ -95,9 +99,79 @@ def test_it_learns_to_steer_both_ways(cli, given, kind, tmp_path):
     assert 0.4 < plain < 0.6
     assert away < plain - 0.2 and plain + 0.2 < toward
     results = json.loads(Path("run/results.json").read_text())
-    assert results["validation"]["effect"] >= results["validation"]["effect_of_means"] > 0
+    assert results["validation"]["effect_of_means"] > 0
+    # The export may hold the difference of means, so the trained vectors themselves must steer too.
+    weights = checkpoint(tmp_path / "run")["state_dict"]
+    trained = steerlet.load("run")
+    trained.network.vectors.data = weights["units"] * weights["vectors"]
+    trained = trained.toward("positive" if ":" in name else None)
+    assert positive_share((trained, -1)) < plain - 0.2 and plain + 0.2 < positive_share(trained)
     assert [row["layer"] for row in results["layers"]] == [0, 1]
     steerlet.check_guide(name)
+
+
+def steered_log_probs(model, reply, vector):
+    """[tokens, vocabulary], from `transformers` alone, with the vector added after layer 0."""
+    with decoder_layers(model)[0].register_forward_hook(lambda layer, inputs, states: states + vector):
+        logits = model(torch.tensor([reply.context + reply.ids[:-1]])).logits[0, -len(reply.ids) :]
+    return logits.log_softmax(-1)
+
+
+def preference_loss(model, replies, signs, pair, has_labels):
+    ratios = []
+    for reply in replies:
+        first, second = (steered_log_probs(model, reply, vector)[range(len(reply.ids)), reply.ids] for vector in pair)
+        ratios.append(first.mean() - second.mean())
+    ratios = torch.stack(ratios)
+    if not has_labels:
+        return -logsigmoid(ratios[signs > 0] - ratios[signs < 0]).mean()
+    middle = (ratios[signs > 0].mean() + ratios[signs < 0].mean()).detach() / 2
+    losses = -logsigmoid(2 * signs * (ratios - middle))
+    return (losses[signs > 0].mean() + losses[signs < 0].mean()) / 2
+
+
+def penalty_terms(model, replies, vector):
+    """KL, KL at temperature 2, and added entropy, each in nats a token."""
+    terms = torch.zeros(3)
+    for reply in replies:
+        log_p, log_q = (steered_log_probs(model, reply, added) for added in (0, vector))
+        plain, steered = Categorical(logits=log_p), Categorical(logits=log_q)
+        soft_kl = kl_divergence(Categorical(logits=log_p / 2), Categorical(logits=log_q / 2)).sum()
+        added_entropy = (steered.entropy() - plain.entropy()).sum().clamp(min=0)
+        terms = terms + torch.stack([kl_divergence(steered, plain).sum(), soft_kl, added_entropy])
+    return terms / sum(len(reply.ids) for reply in replies)
+
+
+@pytest.mark.parametrize("kind", ["replies", "pairs"])
+def test_a_step_follows_the_gradient_of_the_preference_loss_and_the_penalty(cli, given, moody, kind, monkeypatch):
+    """The reference is one backward pass through `transformers`, of the loss as `torch.distributions` gives it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(moody)
+    training_step = VectorModule.training_step
+    steps = []
+
+    def beside_the_reference(module, batch, batch_idx):
+        module.vectors.data += torch.randn(module.vectors.shape, generator=torch.Generator().manual_seed(0))
+        vectors = module.vectors.detach().clone().requires_grad_()
+        strength = module._strength_of_step()
+        pair = strength * module.units[0] * vectors[0]
+        penalised = module._penalised(batch_idx, len(batch["replies"]) // 4).replies
+        with torch.autocast("cpu", enabled=False):
+            loss = preference_loss(model, batch["replies"], batch["signs"][:, 0], pair, kind == "replies")
+            terms = torch.stack([penalty_terms(model, penalised, vector) for vector in pair]).mean(0)
+        kl, soft_kl, added_entropy = terms
+        (loss + 0.5 * (kl / 2 + 2 * soft_kl + added_entropy / 2)).backward()
+
+        metrics = training_step(module, batch, batch_idx)
+        gradient = torch.autograd.grad(metrics["loss"], module.vectors, retain_graph=True)[0]
+        steps.append(([metrics["loss"], metrics["kl"], gradient], [loss, kl / strength**2, vectors.grad], terms))
+        return metrics
+
+    monkeypatch.setattr(VectorModule, "training_step", beside_the_reference)
+    given.update({"model.layer": 0, "model.precision": "fp32", "trainer.max_steps": 1})
+    cli("train", *tiny.flags({**given, "data.source": tiny.write_rows(Path("rows.jsonl"), rows_of(kind))}))
+    ((ours, reference, terms),) = steps
+    assert terms.min() > 1e-3  # Each term takes part.
+    torch.testing.assert_close(ours, reference, atol=1e-5, rtol=1e-3)
 
 
 def test_the_untrained_vector_is_the_difference_of_means(cli, given, moody, tmp_path):
