@@ -20,7 +20,7 @@ import peft
 import torch
 from chat import requests
 from gguf_models import write_gguf
-from llama_server import serving
+from llama_server import Likeliest, serving
 from random_lms import FAMILIES, random_guides, tiny_lm
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
@@ -34,13 +34,16 @@ from steerlet.replies.replay import replayed
 
 FORMATS = ("model", "adapter", "gguf", "control-vector")
 _LLAMA_CPP_FLAGS = {"gguf": "--lora", "control-vector": "--control-vector"}
-_LIKELIEST = 200  # The other tokens count as one.
+#: How many next tokens an engine is asked for. All the others count as one.
+_LIKELIEST = 200
+#: The least probability whose log is taken. The share of all the other tokens may round to 0 or below.
+_LEAST_PROBABILITY = 1e-7
 #: llama.cpp loads no base of these without an output layer of its own.
 _NEVER_TIED = ("gpt_neox", "gpt_oss", "olmo2", "olmo3", "olmoe", "qwen2_moe")
 _SERVER_FLAGS = ("--ctx-size", 512, "--parallel", 1)
 
 #: From a context, the likeliest next tokens and their log-probabilities
-Engine = Callable[[list[int]], tuple[Tensor, Tensor]]
+Engine = Callable[[list[int]], Likeliest]
 
 
 def stock_model(name: str | Path) -> Any:
@@ -51,17 +54,17 @@ def stock_model(name: str | Path) -> Any:
 
 
 def in_transformers(lm: FrozenLM, merged: Path) -> Engine:
-    """A merged model, or an adapter on `lm`."""
+    """A merged model, or an adapter on `lm`, as `transformers` and `peft` run it."""
     if (merged / "adapter_config.json").exists():
         model = peft.PeftModel.from_pretrained(stock_model(lm.name), merged)
     else:
         model = stock_model(merged)
 
-    def likeliest(context: list[int]) -> tuple[Tensor, Tensor]:
+    def likeliest(context: list[int]) -> Likeliest:
         with torch.no_grad():
             logits = model(input_ids=torch.tensor([context])).logits[0, -1]
         log_probs, ids = logits.log_softmax(-1).topk(_LIKELIEST)
-        return ids, log_probs
+        return Likeliest(ids, log_probs)
 
     return likeliest
 
@@ -94,7 +97,12 @@ def record_of(merged: Path) -> dict[str, Any]:
 def _with_the_rest(log_probs: Tensor) -> Tensor:
     """Some tokens' probabilities, and then that of all the others."""
     chances = log_probs.double().exp()
-    return torch.cat([chances, 1 - chances.sum(0, keepdim=True)]).clamp(min=1e-7)
+    return torch.cat([chances, 1 - chances.sum(0, keepdim=True)]).clamp(min=_LEAST_PROBABILITY)
+
+
+def _kl(p: Tensor, q: Tensor) -> float:
+    """KL(p ‖ q), from probabilities."""
+    return float(p @ (p / q).log())
 
 
 @dataclass(frozen=True)
@@ -107,8 +115,11 @@ class Positions:
 
     @classmethod
     def of(cls, lm: FrozenLM, guide: Any, prompts: list[str], every: int = 4) -> Self:
+        """Every so many places in one reply to each prompt."""
         writer = generator(lm=lm, guides=guide, max_new_tokens=16, progress=False)
-        contexts, guided, plain = [], [], []
+        contexts = []
+        guided = []
+        plain = []
         for prompt, sample in zip(writer.prompts(prompts), writer.generate(prompts), strict=True):
             ids = sample.token_ids or [0]
             context = prompt.context(lm.tokens)
@@ -120,12 +131,14 @@ class Positions:
         return cls(contexts, torch.stack(guided), torch.stack(plain))
 
     def kept(self, engine: Engine) -> float:
-        lost = effect = 0.0
+        """The share of the guide's effect that an engine keeps at these places."""
+        lost = 0.0
+        effect = 0.0
         for context, guided, plain in zip(self.contexts, self.guided, self.plain, strict=True):
             ids, log_probs = engine(context)
             wanted = _with_the_rest(guided[ids])
-            lost += float(wanted @ (wanted / _with_the_rest(log_probs)).log())
-            effect += float(wanted @ (wanted / _with_the_rest(plain[ids])).log())
+            lost += _kl(wanted, _with_the_rest(log_probs))
+            effect += _kl(wanted, _with_the_rest(plain[ids]))
         return 1 - lost / effect
 
 
@@ -133,8 +146,8 @@ def shares(lm: FrozenLM, guide: Any, folder: Path, formats: Sequence[str]) -> It
     """For each format, a table's cell: what `merge` prints, and what each engine keeps."""
     positions = Positions.of(lm, guide, requests("validation")[:8])
     for format in formats:
+        name = "vector.gguf" if format == "control-vector" else f"steered.{format}"
         try:
-            name = "vector.gguf" if format == "control-vector" else f"steered.{format}"
             merged = steerlet.merge(guide, folder / name, format=format)
         except steerlet.UserError as refusal:
             yield f"{format}: refused ({str(refusal).partition('. ')[0]})"
@@ -150,7 +163,10 @@ def shares(lm: FrozenLM, guide: Any, folder: Path, formats: Sequence[str]) -> It
 
 
 def tone(lm: FrozenLM, guide: str, target: str, folder: Path) -> None:
-    """Replies to the complaints of chat.py: in steerlet, and from `folder`'s GGUF adapter on a base in 8 bits."""
+    """Print how many replies to the complaints of chat.py have the target sentiment.
+
+    The replies are steerlet's, and llama.cpp's from a base in 8 bits, with and without `folder`'s GGUF adapter.
+    """
     prompts = requests("test") * 2
     samples = steerlet.generate(prompts, lm=lm, guides=guide, max_new_tokens=24)
     replies = {"steerlet": [sample.text for sample in samples]}
@@ -163,17 +179,30 @@ def tone(lm: FrozenLM, guide: str, target: str, folder: Path) -> None:
         with serving(base, *_SERVER_FLAGS, *flags) as server:
             for seed, prompt in enumerate(prompts):
                 body = {"messages": [{"role": "user", "content": prompt}], "seed": seed, **sampler}
-                replies[arm].append(server.ask("/v1/chat/completions", body)["choices"][0]["message"]["content"])
+                answer = server.ask("/v1/chat/completions", body)
+                replies[arm].append(answer["choices"][0]["message"]["content"])
 
     hits = label_hits(None, target, None)
     for arm, texts in replies.items():
-        row = share("rate", ((prompt, [hit, 1]) for prompt, hit in zip(prompts, hits(texts), strict=True)))
+        counts = [(prompt, [hit, 1]) for prompt, hit in zip(prompts, hits(texts), strict=True)]
+        row = share("rate", counts)
         low, high = row["rate_interval"]
         print(f"{arm}: {row['rate']:.1%} ({low:.1%}–{high:.1%}) are {target}.")
 
 
 def _show(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _show_family(family: str, kinds: Sequence[str], formats: Sequence[str], folder: Path) -> None:
+    """Print a row for each kind of random guide, on the family's tiny LM, tied and untied."""
+    for tying in ("tied", "untied"):
+        if tying == "tied" and family in _NEVER_TIED:
+            continue
+        lm = tiny_lm(folder / f"{family}-{tying}", family, tying == "tied")
+        guides = random_guides(lm)
+        for kind in kinds:
+            _show(family, tying, kind, *shares(lm, guides[kind], folder, formats))
 
 
 def main() -> None:
@@ -194,13 +223,7 @@ def main() -> None:
             return
         logging.getLogger("steerlet").setLevel(logging.ERROR)
         for family in args.families:
-            for tying in ("tied", "untied"):
-                if tying == "tied" and family in _NEVER_TIED:
-                    continue
-                lm = tiny_lm(folder / f"{family}-{tying}", family, tying == "tied")
-                guides = random_guides(lm)
-                for kind in args.kinds:
-                    _show(family, tying, kind, *shares(lm, guides[kind], folder, args.formats))
+            _show_family(family, args.kinds, args.formats, folder)
 
 
 if __name__ == "__main__":

@@ -23,11 +23,14 @@ Weights = dict[str, Tensor]
 
 
 def _ending(weights: Weights, *endings: str) -> list[str]:
+    """The names of the weights that end in one of those ways."""
     return [name for name in weights if name.endswith(endings)]
 
 
 def _head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if getattr(config, "head_dim", None):
+        return config.head_dim
+    return config.hidden_size // config.num_attention_heads
 
 
 def _swap(tensor: Tensor, axis: int, outer: int, inner: int) -> Tensor:
@@ -102,6 +105,7 @@ def _gpt_oss(writer: Any, config: Any, weights: Weights) -> None:
 
 
 def _gpt2(writer: Any, config: Any, weights: Weights) -> None:
+    """Its maps are stored as [inputs, outputs]."""
     for name in _ending(weights, "c_attn.weight", "c_proj.weight", "c_fc.weight"):
         weights[name] = weights[name].T
 
@@ -276,7 +280,7 @@ def _qwen3_5(writer: Any, config: Any, weights: Weights) -> None:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Each step adds settings to the writer, or changes the weights in place."""
+    """How one family is converted. Each step adds settings to the writer, or changes the weights in place."""
 
     architecture: str
     steps: list[Callable[[Any, Any, Weights], None]]
@@ -346,7 +350,7 @@ def _only_in(layer_type: str, size: int, config: Any) -> list[int]:
 
 
 def _add_shapes(writer: Any, config: Any, weights: Weights) -> None:
-    """Those that every family has."""
+    """Add the settings that every family has."""
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(getattr(config, "max_position_embeddings", 2048))
     writer.add_embedding_length(config.hidden_size)
@@ -377,14 +381,17 @@ def _add_shapes(writer: Any, config: Any, weights: Weights) -> None:
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
-    """It must be a byte-level BPE."""
+    """Add the tokenizer, which must be a byte-level BPE."""
     ids = range(len(tokenizer))
     special = tokenizer.added_tokens_decoder
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokenizer.convert_ids_to_tokens(ids))
-    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in ids])
+    token_types = [gguf.TokenType.NORMAL] * len(ids)
+    for token in special:
+        token_types[token] = gguf.TokenType.CONTROL
+    writer.add_token_types(token_types)
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
@@ -394,7 +401,7 @@ def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
 
 
 def _text_weights(model: Any) -> Weights:
-    """A vision tower goes into a file of its own."""
+    """The weights of the text model, in fp32. llama.cpp takes a vision tower from a file of its own."""
     weights = {}
     for name, weight in model.named_parameters():
         if not any(part in name for part in ("vision_tower", "visual", "multi_modal_projector")):
@@ -403,7 +410,7 @@ def _text_weights(model: Any) -> Weights:
 
 
 def write_gguf(model: Any, tokenizer: Any, path: Path, kind: str = "F32") -> Path:
-    """With no tokenizer, it can only be timed."""
+    """Write the model with its matrices in the type `kind`. With no tokenizer, the file can only be timed."""
     config = model.config.get_text_config()
     conversion = CONVERSIONS[_conversion_name(config)]
     writer = gguf.GGUFWriter(path, conversion.architecture)
@@ -421,9 +428,13 @@ def write_gguf(model: Any, tokenizer: Any, path: Path, kind: str = "F32") -> Pat
     for name, weight in weights.items():
         if config.model_type == "bloom":
             name = name.removeprefix("transformer.")
-        level = gguf.GGMLQuantizationType[kind if weight.ndim > 1 else "F32"]
-        stored = gguf.quantize(weight.contiguous().numpy(), level)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]) or name, stored, raw_dtype=level)
+        gguf_name = names.get_name(name, try_suffixes=[".weight", ".bias"])
+        if gguf_name is None:
+            gguf_name = name
+        type_name = kind if weight.ndim > 1 else "F32"
+        stored_type = gguf.GGMLQuantizationType[type_name]
+        stored = gguf.quantize(weight.contiguous().numpy(), stored_type)
+        writer.add_tensor(gguf_name, stored, raw_dtype=stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

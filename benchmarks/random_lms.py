@@ -162,6 +162,7 @@ FAMILIES = sorted([*SETTINGS, *WRAPPERS])
 
 @cache
 def _pieces() -> Tokenizer:
+    """A small byte-level BPE, which is the kind of tokenizer that gguf_models.py can write."""
     pieces = Tokenizer(models.BPE())
     pieces.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     pieces.decoder = decoders.ByteLevel()
@@ -202,7 +203,7 @@ def tiny_lm(folder: Path, family: str, is_tied: bool, **changes: Any) -> FrozenL
 
 
 def random_lora(lm: FrozenLM, rank: int = 4, size: float = 0.3, seed: int = 0) -> Adapter:
-    """On the maps that `distil` trains. Each change is about `size` times as large as its map's weights."""
+    """A LoRA on the maps that `distil` trains. Each change is about `size` times as large as its map's weights."""
     modules = {}
     for index in range(len(decoder_layers(lm.model))):
         for name in residual_maps(lm.model, index):
@@ -217,16 +218,19 @@ def random_lora(lm: FrozenLM, rank: int = 4, size: float = 0.3, seed: int = 0) -
 
 
 def random_guides(lm: FrozenLM) -> dict[str, Any]:
-    """The voice's bias is half of a direction of the output layer, and half of none, as a trained one's is."""
+    """A random guide of each kind that `merge` takes, by its kind."""
     draw = torch.Generator().manual_seed(0)
-    size, width = lm.output_layer.table.shape
-    vectors = 0.5 * torch.randn(2, 1, 2, width, generator=draw)
+    vocabulary, width = lm.output_layer.table.shape
+    vectors, means = 0.5 * torch.randn(2, 1, 2, width, generator=draw)  # [directions, ends, width] each
     down, up = 0.15 * torch.randn(2, width, 4, generator=draw)
-    bias = lm.output_layer.table @ vectors[0, 0, 1] + 0.15 * torch.randn(size, generator=draw)
-    named = (lm.name, lm.fingerprint, width)
+    # The voice's bias is half of a direction of the output layer, and half of none, as a trained one's is.
+    bias = lm.output_layer.table @ vectors[0, 1] + 0.15 * torch.randn(vocabulary, generator=draw)
+
+    of_the_lm = (lm.name, lm.fingerprint, width)
+    directions = Directions(vectors, means, probes=torch.zeros(1, width + 1))
     return {
         "lora": random_lora(lm),
-        "vector": Vector(Directions(*vectors, torch.zeros(1, width + 1)), VectorSpec(*named, [1], [], [])),
-        "value": Value(LowRank(down, up), ValueSpec(*named, 4, "chance", None, None)),
-        "voice": OutputVoice(LowRank(down, up / 4, bias), OutputVoiceSpec(*named, size, 4)),
+        "vector": Vector(directions, VectorSpec(*of_the_lm, layers=[1], labels=[], poles=[])),
+        "value": Value(LowRank(down, up), ValueSpec(*of_the_lm, 4, "chance", None, None)),
+        "voice": OutputVoice(LowRank(down, up / 4, bias), OutputVoiceSpec(*of_the_lm, vocabulary, 4)),
     }

@@ -18,7 +18,7 @@ from values import guided_logits, random_vector
 import steerlet
 from steerlet.serving.admission import Admission
 from steerlet.serving.settings import Serving
-from steerlet.shipping import merge, placement, prompts
+from steerlet.shipping import fitting, merge, prompts
 from steerlet.shipping.families import FAMILIES
 
 #: It has directions of width 64 for the layers 1 to 3.
@@ -215,7 +215,7 @@ def test_a_control_vector_that_learned_from_chats_turns_chat_on(tmp_path):
 
 def test_a_control_vector_becomes_an_adapter(lm, tmp_path, monkeypatch):
     """llama.cpp lets a request scale an adapter, and not a control vector."""
-    monkeypatch.setattr(placement, "_STEPS", 1)  # The closed form must do.
+    monkeypatch.setattr(fitting, "_STEPS", 1)  # The closed form must do.
     monkeypatch.setattr(merge, "LEAST_KEPT", 0)
     adapter = steerlet.merge(FIELD, tmp_path / "adapter", format="adapter", lm=lm.name)
     assert engines.Positions.of(lm, FIELD, PROMPTS).kept(engines.in_transformers(lm, adapter)) > 0.8

@@ -23,7 +23,7 @@ from random_lms import random_guides, random_lora, tiny_lm
 import steerlet
 from steerlet.calibration.strength import kl_divergence
 from steerlet.lm.low_rank import Factors
-from steerlet.shipping import merge, placement, prompts
+from steerlet.shipping import fitting, merge, prompts
 from steerlet.shipping.base import check_format
 from steerlet.shipping.families import FAMILIES
 
@@ -234,7 +234,7 @@ def test_a_weak_guide_does_not_vanish_beside_a_strong_one(untied, tmp_path):
 
 def test_a_guide_that_does_not_fit_is_refused_beside_one_that_hides_it(cli, tied, monkeypatch):
     """On a tied LM, an adapter cannot change the output layer."""
-    monkeypatch.setattr(placement, "_STEPS", 8)
+    monkeypatch.setattr(fitting, "_STEPS", 8)
     random_lora(tied).save("strong")
     random_guides(tied)["value"].save("value")
     guides = ["--guide=strong", "--guide=value:0.2"]
@@ -257,7 +257,7 @@ def test_the_share_of_a_voice_holds_on_other_prompts_and_under_90_percent_is_ref
     assert 0.5 < record["kept"] < kept + 0.1
     assert record["lowest"]["kept"] < 0.9
 
-    monkeypatch.setattr(placement, "_STEPS", 8)
+    monkeypatch.setattr(fitting, "_STEPS", 8)
     with pytest.raises(steerlet.UserError, match=r"so it is not written\. `steerlet train --config distil`"):
         steerlet.merge(voice, tmp_path / "out", format="adapter")
     assert not (tmp_path / "out").exists()

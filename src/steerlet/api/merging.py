@@ -11,20 +11,40 @@ from steerlet.guide_base.linear import LinearGuide
 from steerlet.models.names import portable_name
 from steerlet.shipping.base import Format
 from steerlet.shipping.card import findings
-from steerlet.shipping.merge import Merge
+from steerlet.shipping.merge import Merge, Merged
 from steerlet.shipping.model import Dtype
 from steerlet.storage import local_path
 
 
 def linear_arguments(guides: Any) -> Arguments:
-    given = Arguments(guides=guides, device="cpu")
-    a = sorted_arguments(given)
-    if not 0 < len(given.listed("guides")) == sum(isinstance(guide, LinearGuide) for guide, _ in a.guides):
+    """Sorted arguments that hold those guides, which must all be linear in the LM's weights."""
+    unsorted = Arguments(guides=guides, device="cpu")
+    arguments = sorted_arguments(unsorted)
+    linear_guides = [guide for guide, _ in arguments.guides if isinstance(guide, LinearGuide)]
+    if not linear_guides or len(linear_guides) != len(unsorted.listed("guides")):
         raise UserError(
             "give vectors, voices, value guides or adapters. Any other guide needs steerlet's own "
             "`generate`, or must first be made an adapter by: steerlet train --config distil"
         )
-    return a
+    return arguments
+
+
+def _description(guide: LinearGuide, weight: float) -> dict[str, Any]:
+    """What a merged file's record says of one guide."""
+    description = {"kind": guide.name, "about": guide.about, "weight": weight}
+    verdict = guide.manifest.get("training", {}).get("verdict")
+    if verdict:
+        description["verdict"] = verdict
+    return description
+
+
+def _report(merged: Merged, lm_name: str, path: Path) -> None:
+    """Tell the user what the check found, and how to run the file on this machine."""
+    notice("\n".join(f"{heading}: {finding}" for heading, finding in findings(merged.record).items()))
+    commands = merged.shipment.commands(lm_name, str(path))
+    notice("\n".join(f"{engine}: {command}" for engine, command in commands.items()))
+    for note in merged.record["notes"]:
+        notice(note)
 
 
 def merge(
@@ -54,23 +74,19 @@ def merge(
     """
     path = local_path(out, "--out")
     weighted = linear_arguments(guides).guides
-    lm_name = portable_name(lm or lm_name_of([guide for guide, _ in weighted]))
+    if not lm:
+        lm = lm_name_of([guide for guide, _ in weighted])
+    lm_name = portable_name(lm)
+
     scaled = []
-    parts = []
+    descriptions = []
     for guide, weight in weighted:
         if weight:
             scaled.append(guide.times(weight))
-            parts.append({"kind": guide.name, "about": guide.about, "weight": weight})
-            verdict = guide.manifest.get("training", {}).get("verdict")
-            if verdict:
-                parts[-1]["verdict"] = verdict
+            descriptions.append(_description(guide, weight))
     if not scaled:
         raise UserError("every weight is 0, so there is nothing to merge.")
 
-    merged = Merge(scaled, parts, lm_name, format, dtype, output_layer, device, trust_remote_code).write(path)
-    notice("\n".join(f"{what}: {found}" for what, found in findings(merged.record).items()))
-    commands = merged.shipment.commands(lm_name, str(path))
-    notice("\n".join(f"{engine}: {command}" for engine, command in commands.items()))
-    for note in merged.record["notes"]:
-        notice(note)
+    merged = Merge(scaled, descriptions, lm_name, format, dtype, output_layer, device, trust_remote_code).write(path)
+    _report(merged, lm_name, path)
     return path

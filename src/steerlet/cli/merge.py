@@ -10,23 +10,43 @@ _WRITTEN = {"model": "model", "adapter": "adapter", "gguf": "adapter", "control-
 
 def command(args: list[str]) -> None:
     parser = new_parser("merge", __doc__)
-    several = "It may be given several times. A negative weight steers away."
-    parser.add_argument("--guide", action="append", metavar="DIR[:LABEL][:WEIGHT]", required=True, help=several)
-    formats = "A whole Hugging Face model, a PEFT folder, or one file for llama.cpp's --lora or --control-vector."
-    parser.add_argument("--format", choices=tuple(_WRITTEN), default="model", help=formats)
+    parser.add_argument(
+        "--guide",
+        action="append",
+        metavar="DIR[:LABEL][:WEIGHT]",
+        required=True,
+        help="It may be given several times. A negative weight steers away.",
+    )
+    parser.add_argument(
+        "--format",
+        choices=tuple(_WRITTEN),
+        default="model",
+        help="A whole Hugging Face model, a PEFT folder, or one file for llama.cpp's --lora or --control-vector.",
+    )
     parser.add_argument(
         "--out", metavar="PATH", required=True, help="A new folder or .gguf file, or an unedited merge."
     )
     parser.add_argument("--lm", help="Where the guides' LM is, if it has moved, or if they are control vectors.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="Of a model. By default, the LM's.")
-    layer = "Whether the file may change the output layer. By default, only where engines keep that."
-    parser.add_argument("--output_layer", type=bool | None, help=layer)
+    parser.add_argument(
+        "--output_layer",
+        type=bool | None,
+        help="Whether the file may change the output layer. By default, only where engines keep that.",
+    )
     parser.add_argument("--device", help=DEVICE_HELP)
     parser.add_argument("--trust_remote_code", action="store_true", help="Let code that comes with the model run.")
     flags = parser.parse_args(args)
 
-    from steerlet.api import merge
+    from steerlet.api import merge  # It imports torch, which --help should not wait for.
 
-    names = ("format", "lm", "dtype", "output_layer", "device", "trust_remote_code")
-    out = merge(flags.guide, flags.out, **{name: flags[name] for name in names})
+    out = merge(
+        flags.guide,
+        flags.out,
+        format=flags.format,
+        lm=flags.lm,
+        dtype=flags.dtype,
+        output_layer=flags.output_layer,
+        device=flags.device,
+        trust_remote_code=flags.trust_remote_code,
+    )
     print(printable(f"The merged {_WRITTEN[flags.format]} is in {out}."))

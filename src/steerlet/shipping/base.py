@@ -21,11 +21,12 @@ WEIGHT_FORMATS: tuple[Format, ...] = ("model", "adapter", "gguf")
 
 
 def stored_config(name: str, trust_remote_code: bool) -> Any:
-    """That of the whole checkpoint. A loaded LM may have only its text model's."""
+    """The config of the whole checkpoint. A loaded LM may have only its text model's."""
     return pretrained(AutoConfig, base_of(name) or name, trust_remote_code)
 
 
 def _quantisation(config: Any) -> str | None:
+    """The name of the method that a checkpoint is quantised by, if it is."""
     for part in (config, config.get_text_config()):
         settings = getattr(part, "quantization_config", None)
         if settings:
@@ -33,8 +34,8 @@ def _quantisation(config: Any) -> str | None:
     return None
 
 
-def why_not(format: Format, name: str, config: Any) -> str | None:
-    """Why an LM cannot be shipped in a format, as far as its files tell."""
+def _obstacle(format: Format, name: str, config: Any) -> str | None:
+    """Why an LM cannot be shipped in a format, as far as its files tell. It is None if it can."""
     if format != "model" and base_of(name):
         return f"{name} is an adapter itself, which this file would lack."
     if format == "model" and _quantisation(config):
@@ -48,13 +49,13 @@ def why_not(format: Format, name: str, config: Any) -> str | None:
 
 
 def check_format(format: Format, name: str, config: Any) -> None:
-    """It needs no weights, so a refusal comes at once."""
-    cause = why_not(format, name, config)
+    """Refuse a format that the LM cannot be shipped in, and name those that work. No weights are loaded for this."""
+    cause = _obstacle(format, name, config)
     if cause is None:
         if format == "adapter":
             import_peft("the check of --format adapter")
         return
-    working = [f"--format {other}" for other in WEIGHT_FORMATS if why_not(other, name, config) is None]
+    working = [f"--format {other}" for other in WEIGHT_FORMATS if _obstacle(other, name, config) is None]
     if not working:
         raise UserError(f"{cause} Train the guide on an LM that is no adapter, or whose base is not quantised.")
     raise UserError(f"{cause} Use {' or '.join(working)}.")
@@ -62,7 +63,7 @@ def check_format(format: Format, name: str, config: Any) -> None:
 
 @dataclass(frozen=True)
 class Base:
-    """It holds no weights.
+    """What a merge must know of its LM. It holds no weights.
 
     Attributes:
         config: As `stored_config` gives it.
@@ -100,7 +101,7 @@ class Base:
 
     @property
     def loses_own_output_layer(self) -> bool:
-        """Whether an engine would run another model than this, even with no guide."""
+        """Whether an engine would drop the LM's untied output layer, and so run another model, even with no guide."""
         return self._is_always_tied and not self.is_tied
 
     @property
@@ -116,7 +117,7 @@ class Base:
 
     def keeps_output_layer(self, format: Format) -> bool:
         """Whether engines keep a change to the output layer in that format."""
-        if self._is_always_tied or why_not(format, self.name, self.config):
+        if self._is_always_tied or _obstacle(format, self.name, self.config):
             return False
         if format == "model":
             return not self.is_tied or self.family.can_be_untied

@@ -12,15 +12,29 @@ from steerlet.models.names import split_revision
 from steerlet.storage import write_json
 
 _PATTERNS = [
-    *("tokenizer*", "tokenization*.py", "vocab*", "merges*", "*.model", "*.tiktoken", "tekken.json", "*_tokens*.json"),
-    *("chat_template*", "additional_chat_templates/*", "*processor*.json", "LICENSE*", "NOTICE*"),
+    "tokenizer*",
+    "tokenization*.py",
+    "vocab*",
+    "merges*",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "*_tokens*.json",
+    "chat_template*",
+    "additional_chat_templates/*",
+    "*processor*.json",
+    "LICENSE*",
+    "NOTICE*",
 ]
-#: How the settings end in which `transformers` and training scripts note where a file was
-_PLACES = ("_path", "_file", "_dir")
+#: The endings of the settings in which `transformers` and training scripts note where a file was
+_PATH_ENDINGS = ("_path", "_file", "_dir")
 
 
 def _is_absolute_path(value: Any) -> bool:
-    return isinstance(value, str) and (PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute())
+    """Whether a value is one on any system, since a config may come from another machine."""
+    if not isinstance(value, str):
+        return False
+    return PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()
 
 
 def without_local_paths(config: Any) -> Any:
@@ -29,9 +43,11 @@ def without_local_paths(config: Any) -> Any:
         return config
     public = {}
     for name, value in config.items():
-        is_a_place = name.endswith("name_or_path") or (name.endswith(_PLACES) and _is_absolute_path(value))
-        if not is_a_place:
-            public[name] = without_local_paths(value)
+        if name.endswith("name_or_path"):
+            continue
+        if name.endswith(_PATH_ENDINGS) and _is_absolute_path(value):
+            continue
+        public[name] = without_local_paths(value)
     return public
 
 
@@ -44,8 +60,9 @@ def _copy(path: Path, copy: Path) -> None:
 
 
 def copy_base_files(name: str, target: Path) -> None:
-    """An adapter's own take the place of its base's."""
-    if base := base_of(name):
+    """Copy an LM's files but for its weights and config. If it is an adapter, its own replace its base's."""
+    base = base_of(name)
+    if base:
         copy_base_files(base, target)
     home = Path(name)
     if not home.is_dir():

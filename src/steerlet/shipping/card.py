@@ -1,5 +1,6 @@
 """The card of a merged file: what it holds, what its check found, and how each engine loads it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from steerlet.exports.cards import quoted, verdict_section
@@ -20,6 +21,7 @@ _CHECKED = {
 
 
 def findings(record: dict[str, Any]) -> dict[str, str]:
+    """What a merge's check found, as text for people, by its heading."""
     lowest = record["lowest"]
     damage = record["damage"]
     return {
@@ -31,22 +33,42 @@ def findings(record: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def card(record: dict[str, Any], commands: dict[str, str], hub_id: str | None) -> str:
-    """`hub_id` is the LM's, unless that is a local folder."""
-    format = record["format"]
-    header = [f"library_name: {_LIBRARIES[format]}", "tags: [steerlet]"]
+def _table_rows(rows: Iterable[Iterable[str]]) -> str:
+    lines = ["| " + " | ".join(cells) + " |" for cells in rows]
+    return "\n".join(lines)
+
+
+def _metadata(format: str, hub_id: str | None) -> str:
+    """The YAML header that the Hub reads."""
+    lines = [f"library_name: {_LIBRARIES[format]}", "tags: [steerlet]"]
     if hub_id:
-        header.append(f"base_model: {hub_id}")
-    metadata = "\n".join(header)
-    guides = "\n".join(
-        f"| {guide['kind']} | {guide['about']} | {guide['weight']:g} | {guide['kept']:.1%} |"
-        for guide in record["guides"]
-    )
-    found = "\n".join(f"| {name} | {value} |" for name, value in findings(record).items())
-    verdicts = [line for guide in record["guides"] for line in guide.get("verdict", [])]
+        lines.append(f"base_model: {hub_id}")
+    return "\n".join(lines)
+
+
+def _guide_cells(guide: dict[str, Any]) -> list[str]:
+    return [guide["kind"], guide["about"], f"{guide['weight']:g}", f"{guide['kept']:.1%}"]
+
+
+def _verdict(guides: list[dict[str, Any]]) -> str:
+    """The section for the guides' verdicts, which is empty if none was evaluated."""
+    lines = []
+    for guide in guides:
+        lines += guide.get("verdict", [])
+    if not lines:
+        return ""
     about = "This is what `steerlet evaluate` found for each guide by itself, at weight 1 unless it names another."
-    verdict = verdict_section(verdicts, about) if verdicts else ""
-    uses = "\n".join(f"| {engine} | {quoted(command)} |" for engine, command in commands.items())
+    return verdict_section(lines, about)
+
+
+def card(record: dict[str, Any], commands: dict[str, str], hub_id: str | None) -> str:
+    """The card in Markdown. `commands` are by engine, and `hub_id` is the LM's, unless that is a local folder."""
+    format = record["format"]
+    metadata = _metadata(format, hub_id)
+    guides = _table_rows(_guide_cells(guide) for guide in record["guides"])
+    verdict = _verdict(record["guides"])
+    measures = _table_rows(findings(record).items())
+    uses = _table_rows((engine, quoted(command)) for engine, command in commands.items())
     notes = "".join(f"\n{note}\n" for note in record["notes"])
     return f"""---
 {metadata}
@@ -68,7 +90,7 @@ The share kept is 1 − KL(live ‖ file) / KL(live ‖ plain). The damage is on
 
 | | |
 |---|---|
-{found}
+{measures}
 
 ## Use
 

@@ -5,9 +5,8 @@ names.
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,42 +21,49 @@ from steerlet.storage import write_json
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-#: In the order in which `transformers` looks for them
-_ENTRIES = (_WHOLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+#: The files of weights, or their indexes, in the order in which `transformers` looks for them
+_ENTRIES = [_WHOLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
 
 
-def _files_of(name: str, config: dict[str, Any]) -> list[Path]:
-    entries = [config["transformers_weights"]] if "transformers_weights" in config else _ENTRIES
+def _weight_files(name: str, config: dict[str, Any]) -> list[Path]:
+    entries = _ENTRIES
+    if "transformers_weights" in config:
+        entries = [config["transformers_weights"]]
     for entry in entries:
         path = local_file(name, entry)
-        if path and entry.endswith(".json"):
-            shards = set(json.loads(path.read_bytes())["weight_map"].values())
-            return [path.parent / shard for shard in sorted(shards)]
-        if path:
+        if not path:
+            continue
+        if not entry.endswith(".json"):
             return [path]
+        shards = set(json.loads(path.read_bytes())["weight_map"].values())
+        return [path.parent / shard for shard in sorted(shards)]
     raise UserError(f"{name} has no {_WHOLE} or other weights that can be merged into. Use --format adapter.")
 
 
 def _shared_ending(first: str, second: str) -> int:
     """How many of their last dotted parts two names share."""
-    pairs = zip(reversed(first.split(".")), reversed(second.split(".")), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    count = 0
+    for first_part, second_part in zip(reversed(first.split(".")), reversed(second.split(".")), strict=False):
+        if first_part != second_part:
+            break
+        count += 1
+    return count
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`config` is its config.json. `shards` has each file's tensors, which stay mapped from the disk."""
+    """An LM's stored form: its config.json, and each file's tensors, which stay mapped from the disk."""
 
     config: dict[str, Any]
     shards: list[dict[str, Tensor]]
 
     @classmethod
     def of(cls, name: str) -> Self:
-        """The LM must have been loaded before, so that its files are on this machine."""
+        """The checkpoint of an LM, which must have been loaded before, so that its files are on this machine."""
         config_file = local_file(name, "config.json")
         assert config_file
         config = json.loads(config_file.read_bytes())
-        return cls(config, [load_state_dict(path) for path in _files_of(name, config)])
+        return cls(config, [load_state_dict(path) for path in _weight_files(name, config)])
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -78,10 +84,10 @@ class Checkpoint:
                 return key
         raise UserError(f"the LM's files store {name} in another form than the one that runs. Use --format adapter.")
 
-    def write(self, folder: Path, rewrite: Callable[[str, Tensor], Iterable[tuple[str, Tensor]]]) -> None:
-        """A shard at a time. `rewrite` gives what takes each stored tensor's place."""
+    def write(self, folder: Path, rewrite: Callable[[str, Tensor], dict[str, Tensor]]) -> None:
+        """Write a copy, a shard at a time. From a stored key and its tensor, `rewrite` gives what takes their place."""
         count = len(self.shards)
-        files = {}
+        weight_map = {}
         total_bytes = 0
         for number, shard in enumerate(self.shards, 1):
             file = _WHOLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
@@ -89,7 +95,7 @@ class Checkpoint:
             for key, tensor in shard.items():
                 tensors.update(rewrite(key, tensor))
             save_weights(folder / file, tensors)
-            files.update(dict.fromkeys(tensors, file))
+            weight_map.update(dict.fromkeys(tensors, file))
             total_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if count > 1:
-            write_json(folder / _INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": files})
+            write_json(folder / _INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})

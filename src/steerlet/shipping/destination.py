@@ -10,7 +10,7 @@ from steerlet.shipping.base import GGUF_FORMATS, Format
 from steerlet.shipping.gguf_file import is_earlier_merge
 from steerlet.storage import write_json
 
-#: In a merged folder. Its "files" has each other file's SHA-256, by its path in the folder.
+#: The file that describes a merged folder. Its "files" has each other file's SHA-256, by its path in the folder.
 RECORD = "steerlet_merge.json"
 _ELSEWHERE = "Give a new or empty folder as --out."
 
@@ -21,13 +21,16 @@ def _sha256(path: Path) -> str:
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
-    """Call it when the folder is whole."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = {path.relative_to(folder).as_posix(): _sha256(path) for path in paths}
+    """Store a merge's record in its folder, with the hashes of the files there. Call it when the folder is whole."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            files[path.relative_to(folder).as_posix()] = _sha256(path)
     write_json(folder / RECORD, {**record, "files": files})
 
 
 def _recorded_files(folder: Path) -> dict[str, str] | None:
+    """The hashes in a folder's record, by file. It is None if no merge wrote the folder."""
     try:
         files = json.loads((folder / RECORD).read_bytes())["files"]
     except (OSError, ValueError, KeyError, TypeError):
@@ -38,6 +41,7 @@ def _recorded_files(folder: Path) -> dict[str, str] | None:
 
 
 def _check_folder(folder: Path) -> None:
+    """Refuse a folder that holds any file which is not as a merge left it."""
     recorded = _recorded_files(folder)
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
@@ -53,8 +57,10 @@ def _check_folder(folder: Path) -> None:
 
 
 def check_replaceable(out: Path, format: Format, lm_name: str) -> None:
+    """Refuse an --out where a merge in that format would destroy something."""
     if format in GGUF_FORMATS:
-        if out.suffix != ".gguf" or (out.exists() and not is_earlier_merge(out)):
+        is_another_file = out.exists() and not is_earlier_merge(out)
+        if out.suffix != ".gguf" or is_another_file:
             raise UserError(f"--out must name a new .gguf file, or one that a merge wrote, and {out} is neither.")
     elif out.is_file():
         raise UserError(f"{out} is a file, which no merge wrote. {_ELSEWHERE}")

@@ -13,9 +13,10 @@ _GGUF_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 @dataclass(frozen=True)
 class Shipment:
-    """What an engine's command depends on.
+    """A merged file, as far as an engine's command depends on it.
 
     Attributes:
+        changes_output: Whether it changes the output layer.
         rank: The largest among its changes.
         dtype: That of a whole model's weights.
     """
@@ -28,19 +29,28 @@ class Shipment:
 
     @property
     def engines(self) -> list[str]:
-        family = self.base.family
+        """The engines that run all of the file."""
         if self.format in GGUF_FORMATS:
             return ["llama.cpp"]  # Ollama takes neither an adapter nor a control vector.
-        engines = ["transformers"]
         is_output_dropped = self.changes_output and not self.base.keeps_output_layer(self.format)
         if is_output_dropped or self.base.loses_own_output_layer:
-            return engines
+            return ["transformers"]
         if self.format == "adapter":
-            if family.vllm_lora and self.rank <= _VLLM_RANKS[-1]:
-                engines.append("vLLM")
-            if family.sglang and not self.changes_output:
-                engines.append("SGLang")
-            return engines
+            return self._engines_for_an_adapter()
+        return self._engines_for_a_model()
+
+    def _engines_for_an_adapter(self) -> list[str]:
+        family = self.base.family
+        engines = ["transformers"]
+        if family.vllm_lora and self.rank <= _VLLM_RANKS[-1]:
+            engines.append("vLLM")
+        if family.sglang and not self.changes_output:
+            engines.append("SGLang")
+        return engines
+
+    def _engines_for_a_model(self) -> list[str]:
+        family = self.base.family
+        engines = ["transformers"]
         if family.vllm:
             engines.append("vLLM")
         if family.sglang and self.dtype != "float32":  # Its attention kernels are for 16 bits.
@@ -61,16 +71,19 @@ class Shipment:
         ]
 
     def commands(self, lm: str, out: str) -> dict[str, str]:
-        """By the engine, with what to ask it for. `lm` and `out` are what the reader calls the LM and the file."""
+        """Each engine's command, by the engine and any model name to ask it for.
+
+        `lm` and `out` are what the reader calls the LM and the file.
+        """
         if self.format == "gguf":
             return {"llama.cpp": f"llama-server --model BASE.gguf --lora {quote(out)}"}
         if self.format == "control-vector":
             return {"llama.cpp": f"llama-server --model BASE.gguf --control-vector {quote(out)}"}
         if self.format == "adapter":
-            return self._for_an_adapter(lm, out)
-        return self._for_a_model(out)
+            return self._commands_for_an_adapter(lm, out)
+        return self._commands_for_a_model(out)
 
-    def _for_an_adapter(self, lm: str, out: str) -> dict[str, str]:
+    def _commands_for_an_adapter(self, lm: str, out: str) -> dict[str, str]:
         repository, revision = split_revision(lm)
         arguments = repr(repository)
         model = quote(repository)
@@ -84,7 +97,8 @@ class Shipment:
         if "vLLM" in self.engines:
             command = f"vllm serve {model} --enable-lora --lora-modules steered={quote(out)}"
             if self.rank > _VLLM_RANKS[0]:
-                command += f" --max-lora-rank {min(rank for rank in _VLLM_RANKS if rank >= self.rank)}"
+                max_rank = min(rank for rank in _VLLM_RANKS if rank >= self.rank)
+                command += f" --max-lora-rank {max_rank}"
             if self.changes_output:
                 command += " --enable-lora-embedding-modules"
             commands['vLLM, as the model "steered"'] = command
@@ -93,18 +107,18 @@ class Shipment:
             commands['SGLang, as the model "base:steered"'] = f"{command} --lora-paths steered={quote(out)}"
         return commands
 
-    def _for_a_model(self, out: str) -> dict[str, str]:
-        """Each names the dtype. Left to itself, an engine rounds float32 to 16 bits, which may lose a small change."""
+    def _commands_for_a_model(self, out: str) -> dict[str, str]:
+        # Each names the dtype. Left to itself, an engine rounds float32 to 16 bits, which may lose a small change.
         assert self.dtype
         converted = quote(f"{out}.model.gguf")
         convert = f"python convert_hf_to_gguf.py {quote(out)} --outtype {_GGUF_TYPES[self.dtype]} --outfile {converted}"
         modelfile = quote(f"{out}.Modelfile")
-        describe = f"printf 'FROM %s\\n' {converted} > {modelfile}"
+        write_modelfile = f"printf 'FROM %s\\n' {converted} > {modelfile}"
         commands = {
             "transformers": f'pipeline("text-generation", {out!r})',
             "vLLM": f"vllm serve {quote(out)} --dtype {self.dtype}",
             "SGLang": f"python -m sglang.launch_server --model-path {quote(out)} --dtype {self.dtype}",
             "llama.cpp": f"{convert} && llama-server --model {converted}",
-            "Ollama": f"{convert} && {describe} && ollama create steered -f {modelfile}",
+            "Ollama": f"{convert} && {write_modelfile} && ollama create steered -f {modelfile}",
         }
         return {engine: commands[engine] for engine in self.engines}

@@ -1,8 +1,8 @@
-"""What the inference engines do with each family of LMs. Where an engine drops a change, it says nothing.
+"""What the inference engines do with each family of LMs. An engine that drops a change does so in silence.
 
-The llama.cpp columns are confirmed by tests/test_shipping.py, which runs every row in llama.cpp. The vLLM and SGLang
-columns come from those engines' documentation and source. To add a family, add a row here, its conversion to
-benchmarks/gguf_models.py, and its tiny model to benchmarks/random_lms.py.
+The llama.cpp columns are confirmed by tests/test_shipping.py and tests/test_control_vector.py, which run every row in
+llama.cpp. The vLLM and SGLang columns come from those engines' documentation and source. To add a family, add a row
+here, its conversion to benchmarks/gguf_models.py, and its tiny model to benchmarks/random_lms.py.
 """
 
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ class GgufTensor:
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults describe a family about which nothing is known.
+    """What the engines do with one family of LMs. The defaults describe a family about which nothing is known.
 
     Attributes:
         architecture: Its name in llama.cpp.
@@ -56,14 +56,14 @@ class Family:
 
 
 def _value_heads_first(change: Factors, config: Any) -> Factors:
-    """The inputs go from [key head, value head in it] to [value head in it, key head]."""
+    """The change with its inputs reordered, from [key head, value head in it] to [value head in it, key head]."""
     heads = (config.linear_num_key_heads, -1, config.linear_value_head_dim)
     down = change.down.unflatten(0, heads)  # [key heads, value heads in each, head size, rank]
     return Factors(down.transpose(0, 1).flatten(0, 2), change.up)
 
 
 def _times(multiplier: Callable[[Any], float]) -> Callable[[Factors, Any], Factors]:
-    """For a map whose output the LM multiplies by a setting of its config. llama.cpp holds the product."""
+    """The conversion of a map whose output the LM multiplies by a setting. llama.cpp holds the product."""
     return lambda change, config: Factors(change.down, change.up * multiplier(config))
 
 
@@ -92,7 +92,7 @@ _NEMOTRON_H = {"mixer.o_proj": _ATTENTION_OUTPUT, "mixer.down_proj": _MLP_OUTPUT
 _WITH_LORA = Family(vllm=True, vllm_lora=True)
 _LIKE_LLAMA = replace(_WITH_LORA, tensors=_DENSE, sglang=True, can_be_untied=True)
 _GEMMA3 = replace(_WITH_LORA, architecture="gemma3", tensors=_ATTENTION | _MLP)
-# The engines run these inside a wrapper, whose names for the maps are not our adapters'.
+# vLLM runs these only inside their wrapper, and is not known to take our adapters for them.
 _QWEN3_5 = Family("qwen35", _DENSE | _LINEAR_ATTENTION, vllm=True)
 _QWEN3_5_MOE = Family("qwen35moe", _SPARSE | _LINEAR_ATTENTION, vllm=True)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -12,8 +13,12 @@ from steerlet.guide_base.linear import LinearGuide
 from steerlet.lm.frozen import FrozenLM, sharing_weights
 from steerlet.lm.replies import Reply, next_log_probs
 
+#: The name of one more kind of text
 _FIRST_TOKENS = "the first tokens of replies"
-_LEAST_KL = 1e-7  # Below it, there is only fp32's rounding to compare.
+#: Below this KL, there is only fp32's rounding to compare.
+_LEAST_KL = 1e-7
+#: A weight that is 2% larger changes how a pass rounds, while its own KL is only 0.04% of the effect.
+_NUDGE = 1.02
 
 
 class Steering(Protocol):
@@ -24,6 +29,7 @@ class Steering(Protocol):
 
 @contextmanager
 def steered(model: Any, steerings: Sequence[Steering]) -> Iterator[None]:
+    """Meanwhile, the model runs under all of them."""
     with ExitStack() as hooks:
         for steering in steerings:
             hooks.enter_context(steering.hook(model))
@@ -31,7 +37,7 @@ def steered(model: Any, steerings: Sequence[Steering]) -> Iterator[None]:
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """[N], from two of [N, vocabulary]."""
+    """[N]: KL(p ‖ q), from two of [N, vocabulary]."""
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
@@ -41,43 +47,53 @@ class HeldOut:
 
     replies: dict[str, list[Reply]]
 
+    @property
+    def _all_replies(self) -> list[Reply]:
+        return list(chain.from_iterable(self.replies.values()))
+
     def log_probs(self, lm: FrozenLM, steerings: Sequence[Steering]) -> Tensor:
-        """[N, vocabulary], before each token."""
+        """[N, vocabulary]: the steered LM's log-probabilities before each token."""
         with torch.no_grad(), steered(lm.model, steerings):
-            return torch.cat([next_log_probs(lm, some).cpu() for some in self.replies.values()])
+            return torch.cat([next_log_probs(lm, replies).cpu() for replies in self.replies.values()])
 
     @torch.no_grad()
     def stock_log_probs(self, model: Any) -> Tensor:
-        """The same for a plain `transformers` model, called as anyone would call it."""
+        """[N, vocabulary]: those of a plain `transformers` model, called as anyone would call it."""
         logits = []
-        for some in self.replies.values():
-            for reply in some:
-                ids = torch.tensor([reply.context + reply.ids[:-1]], device=model.device)
-                logits.append(model(input_ids=ids, use_cache=False).logits[0, -len(reply.ids) :].float().cpu())
+        for reply in self._all_replies:
+            ids = torch.tensor([reply.context + reply.ids[:-1]], device=model.device)
+            at_every_position = model(input_ids=ids, use_cache=False).logits[0]
+            logits.append(at_every_position[-len(reply.ids) :].float().cpu())
         return torch.cat(logits).log_softmax(-1)
 
     def stock_log_probs_under(self, lm: FrozenLM, steerings: Sequence[Steering]) -> Tensor:
-        """The same for the LM without our faster layers."""
+        """[N, vocabulary]: those of the steered LM, without our faster layers."""
         model = sharing_weights(lm.model)
         with steered(model, steerings):
             return self.stock_log_probs(model)
 
     def means(self, values: Tensor) -> dict[str, float]:
-        """Of [N] values: for each kind of prompt, and for first tokens, which set a reply's course but are few."""
-        lengths = [len(reply.ids) for some in self.replies.values() for reply in some]
+        """The means of [N] values for each kind of prompt, and for first tokens, which are few but set a course."""
+        lengths = [len(reply.ids) for reply in self._all_replies]
         by_reply = iter(values.split(lengths))
         means = {}
         first_tokens = []
-        for kind, some in self.replies.items():
-            parts = [next(by_reply) for _ in some]
-            means[kind] = float(torch.cat(parts).mean())
-            first_tokens += [part[0] for part in parts]
+        for kind, replies in self.replies.items():
+            of_kind = [next(by_reply) for _ in replies]
+            means[kind] = float(torch.cat(of_kind).mean())
+            first_tokens += [of_reply[0] for of_reply in of_kind]
         means[_FIRST_TOKENS] = float(torch.stack(first_tokens).mean())
         return means
 
 
-class Kept(NamedTuple):
-    """Shares of an effect: over all kinds of text alike, and on the kind, `where`, of which least is kept."""
+class KeptShare(NamedTuple):
+    """The share of an effect that a file keeps.
+
+    Attributes:
+        overall: Over all kinds of text alike.
+        lowest: On the kind of which least is kept.
+        where: The name of that kind.
+    """
 
     overall: float
     lowest: float
@@ -86,11 +102,11 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class Effect:
-    """What some guides do to an LM. The KLs are in nats a token, by the kind of text.
+    """What some guides do to an LM. The KLs are in nats a token.
 
     Attributes:
         guided: [N, vocabulary]: the log-probabilities that a file should give.
-        size: KL(guided ‖ unguided).
+        size: KL(guided ‖ unguided), by the kind of text.
         noise: The KL between two passes that differ only in how they round.
     """
 
@@ -103,28 +119,29 @@ class Effect:
     def of(
         cls, lm: FrozenLM, held_out: HeldOut, guides: Sequence[LinearGuide], beside: Sequence[Steering] = ()
     ) -> Self:
-        """`beside` steer the LM with and without the guides."""
+        """The effect of `guides`, where `beside` steer the LM both with and without them."""
         guided = held_out.log_probs(lm, [*beside, *guides])
         unguided = held_out.log_probs(lm, beside)
         noise = 0.0
-        if lm.model.dtype != torch.float32:
-            # In 16 bits, rounding alone can pass a tenth of a weak guide's effect. A weight that is 2% larger
-            # changes how a pass rounds, while its own KL is only 0.04% of the effect.
-            nudged = [guide.times(1.02) for guide in guides]
-            noise = float(_kl(guided, held_out.stock_log_probs_under(lm, [*beside, *nudged])).mean())
+        if lm.model.dtype != torch.float32:  # In 16 bits, rounding alone can pass a tenth of a weak guide's effect.
+            nudged = [guide.times(_NUDGE) for guide in guides]
+            rounded_otherwise = held_out.stock_log_probs_under(lm, [*beside, *nudged])
+            noise = float(_kl(guided, rounded_otherwise).mean())
         return cls(held_out, guided, held_out.means(_kl(guided, unguided)), noise)
 
     @property
     def _mean_size(self) -> float:
+        """The size over all kinds of text alike, without the noise."""
         return sum(self.size.values()) / len(self.size) - self.noise
 
     @property
     def is_measurable(self) -> bool:
         return self._mean_size > max(_LEAST_KL, self.noise)
 
-    def kept_by(self, log_probs: Tensor) -> Kept:
+    def kept_by(self, log_probs: Tensor) -> KeptShare:
+        """The share of the effect that is kept by a file which gives those log-probabilities [N, vocabulary]."""
         if log_probs.isnan().any():
-            return Kept(-torch.inf, -torch.inf, "every kind of text")
+            return KeptShare(-torch.inf, -torch.inf, "every kind of text")
         lost = {}
         shares = {}
         for kind, kl in self.held_out.means(_kl(self.guided, log_probs)).items():
@@ -132,6 +149,6 @@ class Effect:
             # Where a guide does next to nothing, a share of that would make much of a harmless error.
             size = max(self.size[kind] - self.noise, self._mean_size / 2)
             shares[kind] = 1 - lost[kind] / size
-        where = min(shares, key=shares.__getitem__)
+        worst_kind = min(shares, key=lambda kind: shares[kind])
         mean_lost = sum(lost.values()) / len(lost)
-        return Kept(1 - mean_lost / self._mean_size, shares[where], where)
+        return KeptShare(1 - mean_lost / self._mean_size, shares[worst_kind], worst_kind)

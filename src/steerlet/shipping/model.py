@@ -1,9 +1,9 @@
 """Changes folded into a copy of their LM's checkpoint. Every other tensor is copied as it is, under its own name."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from steerlet.shipping.checkpoint import Checkpoint
 from steerlet.storage import write_json
 
 Dtype = Literal["float32", "bfloat16", "float16"]
+#: The dtype that makes `transformers` load a model as it is stored
 _AS_STORED: Any = "auto"
 
 
@@ -37,14 +38,26 @@ class _Edit:
     change: Factors | None = None
 
     def applied_to(self, stored: Tensor) -> Tensor:
+        """The parameter's new values, in fp32."""
         weight = stored.float() if self.tuned is None else self.tuned
         if self.change is None:
             return weight
         return weight + self.change.up.cpu() @ self.change.down.cpu().T
 
 
+#: By the key of a stored tensor: the edits that start from that tensor, by the keys that they are written under
+_EditsBySource = dict[str, dict[str, _Edit]]
+
+
+class _TableNames(NamedTuple):
+    """The names of an LM's two parameters that have a row for each token."""
+
+    embeddings: str
+    output: str
+
+
 def _edits(model: Any, base: Base, changes: Changes, trust_remote_code: bool) -> dict[str, _Edit]:
-    """By the name of each parameter of `model`, which is the LM without any adapter."""
+    """The edits, by the names of the parameters of `model`, which is the LM without any adapter."""
     edits = {}
     if base_of(base.name):
         auto_class = lm_class(base.name, trust_remote_code)
@@ -55,12 +68,37 @@ def _edits(model: Any, base: Base, changes: Changes, trust_remote_code: bool) ->
     for module, change in changes.items():
         if isinstance(model.get_submodule(module), Conv1D):  # It stores [inputs, outputs].
             change = Factors(down=change.up, up=change.down)
-        edits.setdefault(f"{module}.weight", _Edit()).change = change
+        edit = edits.setdefault(f"{module}.weight", _Edit())
+        edit.change = change
     return edits
 
 
+def _edits_by_source(
+    model: Any, checkpoint: Checkpoint, edits: dict[str, _Edit], tables: _TableNames, unties: bool
+) -> _EditsBySource:
+    """Each edit, under the stored tensor that it starts from. Two tables that are untied may start from one."""
+
+    def key_of(parameter: str) -> str:
+        return checkpoint.key_of(parameter, model.get_parameter(parameter))
+
+    edits = dict(edits)
+    by_source = {}
+    if unties and key_of(tables.output) == key_of(tables.embeddings):
+        # The two tables are stored as one, under either's name.
+        source = key_of(tables.embeddings)
+        embeddings_key = tables.embeddings if source == tables.output else source
+        by_source[source] = {
+            embeddings_key: edits.pop(tables.embeddings, _Edit()),
+            tables.output: edits.pop(tables.output, _Edit()),
+        }
+    for parameter, edit in edits.items():
+        key = key_of(parameter)
+        by_source[key] = {key: edit}
+    return by_source
+
+
 def _with_setting(config: dict[str, Any], names: tuple[str, ...], value: Any) -> dict[str, Any]:
-    """Wherever a config, or one within it, has a setting of those names."""
+    """The config with that value wherever it, or a config within it, has a setting of those names."""
     changed = {}
     for name, old in config.items():
         if name in names:
@@ -84,50 +122,49 @@ def _write_config(folder: Path, stored: dict[str, Any], dtype: str, unties: bool
 
 
 def _cast(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in that dtype, unless it overflows."""
     cast = tensor.to(dtype)
-    if dtype == torch.float16 != tensor.dtype and not cast.isfinite().equal(tensor.isfinite()):
+    is_narrowed = dtype == torch.float16 and tensor.dtype != torch.float16
+    if is_narrowed and not cast.isfinite().equal(tensor.isfinite()):
         raise UserError(f"{key} holds values that overflow float16. Use --dtype bfloat16.")
     return cast
+
+
+def _rewritten(
+    by_source: _EditsBySource, usual_dtype: torch.dtype, written_dtype: torch.dtype, key: str, stored: Tensor
+) -> dict[str, Tensor]:
+    """The tensors that take a stored one's place, by their keys. `usual_dtype` is that of most of the checkpoint."""
+    # A checkpoint may keep a few sensitive tensors in a wider dtype than the rest, and they stay in it.
+    dtype = written_dtype if stored.dtype == usual_dtype else stored.dtype
+    if key not in by_source:
+        return {key: _cast(key, stored, dtype)}
+    tensors = {}
+    for target, edit in by_source[key].items():
+        tensors[target] = _cast(target, edit.applied_to(stored), dtype)
+    return tensors
 
 
 def write_model(
     folder: Path, base: Base, changes: Changes, tokenizer: Any, dtype: Dtype | None, trust_remote_code: bool
 ) -> str:
-    """Give the dtype that it is written in, which by default is the checkpoint's."""
+    """Write the LM with the changes added, and give the name of its dtype, which by default is the checkpoint's."""
     name = base_of(base.name) or base.name
     auto_class = lm_class(base.name, trust_remote_code)  # An adapter's, so that its names are the LM's.
     model = pretrained_weights(auto_class, name, trust_remote_code, _AS_STORED)
     checkpoint = Checkpoint.of(name)
     edits = _edits(model, base, changes, trust_remote_code)
 
-    embeddings = f"{name_in(model, model.get_input_embeddings())}.weight"
-    output = f"{base.output_name}.weight"
-    embeddings_key = checkpoint.key_of(embeddings, model.get_parameter(embeddings))
-    is_tied = model.get_parameter(embeddings) is model.get_parameter(output)
-    unties = is_tied and (embeddings in edits or output in edits)
+    embeddings_name = name_in(model, model.get_input_embeddings())
+    tables = _TableNames(embeddings=f"{embeddings_name}.weight", output=f"{base.output_name}.weight")
+    embeddings = model.get_parameter(tables.embeddings)
+    is_tied = embeddings is model.get_parameter(tables.output)
+    unties = is_tied and (tables.embeddings in edits or tables.output in edits)
 
-    # By each stored key: the edits that start from that tensor, by the keys that they are written under.
-    by_source: dict[str, dict[str, _Edit]] = {}
-    if unties and checkpoint.key_of(output, model.get_parameter(output)) == embeddings_key:
-        # The two tables are stored as one, under either's name.
-        own_key = embeddings if embeddings_key == output else embeddings_key
-        by_source[embeddings_key] = {own_key: edits.pop(embeddings, _Edit()), output: edits.pop(output, _Edit())}
-    for parameter, edit in edits.items():
-        key = checkpoint.key_of(parameter, model.get_parameter(parameter))
-        by_source[key] = {key: edit}
+    usual_dtype = checkpoint.tensors[checkpoint.key_of(tables.embeddings, embeddings)].dtype
+    written_dtype = getattr(torch, dtype) if dtype else usual_dtype
+    by_source = _edits_by_source(model, checkpoint, edits, tables, unties)
+    checkpoint.write(folder, partial(_rewritten, by_source, usual_dtype, written_dtype))
 
-    stored_dtype = checkpoint.tensors[embeddings_key].dtype
-    written_dtype = getattr(torch, dtype) if dtype else stored_dtype
-
-    def rewrite(key: str, stored: Tensor) -> Iterator[tuple[str, Tensor]]:
-        # A checkpoint may keep a few sensitive tensors in a wider dtype than the rest, and they stay in it.
-        own_dtype = written_dtype if stored.dtype == stored_dtype else stored.dtype
-        if key not in by_source:
-            yield key, _cast(key, stored, own_dtype)
-        for target, edit in by_source.get(key, {}).items():
-            yield target, _cast(target, edit.applied_to(stored), own_dtype)
-
-    checkpoint.write(folder, rewrite)
     dtype_name = str(written_dtype).removeprefix("torch.")
     _write_config(folder, checkpoint.config, dtype_name, unties)
     stopping_config(model, tokenizer).save_pretrained(folder)

@@ -1,8 +1,10 @@
 """What a merge is to write: each guide's changes, worked out on the live LM, and what a file of them must do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -14,10 +16,11 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes, summed
 from steerlet.lm.replies import Reply
 from steerlet.lm.residual import Vectors
-from steerlet.shipping.fidelity import Effect, HeldOut, Kept, Steering
+from steerlet.shipping.fidelity import Effect, HeldOut, KeptShare, Steering
 from steerlet.shipping.placement import Placement, placed
 from steerlet.shipping.prompts import fitted_prompts, guided_replies, held_out_prompts, trials_on
 
+Item = TypeVar("Item")
 #: A share kept that is this high has lost nothing.
 _ALL_BUT_ROUNDING = 0.995
 
@@ -26,37 +29,52 @@ _ALL_BUT_ROUNDING = 0.995
 class Check:
     """What a file keeps of all its guides together, and of each by its place among them."""
 
-    whole: Kept
-    each: list[Kept]
+    whole: KeptShare
+    each: list[KeptShare]
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a file must do.
+
+    Attributes:
+        whole: The effect of all the guides.
+        each: Each guide's effect beside the others' changes, so that their errors are not counted against it.
+    """
+
+    whole: Effect
+    each: list[Effect]
+
+    def check(self, log_probs: Tensor) -> Check:
+        """The check of a file that gives those log-probabilities along the held-out replies."""
+        return Check(self.whole.kept_by(log_probs), [effect.kept_by(log_probs) for effect in self.each])
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It holds no LM, so that the copy which checks the file has the device to itself.
+    """What goes into a file. It holds no LM, so that the copy which checks the file has the device to itself.
 
     Attributes:
-        changes: The sum of the guides'. No rank is dropped, so none of them can be lost in it.
+        unrounded: The check of `changes` or `vectors` as they are, before any file.
+        changes: The sum of the guides' changes. No rank is dropped, so none of them can be lost in it.
         vectors: The sum of the guides' vectors. A control vector has these, and no changes.
-        whole: The effect of all the guides.
-        each: Each guide's effect beside the others' changes, so that their errors are not counted against it.
-        unrounded: The check of `changes` as they are, before any file.
         notes: What the file cannot hold of the guides, for its card.
     """
 
-    changes: Changes
-    vectors: Vectors
-    whole: Effect
-    each: list[Effect]
+    effects: Effects
     unrounded: Check
     damage: dict[str, float]
-    notes: list[str]
+    changes: Changes = field(default_factory=dict)
+    vectors: Vectors = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
-    def check(self, log_probs: Tensor) -> Check:
-        return _check(self.whole, self.each, log_probs)
+    def check(self, model: Any) -> Check:
+        """The check of a file, which was loaded as that plain `transformers` or `peft` model."""
+        return self.effects.check(self.effects.whole.held_out.stock_log_probs(model))
 
 
-def _check(whole: Effect, each: Sequence[Effect], log_probs: Tensor) -> Check:
-    return Check(whole.kept_by(log_probs), [effect.kept_by(log_probs) for effect in each])
+def _all_but(items: Sequence[Item], index: int) -> list[Item]:
+    return [*items[:index], *items[index + 1 :]]
 
 
 def _summed_vectors(guides: Sequence[LinearGuide]) -> dict[int, Tensor]:
@@ -70,7 +88,7 @@ def _summed_vectors(guides: Sequence[LinearGuide]) -> dict[int, Tensor]:
 
 
 class Planner:
-    """`guides` have their weights folded in."""
+    """Works out a `Plan` on the live LM, for guides that have their weights folded in."""
 
     def __init__(self, lm: FrozenLM, guides: Sequence[LinearGuide]) -> None:
         for guide in guides:
@@ -86,48 +104,58 @@ class Planner:
 
     @cached_property
     def _fitted_replies(self) -> list[Reply]:
+        """The guided replies that changes are fitted on. Many guides never need them."""
         by_kind = guided_replies(self.lm, fitted_prompts(self.lm, self.is_chat), self.guides)
-        return [reply for replies in by_kind.values() for reply in replies]
+        return list(chain.from_iterable(by_kind.values()))
 
-    def _others(self, index: int) -> list[LinearGuide]:
-        return [*self.guides[:index], *self.guides[index + 1 :]]
-
-    def _effect_among_the_others(self, index: int) -> Effect:
-        """What one guide adds to the effect of the other live guides."""
-        if len(self.guides) == 1:
+    def _effect_beside(self, index: int, others: Sequence[Steering]) -> Effect:
+        """What one guide adds to the effect of whatever stands for the others."""
+        if not others:
             return self.whole
-        effect = Effect.of(self.lm, self.held_out, [self.guides[index]], self._others(index))
+        return Effect.of(self.lm, self.held_out, [self.guides[index]], others)
+
+    def _effect_beside_live_guides(self, index: int) -> Effect:
+        effect = self._effect_beside(index, _all_but(self.guides, index))
         if not effect.is_measurable:
             raise UserError(f"guide {index + 1} changes nothing at its weight. Raise that, or leave the guide out.")
         return effect
 
-    def place(self, index: int, on_output: bool) -> Placement:
-        """Of one guide. `on_output` lets it change the output layer."""
-        guide = self.guides[index]
-        others = self._others(index)
-        effect = self._effect_among_the_others(index)
-        return placed(self.lm, guide, others, effect, lambda: self._fitted_replies, on_output)
+    def _unrounded_check(self, effects: Effects, merged: Steering) -> Check:
+        return effects.check(self.held_out.stock_log_probs_under(self.lm, [merged]))
 
-    def plan(self, placements: Sequence[Placement]) -> Plan:
-        """From one for each guide."""
-        each = []
-        for index, guide in enumerate(self.guides):
-            others = [LowRankSteering(other.changes) for other in (*placements[:index], *placements[index + 1 :])]
-            each.append(Effect.of(self.lm, self.held_out, [guide], others) if others else self.whole)
+    def _damage_of(self, merged: Steering) -> dict[str, float]:
+        everyday = trials_on(self.lm, self.prompts["requests"] + self.prompts["openings"])
+        return everyday.damage_of(merged)
+
+    def place(self, index: int, on_output: bool) -> Placement:
+        """The changes for one guide. `on_output` lets them be to the output layer."""
+        effect = self._effect_beside_live_guides(index)
+        others = _all_but(self.guides, index)
+        return placed(self.lm, self.guides[index], others, effect, lambda: self._fitted_replies, on_output)
+
+    def plan_changes(self, placements: Sequence[Placement]) -> Plan:
+        """The plan of a file that holds the changes of `placements`, of which each guide has one."""
+        steerings = [LowRankSteering(placement.changes) for placement in placements]
+        each = [self._effect_beside(index, _all_but(steerings, index)) for index in range(len(self.guides))]
+        effects = Effects(self.whole, each)
         merged = LowRankSteering(summed(placement.changes for placement in placements))
-        unrounded = _check(self.whole, each, self.held_out.stock_log_probs_under(self.lm, [merged]))
-        return Plan(merged.changes, {}, self.whole, each, unrounded, self._damage_of(merged), [])
+        return Plan(effects, self._unrounded_check(effects, merged), self._damage_of(merged), changes=merged.changes)
 
     def plan_control_vector(self) -> Plan:
         """The plan of a file that holds the guides' vectors as they are. Each guide must have `vectors`."""
-        each = [self._effect_among_the_others(index) for index in range(len(self.guides))]
-        merged = AddedVectors(_summed_vectors(self.guides))
-        unrounded = _check(self.whole, each, self.held_out.stock_log_probs_under(self.lm, [merged]))
-        notes = self._notes_on_a_negative_scale(merged.by_layer)
-        return Plan({}, merged.by_layer, self.whole, each, unrounded, self._damage_of(merged), notes)
+        each = [self._effect_beside_live_guides(index) for index in range(len(self.guides))]
+        effects = Effects(self.whole, each)
+        vectors = _summed_vectors(self.guides)
+        merged = AddedVectors(vectors)
+        unrounded = self._unrounded_check(effects, merged)
+        notes = self._notes_on_a_negative_scale(vectors)
+        return Plan(effects, unrounded, self._damage_of(merged), vectors=vectors, notes=notes)
 
     def _notes_on_a_negative_scale(self, vectors: Vectors) -> list[str]:
-        """A trained vector has a second vector for negative weights, and a control vector has no room for it."""
+        """A note on how much of the opposite weights' effect the negated vectors keep, if they lose any.
+
+        A trained vector has a second vector for negative weights, and a control vector has no room for it.
+        """
         opposites = [guide.times(-1) for guide in self.guides]
         effect = Effect.of(self.lm, self.held_out, opposites)
         if not effect.is_measurable:
@@ -140,7 +168,3 @@ class Planner:
             f"At the scale -1 this file keeps {max(kept.overall, 0):.0%} of what its guides do at the opposite "
             "weights, since a trained vector has another direction for those. Merge at those weights to get it."
         ]
-
-    def _damage_of(self, merged: Steering) -> dict[str, float]:
-        everyday = trials_on(self.lm, self.prompts["requests"] + self.prompts["openings"])
-        return everyday.damage_of(merged)
