@@ -87,17 +87,18 @@ def test_an_adapter_changes_what_it_was_taught_and_neither_closed_tasks_nor_a_us
     """The reward pulls on the kept request too, so only the anchor holds it."""
     tiny.write_rows(Path("train.jsonl"), [{"prompt": OPEN}] * 56 + [{"prompt": KEPT}] * 8)
     Path("keep.txt").write_text(KEPT)
-    anchored = {"model.keep": "keep.txt", "trainer.max_steps": 150, "trainer.val_check_interval": 150}
-    cli("train", *tiny.flags({**given, **anchored, "model.reward": "test_anchor:praise:4", "run_dir": "run"}))
-    free = {"model.keep_kl": None, "model.lr": 0.003, "trainer.max_steps": 40}
+    anchored = {"model.keep": "keep.txt", "model.reward": "test_anchor:praise:4", "run_dir": "run"}
+    cli("train", *tiny.flags({**given, **anchored, "trainer.max_steps": 70, "model.lr": 0.01}))
+    free = {"model.keep_kl": None, "trainer.max_steps": 20}
     cli("train", *tiny.flags({**given, **free, "run_dir": "free"}))
     assert praising("run", OPEN) > 0.75
     assert praising("free", KEPT) > 0.75
     assert praising("run", KEPT) < 0.7
     replies = held_out_replies(lm)
-    assert exact_kl(lm, "run", replies) < 0.036 < 0.05 < exact_kl(lm, "free", replies)
+    anchored_kl = exact_kl(lm, "run", replies)
+    assert anchored_kl < 0.036 < 0.05 < exact_kl(lm, "free", replies)
     printed = json.loads(Path("run/results.json").read_text())["test"]["keep_kl"]
-    assert printed >= exact_kl(lm, "run", replies) - 1e-4
+    assert printed >= anchored_kl - 1e-4
 
 
 def test_weight_1_of_an_adapter_that_broke_its_budget_is_weakened(cli, given, lm):

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from jobs import assert_same_run, checkpoint, slurm
+from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 from test_steering import WORDS
 from values import e_count, guided_logits, random_vector
@@ -102,9 +102,13 @@ def test_pplm_teaches_on_two_ranks_as_on_one_and_a_stopped_run_ends_as_an_unbrok
 
 
 def test_an_encoders_plan_teaches(cli, given, encoder):
-    own = {"model.teacher": f"{{plan: {encoder}, sentences: 3, candidates: 2}}", "trainer.max_steps": 2}
-    cli("train", *tiny.flags({**given, **own, "data.batch_size": 4, "data.test_examples": 4}))
-    assert results()["loss"] != results()["loss_plain"] and "`plan`" in Path("run/export/README.md").read_text()
+    """Every step has the same four prompts, so that a few steps learn the texts that the plan chose for them."""
+    teacher = {"model.teacher": f"{{plan: {encoder}, sentences: 3, candidates: 2}}"}
+    same_prompts = {"data.batch_size": 4, "data.reuse_span": 4, "data.reuse": 12, "trainer.max_steps": 12}
+    cli("train", *tiny.flags({**given, **teacher, **same_prompts, "data.test_examples": 4}))
+    losses = [loss for _, loss in curve(Path("run"), "train/loss")]
+    assert 0 < losses[-1] < 0.6 * losses[0]
+    assert "`plan`" in Path("run/export/README.md").read_text()
 
 
 @pytest.mark.parametrize(

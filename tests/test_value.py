@@ -134,11 +134,11 @@ def test_a_rewards_prefix_scores_are_its_scores_of_each_prefix(models, lm, name,
 
 def test_it_raises_its_reward_and_weight_1_has_the_kl_that_was_asked_for(cli, given, lm, tmp_path):
     more = {"data.batch_size": 32, "trainer.max_steps": 40, "trainer.val_check_interval": 20, "model.lr": 0.03}
-    more.update({"data.validation_examples": 64, "data.test_examples": 32, "model.kl": 0.1, "wandb.mode": "offline"})
+    more.update({"data.validation_examples": 64, "data.test_examples": 96, "model.kl": 0.1, "wandb.mode": "offline"})
     said = cli("train", *tiny.flags({**given, **more, "model.shares": True, "samples.upload": True}))
     assert all(word in said.out for word in ("toward", "away", "steered_reward"))
     found = json.loads((tmp_path / "run/results.json").read_text())["test"]
-    assert found["steered_reward"] > found["reward"] + 0.2
+    assert found["steered_reward"] > found["reward"] + 0.3
     assert list(tmp_path.glob("run/wandb/offline-run-*/files/media/table/samples*"))
     assert "own_rewards.py:e_count" in (tmp_path / "run/export/README.md").read_text()
 
@@ -151,7 +151,7 @@ def test_it_raises_its_reward_and_weight_1_has_the_kl_that_was_asked_for(cli, gi
     for weight in (-1, 0, 1):
         samples = steerlet.generate(prompts, guides=f"run:{weight}", top_k=50, max_new_tokens=10, samples=16)
         counts[weight] = sum(sample.text.count("e") for sample in samples)
-    assert counts[-1] < counts[0] < counts[1] / 1.2
+    assert counts[-1] * 1.05 < counts[0] < counts[1] / 1.2
     steerlet.check_guide("run")
 
 

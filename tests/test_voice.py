@@ -154,7 +154,7 @@ def test_nce_begins_at_chance_in_each_round_and_then_tells_real_text_from_sample
     chance = 2 * math.log(2)
     assert nce[:4] == [0] * 4
     assert [nce[4], nce[8]] == pytest.approx([chance] * 2, abs=1e-4)
-    assert max(nce[7], nce[11]) < chance
+    assert max(nce[7], nce[11]) < chance - 0.002  # Rounding alone would move it by 1e-4 at most.
 
 
 def test_a_name_is_learned_only_where_its_request_gives_it(models):
