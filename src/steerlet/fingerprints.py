@@ -13,81 +13,128 @@ from typing import Any
 from steerlet.imports import source_of
 from steerlet.keys import digest
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def _is_installed(thing: Any) -> bool:
-    """Whether it is a library's, and so is known by its name alone."""
-    module = thing if isinstance(thing, ModuleType) else sys.modules.get(getattr(thing, "__module__", None) or "")
-    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None) or ""
-    return name.partition(".")[0] in ("steerlet", *sys.builtin_module_names) or file.startswith(_INSTALLED)
+    """Whether a module, function or class is a library's, and so is known by its name alone."""
+    module: Any = thing
+    if not isinstance(thing, ModuleType):
+        module = sys.modules.get(getattr(thing, "__module__", None) or "")
+    package = getattr(module, "__name__", "").partition(".")[0]
+    if package == "steerlet" or package in sys.builtin_module_names:
+        return True
+    file = getattr(module, "__file__", None) or ""
+    return file.startswith(_LIBRARY_FOLDERS)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    """A code object, and those of the functions and comprehensions within it."""
     yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _codes(inner)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)
 
 
-def _text(function: Any) -> Any:
-    """Its own source, with no comments or layout, which another version of Python reads the same. Else its bytecode."""
-    code = function.__code__
+def _source(function: Any) -> list[str]:
+    """The definitions that start on a function's first line, with no comments or layout. It is empty with no source."""
     try:
-        nodes: list[Any] = list(ast.walk(ast.parse(source_of(function))))
+        tree = ast.parse(source_of(function))
     except SyntaxError:
-        nodes = []
-    defined = (x for x in nodes if isinstance(x, ast.FunctionDef | ast.Lambda))
-    own = [x for x in defined if min(y.lineno for y in [x, *getattr(x, "decorator_list", [])]) == code.co_firstlineno]
-    compiled = [
-        [x.co_code.hex(), x.co_names, [repr(y) for y in x.co_consts if type(y) is not CodeType]] for x in _codes(code)
-    ]
-    return list(map(ast.unparse, own)) or compiled
+        return []
+    definitions = []
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.FunctionDef | ast.Lambda):
+            continue
+        decorators = getattr(node, "decorator_list", [])
+        first_line = min(part.lineno for part in [node, *decorators])
+        if first_line == function.__code__.co_firstlineno:
+            definitions.append(ast.unparse(node))
+    return definitions
+
+
+def _bytecode(function: Any) -> list[Any]:
+    blocks = []
+    for code in _nested_code(function.__code__):
+        constants = [repr(constant) for constant in code.co_consts if type(constant) is not CodeType]
+        blocks.append([code.co_code.hex(), code.co_names, constants])
+    return blocks
 
 
 def _used_by(function: Any) -> dict[str, Any]:
-    """The globals, enclosed variables and defaults that it names, and what it takes from the user's other modules."""
-    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    """The globals, enclosed variables and defaults that a function names, and what it takes from the user's modules."""
+    names: set[str] = set()
+    for code in _nested_code(function.__code__):
+        names.update(code.co_names)
     used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     used.update(inspect.getclosurevars(function).nonlocals)
-    for module in [x for x in used.values() if isinstance(x, ModuleType) and not _is_installed(x)]:
-        used.update({f"{module.__name__}.{name}": vars(module)[name] for name in names & vars(module).keys()})
-    return {**used, "": [function.__defaults__, function.__kwdefaults__]}
+
+    user_modules = [value for value in used.values() if isinstance(value, ModuleType) and not _is_installed(value)]
+    for module in user_modules:
+        for name in names & vars(module).keys():
+            used[f"{module.__name__}.{name}"] = vars(module)[name]
+    used[""] = [function.__defaults__, function.__kwdefaults__]  # No variable has that name.
+    return used
 
 
-def _described(thing: Any, within: frozenset[int]) -> Any:
-    def each(*parts: Any) -> list[Any]:
-        return [_described(part, within | {id(thing)}) for part in parts]
+def _class_members(cls: type) -> list[dict[str, Any]]:
+    """For a class and each of its bases that is the user's: its attributes, less those that Python adds."""
+    members = []
+    for base in cls.__mro__:
+        if not _is_installed(base):
+            attributes = vars(base).items()
+            members.append({name: value for name, value in attributes if callable(value) or name[:2] != "__"})
+    return members
+
+
+def _object_state(thing: Any) -> dict[str, Any]:
+    """An object's attributes. Of a library's object, such as a model, only the plain public settings count."""
+    attributes = dict(getattr(thing, "__dict__", {}))
+    if not _is_installed(type(thing)):
+        return attributes
+    settings = {}
+    for name, value in attributes.items():
+        if not name.startswith("_") and isinstance(value, bool | int | float | str):
+            settings[name] = value
+    return settings
+
+
+def _described(thing: Any, ancestors: frozenset[int]) -> Any:
+    """A JSON value that changes when `thing` does. `ancestors` are the ids of what holds it, which end a cycle."""
+
+    def describe_each(*parts: Any) -> list[Any]:
+        return [_described(part, ancestors | {id(thing)}) for part in parts]
 
     if thing is None or isinstance(thing, bool | int | float | str | bytes):
         return repr(thing)
-    if id(thing) in within or isinstance(thing, ModuleType):
+    if id(thing) in ancestors or isinstance(thing, ModuleType):
         return None
-    if isinstance(thing, Mapping | set | frozenset):
-        return sorted(each(*(thing.items() if isinstance(thing, Mapping) else thing)), key=str)
+    if isinstance(thing, Mapping):
+        return sorted(describe_each(*thing.items()), key=str)
+    if isinstance(thing, set | frozenset):
+        return sorted(describe_each(*thing), key=str)
     if isinstance(thing, list | tuple):
-        return each(*thing)
+        return describe_each(*thing)
     if isinstance(thing, re.Pattern):
-        return each(thing.pattern, int(thing.flags))
+        return describe_each(thing.pattern, int(thing.flags))
     if isinstance(thing, functools.partial):
-        return each(thing.func, thing.args, thing.keywords)
+        return describe_each(thing.func, thing.args, thing.keywords)
     if inspect.ismethod(thing):
-        return each(thing.__func__, thing.__self__)
+        return describe_each(thing.__func__, thing.__self__)
     if callable(thing) and hasattr(thing, "__wrapped__"):
-        return each(thing.__wrapped__)
+        return describe_each(thing.__wrapped__)
     if inspect.isfunction(thing):
-        return thing.__qualname__ if _is_installed(thing) else [_text(thing), *each(_used_by(thing))]
+        if _is_installed(thing):
+            return thing.__qualname__
+        code: list[Any] = _source(thing)  # Another version of Python reads it the same, unlike bytecode.
+        if not code:
+            code = _bytecode(thing)
+        return [code, *describe_each(_used_by(thing))]
     if isinstance(thing, type):
-        own = (vars(kind) for kind in thing.__mro__ if not _is_installed(kind))
-        return [thing.__qualname__, *each(*({k: v for k, v in x.items() if k[:2] != "__" or callable(v)} for x in own))]
-    # Of a library's object, such as a model, only the plain settings count.
-    state = getattr(thing, "__dict__", {}).items()
-    is_plain = lambda value: isinstance(value, bool | int | float | str)  # noqa: E731
-    return each(
-        type(thing), {k: v for k, v in state if not _is_installed(type(thing)) or (k[0] != "_" and is_plain(v))}
-    )
+        return [thing.__qualname__, *describe_each(*_class_members(thing))]
+    return describe_each(type(thing), _object_state(thing))
 
 
 def code_fingerprint(thing: Any) -> str:
-    """Of a function or an object: its code, and the plain values and the user's other functions that it uses."""
+    """A digest of a function or an object: its code, and the plain values and the user's functions that it uses."""
     return digest(_described(thing, frozenset()))

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -42,7 +42,10 @@ def _as_published(changes: Changes, base: str) -> Changes:
 def write_adapter(
     folder: Path, changes: Changes, base: str, is_transposed: bool, on_experts: Changes | None = None
 ) -> None:
-    """`on_experts` are the changes of an `ExpertLora`. Only peft and transformers read a folder that has them."""
+    """Write the changes as a PEFT adapter for the model `base`.
+
+    `on_experts` are the changes of an `ExpertLora`. Only peft and transformers read a folder that has them.
+    """
     changes = of_one_rank(_as_published(changes, private.recalled(base, folder)))
     on_experts = on_experts or {}
     weights = {}
@@ -75,8 +78,15 @@ def holds_adapter(folder: Path) -> bool:
     return (folder / _CONFIG).is_file()
 
 
-def read_adapter(folder: Path) -> tuple[Changes, bool]:
-    """The `changes` and `is_transposed` that `write_adapter` was given."""
+class StoredAdapter(NamedTuple):
+    """What `write_adapter` wrote."""
+
+    changes: Changes
+    is_transposed: bool
+
+
+def read_adapter(folder: Path) -> StoredAdapter:
+    """The adapter in a folder that `write_adapter` wrote."""
     try:
         config = json.loads((folder / _CONFIG).read_bytes())
         names = config["target_modules"]
@@ -96,4 +106,4 @@ def read_adapter(folder: Path) -> tuple[Changes, bool]:
             changes[name] = Factors(down, scale * up)
     except (OSError, SafetensorError, KeyError) as error:
         raise damaged(folder / _WEIGHTS, error) from error
-    return changes, is_transposed
+    return StoredAdapter(changes, is_transposed)

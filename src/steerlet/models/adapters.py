@@ -13,6 +13,7 @@ from steerlet.models.quantised import quantised_maps
 
 
 def import_peft(what: str) -> Any:
+    """The optional package peft. `what` names the thing that needs it, for the error."""
     try:
         import peft
     except ImportError:
@@ -20,50 +21,62 @@ def import_peft(what: str) -> Any:
     return peft
 
 
-def _stored_base(path: Path) -> str:
+def _stored_base(config_file: Path) -> str:
+    """The base model as an adapter's config names it."""
     try:
-        return json.loads(path.read_bytes())["base_model_name_or_path"]
+        return json.loads(config_file.read_bytes())["base_model_name_or_path"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} names no base model ({first_line(error)}). Save the adapter again.") from error
+        raise UserError(f"{config_file} names no base model ({first_line(error)}). Save the adapter again.") from error
 
 
 def base_of(name: str) -> str | None:
     """The model that `name` adapts, if it is an adapter. One that was trained here keeps its base's Hub commit."""
-    config = adapter_config(name)
-    if config is None:
+    config_file = adapter_config(name)
+    if config_file is None:
         return None
-    base = located_model(_stored_base(config), config.parent)
+    base = located_model(_stored_base(config_file), config_file.parent)
     if base == UNNAMED:
         raise UserError(
             f"the adapter {name} was trained on a model in a folder of another machine. Say where that model is here, "
-            f"as base_model_name_or_path in {config}."
+            f"as base_model_name_or_path in {config_file}."
         )
-    return pinned(base, exported_manifest(name).get("training", {}).get("commits", {}))
+    training = exported_manifest(name).get("training", {})
+    return pinned(base, training.get("commits", {}))
 
 
 def moved_base(name: str) -> str | None:
-    """The same, if that is no longer where the adapter says."""
-    path, base = adapter_config(name), base_of(name)
-    return base if path and base != _stored_base(path) else None
+    """The model that `name` adapts, if that is no longer where the adapter's config says."""
+    config_file = adapter_config(name)
+    if config_file is None:
+        return None
+    base = base_of(name)
+    if base == _stored_base(config_file):
+        return None
+    return base
 
 
 def has_adapter(model: Any) -> bool:
+    """Whether peft has put an adapter into the model."""
     return any(type(module).__module__.startswith("peft.") for module in model.modules())
 
 
 def scales_fingerprint(model: Any) -> str:
-    """Of what an adapter's weights are multiplied by, which its config sets."""
-    return digest(
-        [list(one.scaling.values()) for one in model.modules() if isinstance(getattr(one, "scaling", 0), dict)]
-    )
+    """A digest of what an adapter's weights are multiplied by, which its config sets."""
+    scales = []
+    for module in model.modules():
+        by_adapter = getattr(module, "scaling", None)
+        if isinstance(by_adapter, dict):  # An attention module's `scaling` is a number.
+            scales.append(list(by_adapter.values()))
+    return digest(scales)
 
 
 def fold_adapters(model: Any) -> None:
-    """Put plain layers in the place of the adapted ones."""
+    """Put plain layers, whose weights hold the adapter, in the place of the adapted ones."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if hasattr(child, "unload_and_optionally_merge_module"):
-                setattr(parent, name, child.unload_and_optionally_merge_module(True, False, None))
+                plain = child.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+                setattr(parent, name, plain)
             elif hasattr(child, "get_base_layer"):
                 child.merge()
                 setattr(parent, name, child.get_base_layer())
@@ -83,20 +96,26 @@ def merged(model: Any) -> Any:
             f"this adapter lies on {model.name_or_path}, which is quantised, so it cannot be folded into the weights. "
             "Merge it into the full-precision model first, and give that."
         )
-    output = model.get_output_embeddings()
-    output = getattr(output, "base_layer", output)
-    if is_tied := output.weight is model.get_input_embeddings().weight:
-        output.weight = torch.nn.Parameter(output.weight.detach().clone(), output.weight.requires_grad)
+
+    output_layer = model.get_output_embeddings()
+    output_layer = getattr(output_layer, "base_layer", output_layer)
+    was_tied = output_layer.weight is model.get_input_embeddings().weight
+    if was_tied:
+        shared = output_layer.weight
+        output_layer.weight = torch.nn.Parameter(shared.detach().clone(), shared.requires_grad)
+
     fold_adapters(model)
-    table, output = model.get_input_embeddings().weight, model.get_output_embeddings()
-    if not output.weight.equal(table):
+
+    embeddings = model.get_input_embeddings().weight
+    output_layer = model.get_output_embeddings()
+    if not output_layer.weight.equal(embeddings):
         untie(model)
-    elif is_tied:
-        output.weight = table
+    elif was_tied:
+        output_layer.weight = embeddings
     return model
 
 
 def untie(model: Any) -> None:
-    """Tell its config that the output layer has weights of its own."""
+    """Tell the model's config that the output layer has weights of its own."""
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False

@@ -23,9 +23,13 @@ _ADAPTER_CONFIG = "adapter_config.json"
 def portable_name(name: str | os.PathLike[str]) -> str:
     """A name that finds the same model from any working folder. A run's folder means the LM that it exported."""
     path = Path(name).expanduser()
-    if any((path / "export" / file).exists() for file in (_CONFIG, _ADAPTER_CONFIG)) and not (path / _CONFIG).exists():
-        path = path / "export"
-    return str(path.resolve()) if str(name) and path.exists() else str(name)
+    export = path / "export"
+    exports_an_lm = (export / _CONFIG).exists() or (export / _ADAPTER_CONFIG).exists()
+    if exports_an_lm and not (path / _CONFIG).exists():
+        path = export
+    if str(name) and path.exists():  # An empty name would be the working folder.
+        return str(path.resolve())
+    return str(name)
 
 
 def located_model(name: str, export: Path) -> str:
@@ -34,44 +38,56 @@ def located_model(name: str, export: Path) -> str:
     if not private.is_reference(name):
         return relocated(name, export)
     # Its last name alone must not be taken for the Hub id of someone else's model.
-    found = relocated(private.shown(name), export)
-    return found if Path(found).exists() else UNNAMED
+    folder = relocated(private.shown(name), export)
+    return folder if Path(folder).exists() else UNNAMED
 
 
 def exported_manifest(name: str) -> dict[str, Any]:
     """The steerlet.json of an LM that was trained here, as it is stored. It is empty for any other LM."""
     path = local_file(name, MANIFEST)
+    if path is None:
+        return {}
     try:
-        return json.loads(path.read_bytes()) if path else {}
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy the export again.") from error
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
+    """The repository and the revision in `ID@REVISION`. A folder's name may hold an @, and has no revision."""
     repository, _, revision = name.partition("@")
-    return (repository, revision) if revision and not Path(name).exists() else (name, None)
+    if revision and not Path(name).exists():
+        return repository, revision
+    return name, None
 
 
 def local_file(name: str, file: str) -> Path | None:
-    """From the folder, or from what has been downloaded. It asks no server."""
+    """One of a model's files, from its folder or from what has been downloaded. It asks no server."""
     if Path(name).exists():
-        return Path(name, file) if Path(name, file).is_file() else None
+        path = Path(name, file)
+        return path if path.is_file() else None
     repository, revision = split_revision(name)
     try:
-        found = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+        cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
     except HFValidationError:
         return None
-    return Path(found) if isinstance(found, str) else None
+    return Path(cached) if isinstance(cached, str) else None  # The cache also records that a file does not exist.
 
 
 def adapter_config(name: str) -> Path | None:
+    """The config file of the PEFT adapter `name`, or None if that is no adapter."""
     return local_file(name, _ADAPTER_CONFIG)
 
 
 def commit_of(name: str) -> str | None:
     """The Hub commit that was last downloaded under this name. A folder has none."""
-    config = None if Path(name).expanduser().exists() else adapter_config(name) or local_file(name, _CONFIG)
-    return config.parent.name if config else None
+    if Path(name).expanduser().exists():
+        return None
+    for file in (_ADAPTER_CONFIG, _CONFIG):
+        path = local_file(name, file)
+        if path:
+            return path.parent.name  # The cache holds each commit's files in a folder of that name.
+    return None
 
 
 def pinned(name: str, commits: dict[str, str]) -> str:

@@ -24,14 +24,19 @@ from steerlet.models.wrappers import lm_class_for, loses_its_wrapper, name_in
 
 #: Hold it to build a model. transformers patches its classes meanwhile, and two threads leave the patches in place.
 BUILDING = threading.RLock()
+_VALUES_IN_A_DIGEST = 1024  # About this many of a tensor's values are hashed.
 
 
 def _is_gated(error: BaseException | None) -> bool:
-    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
+    """Whether the Hub's refusal of a gated model is among an error's causes."""
+    while error is not None:
+        if isinstance(error, GatedRepoError):
+            return True
+        error = error.__cause__
+    return False
 
 
-def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
-    """`auto_class.from_pretrained`. Code that comes with a model runs only when asked for, and nothing prompts."""
+def _check_name(name: str) -> None:
     if name == UNNAMED:
         raise UserError(
             "this guide does not say where its LM is: that was a live model with no name, or a folder on the "
@@ -39,27 +44,39 @@ def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **op
         )
     if name.startswith((".", os.sep, "~")) and not Path(name).exists():
         raise UserError(f"the model folder {name} does not exist. Give a folder or a Hugging Face id.")
-    home, revision = split_revision(name)
-    if revision and Path(home).exists():
-        raise UserError(f"{home} is a folder, which has no revisions. Leave out @{revision}.")
-    options.update({"revision": revision} if revision else {})
+    repository, revision = split_revision(name)
+    if revision and Path(repository).exists():
+        raise UserError(f"{repository} is a folder, which has no revisions. Leave out @{revision}.")
+
+
+def _loading_error(name: str, error: Exception) -> UserError:
+    repository, revision = split_revision(name)
+    if _is_gated(error):
+        return UserError(
+            f"the model {repository!r} is gated. Accept its terms on its Hugging Face page, and then log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        )
+    about_revision = "Check the revision: a branch, a tag or a whole commit hash. " if revision else ""
+    return UserError(
+        f"could not load the model {name!r}: {first_line(error)}\n{about_revision}"
+        "Give a Hugging Face id such as distilbert/distilgpt2, or a folder written by save_pretrained. "
+        "For a node with no network, run `steerlet prepare` first."
+    )
+
+
+def pretrained(auto_class: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    """`auto_class.from_pretrained`. Code that comes with a model runs only when asked for, and nothing prompts."""
+    _check_name(name)
+    repository, revision = split_revision(name)
+    if revision:
+        options["revision"] = revision
     try:
         with BUILDING:
-            return auto_class.from_pretrained(home, trust_remote_code=trust_remote_code, **options)
+            return auto_class.from_pretrained(repository, trust_remote_code=trust_remote_code, **options)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Each of transformers, the Hub client and safetensors raises its own kinds.
-        if _is_gated(error):
-            raise UserError(
-                f"the model {home!r} is gated. Accept its terms on its Hugging Face page, and then log in with "
-                "`hf auth login`, or set HF_TOKEN."
-            ) from error
-        raise UserError(
-            f"could not load the model {name!r}: {first_line(error)}\n"
-            f"{'Check the revision: a branch, a tag or a whole commit hash. ' if revision else ''}"
-            "Give a Hugging Face id such as distilbert/distilgpt2, or a folder written by save_pretrained. "
-            "For a node with no network, run `steerlet prepare` first."
-        ) from error
+        raise _loading_error(name, error) from error
 
 
 def empty_wrapper(config: Any) -> Any:
@@ -87,13 +104,10 @@ def lm_class(name: str, trust_remote_code: bool) -> Any:
     return lm_class_for(config)
 
 
-def _dequantising(name: str, trust_remote_code: bool) -> dict[str, Any]:
-    """The options that unpack an MXFP4 model, such as gpt-oss, whose loader ignores `use_kernels`."""
+def _is_in_mxfp4(name: str, trust_remote_code: bool) -> bool:
     config = pretrained(AutoConfig, name, trust_remote_code)
     quantisation = getattr(config, "quantization_config", None) or {}
-    if quantisation.get("quant_method") != "mxfp4":
-        return {}
-    return {"quantization_config": Mxfp4Config(dequantize=True)}
+    return quantisation.get("quant_method") == "mxfp4"
 
 
 def pretrained_weights(
@@ -104,17 +118,22 @@ def pretrained_weights(
     Each tensor goes from the file to its device and dtype, with no whole copy on the host. Kernels from the Hub stay
     off: they need a network, and those for inference have no gradient.
     """
-    if base_of(name):
+    base = base_of(name)
+    if base:
         import_peft(f"the adapter {name}")
-    placing = {"dtype": dtype, "device_map": SPREAD if device == SPREAD else {"": pick_device(device)}}
-    source = moved_base(name) or name
-    options = {**placing, **_dequantising(base_of(name) or name, trust_remote_code)}
-    model, report = pretrained(
-        auto_class, source, trust_remote_code, **options, use_kernels=False, output_loading_info=True
-    )
-    if source != name:  # transformers looks for the base only where it was.
+    options: dict[str, Any] = {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
+    options["device_map"] = SPREAD if device == SPREAD else {"": pick_device(device)}
+    if _is_in_mxfp4(base or name, trust_remote_code):  # As gpt-oss is. Its loader ignores `use_kernels`.
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+
+    moved = moved_base(name)
+    if moved:  # transformers looks for an adapter's base only where it was.
+        model, report = pretrained(auto_class, moved, trust_remote_code, **options)
         model.load_adapter(name)
-    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+    else:
+        model, report = pretrained(auto_class, name, trust_remote_code, **options)
+
+    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)  # A masked LM has no pooler.
     if missing:
         raise UserError(
             f"{name!r} has no weights for {missing[0]} ({len(missing)} tensors in all), "
@@ -143,15 +162,16 @@ def weights_of(model: torch.nn.Module) -> Iterator[Tensor]:
 
 
 def tensor_digest(tensor: Tensor) -> str:
-    """Names a tensor by a spread of its values, on whichever device it lies.
+    """A hash of evenly spaced values of a tensor, on whichever device it lies.
 
     Values are rounded to bf16 first, so that a model has one fingerprint in fp32 and in bf16.
     """
     flat = tensor.detach().flatten()
-    spread = flat[:: (len(flat) // 1024) | 1].to("cpu", torch.bfloat16).contiguous()
-    return hashlib.sha256(spread.view(torch.int16).numpy().tobytes()).hexdigest()
+    stride = (len(flat) // _VALUES_IN_A_DIGEST) | 1  # It is odd, so that it does not keep to a few columns.
+    values = flat[::stride].to("cpu", torch.bfloat16).contiguous()
+    return hashlib.sha256(values.view(torch.int16).numpy().tobytes()).hexdigest()
 
 
 def weights_fingerprint(tensors: Iterable[Tensor]) -> str:
-    """Names a set of tensors, whatever their names and order."""
+    """A digest of a set of tensors, whatever their names and order."""
     return digest(sorted(map(tensor_digest, tensors)))

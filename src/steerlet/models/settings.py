@@ -7,8 +7,10 @@ from urllib.parse import urlsplit
 
 from steerlet.errors import UserError, require_at_least
 
-#: The variable that holds the key of an inference server, and the seconds for which one that fails is tried again
-SERVER_KEY, SERVER_PATIENCE = "STEERLET_SERVER_KEY", 300.0
+#: The environment variable that holds the key of an inference server
+SERVER_KEY = "STEERLET_SERVER_KEY"
+#: The seconds for which a server that fails is tried again
+SERVER_PATIENCE = 300.0
 DEFAULT_LM = "distilbert/distilgpt2"
 
 Precision = Literal["fp32", "bf16", "int8"]
@@ -38,7 +40,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class MinP(Sampling):
-    """Last of all, it keeps the tokens that are at least `min_p` times as likely as the likeliest."""
+    """Sampling that last of all keeps only the tokens that are at least `min_p` times as likely as the likeliest."""
 
     min_p: float = 0.0
 
@@ -55,4 +57,7 @@ def checked_address(url: str) -> str:
             f"a server's address must be like http://HOST:8000/v1, with no user, password or query. "
             f"Put a key in {SERVER_KEY}."
         )
-    return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+    address = url.rstrip("/")
+    if not parts.path.strip("/"):
+        address += "/v1"
+    return address

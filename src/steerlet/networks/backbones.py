@@ -1,7 +1,7 @@
 """Where a transformer that is to be trained comes from, and how it is set up."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModel, PreTrainedModel
@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedModel
 from steerlet.console import notice
 from steerlet.errors import UserError, first_line
 from steerlet.lm.frozen import FrozenLM, context_limit
-from steerlet.lm.loading import is_name, trainable_lm
+from steerlet.lm.loading import Model, is_name, trainable_lm
 from steerlet.lm.probe_texts import FITTING_TEXT, probe
 from steerlet.models.adapters import base_of
 from steerlet.models.names import portable_name, split_revision
@@ -18,6 +18,20 @@ from steerlet.models.quantised import dequantise, quantised_maps
 from steerlet.models.wrappers import lm_class_for
 from steerlet.tokenization.tokens import Tokens
 
+_LEAST_SPREAD = 0.1  # Of the median feature's. A feature that is all but constant is not scaled up further.
+
+
+class Backbone(NamedTuple):
+    """A transformer without a task head, and its tokenizer."""
+
+    model: Any
+    tokens: Tokens
+
+
+def _check_is_text_encoder(model: Any, name: str) -> None:
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise UserError(f"{name!r} is not a text encoder. Give one such as distilbert/distilroberta-base.")
+
 
 def _make_trainable(model: Any, name: str) -> None:
     if quantised_maps(model):
@@ -25,27 +39,30 @@ def _make_trainable(model: Any, name: str) -> None:
         dequantise(model)
 
 
-def pretrained_backbone(given: Any, trust_remote_code: bool, device: str) -> tuple[Any, Tokens]:
+def pretrained_backbone(given: Model, trust_remote_code: bool, device: str) -> Backbone:
     """A model without its task head, in fp32 and in training mode, which `from_pretrained` does not promise."""
     if not is_name(given) or base_of(given):  # An adapter's weights are named for the whole model.
-        whole = trainable_lm(given, device, trust_remote_code)
-        _make_trainable(whole.model, whole.name)
-        return _checked(whole.model.base_model, whole.name).train().requires_grad_(True), whole.tokens
-    backbone = pretrained_weights(AutoModel, given, trust_remote_code, torch.float32, device)
-    _make_trainable(backbone, given)
-    return _checked(backbone, given).train(), Tokens.load(given, trust_remote_code)
+        lm = trainable_lm(given, device, trust_remote_code)
+        _make_trainable(lm.model, lm.name)
+        model = lm.model.base_model
+        _check_is_text_encoder(model, lm.name)
+        return Backbone(model.train().requires_grad_(True), lm.tokens)
+    model = pretrained_weights(AutoModel, given, trust_remote_code, torch.float32, device)
+    _make_trainable(model, given)
+    _check_is_text_encoder(model, given)
+    return Backbone(model.train(), Tokens.load(given, trust_remote_code))
 
 
-def fresh_encoder(
-    name: str, overrides: dict[str, Any], lm_tokens: Tokens, trust_remote_code: bool
-) -> tuple[Any, Tokens]:
+def fresh_encoder(name: str, overrides: dict[str, Any], lm_tokens: Tokens, trust_remote_code: bool) -> Backbone:
     """An encoder with random weights, and its tokenizer. A config that comes with no tokenizer takes the LM's."""
     config = _changed_config(name, overrides, "encoder_config", trust_remote_code)
     path = Path(name)
     has_tokenizer = not path.exists() or any(path.glob("tokenizer*")) or any(path.glob("vocab*"))
     tokens = Tokens.load(name, trust_remote_code) if has_tokenizer else lm_tokens
     config.vocab_size = max(config.vocab_size, len(tokens.tokenizer))
-    return _checked(_built(AutoModel, config, name, trust_remote_code), name).train(), tokens
+    model = _built(AutoModel, config, name, trust_remote_code)
+    _check_is_text_encoder(model, name)
+    return Backbone(model.train(), tokens)
 
 
 def fresh_lm(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> FrozenLM:
@@ -53,10 +70,12 @@ def fresh_lm(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> F
     name = portable_name(name)
     config = _changed_config(name, overrides, "lm_config", trust_remote_code)
     model = _built(lm_class_for(config), config, name, trust_remote_code)
-    return FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
+    repository, _ = split_revision(name)
+    return FrozenLM(model, Tokens.load(name, trust_remote_code), repository)
 
 
 def _changed_config(name: str, overrides: dict[str, Any], setting: str, trust_remote_code: bool) -> Any:
+    """A model's config with `overrides` applied. `setting` is the flag that gave them."""
     config = pretrained(AutoConfig, name, trust_remote_code)
     for key, value in overrides.items():
         if not hasattr(config, key):
@@ -66,6 +85,7 @@ def _changed_config(name: str, overrides: dict[str, Any], setting: str, trust_re
 
 
 def _built(auto_class: Any, config: Any, name: str, trust_remote_code: bool) -> Any:
+    """A model with random weights, in fp32."""
     try:
         with BUILDING:
             return auto_class.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
@@ -74,12 +94,22 @@ def _built(auto_class: Any, config: Any, name: str, trust_remote_code: bool) -> 
 
 
 def probe_states(backbone: Any, tokens: Tokens) -> torch.Tensor:
-    """Its top layer over a short English text. It is left in training mode."""
-    ids = torch.tensor([probe(FITTING_TEXT, tokens, context_limit(backbone.config))], device=backbone.device)
+    """A backbone's last hidden states over a short English text, [tokens, width]. It is left in training mode."""
+    ids = probe(FITTING_TEXT, tokens, context_limit(backbone.config))
+    backbone.eval()
     with torch.no_grad():
-        states = backbone.eval()(input_ids=ids, use_cache=False).last_hidden_state[0, 1:]
+        output = backbone(input_ids=torch.tensor([ids], device=backbone.device), use_cache=False)
     backbone.train()
-    return states.float()
+    return output.last_hidden_state[0, 1:].float()  # The first position's state is unlike the others.
+
+
+def _last_norm(backbone: Any) -> Any:
+    """The backbone's final LayerNorm or RMSNorm, or None if it is of no known kind."""
+    for name in ("ln_f", "norm", "final_layer_norm"):
+        module = getattr(backbone, name, None)
+        if isinstance(module, torch.nn.LayerNorm) or hasattr(module, "variance_epsilon"):
+            return module
+    return None
 
 
 def standardise_states(backbone: Any, tokens: Tokens) -> None:
@@ -88,24 +118,24 @@ def standardise_states(backbone: Any, tokens: Tokens) -> None:
     A few of a causal LM's features are hundreds of times the rest. A new head on them learns next to nothing in a
     short run. A model whose last norm is of no known kind is left as it is.
     """
-    named = (getattr(backbone, name, None) for name in ("ln_f", "norm", "final_layer_norm"))
-    norm: Any = next(
-        (one for one in named if isinstance(one, torch.nn.LayerNorm) or hasattr(one, "variance_epsilon")), None
-    )
+    norm = _last_norm(backbone)
     if norm is None:
         return
     states = probe_states(backbone, tokens)
+    mean = states.mean(0)  # [width]
+    has_bias = getattr(norm, "bias", None) is not None
+    if has_bias:  # Only a bias can take the mean away.
+        states = states - mean
+    spread = states.square().mean(0).sqrt()
+    spread = spread.clamp(min=_LEAST_SPREAD * spread.median())
     with torch.no_grad():
-        has_bias = getattr(norm, "bias", None) is not None
-        spread = (states - has_bias * states.mean(0)).square().mean(0).sqrt()
-        spread = spread.clamp(min=0.1 * spread.median())
         norm.weight /= spread
         if has_bias:
-            norm.bias.sub_(states.mean(0)).div_(spread)
+            norm.bias.sub_(mean).div_(spread)
 
 
 def set_dropout(backbone: torch.nn.Module, rate: float) -> None:
-    """Models keep their rates in Dropout modules, or as plain numbers beside them."""
+    """Set every dropout rate. Models keep them in Dropout modules, or as plain numbers beside those."""
     if not 0 <= rate < 1:
         raise UserError(f"model.dropout is {rate}, but must be at least 0 and below 1.")
     for module in backbone.modules():
@@ -117,23 +147,21 @@ def set_dropout(backbone: torch.nn.Module, rate: float) -> None:
 
 
 def save_activations(backbone: Any, name: str) -> None:
+    """Turn gradient checkpointing on."""
     if not backbone.supports_gradient_checkpointing:
         raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")
     # The name differs between the supported versions of transformers.
-    getattr(backbone, "activation_checkpointing_enable", backbone.gradient_checkpointing_enable)()
+    enable = getattr(backbone, "activation_checkpointing_enable", backbone.gradient_checkpointing_enable)
+    enable()
 
 
 def has_unused_weights(module: torch.nn.Module) -> bool:
     """Whether text leaves out some trained weights of a transformer, as it does a multimodal LM's vision tower."""
     if not isinstance(module, PreTrainedModel):
-        return any(map(has_unused_weights, module.children()))
+        return any(has_unused_weights(child) for child in module.children())
     weights = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    ids = torch.zeros(1, 2, dtype=torch.long, device=module.device)
     with torch.enable_grad():
-        output = module(input_ids=torch.zeros(1, 2, dtype=torch.long, device=module.device))[0]
-        return any(found is None for found in torch.autograd.grad(output.sum(), weights, allow_unused=True))
-
-
-def _checked(backbone: Any, name: str) -> Any:
-    if backbone.config.is_encoder_decoder or backbone.main_input_name != "input_ids":
-        raise UserError(f"{name!r} is not a text encoder. Give one such as distilbert/distilroberta-base.")
-    return backbone
+        output = module(input_ids=ids)[0]
+        gradients = torch.autograd.grad(output.sum(), weights, allow_unused=True)
+    return any(gradient is None for gradient in gradients)

@@ -82,10 +82,11 @@ class ExpertLora(nn.Module):
 
     @property
     def changes(self) -> Changes:
-        """By the name of each weight, with the scale in `up`."""
+        """The change to each weight, by its name, with the scale in `up`."""
         return {name: Factors(self.downs[index], self.scale * self.ups[index]) for index, name in enumerate(self.names)}
 
     def _attribute(self, index: int) -> str:
+        """What its module calls one of the weights."""
         return self.names[index].rpartition(".")[2]
 
     def _changed_weight(self, index: int, module: nn.Module) -> Tensor:
@@ -102,13 +103,14 @@ class ExpertLora(nn.Module):
         return changed.view_as(weight)
 
     def _shadow_weight(self, index: int, module: nn.Module, args: Any) -> None:
-        """Python looks among a module's plain attributes before its parameters, so the parameter stays as it is."""
+        """Give the module W + ΔW as a plain attribute. Python finds that first, so the parameter stays as it is."""
         vars(module)[self._attribute(index)] = self._changed_weight(index, module)
 
     def _restore_weight(self, index: int, module: nn.Module, args: Any, output: Any) -> None:
         vars(module).pop(self._attribute(index), None)
 
     def write_into(self, model: nn.Module) -> None:
+        """Add the changes to the model's own weights."""
         for index, name in enumerate(self.names):
             module = model.get_submodule(name.rpartition(".")[0])
             model.get_parameter(name).copy_(self._changed_weight(index, module))

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from filelock import Timeout
+from numpy.typing import NDArray
 from torch import Tensor
 
 from steerlet.console import progress
@@ -23,7 +24,8 @@ from steerlet.errors import UserError
 from steerlet.keys import digest
 from steerlet.storage import build_once, cache_root
 
-_FEATURES, _TEXTS = "features.arrow", "texts.json"
+_FEATURES = "features.arrow"
+_TEXTS = "texts.json"
 # A mapping holds no open file. Linux allows a process 65,530 of them.
 _MOST_MAPPED = 2**14
 
@@ -33,7 +35,8 @@ def _damaged(folder: Path) -> UserError:
 
 
 @lru_cache(_MOST_MAPPED)
-def _mapped(folder: Path) -> Any:
+def _mapped(folder: Path) -> NDArray[np.float32]:
+    """A piece's features, [texts, width], mapped from their file."""
     import pyarrow  # Generating needs none of its memory.
 
     try:
@@ -56,19 +59,25 @@ class Held:
         return self.compute(self.texts)
 
 
+#: The name of a piece's folder in the cache, or a piece in memory
 Piece = str | Held
 
 
 class FeatureStore:
-    """`key` says what `compute` is, and a text is any JSON value that it takes.
+    """The cached results of one function from texts to features. A text is any JSON value that the function takes.
+
+    Args:
+        key: A JSON value that changes when the function does.
+        compute: The function, which gives [texts, width].
 
     Attributes:
-        worth_building: Those pieces. None is all.
+        worth_building: The pieces whose features are computed whole and cached. None is all.
         in_memory: Whether new pieces are `Held`, and leave nothing in the cache.
     """
 
     def __init__(self, key: object, compute: Callable[[list[Any]], Tensor]) -> None:
-        self.key, self._compute = digest(key), compute
+        self.key = digest(key)
+        self._compute = compute
         self.worth_building: Container[str] | None = None
         self.in_memory = False
         self._folders: dict[str, Path] = {}
@@ -77,9 +86,14 @@ class FeatureStore:
         return self._compute(texts).float().cpu().numpy()
 
     def put(self, texts: list[Any]) -> Piece:
+        """Store texts as a piece, by which their features can be asked for later."""
         if self.in_memory:
             return Held(texts, self.compute)
-        return build_once(f"texts-{digest(texts)}", lambda folder: (folder / _TEXTS).write_text(json.dumps(texts))).name
+
+        def write_texts(folder: Path) -> None:
+            (folder / _TEXTS).write_text(json.dumps(texts))
+
+        return build_once(f"texts-{digest(texts)}", write_texts).name
 
     def _texts(self, piece: str) -> list[Any]:
         try:
@@ -87,49 +101,56 @@ class FeatureStore:
         except (OSError, ValueError) as error:
             raise _damaged(cache_root() / piece) from error
 
-    def _write(self, piece: str, folder: Path) -> None:
+    def _write_features(self, piece: str, folder: Path) -> None:
         import pyarrow
 
-        found = self.compute(self._texts(piece))
-        batch = pyarrow.record_batch(
-            {"features": pyarrow.FixedSizeListArray.from_arrays(found.ravel(), found.shape[1])}
-        )
+        features = self.compute(self._texts(piece))  # [texts, width]
+        column = pyarrow.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
+        batch = pyarrow.record_batch({"features": column})
         with pyarrow.ipc.new_file(str(folder / _FEATURES), batch.schema) as writer:
             writer.write_batch(batch)
 
     def _built(self, piece: str, waits: bool = True) -> Path:
+        """The folder of a piece's features. Without `waits`, it raises Timeout while another process computes them."""
         if piece not in self._folders:
             name = f"features-{digest([self.key, piece])}"
-            self._folders[piece] = build_once(name, partial(self._write, piece), waits)
+            self._folders[piece] = build_once(name, partial(self._write_features, piece), waits)
         return self._folders[piece]
 
     def build(self, pieces: Sequence[str], rank: int = 0, ranks: int = 1) -> None:
-        """Each process takes the pieces that no other has, so all that share a cache end together."""
+        """Compute the pieces' features. Each process takes those that no other has, so all end together."""
         first = rank * len(pieces) // ranks
         with progress("Computing features", len(pieces)) as advance:
             for piece in (*pieces[first:], *pieces[:first]):
                 with suppress(Timeout):
                     self._built(piece, waits=False)
                 advance(1)
-        for piece in pieces:
+        for piece in pieces:  # Wait for the other processes that share this cache.
             self._built(piece)
 
     def is_whole(self, piece: Piece) -> bool:
+        """Whether the features of all of a piece's texts are computed together."""
         return isinstance(piece, Held) or self.worth_building is None or piece in self.worth_building
 
     def gather(self, wanted: Iterable[tuple[Piece, Any]]) -> list[Any]:
-        """For each piece, the features of those of its rows."""
-        found, texts, later = [], list[Any](), []
-        for piece, rows in wanted:
+        """For each piece and some of its row numbers, the features of those rows, [rows, width]."""
+        features: list[Any] = []
+        # Rows of pieces that are not worth building are computed at the end, in one batch.
+        loose_texts: list[Any] = []
+        loose_rows = {}  # By the place in `features`: its rows of that batch
+        for place, (piece, rows) in enumerate(wanted):
             if isinstance(piece, Held):
-                found.append(piece.features[rows])
+                features.append(piece.features[rows])
             elif self.is_whole(piece):
-                found.append(_mapped(self._built(piece))[rows])
+                features.append(_mapped(self._built(piece))[rows])
             else:
-                later.append((len(found), len(texts) + np.arange(len(rows))))
-                texts += map(self._texts(piece).__getitem__, rows)
-                found.append(None)
-        computed: Any = self.compute(texts) if texts else None
-        for place, rows in later:
-            found[place] = computed[rows]
-        return found
+                texts = self._texts(piece)
+                loose_rows[place] = len(loose_texts) + np.arange(len(rows))
+                loose_texts.extend(texts[row] for row in rows)
+                features.append(None)
+
+        if loose_texts:
+            computed = self.compute(loose_texts)
+            for place, rows in loose_rows.items():
+                features[place] = computed[rows]
+        return features

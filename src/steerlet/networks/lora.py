@@ -11,6 +11,7 @@ trained through an adapter keeps it, by `with_lora`.
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from types import UnionType
 from typing import Any, Self
 
 import torch
@@ -57,7 +58,7 @@ class Lora(nn.Module):
 
     @classmethod
     def holding(cls, changes: Changes) -> Self:
-        """A frozen one, with copies of those factors."""
+        """A frozen LoRA with copies of those factors."""
         lora = cls({}, rank=0)
         for name, (down, up) in changes.items():
             lora.names.append(name)
@@ -67,13 +68,18 @@ class Lora(nn.Module):
 
     @property
     def changes(self) -> Changes:
-        return dict(zip(self.names, map(Factors, self.downs, self.ups), strict=True))
+        """The factors themselves, by the name of each map."""
+        changes = {}
+        for name, down, up in zip(self.names, self.downs, self.ups, strict=True):
+            changes[name] = Factors(down, up)
+        return changes
 
     def change(self, index: int, weight: float) -> Factors:
         """The change to one of its maps at that weight, which autograd can follow."""
         return Factors(self.downs[index], weight * self.ups[index])
 
     def times(self, weight: float) -> Changes:
+        """The changes to all of its maps at that weight."""
         return {name: self.change(index, weight) for index, name in enumerate(self.names)}
 
 
@@ -113,6 +119,7 @@ def with_lora(model: Any, rank: int, on_output: bool = False) -> Any:
 
 
 def has_lora(model: nn.Module) -> bool:
+    """Whether `with_lora` has given the model an adapter."""
     return isinstance(getattr(model, "lora", None), Lora)
 
 
@@ -192,6 +199,7 @@ class NewRows(nn.Module):
         logits[..., self.span] = F.linear(args[0].float(), self.rows[-1], bias)  # In place, as logits are large
 
     def write_into(self, model: Any) -> None:
+        """Copy the trained rows into the model's own tables."""
         model.get_input_embeddings().weight[self.span] = self.rows[0]
         model.get_output_embeddings().weight[self.span] = self.rows[-1]
 
@@ -202,7 +210,7 @@ def train_new_rows(model: Any, tokens: range) -> None:
         model.new_rows = NewRows(model, tokens)
 
 
-def _remove_hooks(model: nn.Module, owners: Any) -> None:
+def _remove_hooks(model: nn.Module, owners: type | UnionType) -> None:
     """Remove each hook that is an instance of those classes, or a method of one."""
     for module in model.modules():
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -237,10 +245,12 @@ def sharing_lm(lm: FrozenLM) -> Any:
     """A second model on a frozen LM's own weights, to take an adapter."""
     if has_adapter(lm.model):
         raise UserError(f"{lm.name} is an adapter itself, and takes no second one. Merge it into its base first.")
-    return on_same_parameters((in_precision(lm, "fp32") if lm.is_int8 else lm).model)
+    if lm.is_int8:  # Its maps are of a class of our own, which takes no adapter.
+        lm = in_precision(lm, "fp32")
+    return on_same_parameters(lm.model)
 
 
 def without_base(network: nn.Module, base: str = "") -> dict[str, Tensor]:
-    """Its state, less the weights that the adapter of its part `base` lies on."""
+    """A network's state, less the weights beneath the adapter of its part whose names start with `base`."""
     state = network.state_dict()
     return {name: state[name] for name in state if name.startswith(f"{base}lora.") or not name.startswith(base)}
