@@ -1,5 +1,6 @@
 """Plain training of a causal LM: the baseline that every guide has to answer to."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,16 @@ from steerlet.models.adapters import base_of
 from steerlet.models.devices import dtype_of, pick_device, usual_precision
 from steerlet.models.names import portable_name
 from steerlet.models.quantised import is_quantised
-from steerlet.models.settings import DEFAULT_LM
+from steerlet.models.settings import DEFAULT_LM, Precision
 from steerlet.networks.backbones import fresh_lm
 from steerlet.networks.lora import LORA_LR, expert_changes, has_lora, lora_changes, with_lora
 
+_LR_FROM_SCRATCH = 6e-4
+
 
 class LanguageModel(CausalModule):
+    """Trains a causal LM on next-token prediction: all of its weights, or a LoRA."""
+
     def __init__(
         self,
         lm: Model = DEFAULT_LM,
@@ -51,10 +56,13 @@ class LanguageModel(CausalModule):
         if lora_rank and not (pretrained and is_name(lm) and not base_of(portable_name(lm))):
             raise UserError("model.lora_rank needs a pretrained LM that is given by name, and is no adapter itself.")
         if pretrained:
-            precision = usual_precision(pick_device(self.load_on)) if lora_rank else "fp32"
+            precision: Precision = "fp32"
+            if lora_rank:  # The weights stay frozen, so they need no more bits than for sampling.
+                precision = usual_precision(pick_device(self.load_on))
             start = trainable_lm(lm, self.load_on, trust_remote_code, precision)
         else:
-            start, self.default_lr = fresh_lm(lm, lm_config or {}, trust_remote_code), 6e-4
+            start = fresh_lm(lm, lm_config or {}, trust_remote_code)
+            self.default_lr = _LR_FROM_SCRATCH
         self.is_pretrained = pretrained
         self.note_commit(lm)
         self.train_from(start, gradient_checkpointing)
@@ -63,7 +71,7 @@ class LanguageModel(CausalModule):
             self.default_lr = LORA_LR
 
     def place(self, device: torch.device) -> None:
-        """The weights beneath an adapter are frozen, so on a GPU they are in bf16."""
+        """Cast the frozen weights beneath an adapter to bf16, on a GPU that has it."""
         dtype = dtype_of(usual_precision(device))
         if dtype == torch.float32:
             return
@@ -71,16 +79,20 @@ class LanguageModel(CausalModule):
             if not parameter.requires_grad and not is_quantised(parameter):
                 parameter.data = parameter.data.to(dtype)
 
-    def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
+        """Write a folder that `transformers` loads: the whole LM, or its LoRA as a PEFT adapter."""
+        folder = Path(folder)
         spec = {**self.origin, "chat": self.learns_from_chats}
         manifest = {"kind": "language_model", "language_model": spec, "training": training or {}}
-        about, uses = "A causal LM, trained on the data below.", [generating("--lm THIS_FOLDER")]
+        uses = [generating("--lm THIS_FOLDER")]
         if has_lora(self.network) and not expert_changes(self.network):
             uses.append(generating("--guide THIS_FOLDER:0.5"))
-        text = card(manifest, "A language model", about, {}, uses)
+        readme = card(manifest, "A language model", "A causal LM, trained on the data below.", {}, uses)
+
         if not has_lora(self.network):
-            return write_lm_export(Path(folder), self.network, self.tokens.tokenizer, manifest, text)
-        changes = lora_changes(self.network)
-        base = private.withheld(self.origin["lm"], Path(folder))
-        write_adapter(Path(folder), changes, base, stores_transposed(self.network), expert_changes(self.network))
-        write_export(Path(folder), manifest, {}, text, {})
+            write_lm_export(folder, self.network, self.tokens.tokenizer, manifest, readme)
+            return
+        base = private.withheld(self.origin["lm"], folder)
+        is_transposed = stores_transposed(self.network)
+        write_adapter(folder, lora_changes(self.network), base, is_transposed, expert_changes(self.network))
+        write_export(folder, manifest, weights={}, card=readme, parts={})

@@ -20,28 +20,45 @@ from steerlet.models.quantised import is_quantised
 _STEPS = ("training_step", "validation_step", "test_step")
 
 
+def _stacks_of_layers(module: nn.Module) -> Iterator[nn.ModuleList]:
+    """Within each transformer in `module`, the lists of as many modules as it has layers."""
+    for model in module.modules():
+        if not isinstance(model, PreTrainedModel):
+            continue
+        depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        for part in model.modules():
+            if isinstance(part, nn.ModuleList) and len(part) == depth:
+                yield part
+
+
 def transformer_layers(module: nn.Module) -> list[nn.Module]:
     """The members of a transformer's stacks of layers, whatever its family calls them."""
-    stacks = (
-        stack
-        for model in module.modules()
-        if isinstance(model, PreTrainedModel)
-        for stack in model.modules()
-        if isinstance(stack, nn.ModuleList) and len(stack) == _depth(model)
-    )
-    layers = list(dict.fromkeys(layer for stack in stacks for layer in stack if any(layer.children())))
-    inner = {part for layer in layers for part in layer.modules() if part is not layer}
-    return [layer for layer in layers if layer not in inner]
+    layers: list[nn.Module] = []
+    for stack in _stacks_of_layers(module):
+        for layer in stack:
+            if any(layer.children()) and layer not in layers:  # A model within a model finds its stack again.
+                layers.append(layer)
+
+    within_layers: set[nn.Module] = set()  # A list of experts may be as long as the stack, by chance.
+    for layer in layers:
+        within_layers.update(part for part in layer.modules() if part is not layer)
+    return [layer for layer in layers if layer not in within_layers]
 
 
-def _depth(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "num_hidden_layers", None)
+def _weightless_copy(module: nn.Module) -> nn.ModuleDict:
+    """A copy of the networks in `module`, by name, with parameters on the meta device."""
+    stand_ins = {}  # `deepcopy` takes these in the place of the objects with those ids.
+    for parameter in module.parameters():
+        stand_ins[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    networks = {name: child for name, child in module.named_children() if list(child.parameters())}
+    return copy.deepcopy(nn.ModuleDict(networks), stand_ins)
 
 
 def _shard_for_bf16(layer: nn.Module, shard: Callable[..., Any]) -> None:
-    """Gather its weights in bf16. Otherwise autocast makes a bf16 copy of each, which autograd keeps on every rank.
+    """Shard a layer so that its weights are gathered in bf16.
 
-    Inputs are not cast, so the residual stream stays in fp32, as under DDP. A LayerNorm then needs fp32 weights.
+    Otherwise autocast makes a bf16 copy of each, which autograd keeps on every rank. Inputs are not cast, so the
+    residual stream stays in fp32, as under DDP. A LayerNorm then needs fp32 weights.
     """
     for part in layer.modules():
         if isinstance(part, nn.LayerNorm):
@@ -51,16 +68,23 @@ def _shard_for_bf16(layer: nn.Module, shard: Callable[..., Any]) -> None:
 
 
 class Sharding:
-    """It shards `module`, but for the `whole` parameters, which it shares with a frozen LM that samples."""
+    """Shards `module`, but for the `whole` parameters, which it shares with a frozen LM that samples.
+
+    Attributes:
+        plain: The module's networks as they were before sharding, with no weights.
+        device: Where `gathered` puts the weights.
+    """
 
     def __init__(self, module: LightningModule, mesh: DeviceMesh, whole: Sequence[nn.Parameter]) -> None:
-        self.module, self.is_first = unpack(module), mesh.get_local_rank() == 0
+        self.module = unpack(module)
+        self.is_first = mesh.get_local_rank() == 0
         ignored = set(whole) & set(module.parameters())
         ignored |= set(filter(is_quantised, module.parameters()))  # FSDP would part the codes from their scales.
-        self.device = next(iter(ignored)).device if ignored else torch.device("cpu")
-        shapes = {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in module.parameters()}
-        networks = {name: child for name, child in module.named_children() if list(child.parameters())}
-        self.plain = copy.deepcopy(nn.ModuleDict(networks), shapes)
+        self.device = torch.device("cpu")
+        if ignored:
+            self.device = next(iter(ignored)).device
+        self.plain = _weightless_copy(module)
+
         shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         for layer in transformer_layers(module):
             if module.trainer.precision == "bf16-mixed":
@@ -73,21 +97,29 @@ class Sharding:
         self.is_gathered = False
         self.is_unsharded = False
 
+    def _gather_weights(self) -> dict[int, Any]:
+        """On the first rank, the whole value of each tensor of `plain`, by that one's id. All ranks must call it."""
+        weights: dict[int, Any] = {}
+        for name, stand_in in self.plain.named_parameters():
+            value = self.module.get_parameter(name).detach()
+            if isinstance(value, DTensor):
+                value = value.full_tensor()
+            if self.is_first:
+                weights[id(stand_in)] = nn.Parameter(value.to(self.device), stand_in.requires_grad)
+        if self.is_first:
+            for name, buffer in self.plain.named_buffers():
+                weights[id(buffer)] = self.module.get_buffer(name).to(self.device)
+        return weights
+
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """All ranks enter. Meanwhile the first one's module holds plain networks, which it may use by itself."""
-        values = {}
-        for name, shape in self.plain.named_parameters():
-            value = self.module.get_parameter(name).detach()
-            value = value.full_tensor() if isinstance(value, DTensor) else value
-            if self.is_first:
-                values[id(shape)] = nn.Parameter(value.to(self.device), shape.requires_grad)
+        """Meanwhile the first rank's module holds plain networks, which it may use by itself. All ranks enter."""
+        weights = self._gather_weights()
         if not self.is_first:
             yield
             return
-        values.update({id(x): self.module.get_buffer(name).to(self.device) for name, x in self.plain.named_buffers()})
         sharded = {name: self.module._modules[name] for name in self.plain}
-        plain = copy.deepcopy(self.plain, values).train(self.module.training)
+        plain = copy.deepcopy(self.plain, weights).train(self.module.training)
         self.module._modules.update({name: plain[name] for name in sharded})
         self.is_gathered = True
         try:
@@ -98,7 +130,7 @@ class Sharding:
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """All ranks enter, unless it is whole already. Meanwhile what lies outside the layers is whole on each."""
+        """Meanwhile what lies outside the layers is whole on each rank. All ranks enter, unless it is whole already."""
         root: Any = self.module
         if self.is_gathered or self.is_unsharded:
             yield

@@ -19,7 +19,7 @@ from steerlet.locations import without_path
 
 
 class LinearGuide(Guide):
-    """Its spec has `chat`: whether it learned in the LM's chat template."""
+    """A guide that is a change to the LM's weights. Its spec's `chat` says whether it learned in the chat template."""
 
     def times(self, weight: float) -> Self:
         """The guide whose weight 1 is this one's `weight`."""
@@ -30,20 +30,22 @@ class LinearGuide(Guide):
         raise NotImplementedError
 
     def hook(self, model: Any) -> AbstractContextManager[Any]:
-        """`hooked`, with no check of the model."""
+        """A context within which the guide steers a `transformers` model. Unlike `hooked`, it checks nothing."""
         raise NotImplementedError
 
     @property
     def about(self) -> str:
-        """What it learned from, for a cell of a merged file's card."""
-        return quoted(without_path(self.manifest.get("training", {}).get("data", "-")))
+        """What the guide learned from, for a cell of a merged file's card."""
+        training = self.manifest.get("training", {})
+        return quoted(without_path(training.get("data", "-")))
 
     @property
     def preferences(self) -> Preferences:
         return Preferences(chat=self.spec.chat)
 
     def _check_model(self, name: str, fingerprint: Fingerprint) -> None:
-        if part := difference(self.spec.fingerprint, fingerprint):
+        part = difference(self.spec.fingerprint, fingerprint)
+        if part:
             raise UserError(
                 f"this is {self.title} for {self.spec.lm}, and {name} is another model: it differs in its {part}. "
                 f"Train one on that: steerlet train --config {self.name} --model.lm {name}"
@@ -55,7 +57,7 @@ class LinearGuide(Guide):
 
     @contextmanager
     def hooked(self, model: Any) -> Iterator[None]:
-        """Inside a live `transformers` model, for its own `generate`."""
+        """Meanwhile the guide steers a live `transformers` model, which must be the one that it was trained on."""
         self._check_model(model.name_or_path, model_fingerprint(model))
         with self.hook(model):
             yield
@@ -63,13 +65,13 @@ class LinearGuide(Guide):
 
 @dataclass(frozen=True)
 class LowRankSteering:
-    """Any changes, as a guide."""
+    """A guide that applies any low-rank changes."""
 
     changes: Changes
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
         changes = summed([batch.changes, named_for(batch.lm.model, self.changes)])
-        return start(replace(batch, changes=changes, _prefills=[]))
+        return start(replace(batch, changes=changes, _prefills=[]))  # Contexts must be read anew, with the changes.
 
     def hook(self, model: Any) -> AbstractContextManager[Any]:
         return changed(model, named_for(model, self.changes))

@@ -22,32 +22,45 @@ from steerlet.lm.low_rank import Changes, Factors, summed
 from steerlet.lm.output_layer import OutputLayer, output_weights
 
 
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach().float().contiguous(), requires_grad=False)
+
+
 class LowRank(nn.Module):
-    """U = up · downᵀ, and b."""
+    """A shift of the output layer: U = up · downᵀ, whose factors are [width, rank], and a bias b, [vocabulary]."""
 
     def __init__(self, down: Tensor, up: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.down, self.up = (nn.Parameter(part.detach().float().contiguous(), False) for part in (down, up))
-        self.bias = None if bias is None else nn.Parameter(bias.detach().float(), False)
+        self.down = _frozen(down)
+        self.up = _frozen(up)
+        self.bias = None if bias is None else _frozen(bias)
 
     def token_factors(self, layer: OutputLayer) -> Tensor:
-        """E · up, [vocabulary, rank]."""
+        """E · up, [vocabulary, rank], less its mean row."""
         factors = layer.times(self.up)
         return factors - factors.mean(0)
 
     def add_to(self, logits: Tensor, states: Tensor, factors: Tensor, scale: float = 1.0) -> Tensor:
-        """In place. `factors` are the token factors, transposed."""
+        """Add the shift for `states` [rows, width] to `logits`, in place. `factors` is `token_factors`, transposed."""
         logits.addmm_(states.float() @ self.down, factors, alpha=scale)
-        return logits if self.bias is None else logits.add_(self.bias, alpha=scale)
+        if self.bias is not None:
+            logits.add_(self.bias, alpha=scale)
+        return logits
 
 
 class _Shifted(Wrapper):
+    """A decoding state whose logits are shifted."""
+
     def __init__(self, inner: DecodeState, layer: OutputLayer, shift: LowRank, factors: Tensor) -> None:
         super().__init__(inner)
-        self.layer, self.shift, self.factors = layer, shift, factors
+        self.layer = layer
+        self.shift = shift
+        self.factors = factors
 
     def logits(self) -> Tensor:
-        logits, hidden, layer = self.inner.logits(), self.inner.hidden(), self.layer
+        logits = self.inner.logits()
+        hidden = self.inner.hidden()
+        layer = self.layer
         if layer.cap is None:
             return self.shift.add_to(logits, hidden, self.factors, layer.scale)
         before = layer.uncapped(hidden)  # Other guides may have changed the logits, so the cap cannot be undone.
@@ -56,24 +69,28 @@ class _Shifted(Wrapper):
 
 
 class OutputShift(LinearGuide):
-    """Its network is a `LowRank`, and its spec has that one's `rank`."""
+    """A guide that shifts the output layer. Its network is a `LowRank`, and its spec has that one's `rank`."""
 
     _factors: Tensor | None = None
 
     @staticmethod
     def summed(guides: Sequence[tuple["OutputShift", float]]) -> Any:
-        """As one guide. Under a cap, shifts one after another would not add up as they do in a merged model."""
-        first = next((one for one, _ in guides if one.network.bias is not None), guides[0][0])
-        for other, _ in guides:
-            if difference(other.spec.fingerprint, first.spec.fingerprint):
-                raise UserError(f"these guides are for two LMs, {first.spec.lm} and {other.spec.lm}. Give one's.")
-        down = torch.cat([one.network.down.cpu() for one, _ in guides], dim=1)
-        up = torch.cat([weight * one.network.up.cpu() for one, weight in guides], dim=1)
-        biases = [weight * one.network.bias.cpu() for one, weight in guides if one.network.bias is not None]
-        spec = replace(first.spec, rank=down.shape[1], chat=any(one.spec.chat for one, _ in guides))
-        whole = type(first)(LowRank(down, up, torch.stack(biases).sum(0) if biases else None), spec)
-        whole.manifest = first.manifest
-        return whole
+        """Weighted guides as one. Under a cap, shifts one after another would not add up as in a merged model."""
+        with_bias = [(guide, weight) for guide, weight in guides if guide.network.bias is not None]
+        first, _ = with_bias[0] if with_bias else guides[0]  # The sum takes its class, which must hold a bias if any.
+        for guide, _ in guides:
+            if difference(guide.spec.fingerprint, first.spec.fingerprint):
+                raise UserError(f"these guides are for two LMs, {first.spec.lm} and {guide.spec.lm}. Give one's.")
+
+        down = torch.cat([guide.network.down.cpu() for guide, _ in guides], dim=1)
+        up = torch.cat([weight * guide.network.up.cpu() for guide, weight in guides], dim=1)
+        bias = None
+        if with_bias:
+            bias = torch.stack([weight * guide.network.bias.cpu() for guide, weight in with_bias]).sum(0)
+        is_chat = any(guide.spec.chat for guide, _ in guides)
+        total = type(first)(LowRank(down, up, bias), replace(first.spec, rank=down.shape[1], chat=is_chat))
+        total.manifest = first.manifest
+        return total
 
     def times(self, weight: float) -> Self:
         return self.summed([(self, weight)])
@@ -81,26 +98,30 @@ class OutputShift(LinearGuide):
     def attach(self, lm: FrozenLM, options: Options) -> None:
         super().attach(lm, options)
         with lm.running():
-            self._factors = self.network.token_factors(lm.output_layer).T.contiguous()
+            self._factors = self.network.token_factors(lm.output_layer).T.contiguous()  # [rank, vocabulary]
 
     def steer(self, batch: Batch, start: Start) -> DecodeState:
         assert self._factors is not None
         return _Shifted(start(batch), batch.lm.output_layer, self.network, self._factors)
 
     def changes(self, activations: Activations) -> Changes:
-        network = self.network
-        low_rank = {activations.output_name: Factors(network.down, network.token_factors(activations.lm.output_layer))}
-        return low_rank if network.bias is None else summed([low_rank, activations.output_bias(network.bias)])
+        token_factors = self.network.token_factors(activations.lm.output_layer)
+        changes = {activations.output_name: Factors(self.network.down, token_factors)}
+        if self.network.bias is None:
+            return changes
+        return summed([changes, activations.output_bias(self.network.bias)])
 
     def hook(self, model: Any) -> Any:
-        """A `LogitsProcessor` would get no states."""
+        """Shift a live model's logits by a hook on its output layer. A `LogitsProcessor` would get no states."""
         head = model.get_output_embeddings()
         network = self.network.to(head.weight.device)
-        factors = network.token_factors(OutputLayer(*output_weights(head, head.weight.device))).T
+        table, bias = output_weights(head, head.weight.device)
+        factors = network.token_factors(OutputLayer(table, bias)).T  # [rank, vocabulary]
 
-        def shift(_: Any, given: tuple[Tensor], logits: Tensor) -> Tensor:
+        def shift(module: nn.Module, args: tuple[Tensor], logits: Tensor) -> Tensor:
             with torch.autocast(logits.device.type, enabled=False):
-                flat = logits.flatten(0, -2).to(torch.float32, copy=True)
-                return network.add_to(flat, given[0].flatten(0, -2), factors).view(logits.shape)
+                states = args[0].flatten(0, -2)
+                shifted = logits.flatten(0, -2).to(torch.float32, copy=True)
+                return network.add_to(shifted, states, factors).view(logits.shape)
 
         return head.register_forward_hook(shift)

@@ -34,12 +34,12 @@ class Term(NamedTuple):
     rows: slice | None = None
 
 
-#: By the name of each map
+#: The terms that are added to each map, by its name
 Terms = Mapping[str, Sequence[Term]]
 
 
 def _add_in_place(term: Term, inputs: Tensor, output: Tensor) -> None:
-    """`inputs` is [rows, ..., inputs], and `output` is [rows, ..., outputs]."""
+    """Add a term to a map's `output` [rows, ..., outputs], given its `inputs` [rows, ..., inputs]."""
     if term.rows is not None:
         inputs = inputs[term.rows]
         output = output[term.rows]
@@ -50,6 +50,8 @@ def _add_in_place(term: Term, inputs: Tensor, output: Tensor) -> None:
 
 @dataclass(frozen=True)
 class AdapterHook:
+    """A forward hook on the map `name`, which adds the terms that the running pass holds for it, if any."""
+
     name: str
 
     def __call__(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -63,6 +65,7 @@ class AdapterHook:
 
 
 def hook_for_changes(model: Any, changes: Changes) -> None:
+    """Give each map that is changed its `AdapterHook`, unless it has it."""
     for name in changes:
         module = model.get_submodule(name)
         if AdapterHook(name) not in module._forward_hooks.values():
@@ -70,7 +73,7 @@ def hook_for_changes(model: Any, changes: Changes) -> None:
 
 
 def terms_of(changes: Changes, device: torch.device, dtype: torch.dtype) -> Terms:
-    """In the LM's dtype. Rounding a factor loses a share of the change, however weak that is."""
+    """The changes as terms, in the LM's dtype. Rounding a factor loses only a share of a change, however weak."""
     terms = {}
     for name, change in changes.items():
         # For a few rows, a product is quickest where each factor's long side is contiguous.
@@ -81,7 +84,7 @@ def terms_of(changes: Changes, device: torch.device, dtype: torch.dtype) -> Term
 
 
 def joined_terms(each: Sequence[Terms], sizes: Sequence[int]) -> Terms:
-    """For batches of `sizes` rows that share a pass, one after another. Each keeps its own terms."""
+    """The terms of a pass that batches of `sizes` rows share, one after another. Each batch keeps its own."""
     joined: dict[str, list[Term]] = {}
     start = 0
     for terms, size in zip(each, sizes, strict=True):
@@ -93,5 +96,5 @@ def joined_terms(each: Sequence[Terms], sizes: Sequence[int]) -> Terms:
 
 
 def can_be_joined(terms: Terms) -> bool:
-    """An expert is given only the tokens that were routed to it, so it cannot tell whose rows they are."""
+    """Whether terms can share a pass. An expert gets only the tokens routed to it, and cannot tell their rows."""
     return not any(".experts." in name for name in terms)

@@ -37,7 +37,7 @@ _NEUTRAL_SUFFIXES = ("_token_id", "dropout", "pdrop")
 
 
 def _settings(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    """Those that bear on the logits, with nested ones under dotted names."""
+    """A config's settings that bear on the logits, with nested ones under dotted names."""
     for name, value in config.items():
         name = str(name)
         if name in _NEUTRAL_SETTINGS or name.startswith(_NEUTRAL_PREFIXES) or name.endswith(_NEUTRAL_SUFFIXES):
@@ -67,7 +67,7 @@ def _weight_digests(model: Any, names: list[str]) -> Fingerprint:
 
 
 def model_fingerprint(model: Any, with_adapter: bool = True) -> Fingerprint:
-    """The parts that need no tokenizer. Without `with_adapter`, it is that of the model beneath a LoRA."""
+    """The parts of a fingerprint that need no tokenizer. Without `with_adapter`, it is of the model beneath a LoRA."""
     names = [name for name, _ in model.named_parameters() if with_adapter or ".lora_" not in name]
     text_names = _without_tower(model, names)
     # A tower counts only in a family that is never loaded without it. Stored guides name Gemma 3 with its tower.
@@ -87,6 +87,7 @@ def model_fingerprint(model: Any, with_adapter: bool = True) -> Fingerprint:
 
 
 def lm_fingerprint(model: Any, tokens: Tokens, with_adapter: bool = True) -> Fingerprint:
+    """The fingerprint of a model, its tokenizer and its chat template."""
     fingerprint = model_fingerprint(model, with_adapter)
     fingerprint["tokenizer"] = tokens.fingerprint
     if tokens.tokenizer.chat_template:
@@ -100,7 +101,7 @@ def digests_in(fingerprint: Fingerprint) -> Fingerprint:
 
 
 def _weight_difference(trained_on: Fingerprint, given: Fingerprint) -> str | None:
-    """The same as `difference`, for the weights alone."""
+    """How the weights of two LMs differ by more than their precision, or None if they do not."""
     if trained_on.get(_WEIGHTS, given[_WEIGHTS]) == given[_WEIGHTS]:
         is_reordered = _ORDER in trained_on and _ORDER in given and trained_on[_ORDER] != given[_ORDER]
         return _ORDER if is_reordered else None

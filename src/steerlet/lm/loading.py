@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 else:
     Model = str  # What the command line takes
 
-_shared: ContextVar[dict[tuple[Any, ...], FrozenLM] | None] = ContextVar("shared", default=None)
+#: Within `sharing_lms`, the LMs that have been loaded, by their commit or name, device and precision
+_shared: ContextVar[dict[tuple[str, torch.device, str], FrozenLM] | None] = ContextVar("shared", default=None)
+_AS_STORED: Any = "auto"  # As a dtype
 
 
 @contextmanager
@@ -49,11 +51,13 @@ def sharing_lms() -> Iterator[None]:
 
 
 def check_is_causal(config: Any, name: str) -> None:
+    """Refuse a masked LM, which `AutoModelForCausalLM` would load."""
     if any(kind.endswith("ForMaskedLM") for kind in config.architectures or []):
         raise UserError(f"{name!r} is a masked LM, which cannot write text. Give a causal LM, such as {DEFAULT_LM}.")
 
 
 def _why_no_lm(name: str) -> str | None:
+    """Why `name` cannot be an LM, where its files tell."""
     if not local_file(name, "config.json"):
         if is_export(name):
             return f"{name} holds a guide, not an LM. Give it with --guide."
@@ -68,38 +72,40 @@ def _why_no_lm(name: str) -> str | None:
 
 
 def _causal_model(name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device) -> Any:
+    """The `transformers` model of that name, which can continue a text."""
     try:
         model = pretrained_weights(lm_class(name, trust_remote_code), name, trust_remote_code, dtype, device)
     except UserError as error:
-        if (cause := _why_no_lm(name)) is None:
+        cause = _why_no_lm(name)
+        if cause is None:
             raise
         raise UserError(cause) from error
     check_is_causal(model.config, name)
     return model
 
 
-def _wraps_layers(model: Any) -> bool:
+def _without_peft_model(model: Any) -> Any:
+    """The model within a `PeftModel`, which only hands on its arguments. The layers inside hold the adapter."""
     if not hasattr(model, "get_base_model"):
-        return False
+        return model
     if model.active_peft_config.is_prompt_learning:
         raise UserError("an adapter that learns a prompt cannot be the LM. Give one that adapts layers, as LoRA does.")
-    return True
+    return model.get_base_model()
 
 
 def _borrowed(model: Any, tokenizer: Any) -> FrozenLM:
-    """Freezing it leaves the caller's model as it was."""
+    """A frozen LM around a live model's weights. The caller's model stays as it was."""
     if tokenizer is None:
         raise UserError("a model that is already loaded needs its tokenizer: load_lm(model, tokenizer=tokenizer).")
-    # A PEFT model only hands on its arguments, and the model inside holds the adapter.
-    twin = sharing_weights(model.get_base_model() if _wraps_layers(model) else model)
+    twin = sharing_weights(_without_peft_model(model))
     if getattr(twin, "use_kernels", False):
         twin.use_kernels = False
     keep_layout(twin)
     return FrozenLM(twin, Tokens(copy.deepcopy(tokenizer)), model.name_or_path or UNNAMED)
 
 
-def _as_it_was_trained(lm: FrozenLM, name: str) -> None:
-    """An LM that was trained here knows whether it learned from chats, and an adapter knows its base."""
+def _apply_manifest(lm: FrozenLM, name: str) -> None:
+    """If the LM was trained here, note whether it learned from chats, and check that an adapter has its base."""
     base = base_of(name)
     if base and not Path(name).exists():
         repository, revision = split_revision(name)
@@ -108,24 +114,35 @@ def _as_it_was_trained(lm: FrozenLM, name: str) -> None:
     manifest = exported_manifest(name)
     spec = manifest.get(manifest.get("kind", ""), {})
     lm.learned_from_chats = bool(spec.get("chat"))
-    if base and "fingerprint" in spec:
-        base_fingerprint = lm_fingerprint(lm.model, lm.tokens, with_adapter=False)
-        if part := difference(spec["fingerprint"], base_fingerprint):
-            raise UserError(
-                f"the adapter {name} was trained on {base}, which now holds another model: it differs in its {part}. "
-                "Put the first one back, or train the adapter again."
-            )
+    if not base or "fingerprint" not in spec:
+        return
+    part = difference(spec["fingerprint"], lm_fingerprint(lm.model, lm.tokens, with_adapter=False))
+    if part:
+        raise UserError(
+            f"the adapter {name} was trained on {base}, which now holds another model: it differs in its {part}. "
+            "Put the first one back, or train the adapter again."
+        )
 
 
-def _named(name: str, device: Device, precision: Precision, trust_remote_code: bool) -> FrozenLM:
-    model = _causal_model(name, trust_remote_code, dtype_of(precision), device)
-    lm = FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
-    _as_it_was_trained(lm, name)
+def _loaded(name: str, trust_remote_code: bool, dtype: torch.dtype, device: Device) -> FrozenLM:
+    """The LM of that name, with its tokenizer."""
+    model = _causal_model(name, trust_remote_code, dtype, device)
+    repository, _ = split_revision(name)
+    lm = FrozenLM(model, Tokens.load(name, trust_remote_code), repository)
+    _apply_manifest(lm, name)
+    return lm
+
+
+def _loaded_in(precision: Precision, name: str, device: Device, trust_remote_code: bool) -> FrozenLM:
+    """The LM of that name in a precision. One that is lower than is usual on the device tells its KL from fp32."""
+    lm = _loaded(name, trust_remote_code, dtype_of(precision), device)
     lm.reload = partial(_causal_model, name, trust_remote_code, torch.float32, device)
-    if precision == "bf16" != usual_precision(pick_device(device)):
-        is_stored_so = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype == torch.bfloat16
-        can_be_upcast = is_stored_so and not quantised_maps(model)
-        tell_kl(None if can_be_upcast else lm.reload().eval(), lm)
+    if precision == "bf16" and usual_precision(pick_device(device)) != "bf16":
+        stored_dtype = pretrained(AutoConfig, base_of(name) or name, trust_remote_code).dtype
+        if stored_dtype == torch.bfloat16 and not quantised_maps(lm.model):
+            tell_kl(None, lm)  # Loading lost nothing, so its own weights are upcast.
+        else:
+            tell_kl(lm.reload().eval(), lm)
     if precision == "int8":
         lm = in_precision(lm, precision)
         lm.origin = None  # So its fp32 weights are freed.
@@ -155,60 +172,74 @@ def load_lm(
         raise UserError(f"precision is {precision!r}, but must be {' or '.join(get_args(Precision))}.")
     if isinstance(name, torch.nn.Module):
         return in_precision(_borrowed(name, tokenizer), precision)
-    name, target, shared = portable_name(name), pick_device(device), _shared.get()
-    precision, shared = precision or usual_precision(target), {} if shared is None else shared
+    name = portable_name(name)
+    target = pick_device(device)
+    if precision is None:
+        precision = usual_precision(target)
 
-    def key() -> tuple[Any, ...]:
-        return (commit_of(name) or name, target, precision)
-
-    lm = shared.get(key()) or _named(name, device, precision, trust_remote_code)
-    shared[key()] = lm  # Only now may its commit be known.
+    shared = _shared.get()
+    if shared is None:
+        return _loaded_in(precision, name, device, trust_remote_code)
+    lm = shared.get((commit_of(name) or name, target, precision))
+    if lm is None:
+        lm = _loaded_in(precision, name, device, trust_remote_code)
+        shared[commit_of(name) or name, target, precision] = lm  # Only now may its commit be known.
     return lm
 
 
-def _live(model: Any) -> FrozenLM:
-    """A twin around the same weights. A bare model takes the tokenizer that is saved under its name."""
+def _live(model: Model) -> FrozenLM:
+    """A frozen twin of a loaded model, around its weights. A bare model takes the tokenizer saved under its name."""
     if isinstance(model, FrozenLM):
         return FrozenLM(sharing_weights(model.model), model.tokens, model.name)
-    model, tokenizer = model if isinstance(model, tuple) else (model, None)
-    return _borrowed(model, tokenizer or (Tokens.load(model.name_or_path).tokenizer if model.name_or_path else None))
+    tokenizer = None
+    if isinstance(model, tuple):
+        model, tokenizer = model
+    if tokenizer is None and model.name_or_path:
+        tokenizer = Tokens.load(model.name_or_path).tokenizer
+    return _borrowed(model, tokenizer)
 
 
-def is_name(model: Any) -> bool:
+def is_name(model: Model) -> bool:
+    """Whether a model is given by its name or folder, and is not loaded."""
     return isinstance(model, str | os.PathLike)
 
 
-def name_of_model(model: Any) -> str:
-    model = model[0] if isinstance(model, tuple) else model
-    return str(getattr(model, "name_or_path", None) or getattr(model, "name", None) or type(model).__name__)
+def name_of_model(model: Model) -> str:
+    """What to call a loaded model in settings and messages."""
+    if isinstance(model, tuple):
+        model = model[0]
+    for attribute in ("name_or_path", "name"):
+        name = getattr(model, attribute, None)
+        if name:
+            return str(name)
+    return type(model).__name__
 
 
 def frozen_lm(model: Model, device: Device, trust_remote_code: bool) -> FrozenLM:
-    """For a module to hold. Moving it leaves a live model as and where it is."""
+    """A frozen LM for a LightningModule to hold. Moving it leaves a live model as and where it is."""
     if is_name(model):
         return load_lm(model, device=device, trust_remote_code=trust_remote_code)
     return _live(model)
 
 
 def trainable_lm(model: Model, device: Device, trust_remote_code: bool, precision: Precision = "fp32") -> FrozenLM:
-    """A copy of its own, for a module to thaw. It has the fingerprint that `load_lm` gives."""
+    """An LM with weights of its own, for a LightningModule to unfreeze. It has the fingerprint that `load_lm` gives."""
     if is_name(model):
-        lm = _named(portable_name(model), device, precision, trust_remote_code)
+        lm = _loaded_in(precision, portable_name(model), device, trust_remote_code)
     else:
-        lm = _live(model)
-        own = copy.deepcopy(sharing_weights(lm.model, torch.float32)).to(device)
-        lm = FrozenLM(own, Tokens(copy.deepcopy(lm.tokens.tokenizer)), lm.name)
+        twin = _live(model)
+        copied = copy.deepcopy(twin.model)
+        if quantised_maps(copied):  # transformers refuses to cast it, though only its codes must stay as they are.
+            copied = sharing_weights(copied, torch.float32).to(device)
+        else:
+            copied = copied.to(device, torch.float32)
+        lm = FrozenLM(copied, Tokens(copy.deepcopy(twin.tokens.tokenizer)), twin.name)
     merged(lm.model)
     return lm
 
 
 def mapped_lm(model: Model, trust_remote_code: bool) -> FrozenLM:
-    """For an LM that a server runs. Its weights stay mapped from their files, as they are stored, on no device."""
-    if not is_name(model):
-        return _live(model)
-    name = portable_name(model)
-    stored: Any = "auto"
-    model = _causal_model(name, trust_remote_code, stored, "cpu")
-    lm = FrozenLM(model, Tokens.load(name, trust_remote_code), split_revision(name)[0])
-    _as_it_was_trained(lm, name)
-    return lm
+    """An LM that a server runs in our place. Its weights stay mapped from their files, as they are stored."""
+    if is_name(model):
+        return _loaded(portable_name(model), trust_remote_code, _AS_STORED, "cpu")
+    return _live(model)

@@ -22,7 +22,7 @@ _OF_ATTENTION = ("o_proj", "attn.out_proj", "attn.c_proj", "attention.dense", "a
 
 
 class Factors(NamedTuple):
-    """`down` is [inputs, rank], and `up` is [outputs, rank]."""
+    """One map's change, ΔW = up · downᵀ. `down` is [inputs, rank], and `up` is [outputs, rank]."""
 
     down: Tensor
     up: Tensor
@@ -32,34 +32,47 @@ class Factors(NamedTuple):
         return self.down.shape[1]
 
     def of_rank(self, rank: int) -> "Factors":
-        """With zeros added, or else the nearest change of that rank."""
-        if (missing := rank - self.rank) >= 0:
-            return Factors(*(nn.functional.pad(part, (0, missing)) for part in self))
-        (left, of_up), (right, of_down) = torch.linalg.qr(self.up), torch.linalg.qr(self.down)
-        u, sizes, v = torch.linalg.svd(of_up @ of_down.T, full_matrices=False)
-        return Factors(right @ v[:rank].T, left @ u[:, :rank] * sizes[:rank]).of_rank(rank)
+        """The change with zeros added, or else the nearest change of that rank."""
+        missing = rank - self.rank
+        if missing >= 0:
+            return Factors(nn.functional.pad(self.down, (0, missing)), nn.functional.pad(self.up, (0, missing)))
+        # The truncated SVD of ΔW (Eckart and Young, 1936), from that of its small core, so that ΔW is never built.
+        up_basis, up_core = torch.linalg.qr(self.up)
+        down_basis, down_core = torch.linalg.qr(self.down)
+        left, singular_values, right = torch.linalg.svd(up_core @ down_core.T, full_matrices=False)
+        down = down_basis @ right[:rank].T
+        up = up_basis @ left[:, :rank] * singular_values[:rank]
+        return Factors(down, up).of_rank(rank)  # A narrow map may have fewer singular values than that.
 
 
-#: By the name of each module
+#: The change to each linear map, by the map's name
 Changes = Mapping[str, Factors]
 
 
 def summed(every: Iterable[Changes]) -> dict[str, Factors]:
+    """The sum of several sets of changes. Where two change one map, their factors stand side by side."""
     total: dict[str, Factors] = {}
     for changes in every:
         for name, factors in changes.items():
-            parts = zip(total[name], factors, strict=True) if name in total else zip(factors)
-            total[name] = Factors(*(torch.cat(part, 1) for part in parts))
+            terms = [total[name], factors] if name in total else [factors]
+            down = torch.cat([term.down for term in terms], 1)
+            up = torch.cat([term.up for term in terms], 1)
+            total[name] = Factors(down, up)
     return total
 
 
+def _balanced(factors: Factors) -> Factors:
+    """The same change with each pair of columns equally long, so that neither leaves the range of fp16."""
+    down, up = factors
+    ratio = (up.norm(dim=0) / down.norm(dim=0)).sqrt()  # [rank]
+    ratio = ratio.nan_to_num(nan=1, posinf=1).clamp(1e-6, 1e6)  # A column may be all zeros.
+    return Factors((down * ratio).detach(), (up / ratio).detach())
+
+
 def of_one_rank(changes: Changes) -> dict[str, Factors]:
-    """Each pair of columns is also made equally long, so that neither leaves the range of fp16."""
-    rank, found = max(factors.rank for factors in changes.values()), {}
-    for name, (down, up) in changes.items():
-        ratio = (up.norm(dim=0) / down.norm(dim=0)).sqrt().nan_to_num(1, 1).clamp(1e-6, 1e6)
-        found[name] = Factors((down * ratio).detach(), (up / ratio).detach()).of_rank(rank)
-    return found
+    """The same changes for a file: balanced, and padded to the largest rank among them."""
+    rank = max(factors.rank for factors in changes.values())
+    return {name: _balanced(factors).of_rank(rank) for name, factors in changes.items()}
 
 
 def named_for(model: Any, changes: Changes) -> dict[str, Factors]:
@@ -69,7 +82,9 @@ def named_for(model: Any, changes: Changes) -> dict[str, Factors]:
 
 def shape_of(module: Any) -> tuple[int, int]:
     """A linear map's inputs and outputs."""
-    return (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
+    if isinstance(module, Conv1D):
+        return module.nx, module.nf
+    return module.in_features, module.out_features
 
 
 def stores_transposed(model: nn.Module) -> bool:
@@ -84,40 +99,46 @@ def residual_maps(model: Any, index: int) -> list[str]:
     """
     layer = decoder_layers(model)[index]
     names = [name for name, _ in layer.named_modules(prefix=name_in(model, layer)) if "expert" not in name]
-    found = [name for ends in (_OF_ATTENTION, _OF_AN_MLP) for name in names if name.endswith(ends)]
-    if not (found := found or [name for name in names if name.endswith("out_proj")]):
+    of_attention = [name for name in names if name.endswith(_OF_ATTENTION)]
+    of_the_mlp = [name for name in names if name.endswith(_OF_AN_MLP)]
+    maps = of_attention + of_the_mlp
+    if not maps:  # As in Mamba, whose layer is one mixer
+        maps = [name for name in names if name.endswith("out_proj")]
+    if not maps:
         raise UserError(f"layer {index} of {type(model).__name__} has no linear map that is known to take an adapter.")
-    return found
+    return maps
 
 
 def _plus_change(factors: Factors, inputs: Tensor, output: Tensor) -> Tensor:
     """W x + up · (downᵀ x), from `inputs` [..., inputs] and the map's own `output` [..., outputs]."""
-    down, up = (part.to(output.device) for part in factors)
+    down = factors.down.to(output.device)
+    up = factors.up.to(output.device)
     return output + (inputs.float() @ down @ up.T).to(output.dtype)
 
 
 @dataclass(eq=False)
 class LoraHook:
-    """It stays on a map of a network that is trained, and follows a trainer's autocast as the map does.
+    """A forward hook that adds a change to a map of a trained network. It follows autocast, as the map does.
 
     It asks for the factors at each call, since FSDP swaps parameters as it gathers them.
     """
 
     factors: Callable[[], Factors]
 
-    def __call__(self, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return _plus_change(self.factors(), given[0], output)
+    def __call__(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return _plus_change(self.factors(), args[0], output)
 
 
-def _add(factors: Factors, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _add_in_fp32(factors: Factors, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
     with torch.autocast(output.device.type, enabled=False):
-        return _plus_change(factors, given[0], output)
+        return _plus_change(factors, args[0], output)
 
 
 @contextmanager
 def changed(model: nn.Module, changes: Changes) -> Iterator[None]:
-    """The model meanwhile runs as if it held them. Its weights stay as they are, and autograd reaches the factors."""
+    """Meanwhile the model runs with the changes. Its weights stay as they are, and autograd reaches the factors."""
     with ExitStack() as hooks:
         for name, factors in changes.items():
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(_add, factors)))
+            handle = model.get_submodule(name).register_forward_hook(partial(_add_in_fp32, factors))
+            hooks.enter_context(handle)
         yield

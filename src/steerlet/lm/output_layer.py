@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from accelerate.utils import align_module_device
@@ -15,22 +15,40 @@ from steerlet.lm.linear import FrozenLinear
 _CAP_FIELDS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _ROWS_AT_ONCE = 8192
 _TOLERANCE = 0.02  # Of the logits' norm. It leaves room for bf16.
+_BELOW_THE_CAP = 0.9  # Nearer to its cap, a logit tells too little of its value before the cap.
 
 
-def output_weights(layer: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """Its table and its bias. An adapter is part of the layer."""
+class OutputWeights(NamedTuple):
+    """An output layer's table [vocabulary, width] and its bias [vocabulary]."""
+
+    table: Tensor
+    bias: Tensor | None
+
+
+def output_weights(layer: Any, device: torch.device) -> OutputWeights:
+    """The weights of a model's output layer, on `device`. An adapter is part of the layer."""
     with align_module_device(layer):
-        weights = (layer.weight, getattr(layer, "bias", None))
-        table, bias = (None if part is None else part.detach().to(device) for part in weights)
-    assert table is not None
+        table = layer.weight.detach().to(device)
+        bias = getattr(layer, "bias", None)
+        if bias is not None:
+            bias = bias.detach().to(device)
     if hasattr(layer, "get_delta_weight"):
-        table = sum((layer.get_delta_weight(one).detach().to(table) for one in layer.active_adapters), table)
-    return table, bias
+        for adapter in layer.active_adapters:
+            table = table + layer.get_delta_weight(adapter).detach().to(table)
+    return OutputWeights(table, bias)
+
+
+def _cap_in(config: Any) -> float | None:
+    for field in _CAP_FIELDS:
+        cap = getattr(config, field, None)
+        if cap:
+            return cap
+    return None
 
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """`table` is E, [vocabulary, width], in the LM's own dtype. Products with it are taken in fp32."""
+    """An LM's output layer. `table` is E, [vocabulary, width], in the LM's dtype. Products with it are in fp32."""
 
     table: Tensor
     bias: Tensor | None = None
@@ -39,45 +57,68 @@ class OutputLayer:
 
     @classmethod
     def of(cls, model: Any, name: str, device: torch.device) -> Self:
-        """Each family has its own name and place for the scale, so it is fitted to one pass, which also checks all."""
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        table, bias = output_weights(layer, device)
-        found = cls(table, bias, cap=next(filter(None, (getattr(config, field, None) for field in _CAP_FIELDS)), None))
-        _, logits, states = Forward(model).prefill([[1, 2]], device)
-        logits, state = logits.float(), states[:, -1]
-        if state.shape[1] == table.shape[1] and logits.shape[1] == len(table):
-            raw, usable = found.uncapped(state), logits.abs() < 0.9 * (found.cap or torch.inf)
-            wanted = (found.cap * (logits / found.cap).atanh() if found.cap else logits)[usable]
-            scale = float(wanted @ raw[usable] / raw[usable].square().sum())
-            found = found if abs(scale - 1) < _TOLERANCE else replace(found, scale=scale)
-            if (found.capped(found.uncapped(state)) - logits)[usable].norm() <= _TOLERANCE * logits[usable].norm():
-                return found
-        raise UserError(f"the logits of {name} are no linear map of its last hidden state, as this guide needs.")
+        """A model's output layer. Families keep the scale in many places, so it is fitted to one pass."""
+        table, bias = output_weights(model.get_output_embeddings(), device)
+        unscaled = cls(table, bias, cap=_cap_in(model.config.get_text_config()))
+        _, logits, states = Forward(model).prefill([[1, 2]], device)  # Any tokens will do.
+        layer = unscaled._fitted_to(states[:, -1], logits.float())
+        if layer is None:
+            raise UserError(f"the logits of {name} are no linear map of its last hidden state, as this guide needs.")
+        return layer
+
+    def _fitted_to(self, state: Tensor, logits: Tensor) -> Self | None:
+        """This layer with the scale at which `state` [1, width] gives `logits` [1, vocabulary], if there is one."""
+        if state.shape[1] != self.table.shape[1] or logits.shape[1] != len(self.table):
+            return None
+        usable = logits.abs() < _BELOW_THE_CAP * (self.cap or torch.inf)
+        before_cap = logits
+        if self.cap:
+            before_cap = self.cap * (logits / self.cap).atanh()
+        unscaled = self.uncapped(state)[usable]
+        scale = float(before_cap[usable] @ unscaled / unscaled.square().sum())  # By least squares
+
+        layer = self if abs(scale - 1) < _TOLERANCE else replace(self, scale=scale)
+        error = layer.capped(layer.uncapped(state)) - logits
+        if error[usable].norm() <= _TOLERANCE * logits[usable].norm():
+            return layer
+        return None
 
     def times(self, columns: Tensor) -> Tensor:
         """E times [width, count], with no second copy of E."""
-        return torch.cat([part.float() @ columns for part in self.table.split(_ROWS_AT_ONCE)])
+        return torch.cat([rows.float() @ columns for rows in self.table.split(_ROWS_AT_ONCE)])
 
     def uncapped(self, states: Tensor) -> Tensor:
-        raw = self.times(states.float().T).T
-        return self.scale * (raw if self.bias is None else raw + self.bias)
+        """The logits before the cap, [rows, vocabulary], from states [rows, width]."""
+        logits = self.times(states.float().T).T
+        if self.bias is not None:
+            logits = logits + self.bias
+        return self.scale * logits
 
     def capped(self, logits: Tensor) -> Tensor:
-        return logits if self.cap is None else self.cap * (logits / self.cap).tanh()
+        if self.cap is None:
+            return logits
+        return self.cap * (logits / self.cap).tanh()
 
     @cached_property
-    def _centred(self) -> tuple[FrozenLinear, Tensor]:
-        mean = self.table.mean(0, dtype=torch.float32)
-        return FrozenLinear(self.table - mean.to(self.table.dtype)), mean
+    def _mean_row(self) -> Tensor:
+        return self.table.mean(0, dtype=torch.float32)
+
+    @cached_property
+    def _centred(self) -> FrozenLinear:
+        """The product with E less its mean row."""
+        return FrozenLinear(self.table - self._mean_row.to(self.table.dtype))
 
     def log_probs(self, states: Tensor) -> Tensor:
-        """[..., vocabulary], for training: autograd can follow, and the product is in the LM's own dtype.
+        """The next token's log-probabilities, [..., vocabulary], for training. The product is in the LM's dtype.
 
         E's mean row is taken apart, since 16 bits could not hold the logits of GPT-2, which lie near −100.
         """
-        centred, mean = self._centred
         with torch.autocast(states.device.type, enabled=False):
-            logits = centred(states.to(self.table.dtype)).float()
-            if self.bias is not None or self.cap:
-                logits = logits + (states.float() @ mean)[..., None] + (0 if self.bias is None else self.bias)
-            return self.capped(logits if self.scale == 1 else self.scale * logits).log_softmax(-1)
+            logits = self._centred(states.to(self.table.dtype)).float()
+            if self.bias is not None or self.cap:  # A softmax ignores the mean row's part, but a cap does not.
+                logits = logits + (states.float() @ self._mean_row)[..., None]
+            if self.bias is not None:
+                logits = logits + self.bias
+            if self.scale != 1:
+                logits = self.scale * logits
+            return self.capped(logits).log_softmax(-1)

@@ -17,4 +17,6 @@ JUDGING_TEXT = (
 
 
 def probe(text: str, tokens: Tokens, limit: int | None) -> Ids:
-    return tokens.after_bos(tokens.encode([text])[0])[:limit]
+    """The ids of one of these texts after a BOS, cut to the `limit` of a model's context."""
+    (ids,) = tokens.encode([text])
+    return tokens.after_bos(ids)[:limit]

@@ -11,23 +11,35 @@ _COLUMNS_AT_ONCE = 256
 
 
 def _upcast(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype == torch.bfloat16 else value
-    return torch.float32 if value is torch.bfloat16 else value
+    """An operator's argument, with fp32 in the place of bf16, as a tensor or as a dtype."""
+    if isinstance(value, Tensor) and value.dtype == torch.bfloat16:
+        return value.float()
+    if value is torch.bfloat16:
+        return torch.float32
+    return value
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    result, buffer = x.new_empty(len(x), weight.shape[1]), x.new_empty(_COLUMNS_AT_ONCE, len(weight))
-    for part, place in zip(weight.T.split(_COLUMNS_AT_ONCE), result.split(_COLUMNS_AT_ONCE, 1), strict=True):
-        place.copy_(x @ buffer[: len(part)].copy_(part).T)
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """[rows, inputs] in fp32 times a weight [inputs, outputs], of which a few columns at a time are upcast."""
+    result = inputs.new_empty(len(inputs), weight.shape[1])
+    buffer = inputs.new_empty(_COLUMNS_AT_ONCE, len(weight))
+    weight_parts = weight.T.split(_COLUMNS_AT_ONCE)
+    result_parts = result.split(_COLUMNS_AT_ONCE, 1)
+    for weight_part, result_part in zip(weight_parts, result_parts, strict=True):
+        in_fp32 = buffer[: len(weight_part)].copy_(weight_part)  # [columns, inputs]
+        result_part.copy_(inputs @ in_fp32.T)
     return result
 
 
 class Upcast(TorchDispatchMode):
+    """Within this context, every operator that is given bf16 computes in fp32."""
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator.is_view or operator._schema.is_mutable or operator is torch.ops.aten.embedding.default:
-            result = operator(*args, **(kwargs or {}))
-            return _upcast(result) if operator is torch.ops.aten.embedding.default else result
+        kwargs = kwargs or {}
+        if operator is torch.ops.aten.embedding.default:  # Only the rows that are looked up are copied.
+            return _upcast(operator(*args, **kwargs))
+        if operator.is_view or operator._schema.is_mutable:  # These must get the tensor itself.
+            return operator(*args, **kwargs)
         if operator is torch.ops.aten.mm.default:
             return _product(_upcast(args[0]), args[1])
-        return operator(*tree_map(_upcast, args), **tree_map(_upcast, kwargs or {}))
+        return operator(*tree_map(_upcast, args), **tree_map(_upcast, kwargs))
