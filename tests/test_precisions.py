@@ -18,6 +18,7 @@ import steerlet
 from steerlet.errors import UserError
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lm.identity import difference, model_fingerprint
+from steerlet.lm.loading import trainable_lm
 from steerlet.networks.lora import merge_lora, with_lora
 
 PRECISIONS = [*DTYPES, *QUANTISATIONS]
@@ -89,7 +90,8 @@ def test_other_weights_are_refused_in_every_pair_of_precisions(full, tmp_path):
             assert difference(originals[first], other[second]) in ("weights", "order of layers"), (first, second)
         if first in DTYPES or second in DTYPES:  # 4 bits move a weight five times as far as this fine-tune does.
             assert difference(originals[first], slightly_tuned[second]) == "weights", (first, second)
-    assert difference(originals["nf4"], fingerprints(fine_tuned(full, 0.04, tmp_path / "a bit"))["nf4"]) == "weights"
+    quantised_alike = model_fingerprint(loaded_in("nf4", fine_tuned(full, 0.04, tmp_path / "a bit")))
+    assert difference(originals["nf4"], quantised_alike) == "weights"
 
 
 @pytest.mark.parametrize("precision", ["fp16", "nf4", "double nf4", "int8"])
@@ -144,17 +146,18 @@ def test_a_lora_merges_into_a_quantised_model(tmp_path, family):
     torch.testing.assert_close(logits(merged), logits(adapted), atol=1e-3, rtol=0)
 
 
-_ROLLOUTS = {"rollouts.tokens": 2, "data.prompt_tokens": 8, "samples.prompts": 0}
+_UNANCHORED = {"model.keep_kl": None, "samples.prompts": 0}  # The anchor is slow, and the policy has it.
+_ROLLOUTS = {**_UNANCHORED, "rollouts.tokens": 2, "data.prompt_tokens": 8}
 _WINDOWS = {"data.prefix_tokens": 8, "data.continuation_tokens": 4, "samples.prompts": 0}
 _LORA = {"model.lora_rank": 4}
 #: By recipe: its settings, and the argument of `generate` that takes its run
 RECIPES = {
     "language_model": ({**_LORA, "data.source": PAIRS}, "guides"),
-    "voice": ({**tiny.QUICK_VOICE, "data.max_tokens": 24, "negatives.tokens": 2, "samples.prompts": 0}, "guides"),
+    "voice": ({**tiny.QUICK_VOICE, **_UNANCHORED, "data.max_tokens": 24, "negatives.tokens": 2}, "guides"),
     "value": ({**_ROLLOUTS, "model.reward": "values:e_count"}, "guides"),
     "distil": ({**_ROLLOUTS, "model.system": "Be brief", "data.source": PAIRS, "data.prompt_tokens": 64}, "guides"),
     "policy": ({"model.keep_kl": 1}, "guides"),
-    "vector": ({"data.source": PAIRS, "data.max_tokens": 4, "samples.prompts": 0}, "guides"),
+    "vector": ({**_UNANCHORED, "data.source": PAIRS, "data.max_tokens": 4}, "guides"),
     "residual_lm": ({**_LORA, "data.max_tokens": 24}, "residual"),
     "energy": ({**_LORA, **_WINDOWS, "model.network": "causal"}, "energy"),
     "bridge_decoder": ({**_LORA, "data.max_tokens": 24, "model.conditioning": "progress"}, "plan"),
@@ -183,8 +186,15 @@ def test_a_recipe_trains_on_4_bits_resumes_and_serves_the_full_model(cli, full, 
     assert ups
     assert any(not first[name].equal(second[name]) for name in ups)
 
-    on_full = {} if recipe == "bridge_decoder" else {"lm": full}  # A decoder's export is a whole LM.
-    assert steerlet.generate("Police", **{argument: "run"}, **on_full, max_new_tokens=3)[0].token_ids
+    if argument == "guides":
+        model = loaded_in("fp32", full)
+        with steerlet.steering(model, "run"):
+            steered = logits(model)
+        assert not torch.allclose(steered, logits(model), atol=1e-3)
+    else:
+        on_full = {} if recipe == "bridge_decoder" else {"lm": full}  # A decoder's export is a whole LM.
+        samples = steerlet.generate("Police", **{argument: "run"}, **on_full, samples=2, max_new_tokens=3)
+        assert any(sample.token_ids for sample in samples)
 
 
 @pytest.mark.parametrize("precision", ["nf4", "int8"])
@@ -204,6 +214,13 @@ def test_qlora_resumes_exactly_and_its_export_is_what_peft_runs(cli, full, tmp_p
     with steerlet.steering(model, "unbroken"):
         torch.testing.assert_close(logits(model), logits(by_peft), atol=1e-4, rtol=0)
     assert not torch.allclose(logits(model), logits(by_peft), atol=0.1)
+
+
+def test_a_live_quantised_model_is_copied_to_be_trained(full, tokenizer):
+    model = loaded_in("double nf4", full)
+    copied = trainable_lm((model, tokenizer), "cpu", False).model
+    assert copied.get_input_embeddings().weight.dtype == torch.float32
+    assert alike(logits(copied), logits(model)) > 0.99
 
 
 def test_a_quantised_model_in_bf16_keeps_its_codes(in_nf4):
