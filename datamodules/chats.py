@@ -34,6 +34,8 @@ class Room:
 
 
 class ChatDataModule(CorpusDataModule):
+    """A corpus whose rows may be conversations, preference pairs or labelled texts."""
+
     #: A module that has the LM write on the prompts sets it, before they are cut.
     room = Room()
 
@@ -46,48 +48,64 @@ class ChatDataModule(CorpusDataModule):
             chat_template_kwargs: Variables of the template, such as {"enable_thinking": false}. A row's own win.
         """
         super().__init__(**kwargs)
-        self.chat, self.chat_template_kwargs = chat, chat_template_kwargs or {}
+        self.chat = chat
+        self.chat_template_kwargs = chat_template_kwargs or {}
         if chat and not (self.corpus.first.turns or self.reads_prompts):
             raise DataError(f"--data.chat needs rows of prompt and response, and {self.corpus.name} has plain texts.")
         self.has_chats = chat or self.corpus.first.is_chat
 
     def uses_template(self, tokens: Tokens) -> bool:
+        """Whether rows are put in the LM's chat template."""
         return self.chat or (self.has_chats and bool(tokens.tokenizer.chat_template))
 
     def chat_of(self, document: Document) -> Chat:
-        return Chat(document.turns, {**self.chat_template_kwargs, **document.variables})
+        """A document's turns, with the template's variables. Those of its row win over the flag's."""
+        return Chat(document.turns, self.chat_template_kwargs | document.variables)
 
     def chat_settings(self) -> dict[str, Any]:
-        """For `cut_settings`."""
-        template = self.uses_template(self.tokens) and [self.tokens.tokenizer.chat_template, self.chat_template_kwargs]
-        return {"template": template} if self.has_chats else {}
+        """What the template adds to `cut_settings`."""
+        if not self.has_chats:
+            return {}
+        if not self.uses_template(self.tokens):
+            return {"template": False}
+        return {"template": [self.tokens.tokenizer.chat_template, self.chat_template_kwargs]}
 
     def check_kind(self, document: Document) -> None:
+        """Refuse a document that cannot be read in the way that the corpus's first one set."""
         first = self.corpus.first
-        if first.is_pair != document.is_pair or (not document.turns if self.has_chats else document.is_chat):
-            fix = ", or add --data.chat true" if first.turns and first.is_pair == document.is_pair else ""
+        agrees_on_pairs = first.is_pair == document.is_pair
+        agrees_on_chats = bool(document.turns) if self.has_chats else not document.is_chat
+        if not (agrees_on_pairs and agrees_on_chats):
+            fix = ", or add --data.chat true" if first.turns and agrees_on_pairs else ""
             raise DataError(f"{self.corpus.name} mixes {first.kind} with {document.kind}. Give one kind{fix}.")
 
     def sides_of(self, document: Document) -> list[Chat]:
-        """Its conversation. A pair has the rejected reply's, and then the chosen one's."""
+        """A document's conversation. A pair has two: that with the rejected reply, and then that with the chosen."""
         chat = self.chat_of(document)
         if not document.is_pair:
             return [chat]
-        rejected = (document.parts or {})["rejected"]
-        rejected = {"role": "assistant", "content": rejected} if isinstance(rejected, str) else rejected
+        assert document.parts
+        rejected = document.parts["rejected"]
+        if isinstance(rejected, str):  # It is a whole message only where it calls tools.
+            rejected = {"role": "assistant", "content": rejected}
         return [replace(chat, turns=[*chat.turns[:-1], rejected]), chat]
 
     def request_of(self, document: Document, tally: SkipCounter) -> Chat | None:
-        """Its conversation up to where the LM is to reply. A plain text is a user's turn."""
-        turns = list(document.turns or conversation(document.text).turns)
-        tally["replies left out, for the LM to write its own"] += turns[-1]["role"] == "assistant"
+        """A document's conversation up to where the LM is to reply, if it has one. A plain text is a user's turn."""
+        turns = list(document.turns)
+        if not turns:
+            turns = list(conversation(document.text).turns)
+        if turns[-1]["role"] == "assistant":
+            tally["replies left out, for the LM to write its own"] += 1
         while turns and not awaits_reply(turns):
             turns.pop()
-        tally["conversations with no user's message skipped"] += not turns
-        return Chat(turns, self.chat_of(document).variables) if turns else None
+        if not turns:
+            tally["conversations with no user's message skipped"] += 1
+            return None
+        return Chat(turns, self.chat_of(document).variables)
 
     def longest_context(self, chat: Chat) -> int:
-        """The most tokens that the LM is given for it, with or without what the module adds."""
+        """The most tokens that the LM is given for a chat, with or without what the module adds to it."""
         template = Template(self.tokens, chat.variables)
         variants = [chat, conversation(chat, self.room.system)]
         variants += [instructed(chat, instruction) for instruction in self.room.instructions]
@@ -97,7 +115,10 @@ class ChatDataModule(CorpusDataModule):
         return max(len(template.encode(text)) for text in texts)
 
     def has_room(self, document: Document, context_tokens: int, tally: SkipCounter) -> bool:
-        """A prompt that leaves the LM no room to write is a bad row, so it is met before training, and by all ranks."""
+        """Whether a prompt leaves the LM room to write.
+
+        One that does not is a bad row, so that it is met before training, and by all ranks.
+        """
         limit = self.tokens.limit
         if limit is None or context_tokens + self.room.new_tokens <= limit:
             return True
@@ -112,24 +133,25 @@ class ChatDataModule(CorpusDataModule):
 
     @property
     def room_settings(self) -> dict[str, Any]:
-        """For `cut_settings`."""
+        """What `has_room` adds to `cut_settings`."""
         return {"room": asdict(self.room), "limit": self.tokens.limit}
 
     @cached_property
     def label_counts(self) -> dict[str, int]:
-        """The training split's labels, in order. It needs no model, so a wrong column is told at once."""
-        found = {split: LabelCounts(self.selection.some(split)) for split in self.corpus.splits}
-        for message in merged_spellings(found.values()):
+        """How many training rows have each label, in order. It needs no model, so a wrong column is told at once."""
+        counts = {split: LabelCounts(self.selection.some(split)) for split in self.corpus.splits}
+        for message in merged_spellings(counts.values()):
             notice(message)
-        return classes(self.corpus.name, found)
+        return classes(self.corpus.name, counts)
 
     @cached_property
     def _labels_by_key(self) -> dict[str, str]:
         return {label_key(label): label for label in self.label_counts}
 
     def label_of(self, document: Document) -> str:
-        """As `label_counts` spells it."""
-        if (label := self._labels_by_key.get(label_key(document.label or ""))) is None:
+        """A document's label, as `label_counts` spells it."""
+        label = self._labels_by_key.get(label_key(document.label or ""))
+        if label is None:
             raise DataError(
                 f"{self.corpus.name} has the label {document.label!r}, which is too rare to be in the sample that a "
                 "stream's labels are taken from. Fix or remove its rows, or add --data.streaming false."
@@ -138,4 +160,5 @@ class ChatDataModule(CorpusDataModule):
 
     @property
     def class_names(self) -> list[str]:
+        """The names of labels that the source stores as numbers."""
         return self.corpus.class_names

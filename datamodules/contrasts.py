@@ -25,12 +25,17 @@ from steerlet.lm.replies import Reply
 from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids, Tokens
 
-_MOST_CONTEXT_TOKENS, _MOST_EXAMPLES_SEARCHED, _OPPOSING_TEXTS = 256, 2**15, 256
+_MOST_CONTEXT_TOKENS = 256
+# `first_batch` gives up on a rare label after so many examples.
+_MOST_EXAMPLES_SEARCHED = 2**15
+# How many texts the opposing prompts are taken from
+_OPPOSING_TEXTS = 256
 
 
 class ContrastDataModule(ChatDataModule):
-    """A batch has `replies`, and their `signs` [replies, directions]: the end of each direction at which each lies.
+    """Replies that lie at opposite ends of a vector's directions. A pole is a direction, and 1 or −1 for its end.
 
+    A batch has `replies`, and their `signs` [replies, directions]: the end of each direction at which each lies.
     A pair's two replies follow each other, and count as two in `batch_size`.
     With `as_prompts` it has `chats` and their `ids`, to which the LM writes its own pairs.
     """
@@ -48,60 +53,83 @@ class ContrastDataModule(ChatDataModule):
             as_prompts: Rows are prompts. `--model.instruction` sets it.
         """
         require_at_least(1, "data", max_tokens=max_tokens)
-        self.reads_prompts, self.default = as_prompts, Requests() if as_prompts else Reviews()
+        self.reads_prompts = as_prompts
+        self.default = Requests() if as_prompts else Reviews()
         super().__init__(**kwargs)
-        self.max_tokens, self.wants_template = max_tokens, chat
+        self.max_tokens = max_tokens
+        self.wants_template = chat
         self.has_pairs = as_prompts or self.corpus.first.is_pair
-        self.batch_size = max(self.batch_size // 2, 1) if self.has_pairs else self.batch_size
-        ids = datasets.List(datasets.Value("int32"))
-        self.features = {**dict.fromkeys(("context", "reply", "rejected"), ids), "label": datasets.Value("int32")}
-        self.features = {"chat": datasets.Value("string")} if as_prompts else self.features
+        if self.has_pairs:
+            self.batch_size = max(self.batch_size // 2, 1)
+        if as_prompts:
+            self.features = {"chat": datasets.Value("string")}
+        else:
+            ids = datasets.List(datasets.Value("int32"))
+            self.features = {"context": ids, "reply": ids, "rejected": ids, "label": datasets.Value("int32")}
 
     @classmethod
     def linked(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"as_prompts": values.get("model.instruction") is not None}
 
     def uses_template(self, tokens: Tokens) -> bool:
-        return bool(tokens.tokenizer.chat_template) if self.wants_template is None else self.wants_template
+        if self.wants_template is None:
+            return bool(tokens.tokenizer.chat_template)
+        return self.wants_template
 
     def check(self) -> None:
-        assert self.directions
+        _ = self.poles  # It raises if the labels will not do.
 
     @cached_property
     def poles(self) -> dict[str, tuple[int, int]]:
-        """Those of the labels that are learned."""
-        return {} if self.has_pairs else poles_of(list(self.label_counts))
+        """The pole of each label that is learned. Pairs have no labels."""
+        if self.has_pairs:
+            return {}
+        return poles_of(list(self.label_counts))
 
     @property
     def directions(self) -> int:
+        """How many directions the vector has."""
         return 1 + max((direction for direction, _ in self.poles.values()), default=0)
 
     def cut_settings(self) -> dict[str, Any]:
-        template = self.uses_template(self.tokens) and self.tokens.tokenizer.chat_template
-        own = {"max_tokens": self.max_tokens, "labels": list(self.poles), **self.room_settings}
-        return {**own, "template": [template, self.chat_template_kwargs], "columns": list(self.features)}
+        template = self.tokens.tokenizer.chat_template if self.uses_template(self.tokens) else False
+        return {
+            "max_tokens": self.max_tokens,
+            "labels": list(self.poles),
+            "template": [template, self.chat_template_kwargs],
+            "columns": list(self.features),
+            **self.room_settings,
+        }
 
     def fix_too_short(self) -> str:
         return "Give rows with a text and a label, or pairs whose replies differ, or prompts and --model.instruction."
 
     @property
-    def _room(self) -> int:
-        """For a context."""
-        if self.tokens.limit and self.tokens.limit < self.max_tokens + 2:
-            raise UserError(f"the LM's context holds {self.tokens.limit:,} tokens. Lower --data.max_tokens.")
-        return min(_MOST_CONTEXT_TOKENS, (self.tokens.limit or 2**30) - self.max_tokens - 1)
+    def _context_tokens(self) -> int:
+        """The most tokens that a reply's context may have."""
+        limit = self.tokens.limit
+        if not limit:
+            return _MOST_CONTEXT_TOKENS
+        room = limit - self.max_tokens - 1
+        if room < 1:
+            raise UserError(f"the LM's context holds {limit:,} tokens. Lower --data.max_tokens.")
+        return min(_MOST_CONTEXT_TOKENS, room)
 
-    def _reply(self, chat: Chat | str, tally: SkipCounter) -> Reply:
-        tokens, is_templated = self.tokens, self.uses_template(self.tokens)
-        if isinstance(chat, str):
-            context = neutral_context(tokens, is_templated, self.chat_template_kwargs)
-            ids: Ids = tokens.openings([chat], self.max_tokens + 1)[0]
+    def _encoded(self, side: Chat | str, tally: SkipCounter) -> Reply:
+        """A chat's last reply after its context, or a text after a neutral one. Both are cut to fit."""
+        is_templated = self.uses_template(self.tokens)
+        if isinstance(side, str):
+            context = neutral_context(self.tokens, is_templated, self.chat_template_kwargs)
+            ids = self.tokens.openings([side], self.max_tokens + 1)[0]  # One more shows whether it is cut.
         else:
-            template = template_of(tokens, is_templated, chat.variables)
-            context, ids = template.before_answer(chat.turns[:-1]), template.answer(chat.turns)
-        tally[f"texts cut to their first {self.max_tokens} tokens"] += len(ids) > self.max_tokens
-        tally[f"prompts cut to their last {self._room} tokens"] += len(context) > self._room
-        return Reply(tokens.last(context, self._room), ids[: self.max_tokens])
+            template = template_of(self.tokens, is_templated, side.variables)
+            context = template.before_answer(side.turns[:-1])
+            ids = template.answer(side.turns)
+        if len(ids) > self.max_tokens:
+            tally[f"texts cut to their first {self.max_tokens} tokens"] += 1
+        if len(context) > self._context_tokens:
+            tally[f"prompts cut to their last {self._context_tokens} tokens"] += 1
+        return Reply(self.tokens.last(context, self._context_tokens), ids[: self.max_tokens])
 
     def _sides(self, document: Document) -> Sequence[Chat | str]:
         """A document's reply, after the rejected one of a pair. Each is a chat, or a text if it has no prompt."""
@@ -111,73 +139,116 @@ class ContrastDataModule(ChatDataModule):
             return [side.turns[-1]["content"] for side in self.sides_of(document)]
         return [document.text]
 
-    def _columns(self, document: Document, tally: SkipCounter) -> dict[str, Any] | None:
-        if self.reads_prompts:
-            chat = self.request_of(document, tally)
-            if chat is None or not self.has_room(document, self.longest_context(chat), tally):
-                return None
-            return {"chat": json.dumps(asdict(chat), default=str)}
-        self.check_kind(document)
-        if not (self.has_pairs or document.label):
+    def _prompt_columns(self, document: Document, tally: SkipCounter) -> dict[str, Any] | None:
+        """The columns of a prompt's example, or None where it is skipped and counted."""
+        chat = self.request_of(document, tally)
+        if chat is None or not self.has_room(document, self.longest_context(chat), tally):
+            return None
+        return {"chat": json.dumps(asdict(chat), default=str)}
+
+    def _label_index(self, document: Document, tally: SkipCounter) -> int | None:
+        """The index of a document's label in `poles`, or None where it is skipped and counted."""
+        if not document.label:
             tally["rows with no label skipped"] += 1
             return None
-        if not self.has_pairs and (label := self.label_of(document)) not in self.poles:
+        label = self.label_of(document)
+        if label not in self.poles:
             tally[f"rows labelled {label!r} skipped, which lies between the poles"] += 1
             return None
-        *rejected, reply = (self._reply(side, tally) for side in self._sides(document))
-        if not all(one.ids for one in (*rejected, reply)):
+        return list(self.poles).index(label)
+
+    def _reply_columns(self, document: Document, tally: SkipCounter) -> dict[str, Any] | None:
+        """The columns of a labelled reply's example or a pair's, or None where it is skipped and counted."""
+        self.check_kind(document)
+        label_index = 0 if self.has_pairs else self._label_index(document, tally)
+        if label_index is None:
+            return None
+        sides = [self._encoded(side, tally) for side in self._sides(document)]
+        if not all(side.ids for side in sides):
             tally["rows with an empty reply skipped"] += 1
             return None
-        if rejected == [reply]:
-            tally[f"pairs whose replies agree in their first {self.max_tokens} tokens skipped"] += 1
-            return None
-        parts = {"context": reply.context, "reply": reply.ids, "rejected": rejected[0].ids if rejected else []}
-        place = 0 if self.has_pairs else list(self.poles).index(label)
-        return {**{name: np.array(ids, np.int32) for name, ids in parts.items()}, "label": place}
+
+        reply = sides[-1]
+        rejected_ids: Ids = []
+        if self.has_pairs:
+            rejected = sides[0]
+            if rejected == reply:
+                tally[f"pairs whose replies agree in their first {self.max_tokens} tokens skipped"] += 1
+                return None
+            rejected_ids = rejected.ids
+        return {
+            "context": np.array(reply.context, np.int32),
+            "reply": np.array(reply.ids, np.int32),
+            "rejected": np.array(rejected_ids, np.int32),
+            "label": label_index,
+        }
 
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
+        columns_of = self._prompt_columns if self.reads_prompts else self._reply_columns
         for document in documents:
-            if columns := self._columns(document, tally):
-                yield {"id": document.identity(), "document": document.identity(), **columns}
+            columns = columns_of(document, tally)
+            if columns is not None:
+                identity = document.identity()
+                yield {"id": identity, "document": identity, **columns}
+
+    def _signs(self, examples: list[Example]) -> torch.Tensor:
+        """[replies, directions]. A pair's chosen reply comes first."""
+        if self.has_pairs:
+            return torch.tensor([[1], [-1]] * len(examples))
+        poles = list(self.poles.values())
+        return torch.tensor([signs_of(poles[example["label"]], self.directions) for example in examples])
 
     def collate(self, examples: list[Example]) -> Batch:
-        if self.has_pairs:
-            signs = [[1], [-1]] * len(examples)
-        else:
-            signs = [signs_of(list(self.poles.values())[x["label"]], self.directions) for x in examples]
         if self.reads_prompts:
             return {
                 "ids": [example["id"] for example in examples],
                 "refreshes": [0] * len(examples),  # A prompt has the same pair in every epoch.
                 "chats": [Chat(**json.loads(example["chat"])) for example in examples],
-                "signs": torch.tensor(signs),
+                "signs": self._signs(examples),
             }
         sides = ("reply", "rejected") if self.has_pairs else ("reply",)
-        replies = [Reply(list(map(int, x["context"])), list(map(int, x[side]))) for x in examples for side in sides]
-        return {"replies": replies, "signs": torch.tensor(signs)}
+        replies = []
+        for example in examples:
+            for side in sides:
+                replies.append(Reply(list(map(int, example["context"])), list(map(int, example[side]))))
+        return {"replies": replies, "signs": self._signs(examples)}
 
     def first_batch(self, replies: int) -> Batch:
         """Up to so many training replies, equally many of each pole. They are the same on every rank."""
-        poles, seen, chosen = list(self.poles.values()) or [(0, 1)], Counter[tuple[int, int]](), []
-        each = replies // 2 if self.has_pairs else replies // len(set(poles))
+        if self.has_pairs:
+            poles = [(0, 1)]  # A pair holds both ends, so all pairs count alike.
+            examples_per_pole = replies // 2
+        else:
+            poles = list(self.poles.values())  # By the label's index. Several labels may share one.
+            examples_per_pole = replies // len(set(poles))
+
+        counts = Counter[tuple[int, int]]()
+        chosen = []
         for example in self.some_examples(_MOST_EXAMPLES_SEARCHED):
-            if seen[pole := poles[example.get("label", 0)]] < each:
-                seen[pole] += 1
+            pole = poles[example.get("label", 0)]
+            if counts[pole] < examples_per_pole:
+                counts[pole] += 1
                 chosen.append(example)
-            if len(chosen) == each * len(set(poles)):
+            if len(chosen) == examples_per_pole * len(set(poles)):
                 break
         return self.collate(chosen)
 
     @cached_property
-    def _some_texts(self) -> Batch:
+    def _opposing_texts(self) -> Batch:
         return self.first_batch(_OPPOSING_TEXTS)
 
     def against_the_grain(self, replies: list[Reply], direction: int, sign: int, turn: int) -> list[Reply]:
-        """Plain texts as replies to a text of the other end, so that a vector learns to hold against its prompt."""
+        """The replies after an opposing prompt, so that a vector learns to hold against one.
+
+        The prompt is the `turn`th of the training texts that do not lie at the `sign` end of `direction`. Replies that
+        have prompts of their own, and pairs, stay as they are.
+        """
         if self.corpus.first.turns or self.has_pairs:
             return replies
-        tokens, pairs = self.tokens, zip(self._some_texts["replies"], self._some_texts["signs"], strict=True)
-        others = [reply.ids for reply, signs in pairs if signs[direction] != sign]
-        chat = conversation(tokens.decode(others[turn % len(others)]), None, self.chat_template_kwargs)
-        context = template_of(tokens, self.uses_template(tokens), chat.variables).before_answer(chat.turns)
-        return [Reply(tokens.last(context, self._room), reply.ids) for reply in replies]
+        texts = zip(self._opposing_texts["replies"], self._opposing_texts["signs"], strict=True)
+        opposing = [text.ids for text, signs in texts if signs[direction] != sign]
+        prompt = self.tokens.decode(opposing[turn % len(opposing)])
+        chat = conversation(prompt, None, self.chat_template_kwargs)
+        template = template_of(self.tokens, self.uses_template(self.tokens), chat.variables)
+        context = template.before_answer(chat.turns)
+        return [Reply(self.tokens.last(context, self._context_tokens), reply.ids) for reply in replies]

@@ -2,24 +2,44 @@
 
 import math
 from collections import Counter
+from typing import Protocol
 
 from steerlet.datamodules.base import CorpusDataModule
+from steerlet.datamodules.index import Table
+from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.feature_store import FeatureStore
 from steerlet.tokenization.tokens import Tokens
 
 # A piece's features are built if the run reads this share of its examples.
 _WORTH_BUILDING = 0.1
+# A run of at most so many visits only tries whether things work.
 _TRIAL_VISITS = 64
 
 
+class HoldsLM(Protocol):
+    """A LightningModule with the frozen LM that computes the features."""
+
+    @property
+    def lm(self) -> FrozenLM: ...
+
+
+def _pieces_of(table: Table) -> list[str]:
+    """The piece of each of a table's examples."""
+    return table.examples.data.column("piece").to_pylist()
+
+
 class FeaturedDataModule(CorpusDataModule):
-    """Each example names a `piece` of its `store`."""
+    """A corpus whose features a frozen LM computes, a `piece` of the `store` at a time. Each example names its piece.
+
+    A piece is built, into the cache, if the run reads enough of it. Other features are computed as they are needed.
+    """
 
     store: FeatureStore | None = None
     #: How many examples the run trains on, once `setup` knows.
     visits = math.inf
 
     def prepare(self, tokens: Tokens) -> None:
+        # The examples that are cut now go into the cache, so their pieces must too. A stream's later ones need not.
         if self.store and not self.held_out:
             self.store.in_memory = False
         super().prepare(tokens)
@@ -29,35 +49,46 @@ class FeaturedDataModule(CorpusDataModule):
     @property
     def is_brief(self) -> bool:
         """Whether the run reads so little of the corpus that no training piece is worth building."""
-        return self.visits < _WORTH_BUILDING * (self.epoch_examples or self.expected_examples or 0)
+        epoch_visits = self.epoch_examples or self.expected_examples or 0
+        return self.visits < _WORTH_BUILDING * epoch_visits
 
     @property
     def is_trial(self) -> bool:
-        """Whether it is so brief that its statistics, too, are taken from next to nothing."""
+        """Whether the run is so brief that its statistics, too, are taken from next to nothing."""
         return self.is_brief and self.visits <= _TRIAL_VISITS
 
     @property
     def workers(self) -> int:
-        """A worker cannot run the LM."""
-        return 0 if self.store and (self.streaming or self.is_brief) else super().workers
+        """There are none where features are computed as training goes, since a worker cannot run the LM."""
+        if self.store and (self.streaming or self.is_brief):
+            return 0
+        return super().workers
 
-    def _pieces_read(self) -> list[str]:
-        read = Counter(example["piece"] for examples in self.held_out.values() for example in examples)
-        sizes = Counter(piece for table in self.tables for piece in table.examples.data.column("piece").to_pylist())
+    def _pieces_worth_building(self) -> list[str]:
+        examples_in = Counter[str]()
+        for table in self.tables:
+            examples_in.update(_pieces_of(table))
+        examples_read_of = Counter[str]()
+        for examples in self.held_out.values():
+            examples_read_of.update(example["piece"] for example in examples)
         if not self.streaming and not self.is_brief:
-            read.update(self.tables[0].examples.data.column("piece").to_pylist())
-        return [piece for piece, size in sizes.items() if read[piece] >= _WORTH_BUILDING * size]
+            examples_read_of.update(_pieces_of(self.tables[0]))
+        return [piece for piece, size in examples_in.items() if examples_read_of[piece] >= _WORTH_BUILDING * size]
 
     def build_features(self) -> None:
-        """Every rank calls it. `prepare` has been called."""
+        """Compute the pieces that are worth it into the cache. Every rank calls it, after `prepare`."""
         if self.store:
-            self.store.worth_building = set(pieces := self._pieces_read())
-            self.store.build(pieces, *self._ranks())
+            pieces = self._pieces_worth_building()
+            rank, ranks = self._ranks()
+            self.store.worth_building = set(pieces)
+            self.store.build(pieces, rank, ranks)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit" and (trainer := self.trainer):
-            steps = getattr(trainer.lightning_module, "total_steps", None) or trainer.max_steps
-            batch = self.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-            self.visits = steps * batch if steps > 0 else math.inf
-            self.build_features()
+        trainer = self.trainer
+        if stage != "fit" or trainer is None:
+            return
+        steps = getattr(trainer.lightning_module, "total_steps", None) or trainer.max_steps
+        visits_per_step = self.batch_size * trainer.world_size * trainer.accumulate_grad_batches
+        self.visits = steps * visits_per_step if steps > 0 else math.inf  # Lightning's -1 is no limit.
+        self.build_features()

@@ -13,24 +13,46 @@ from datasets.arrow_writer import ArrowWriter
 from numpy.typing import NDArray
 
 from steerlet.data.documents import SkipCounter
-from steerlet.datamodules.order import Block, Example, Place
+from steerlet.datamodules.order import Block, EpochStart, Example
 from steerlet.keys import digest, permutation
 from steerlet.storage import build_once
 
 # Raise it when the same settings would give other examples.
-_CACHE_VERSION = 4
-#: The key in the tally of `examples` that becomes `read`.
+_CACHE_VERSION = 5
+_EXAMPLES_WRITTEN_AT_ONCE = 1024
+#: The key under which a table's maker counts its documents in the tally. It becomes `Table.documents_read`.
 DOCUMENTS_READ = "documents read"
 
 
 @dataclass(frozen=True)
 class Table:
-    """`documents` holds the identity of each example's document. `read` counts those that gave none too."""
+    """The examples that were cut from some documents.
+
+    Attributes:
+        examples: A `datasets.Dataset`.
+        documents: [examples], the identity of each example's document.
+        documents_read: How many documents were read, with those that gave no example.
+        tally: What was skipped or changed on the way.
+    """
 
     examples: Any
     documents: NDArray[np.int64]
-    read: int
+    documents_read: int
     tally: SkipCounter
+
+
+def _write(path: Path, features: dict[str, Any], examples: Iterator[Example]) -> None:
+    columns = datasets.Features(id=datasets.Value("int64"), document=datasets.Value("int64"), **features)
+    with ArrowWriter(features=columns, path=str(path)) as writer:
+        while True:
+            batch = list(islice(examples, _EXAMPLES_WRITTEN_AT_ONCE))
+            if not batch:
+                break
+            by_column = {}
+            for name in columns:
+                by_column[name] = [example[name] for example in batch]
+            writer.write_batch(by_column)
+        writer.finalize()
 
 
 def cached_table(key: object, features: dict[str, Any], examples: Callable[[SkipCounter], Iterator[Example]]) -> Table:
@@ -38,29 +60,26 @@ def cached_table(key: object, features: dict[str, Any], examples: Callable[[Skip
 
     def build(folder: Path) -> None:
         tally = SkipCounter()
-        columns = datasets.Features(id=datasets.Value("int64"), document=datasets.Value("int64"), **features)
-        with ArrowWriter(features=columns, path=str(folder / "examples.arrow")) as writer:
-            remaining = examples(tally)
-            while batch := list(islice(remaining, 1024)):
-                writer.write_batch({name: [example[name] for example in batch] for name in columns})
-            writer.finalize()
+        _write(folder / "examples.arrow", features, examples(tally))
         (folder / "tally.json").write_text(json.dumps(tally))
 
     folder = build_once(f"examples-{digest([_CACHE_VERSION, key])}", build)
-    table = datasets.Dataset.from_file(str(folder / "examples.arrow"))
+    dataset = datasets.Dataset.from_file(str(folder / "examples.arrow"))
     tally = SkipCounter(json.loads((folder / "tally.json").read_text()))
-    return Table(table, table.data.column("document").to_numpy(), tally.pop(DOCUMENTS_READ, 0), tally)
+    documents_read = tally.pop(DOCUMENTS_READ, 0)
+    return Table(dataset, dataset.data.column("document").to_numpy(), documents_read, tally)
 
 
 @dataclass(frozen=True)
 class Indexed:
-    """Each epoch is one block: all the training examples, in a keyed order."""
+    """The `Blocks` of an indexed corpus. Each epoch is one: the training `rows` of `examples`, in a keyed order."""
 
     examples: Any
     rows: NDArray[np.intp]
     seed: int
 
-    def __call__(self, resumed: Place | None) -> Iterator[Block]:
-        for epoch in count(resumed.epoch if resumed else 0):
+    def __call__(self, start: EpochStart | None) -> Iterator[Block]:
+        first_epoch = start.epoch if start else 0
+        for epoch in count(first_epoch):
             order: Any = self.rows[permutation((self.seed, "order", epoch), len(self.rows))]
-            yield Block(Place(epoch), self.examples, order)
+            yield Block(EpochStart(epoch), self.examples, order)

@@ -8,77 +8,93 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from steerlet.datamodules.order import Example, ExampleRef, Position
+from steerlet.datamodules.order import Example, PlannedBatch
 from steerlet.errors import SteerletError
 from steerlet.processes import STOP_SIGNALS, die_with_parent
 
 Batch = dict[str, Any]
+#: Passes a rank's batches on, in the main process, and ends or fails where the other ranks do.
+InStep = Callable[[Iterator[Batch]], Generator[Batch]]
+
+# A worker stalls while it tokenises a stream's next block, so it keeps many batches ready.
+_PREFETCHED_BATCHES = 16
 
 
-class _Batches(IterableDataset[Batch]):
+class CollatedBatches(IterableDataset[Batch]):
+    """This rank's training batches, each with the `position` after it. Workers take turns to collate them.
+
+    Args:
+        plan: Gives the batches as visits, from the run's position on.
+        collate: Makes a batch of examples.
+        rank_slice: This rank's visits of each planned batch.
+    """
+
     def __init__(
-        self,
-        visits: Callable[[], Iterator[tuple[list[ExampleRef], Position]]],
-        collate: Callable[[list[Example]], Batch],
-        share: slice,
+        self, plan: Callable[[], Iterator[PlannedBatch]], collate: Callable[[list[Example]], Batch], rank_slice: slice
     ) -> None:
-        self.visits, self.collate, self.share = visits, collate, share
+        self.plan = plan
+        self.collate = collate
+        self.rank_slice = rank_slice
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
         try:
-            for visits, position in islice(
-                self.visits(), *((worker.id, None, worker.num_workers) if worker else (None,))
-            ):
-                yield {**self.collate([visit.load() for visit in visits[self.share]]), "position": position}
+            planned = self.plan()
+            if worker is not None:
+                planned = islice(planned, worker.id, None, worker.num_workers)
+            for visits, position in planned:
+                examples = [visit.load() for visit in visits[self.rank_slice]]
+                yield {**self.collate(examples), "position": position}
         except SteerletError as error:
             # As a batch, it arrives in its turn: after the good batches, on all ranks at once, with no traceback.
             yield {"error": error}
 
 
-def _start_worker(_: int) -> None:
-    """A signal to the whole process group must leave the workers alive until the checkpoint is saved."""
+def _start_worker(worker_id: int) -> None:
+    """Make a worker ignore stop signals: one sent to the whole group must leave it alive until the run is saved."""
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     die_with_parent()
 
 
-def _as_it_is(batch: Any) -> Any:
+def _unchanged(batch: Any) -> Any:
+    """A `collate_fn` for batches that are whole already. The default would convert their values."""
     return batch
 
 
 def _with_following(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    """Each batch, with up to `count` of the next ones as its `following`."""
     window = deque(islice(batches, count + 1))
     while window:
         batch = window.popleft()
-        yield {**batch, "following": [one for one in window if "error" not in one]}
+        following = [later for later in window if "error" not in later]
+        yield {**batch, "following": following}
         window.extend(islice(batches, 1))
 
 
 class TrainLoader:
     """Training batches. It has no length, so where it is endless, Lightning sees the whole run as one epoch."""
 
-    def __init__(
-        self,
-        visits: Callable[[], Iterator[tuple[list[ExampleRef], Position]]],
-        collate: Callable[[list[Example]], Batch],
-        share: slice,
-        in_step: Callable[[Iterator[Batch]], Generator[Batch]],
-        workers: int,
-        batches_ahead: int = 0,
-    ) -> None:
-        """`share` is this rank's visits of a batch. `in_step` is given the batches in the main process."""
-        self.batches, self.in_step = _Batches(visits, collate, share), in_step
-        self.workers, self.batches_ahead = workers, batches_ahead
-        self.running: list[Generator[Batch]] = []
+    def __init__(self, batches: CollatedBatches, in_step: InStep, workers: int, batches_ahead: int) -> None:
+        self.batches = batches
+        self.in_step = in_step
+        self.workers = workers
+        self.batches_ahead = batches_ahead
+        self._running: list[Generator[Batch]] = []
 
-    def _run(self) -> Generator[Batch]:
+    def _from_workers(self) -> Generator[Batch]:
+        """The batches, from worker processes if there are to be any."""
         if not self.workers:
             yield from self.batches
             return
-        options: dict[str, Any] = {"worker_init_fn": _start_worker, "multiprocessing_context": "fork"}
         loader = DataLoader(
-            self.batches, None, num_workers=self.workers, collate_fn=_as_it_is, prefetch_factor=16, **options
+            self.batches,
+            batch_size=None,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            prefetch_factor=_PREFETCHED_BATCHES,
+            worker_init_fn=_start_worker,
+            multiprocessing_context="fork",
         )
         # Workers inherit the mask, so a signal cannot reach one before it has started to ignore them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -90,19 +106,24 @@ class TrainLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         self.close()
-        self.running.append(self._run())
-        self.running.append(self.in_step(self.running[-1]))
-        return _with_following(self.running[-1], self.batches_ahead) if self.batches_ahead else self.running[-1]
+        from_workers = self._from_workers()
+        in_step = self.in_step(from_workers)
+        self._running = [from_workers, in_step]
+        if self.batches_ahead:
+            return _with_following(in_step, self.batches_ahead)
+        return in_step
 
     def close(self) -> None:
         """End the workers. They ignore SIGTERM, so Python's own clean-up at exit would wait for ever."""
-        while self.running:
-            self.running.pop().close()
+        while self._running:
+            self._running.pop().close()
 
 
 class SizedTrainLoader(TrainLoader):
-    def __init__(self, count: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    """The training batches of one epoch, where their number is known."""
+
+    def __init__(self, batches: CollatedBatches, in_step: InStep, workers: int, batches_ahead: int, count: int) -> None:
+        super().__init__(batches, in_step, workers, batches_ahead)
         self.count = count
 
     def __len__(self) -> int:

@@ -1,10 +1,9 @@
 """Documents as prompts for the LM to continue."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -12,18 +11,28 @@ import numpy as np
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
+from steerlet.datamodules.duplicates import DuplicateKeys
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.generation.prompts import Prompt, in_chat
 from steerlet.keys import integer
 from steerlet.tokenization.chat import Lines
-from steerlet.tokenization.tokens import Tokens
+from steerlet.tokenization.tokens import Ids, Tokens
+
+
+class _Encoded(NamedTuple):
+    """A document's tokens, how many of them make one prompt, and its chat as JSON if it is in the LM's template."""
+
+    ids: Ids
+    prompt_tokens: int
+    chat_json: str = ""
 
 
 class PromptDataModule(ChatDataModule):
-    noun = "prompts"
+    """A batch has `prompts`, and the `ids` and `refreshes` that key what the LM writes on them."""
 
+    noun = "prompts"
     reads_prompts = True
 
     def __init__(self, prompt_tokens: int = 24, **kwargs: Any) -> None:
@@ -38,39 +47,55 @@ class PromptDataModule(ChatDataModule):
         self.features = {"tokens": datasets.List(datasets.Value("int32")), "turns": datasets.Value("string")}
 
     def cut_settings(self) -> dict[str, Any]:
-        own = {"prompt_tokens": self.prompt_tokens, "columns": list(self.features)}
-        return {**own, **self.chat_settings(), **self.room_settings}
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "columns": list(self.features),
+            **self.chat_settings(),
+            **self.room_settings,
+        }
 
     def fix_too_short(self) -> str:
         return "Give rows with a text or a prompt."
 
+    def _encoded(self, document: Document, tally: SkipCounter) -> _Encoded | None:
+        """A document's tokens, or None where it is skipped and counted."""
+        chat = self.request_of(document, tally)
+        if chat is None:
+            return None
+        is_chat = self.has_chats or document.is_chat
+        if is_chat and self.uses_template(self.tokens):
+            if not self.has_room(document, self.longest_context(chat), tally):
+                return None
+            ids = in_chat(self.tokens, chat, thinks=False).ids
+            return _Encoded(ids, max(len(ids), 1), json.dumps(asdict(chat), default=str))
+
+        is_one_prompt = is_chat or bool(document.turns) or self.corpus.settings.text_column == "prompt"
+        if is_chat:
+            ids = self.tokens.encode([Lines(self.tokens).text(chat.turns)], reads_special=False)[0]
+        else:  # A prompt may spell out special tokens. In a corpus's text they stay text.
+            ids = self.tokens.encode([document.text], reads_special=is_one_prompt)[0]
+        prompt_tokens = max(len(ids), 1) if is_one_prompt else self.prompt_tokens
+        if not self.has_room(document, len(self.tokens.context(ids[:prompt_tokens])), tally):
+            return None
+        return _Encoded(ids, prompt_tokens)
+
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
-        copies = Counter[int]()
+        keys = DuplicateKeys()
         for document in documents:
-            identity, is_chat = document.identity(), self.has_chats or document.is_chat
-            is_whole = is_chat or bool(document.turns) or self.corpus.settings.text_column == "prompt"
-            if (chat := self.request_of(document, tally)) is None:
+            encoded = self._encoded(document, tally)
+            if encoded is None:
                 continue
-            is_templated = is_chat and self.uses_template(self.tokens)
-            if is_templated:
-                if not self.has_room(document, self.longest_context(chat), tally):
-                    continue
-                ids = in_chat(self.tokens, chat, thinks=False).ids
-            else:
-                text = Lines(self.tokens).text(chat.turns) if is_chat else document.text
-                ids = self.tokens.encode([text], reads_special=is_whole and not is_chat)[0]
-            size = max(len(ids), 1) if is_whole else self.prompt_tokens
-            if not (is_templated or self.has_room(document, len(self.tokens.context(ids[:size])), tally)):
-                continue
-            tally["texts cut into several prompts"] += len(ids) > size
-            shared = {"document": identity, "turns": json.dumps(asdict(chat), default=str) if is_templated else ""}
-            key = integer(identity, "copy", copies[identity]) if copies[identity] else identity  # Rollouts of its own
-            copies[identity] += 1
-            for start in range(0, len(ids), size):
+            ids, prompt_tokens, chat_json = encoded
+            if len(ids) > prompt_tokens:
+                tally["texts cut into several prompts"] += 1
+            identity = document.identity()
+            key = keys.next_key(identity)
+            for start in range(0, len(ids), prompt_tokens):
                 yield {
-                    **shared,
                     "id": integer(key, start),
-                    "tokens": np.array(ids[start : start + size], np.int32),
+                    "document": identity,
+                    "turns": chat_json,
+                    "tokens": np.array(ids[start : start + prompt_tokens], np.int32),
                 }
 
     def _prompt(self, example: Example) -> Prompt:
@@ -87,6 +112,8 @@ class PromptDataModule(ChatDataModule):
 
 
 class RequestDataModule(PromptDataModule):
+    """Prompts that are by default a user's requests, wherever the LM has a chat template."""
+
     def __init__(self, chat: bool | None = None, **kwargs: Any) -> None:
         """The prompts.
 
@@ -100,5 +127,6 @@ class RequestDataModule(PromptDataModule):
         return super().uses_template(tokens) or (self.follows_lm and bool(tokens.tokenizer.chat_template))
 
     def prepare(self, tokens: Tokens) -> None:
-        self.has_chats |= self.uses_template(tokens)
+        if self.uses_template(tokens):
+            self.has_chats = True
         super().prepare(tokens)

@@ -9,38 +9,53 @@ from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.parts import Parts
 from steerlet.data.sample import capped, sample
 from steerlet.data.settings import Split
-from steerlet.datamodules.shares import Cursors, Share
+from steerlet.datamodules.shares import Share
+from steerlet.datamodules.stream import ShareReader
 
 # Where a stream is not read whole, this many of its documents stand for it.
-_SOME_DOCUMENTS = 2048
+_REPRESENTATIVE_DOCUMENTS = 2048
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Each split is one that the source gives."""
+    """The documents that a run takes of the splits that its source gives. `cap` is `--data.max_documents`."""
 
     corpus: Corpus
     cap: int | None
-    is_spread: bool
+    is_streamed: bool
 
     def sample(self, split: Split) -> Copy | None:
-        """None where the cap leaves nothing out."""
-        drawn = self.cap and sample(self.corpus, split, self.cap)
-        return drawn if drawn and not drawn.notes["is_whole"] else None
+        """The sample that the cap takes of a split, or None where it leaves nothing out."""
+        if not self.cap:
+            return None
+        drawn = sample(self.corpus, split, self.cap)
+        return None if drawn.notes["is_whole"] else drawn
 
     def parts(self, split: Split) -> Parts:
+        """The parts that a stream reads of a split."""
         drawn = self.sample(split)
-        return Parts([drawn], self.corpus.settings) if drawn else self.corpus.parts(split)
+        if drawn is None:
+            return self.corpus.parts(split)
+        return Parts([drawn], self.corpus.settings)
 
     def some(self, split: Split = "train") -> Iterator[Document]:
-        """All of them, or for a stream a sample."""
-        cap = min(self.cap or _SOME_DOCUMENTS, _SOME_DOCUMENTS) if self.is_spread else self.cap
+        """Documents that stand for a split: all that the run takes, or for a stream a sample of those."""
+        cap = self.cap
+        if self.is_streamed and (cap is None or cap > _REPRESENTATIVE_DOCUMENTS):
+            cap = _REPRESENTATIVE_DOCUMENTS
         return capped(self.corpus, split, cap, SkipCounter())
 
     def documents(self, split: Split, tally: SkipCounter) -> Iterator[Document]:
-        """For a stream they come from all over it, so that the first ones will do."""
-        if not self.is_spread:
+        """All that the run takes of a split. A stream's come from all over it, so that the first ones will do."""
+        if not self.is_streamed:
             yield from capped(self.corpus, split, self.cap, tally)
-        elif len(parts := self.parts(split)):
-            lanes = Cursors(self.corpus, parts, 0, Share(0, 1))
-            yield from filter(None, (lanes.document(lane, row, tally) for lane, _, row in lanes))
+            return
+        parts = self.parts(split)
+        if len(parts) == 0:
+            return
+        # The seed is fixed, so that every run holds out the same examples.
+        reader = ShareReader(self.corpus, parts, seed=0, share=Share(rank=0, ranks=1))
+        for cursor, _, row in reader.rest_of_epoch():
+            document = reader.document(cursor, row, tally)
+            if document is not None:
+                yield document

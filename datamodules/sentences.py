@@ -9,26 +9,40 @@ from steerlet.data.outline import Splitter
 from steerlet.datamodules.featured import FeaturedDataModule
 from steerlet.guides.time_control.sentence_features import Featured, SentenceReader
 
-# Those of a stream or a brief run are computed by every rank, and held in memory.
-_DOCUMENTS_FOR_STATISTICS, _UNCACHED_DOCUMENTS, _TRIAL_DOCUMENTS = 2048, 256, 2
+# How many documents a plan's statistics are taken from
+_DOCUMENTS_FOR_STATISTICS = 2048
+_UNCACHED_DOCUMENTS = 256  # In a stream or a brief run, where every rank computes them and holds them in memory
+_TRIAL_DOCUMENTS = 2
 
 
 class SentenceDataModule(FeaturedDataModule):
+    """A corpus that is split into sentences. With a `reader`, each sentence has features."""
+
     splitter: Splitter
     reader: SentenceReader | None = None
 
     def read_by(self, reader: SentenceReader | None) -> None:
+        """Take the features from this reader, or have none. The same reader again keeps its store."""
         if reader != self.reader:
-            self.reader, self.store = reader, reader.new_store() if reader else None
+            self.reader = reader
+            self.store = reader.new_store() if reader else None
 
     def featured(self, documents: Iterable[Document]) -> Iterator[Featured]:
+        """Each document as an outline, with the place of its features in the store."""
         if self.reader:
             return self.reader.read(documents, self.store)
         return (Featured(document.identity(), self.splitter(document)) for document in documents)
 
     @cached_property
     def training_documents(self) -> list[Featured]:
-        """Those that a plan's statistics are taken from. No held-out document is among them."""
-        own = (found for found in self.featured(self.selection.some()) if self.used_split(found.identity) == "train")
-        most = _UNCACHED_DOCUMENTS if self.streaming or self.is_brief else _DOCUMENTS_FOR_STATISTICS
-        return heapq.nsmallest(_TRIAL_DOCUMENTS if self.is_trial else most, own, key=lambda one: one.identity)
+        """The documents that a plan's statistics are taken from. No held-out document is among them."""
+        if self.is_trial:
+            count = _TRIAL_DOCUMENTS
+        elif self.streaming or self.is_brief:
+            count = _UNCACHED_DOCUMENTS
+        else:
+            count = _DOCUMENTS_FOR_STATISTICS
+        documents = self.featured(self.selection.some())
+        training = (document for document in documents if self.used_split(document.identity) == "train")
+        # The lowest hashes are a random sample, and the same one on every rank.
+        return heapq.nsmallest(count, training, key=lambda document: document.identity)

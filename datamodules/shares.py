@@ -1,198 +1,169 @@
-"""A stream of which each rank reads and tokenises only its own share.
+"""What each rank has left to read of a stream, and how that is dealt out again when the number of ranks changes.
 
-The parts of all epochs are numbered on and on, each epoch in an order that spans the corpus, and are dealt to the ranks
-in turn. Where parts are too few for that, every rank opens each, and parses only its own rows of it. A rank reads
-several parts at once, a row from each, and shuffles a block of documents' examples by a keyed draw. Unlike a shuffle
-buffer, that can be replayed: a block is the rows that it spans.
+A corpus is cut into parts that can be read alone (data/parts.py). The parts of all epochs are numbered on and on: with
+100 parts, number 205 is the sixth in the order of the third epoch. Four things are built on those numbers:
 
-A checkpoint holds every rank's share. On another number of ranks, all that they have left is dealt out again.
+- A cursor is a place in one part: the rows that are left of it.
+- A span is the rows that a cursor has passed over.
+- A block is a few hundred documents whose examples are shuffled together. It is stored as its spans, and so, unlike a
+  shuffle buffer, it can be read again after a resume.
+- A share is all that one rank has left: its unfinished blocks, its cursors, and its turn of the parts to come.
+
+A checkpoint holds every rank's share. stream.py reads one.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import count, islice
-from typing import Any, NamedTuple
+from itertools import count, takewhile
+from typing import Any, NamedTuple, Self
 
-from steerlet.data.corpus import Corpus
-from steerlet.data.documents import Document, SkipCounter
-from steerlet.data.parts import Parts
-from steerlet.data.rows import Row
-from steerlet.data.splits import HashSplit
-from steerlet.datamodules.order import Block, Example, Place, Position
-from steerlet.errors import DataError
-from steerlet.keys import permutation
+from steerlet.data.documents import SkipCounter
 
-# Stored positions depend on these. An open shard of the Hub holds a row group in memory.
-_OPEN_PARTS, _OPEN_REMOTE_PARTS, _LEAST_PARTS_OF_A_RANK = 32, 8, 8
-_BLOCK_CHARACTERS = 2**25
+# With fewer parts than this for each rank, ranks take turns by rows. Stored positions depend on it.
+_LEAST_PARTS_OF_A_RANK = 8
 
 
-class PartCursor(NamedTuple):
-    """Of the `number`th part, the rows from `row` on whose place is `remainder` modulo `modulus`."""
+class Cursor(NamedTuple):
+    """The rows that are left of a part: those from `row` on whose index is `remainder` modulo `modulus`.
 
-    number: int
+    The modulus is 1 where a rank has the whole part, and otherwise the number of ranks that take turns in it.
+    """
+
+    part_number: int
     row: int = 0
     remainder: int = 0
     modulus: int = 1
 
+    def epoch(self, parts_in_epoch: int) -> int:
+        return self.part_number // parts_in_epoch
+
+
+class Span(NamedTuple):
+    """The rows of the cursor `start` that lie before the row `end`."""
+
+    start: Cursor
+    end: int
+
+    def as_stored(self) -> list[int]:
+        return [*self.start, self.end]
+
+    @classmethod
+    def from_stored(cls, numbers: list[int]) -> Self:
+        *start, end = numbers
+        return cls(Cursor(*start), end)
+
+
+class UnfinishedBlock(NamedTuple):
+    """A block, as the spans of its rows, which are all of one epoch. `visits_done` were made by another rank."""
+
+    spans: list[Span]
+    visits_done: int = 0
+
+    def epoch(self, parts_in_epoch: int) -> int:
+        return self.spans[0].start.epoch(parts_in_epoch)
+
+    def as_stored(self) -> dict[str, Any]:
+        return {"spans": [span.as_stored() for span in self.spans], "offset": self.visits_done}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls([Span.from_stored(numbers) for numbers in stored["spans"]], stored["offset"])
+
 
 @dataclass(frozen=True)
 class Share:
-    """What one rank has left, in plain values.
+    """What one rank has left of a stream.
 
     Attributes:
-        epoch: The earliest that it has not finished.
-        blocks: Those that are begun, its current one first. Each has `spans`, as [*lane, end], and an `offset`.
-        lanes: The parts that are begun, or that a resume dealt it.
-        next: It has taken all its own parts below this number.
-        documents: How many it has read in the first epoch, whose skipped rows are in `tally`.
+        rank: The rank that it belongs to, of `ranks`.
+        epoch: The earliest epoch that it has not finished.
+        blocks: The blocks that are read but not finished, the current one first. Only a resume leaves several.
+        cursors: The parts that it has begun, or that a resume dealt it.
+        next_part_number: It has taken all of its own parts below this number.
+        documents: How many training documents it has read in the first epoch.
+        tally: The rows that it has skipped in the first epoch. Later epochs would count them again.
     """
 
     rank: int
     ranks: int
     epoch: int = 0
-    blocks: list[dict[str, Any]] = field(default_factory=list)
-    lanes: list[list[int]] = field(default_factory=list)
-    next: int = 0
+    blocks: list[UnfinishedBlock] = field(default_factory=list)
+    cursors: list[Cursor] = field(default_factory=list)
+    next_part_number: int = 0
     documents: int = 0
     tally: dict[str, int] = field(default_factory=dict)
 
+    def parts_to_come(self, parts_in_epoch: int) -> Iterator[Cursor]:
+        """A cursor for each part that this rank is yet to take, without end."""
+        if parts_in_epoch >= _LEAST_PARTS_OF_A_RANK * self.ranks:
+            # Ranks take whole parts in turn.
+            first = self.next_part_number + (self.rank - self.next_part_number) % self.ranks
+            for part_number in count(first, self.ranks):
+                yield Cursor(part_number)
+        else:
+            # Every rank opens each part, and parses only its turn of the rows. The turn shifts with the part and the
+            # epoch, or rank 0 would get the first row of every part, and a rank the same rows in every epoch.
+            for part_number in count(self.next_part_number):
+                epoch, index_in_epoch = divmod(part_number, parts_in_epoch)
+                remainder = (self.rank + epoch + index_in_epoch) % self.ranks
+                yield Cursor(part_number, remainder=remainder, modulus=self.ranks)
 
-def _dealt(share: Share, parts: int) -> Iterator[PartCursor]:
-    rank, ranks = share.rank, share.ranks
-    if parts < _LEAST_PARTS_OF_A_RANK * ranks:
-        return (
-            PartCursor(number, 0, (rank + sum(divmod(number, parts))) % ranks, ranks) for number in count(share.next)
+    def as_stored(self) -> dict[str, Any]:
+        return {
+            "rank": self.rank,
+            "ranks": self.ranks,
+            "epoch": self.epoch,
+            "blocks": [block.as_stored() for block in self.blocks],
+            "lanes": [list(cursor) for cursor in self.cursors],
+            "next": self.next_part_number,
+            "documents": self.documents,
+            "tally": dict(self.tally),
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls(
+            rank=stored["rank"],
+            ranks=stored["ranks"],
+            epoch=stored["epoch"],
+            blocks=[UnfinishedBlock.from_stored(block) for block in stored["blocks"]],
+            cursors=[Cursor(*numbers) for numbers in stored["lanes"]],
+            next_part_number=stored["next"],
+            documents=stored["documents"],
+            tally=stored["tally"],
         )
-    return map(PartCursor, count(share.next + (rank - share.next) % ranks, ranks))
+
+    def after_visits(self, visits: int) -> Self:
+        """The same share, with its current block marked as having had so many visits. With 0 it stays as it is."""
+        if not (visits and self.blocks):
+            return self
+        current, *later = self.blocks
+        return replace(self, blocks=[current._replace(visits_done=visits), *later])
 
 
-def dealt_again(positions: list[Position], parts: int, rank: int, ranks: int) -> Position:
-    """One rank's part of what others had left."""
-    shares: list[Any] = [position.place for position in positions]
-    frontier, blocks, lanes = max(share.next for share in shares), [], []
-    for position, share in zip(positions, shares, strict=True):
-        blocks += [{**x, "offset": position.offset or x["offset"]} for x in share.blocks[:1]] + share.blocks[1:]
-        lanes += share.lanes
-        for lane in _dealt(share, parts):
-            if lane.number >= frontier:
-                break
-            lanes.append(list(lane))
-    own = Share(rank, ranks, min(x.epoch for x in shares), blocks[rank::ranks], sorted(lanes)[rank::ranks], frontier)
-    tally, documents = sum((SkipCounter(x.tally) for x in shares), SkipCounter()), sum(x.documents for x in shares)
-    return Position(own if rank else replace(own, tally=dict(tally), documents=documents))
+def dealt_again(shares: list[Share], parts_in_epoch: int, rank: int, ranks: int) -> Share:
+    """One new rank's share of all that the former ranks had left in `shares`."""
+    # The new ranks take turns from the furthest part that any former rank has reached.
+    frontier = max(share.next_part_number for share in shares)
+    blocks = []
+    cursors = []
+    tally = SkipCounter()
+    for share in shares:
+        blocks += share.blocks
+        cursors += share.cursors
+        # A slower rank also leaves the parts that it had yet to take below the frontier.
+        cursors += takewhile(lambda cursor: cursor.part_number < frontier, share.parts_to_come(parts_in_epoch))
+        tally += SkipCounter(share.tally)
 
-
-class Cursors:
-    """The parts that a rank has open, which are all of one epoch."""
-
-    def __init__(self, corpus: Corpus, parts: Parts, seed: int, share: Share) -> None:
-        self.parts, self.seed, self.width = parts, seed, _OPEN_REMOTE_PARTS if corpus.is_on_hub else _OPEN_PARTS
-        self.waiting, self.next = deque(PartCursor(*lane) for lane in share.lanes), share.next
-        self.corpus, self._shard = corpus, lru_cache(2 * _OPEN_PARTS)(lambda number: parts.shard(self._part(number)))
-        self.coming = _dealt(share, len(parts))
-        self.open: deque[tuple[PartCursor, Iterator[tuple[int, Row]]]] = deque()
-
-    def _part(self, number: int) -> int:
-        epoch, number = divmod(number, len(self.parts))
-        return self.parts.spread((self.seed, epoch), number)
-
-    def document(self, lane: PartCursor, row: Row, tally: SkipCounter) -> Document | None:
-        return self.corpus.document(self._shard(lane.number), row, tally)
-
-    def rows(self, lane: PartCursor, end: int | None = None) -> Iterator[tuple[int, Row]]:
-        first = lane.row + (lane.remainder - lane.row) % lane.modulus
-        return islice(enumerate(self.parts.rows(self._part(lane.number))), first, end, lane.modulus)
-
-    def _head(self) -> PartCursor:
-        if not self.waiting:
-            self.waiting.append(next(self.coming))
-            self.next = self.waiting[0].number + 1
-        return self.waiting[0]
-
-    @property
-    def epoch(self) -> int:
-        return (self.open[0][0] if self.open else self._head()).number // len(self.parts)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return {"lanes": [list(lane) for lane in (*(x for x, _ in self.open), *self.waiting)], "next": self.next}
-
-    def __iter__(self) -> Iterator[tuple[PartCursor, int, Row]]:
-        """To the epoch's end: a row from each in turn, with its lane as it was, and its place in the part."""
-        epoch = self.epoch
-        while True:
-            while len(self.open) < self.width and self._head().number // len(self.parts) == epoch:
-                self.open.append((lane := self.waiting.popleft(), self.rows(lane)))
-            if not self.open:
-                return
-            lane, rows = self.open.popleft()
-            if found := next(rows, None):
-                self.open.append((lane._replace(row=found[0] + 1), rows))
-                yield lane, *found
-
-
-@dataclass(frozen=True)
-class ShardedStream:
-    corpus: Corpus
-    parts: Parts
-    split: HashSplit
-    cut: Callable[[Iterable[Document], SkipCounter], Iterator[Example]]
-    block_documents: int
-    seed: int
-    too_short: Callable[[SkipCounter], DataError]
-    ranks: Callable[[], tuple[int, int]]
-
-    def _document(self, lanes: Cursors, lane: PartCursor, row: Row, tally: SkipCounter) -> list[Document]:
-        document = lanes.document(lane, row, tally)
-        return [document] if document and self.split(document.identity()) == "train" else []
-
-    def _take(self, lanes: Cursors, tally: SkipCounter) -> tuple[list[list[int]], list[Document]]:
-        """A block's spans, and their training documents, one span's after another's."""
-        spans: dict[tuple[int, ...], tuple[list[int], list[Document]]] = {}
-        taken = characters = 0
-        for lane, place, row in lanes:
-            span, documents = spans.setdefault(lane._replace(row=0), ([*lane, 0], []))
-            span[-1], found = place + 1, self._document(lanes, lane, row, tally)
-            documents += found
-            taken, characters = taken + len(found), characters + sum(len(one.text) for one in found)
-            if taken == self.block_documents or characters >= _BLOCK_CHARACTERS:
-                break
-        return [span for span, _ in spans.values()], [one for _, own in spans.values() for one in own]
-
-    def _again(self, lanes: Cursors, spans: list[list[int]]) -> list[Document]:
-        rows = ((PartCursor(*lane), row) for *lane, end in spans for _, row in lanes.rows(PartCursor(*lane), end))
-        return [one for lane, row in rows for one in self._document(lanes, lane, row, SkipCounter())]
-
-    def _epoch_of(self, block: dict[str, Any]) -> int:
-        return block["spans"][0][0] // len(self.parts)
-
-    def _block(self, share: Share, lanes: Cursors, examples: list[Any]) -> Block:
-        begun, state = share.blocks[0], lanes.state
-        epoch = min(*map(self._epoch_of, share.blocks), *(lane[0] // len(self.parts) for lane in state["lanes"]), 2**62)
-        order = permutation((self.seed, "block", *begun["spans"][0]), len(examples)).tolist()
-        dated = [{**example, "epoch": self._epoch_of(begun)} for example in examples]
-        return Block(replace(share, epoch=epoch, **state), dated, order, begun["offset"])
-
-    def __call__(self, resumed: Place | Share | None) -> Iterator[Block]:
-        epoch = resumed.epoch if resumed else 0
-        share = resumed if isinstance(resumed, Share) else Share(*self.ranks(), epoch, next=epoch * len(self.parts))
-        lanes, tally, read = (
-            Cursors(self.corpus, self.parts, self.seed, share),
-            SkipCounter(share.tally),
-            share.documents,
-        )
-        for number, begun in enumerate(share.blocks):
-            examples = list(self.cut(self._again(lanes, begun["spans"]), SkipCounter()))
-            yield self._block(replace(share, blocks=share.blocks[number:]), lanes, examples)
-        fruitful = lanes.epoch - (not isinstance(resumed, Share))
-        while (epoch := lanes.epoch) <= fruitful + share.ranks:
-            counts = SkipCounter() if epoch else tally
-            spans, documents = self._take(lanes, counts)
-            read += 0 if epoch else len(documents)
-            if examples := list(self.cut(documents, counts)):
-                fruitful, known = epoch, replace(share, tally=dict(tally), documents=read)
-                yield self._block(replace(known, blocks=[{"spans": spans, "offset": 0}]), lanes, examples)
-        raise self.too_short(tally)
+    new_share = Share(
+        rank,
+        ranks,
+        epoch=min(share.epoch for share in shares),
+        blocks=blocks[rank::ranks],
+        cursors=sorted(cursors)[rank::ranks],
+        next_part_number=frontier,
+    )
+    if rank > 0:
+        return new_share
+    # Counts are summed over ranks, so only the first takes over the former ones.
+    return replace(new_share, tally=dict(tally), documents=sum(share.documents for share in shares))

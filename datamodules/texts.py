@@ -1,8 +1,7 @@
 """Documents as pieces of text for a language model to learn."""
 
-import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -19,10 +18,21 @@ from steerlet.keys import integer
 from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids
 
-_TEXT_TOKENS, _CHAT_TOKENS = 128, 1024
+# The defaults of `max_tokens`
+_TEXT_TOKENS = 128
+_CHAT_TOKENS = 1024
+
+
+class _ReplyPiece(NamedTuple):
+    """Tokens of a reply that are `learned`, and the `context` that the LM reads before them."""
+
+    context: Ids
+    learned: Ids
 
 
 class TextDataModule(ChatDataModule):
+    """A batch has padded `tokens` and their `lengths`. One of chats also has how many targets are `unlearned`."""
+
     noun = "pieces of text"
 
     def __init__(self, max_tokens: int | None = None, label: str | None = None, **kwargs: Any) -> None:
@@ -36,77 +46,116 @@ class TextDataModule(ChatDataModule):
         """
         require_at_least(2, "data", max_tokens=max_tokens)
         super().__init__(**kwargs)
-        self.max_tokens = max_tokens or (None if self.has_chats else _TEXT_TOKENS)
-        self.label = label and " ".join(label.split()).casefold()
+        if max_tokens is None and not self.has_chats:
+            max_tokens = _TEXT_TOKENS
+        self.max_tokens = max_tokens
+        self.label = " ".join(label.split()).casefold() if label else label
         self.features = {"tokens": datasets.List(datasets.Value("int32"))}
-        self.features.update({"unlearned": datasets.Value("int32")} if self.has_chats else {})
+        if self.has_chats:
+            self.features["unlearned"] = datasets.Value("int32")
 
     def cut_settings(self) -> dict[str, Any]:
-        return {"max_tokens": self._size, "label": self.label, **self.chat_settings()}
+        return {"max_tokens": self._piece_tokens, "label": self.label, **self.chat_settings()}
 
     def fix_too_short(self) -> str:
-        return "Check --data.label against what `steerlet inspect` shows." if self.label else "Give longer documents."
+        if self.label:
+            return "Check --data.label against what `steerlet inspect` shows."
+        return "Give longer documents."
 
     @property
-    def _size(self) -> int:
-        return self.max_tokens or min(_CHAT_TOKENS, (self.tokens.limit or math.inf) - 1)  # type: ignore[return-value]
+    def _piece_tokens(self) -> int:
+        """The most tokens that a piece predicts. It holds one more, since nothing predicts its first."""
+        if self.max_tokens:
+            return self.max_tokens
+        if self.tokens.limit:
+            return min(_CHAT_TOKENS, self.tokens.limit - 1)
+        return _CHAT_TOKENS
 
-    def _pieces(self, ids: Ids, start: int, tally: SkipCounter) -> Iterator[tuple[Ids, int]]:
-        """The tokens from `start` on, each once. A piece comes with how many of its first tokens are context."""
-        is_cut = False
+    def _reply_pieces(self, ids: Ids, reply_start: int, tally: SkipCounter) -> Iterator[_ReplyPiece]:
+        """Pieces that learn each token from `reply_start` on once, after as much of its context as fits."""
+        size = self._piece_tokens
+        start = reply_start
+        is_context_cut = False
         while start < len(ids):
-            context = self.tokens.last(ids[:start], max(self._size - (len(ids) - start), self._size // 2))
-            learned = ids[start : start + self._size + 1 - len(context)]
-            yield context + learned, len(context)
-            start, is_cut = start + len(learned), is_cut or len(context) < start
-        tally[f"replies learned in only a part of their context, to fit {self._size} tokens"] += is_cut
+            # The context gets the room that the rest of the reply leaves, but at least half of the piece.
+            context_room = max(size - (len(ids) - start), size // 2)
+            context = self.tokens.last(ids[:start], context_room)
+            learned = ids[start : start + size + 1 - len(context)]
+            yield _ReplyPiece(context, learned)
+            if len(context) < start:
+                is_context_cut = True
+            start += len(learned)
+        if is_context_cut:
+            tally[f"replies learned in only a part of their context, to fit {size} tokens"] += 1
 
-    def _replies(self, document: Document, tally: SkipCounter) -> Iterator[Example]:
-        """Each as the last message of a conversation, since a template may rewrite earlier turns."""
-        chat, identity = self.chat_of(document), document.identity()
+    def _chat_examples(self, document: Document, tally: SkipCounter) -> Iterator[Example]:
+        """The pieces of each reply. It is cut as a conversation's last, since a template may rewrite earlier turns."""
+        chat = self.chat_of(document)
+        identity = document.identity()
         template = template_of(self.tokens, self.uses_template(self.tokens), chat.variables)
-        tally["rejected replies left out"] += document.is_pair
-        for number, turn in enumerate(chat.turns):
-            turns = chat.turns[: number + 1]
-            if not number or turn["role"] != "assistant":
+        if document.is_pair:
+            tally["rejected replies left out"] += 1
+        for turn_index, turn in enumerate(chat.turns):
+            if turn_index == 0 or turn["role"] != "assistant":
                 continue
             if not turn.get("weight", 1):
                 tally["replies of weight 0 read as context alone"] += 1
                 continue
+            turns = chat.turns[: turn_index + 1]
             if "tool_calls" in turn and not template.writes_calls(turns):
                 tally["calls of tools left out, as the template does not write them"] += 1
                 if not turn["content"].strip():
                     continue
-            for place, (piece, context) in enumerate(self._pieces(*template.exchange(turns), tally)):
-                own = {"tokens": np.array(piece, np.int32), "unlearned": max(context - 1, 0)}
-                yield {"id": integer(identity, number, place), "document": identity, **own}
+            ids, reply_start = template.exchange(turns)
+            for piece_index, (context, learned) in enumerate(self._reply_pieces(ids, reply_start, tally)):
+                yield {
+                    "id": integer(identity, turn_index, piece_index),
+                    "document": identity,
+                    "tokens": np.array(context + learned, np.int32),
+                    "unlearned": max(len(context) - 1, 0),  # The first token is no target.
+                }
 
-    def _before(self, ids: Ids, start: int, identity: int) -> Ids:
-        """What predicts a piece's first token.
+    def _tokens_before(self, ids: Ids, start: int, identity: int) -> Ids:
+        """What predicts the first token of the piece at `start`."""
+        if self.tokens.start:
+            return self.tokens.start
+        if start > 0:
+            return ids[start - 1 : start]
+        # Where the tokenizer adds no start token, a prompt has none, and an empty prompt has one of ours. The LM must
+        # learn both, so half of the documents get it.
+        if identity % 2:
+            return self.tokens.context([])
+        return []
 
-        Where the tokenizer adds no start, a prompt has none, and an empty prompt has one. So half of the documents do.
-        """
-        if self.tokens.start or start:
-            return self.tokens.start or ids[start - 1 : start]
-        return self.tokens.context([]) if identity % 2 else []
+    def _text_examples(self, document: Document) -> Iterator[Example]:
+        ids = self.tokens.encode([document.text])[0] + self.tokens.ending
+        identity = document.identity()
+        size = self._piece_tokens
+        for start in range(0, len(ids), size):
+            piece = self._tokens_before(ids, start, identity) + ids[start : start + size]
+            if len(piece) > 1:  # A lone token has nothing to predict.
+                yield {"id": integer(identity, start), "document": identity, "tokens": np.array(piece, np.int32)}
 
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
-        wanted = self.label and label_key(named(self.label, self.corpus.class_names))
+        wanted_label = None
+        if self.label:
+            wanted_label = label_key(named(self.label, self.corpus.class_names))
         for document in documents:
-            if wanted and label_key(document.label or "") != wanted:
+            if wanted_label and label_key(document.label or "") != wanted_label:
                 tally["rows with another label skipped"] += 1
                 continue
             self.check_kind(document)
             if self.has_chats:
-                yield from self._replies(document, tally)
-                continue
-            ids = self.tokens.encode([document.text])[0] + self.tokens.ending
-            identity = document.identity()
-            for start in range(0, len(ids), self._size):
-                if len(piece := self._before(ids, start, identity) + ids[start : start + self._size]) > 1:
-                    yield {"id": integer(identity, start), "document": identity, "tokens": np.array(piece, np.int32)}
+                yield from self._chat_examples(document, tally)
+            else:
+                yield from self._text_examples(document)
 
     def collate(self, examples: list[Example]) -> Batch:
         pieces = [torch.tensor(example["tokens"], dtype=torch.long) for example in examples]
-        batch = {"tokens": pad_sequence(pieces, batch_first=True), "lengths": torch.tensor(list(map(len, pieces)))}
-        return batch | ({"unlearned": torch.tensor([x["unlearned"] for x in examples])} if self.has_chats else {})
+        batch = {
+            "tokens": pad_sequence(pieces, batch_first=True),  # [examples, longest]
+            "lengths": torch.tensor([len(piece) for piece in pieces]),
+        }
+        if self.has_chats:
+            batch["unlearned"] = torch.tensor([example["unlearned"] for example in examples])
+        return batch

@@ -10,6 +10,7 @@ import torch
 
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.outline import Splitter, Unit
+from steerlet.datamodules.featured import HoldsLM
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
@@ -20,6 +21,8 @@ from steerlet.keys import integer, uniforms
 
 
 class TripletDataModule(SentenceDataModule):
+    """A batch has the `places` of each triplet's sentences in their document, and those sentences' `features`."""
+
     noun = "triplets"
     #: How many sentences before the middle a batch holds as well, for the objective that needs them.
     history = 0
@@ -42,11 +45,18 @@ class TripletDataModule(SentenceDataModule):
         """
         require_at_least(1, "data", max_tokens=max_tokens, reach=reach)
         super().__init__(**kwargs)
-        self.splitter, self.max_tokens, self.reach = Splitter(unit, language), max_tokens, reach
-        numbers = dict.fromkeys(("start", "count", "middle"), datasets.Value("int32"))
-        self.features = {"piece": datasets.Value("string"), **numbers}
+        self.splitter = Splitter(unit, language)
+        self.max_tokens = max_tokens
+        self.reach = reach
+        number = datasets.Value("int32")
+        self.features = {
+            "piece": datasets.Value("string"),
+            "start": number,  # The row of the document's first sentence, in its piece of the store
+            "count": number,  # How many sentences the document has
+            "middle": number,
+        }
 
-    def connect(self, module: Any) -> None:
+    def connect(self, module: HoldsLM) -> None:
         self.read_by(SentenceReader(module.lm, self.splitter, self.max_tokens))
         self.history = getattr(module, "history", 0)
 
@@ -61,31 +71,45 @@ class TripletDataModule(SentenceDataModule):
         )
 
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
-        for found in self.featured(documents):
-            count = len(found.outline)
-            tally[f"documents too short for a triplet (under {MIN_SENTENCES} {self.splitter.unit}s) skipped"] += (
-                count < MIN_SENTENCES
-            )
-            shared = {"document": found.identity, "piece": found.piece, "start": found.start, "count": count}
-            yield from ({**shared, "id": integer(found.identity, b), "middle": b} for b in range(1, count - 1))
+        for document in self.featured(documents):
+            count = len(document.outline)
+            if count < MIN_SENTENCES:
+                tally[f"documents too short for a triplet (under {MIN_SENTENCES} {self.splitter.unit}s) skipped"] += 1
+            for middle in range(1, count - 1):
+                yield {
+                    "id": integer(document.identity, middle),
+                    "document": document.identity,
+                    "piece": document.piece,
+                    "start": document.start,
+                    "count": count,
+                    "middle": middle,
+                }
 
     def _places(self, example: Example, key: int) -> list[int]:
-        """a < b < c, and then the sentences before b, of which those before the document's start are negative."""
-        b, reach = example["middle"], self.reach or example["count"]
-        back, on = uniforms((key,), 2) * [min(b, reach), min(example["count"] - 1 - b, reach)]
-        return [b - 1 - int(back), b, b + 1 + int(on), *range(b - self.history, b)]
+        """The indices of a triplet's first, middle and last sentence, and then of the `history` before the middle.
+
+        Those of the history are negative before the document's start.
+        """
+        middle = example["middle"]
+        reach = self.reach or example["count"]
+        sentences_before = min(middle, reach)
+        sentences_after = min(example["count"] - 1 - middle, reach)
+        draw_before, draw_after = uniforms((key,), 2)
+        first = middle - 1 - int(draw_before * sentences_before)
+        last = middle + 1 + int(draw_after * sentences_after)
+        return [first, middle, last, *range(middle - self.history, middle)]
 
     def collate(self, examples: list[Example]) -> Batch:
+        assert self.store
         keys = [integer(self.seed, "triplet", example["id"], example["epoch"]) for example in examples]
         places = np.array([self._places(example, key) for example, key in zip(examples, keys, strict=True)])
-        assert self.store
-        rows = self.store.gather(
-            (e["piece"], e["start"] + own.clip(0)) for e, own in zip(examples, places, strict=True)
-        )
+        wanted = []
+        for example, example_places in zip(examples, places, strict=True):
+            wanted.append((example["piece"], example["start"] + example_places.clip(min=0)))
         return {
             "keys": keys,
-            "features": torch.from_numpy(np.stack(rows)),
-            "places": torch.from_numpy(places),
+            "features": torch.from_numpy(np.stack(self.store.gather(wanted))),  # [examples, 3 + history, width]
+            "places": torch.from_numpy(places),  # [examples, 3 + history]
             "counts": torch.tensor([example["count"] for example in examples]),
             "documents": torch.tensor([example["document"] for example in examples]),
         }

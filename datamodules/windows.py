@@ -1,6 +1,5 @@
 """Documents as windows of a prefix and its real continuation, or as prompts and their responses."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from steerlet.data.documents import Document, SkipCounter, in_runs
 from steerlet.datamodules.chats import ChatDataModule
+from steerlet.datamodules.duplicates import DuplicateKeys
 from steerlet.datamodules.loaders import Batch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
@@ -19,6 +19,8 @@ _DOCUMENTS_AT_ONCE = 64
 
 
 class WindowDataModule(ChatDataModule):
+    """A batch has `prefixes` and their `real` continuations, and the `ids` and `refreshes` that key negatives."""
+
     noun = "windows"
 
     def __init__(self, prefix_tokens: int = 120, continuation_tokens: int = 40, **kwargs: Any) -> None:
@@ -30,18 +32,24 @@ class WindowDataModule(ChatDataModule):
         """
         require_at_least(1, "data", prefix_tokens=prefix_tokens, continuation_tokens=continuation_tokens)
         super().__init__(**kwargs)
-        self.prefix_tokens, self.continuation_tokens = prefix_tokens, continuation_tokens
+        self.prefix_tokens = prefix_tokens
+        self.continuation_tokens = continuation_tokens
         self.features = {"tokens": datasets.List(datasets.Value("int32")), "prefix": datasets.Value("int32")}
         self.is_conditional = is_conditional(self.corpus.first)
 
     def cut_settings(self) -> dict[str, Any]:
-        sizes = {"prefix_tokens": self.prefix_tokens, "continuation_tokens": self.continuation_tokens}
-        return {**sizes, "columns": list(self.features), **self.chat_settings()}
+        return {
+            "prefix_tokens": self.prefix_tokens,
+            "continuation_tokens": self.continuation_tokens,
+            "columns": list(self.features),
+            **self.chat_settings(),
+        }
 
     def fix_too_short(self) -> str:
-        is_text = ".txt" in self.corpus.splits["train"][0].name.lower()
-        unit = " If each .txt file is one document, add --data.text_unit file." if is_text else ""
-        return f"Give longer documents, or lower --data.prefix_tokens.{unit}"
+        advice = "Give longer documents, or lower --data.prefix_tokens."
+        if ".txt" in self.corpus.splits["train"][0].name.lower():
+            advice += " If each .txt file is one document, add --data.text_unit file."
+        return advice
 
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
         cutter = Windows(
@@ -51,26 +59,34 @@ class WindowDataModule(ChatDataModule):
             self.uses_template(self.tokens),
             self.chat_template_kwargs,
         )
-        copies = Counter[int]()
-        for some in in_runs(documents, _DOCUMENTS_AT_ONCE):
-            if any(is_conditional(document) != self.is_conditional for document in some):
+        keys = DuplicateKeys()
+        for run in in_runs(documents, _DOCUMENTS_AT_ONCE):
+            if any(is_conditional(document) != self.is_conditional for document in run):
                 raise DataError(f"{self.corpus.name} mixes plain texts with prompts and responses. Give one kind.")
-            for document, windows in zip(some, cutter.of(some, tally), strict=True):
+            for document, windows in zip(run, cutter.of(run, tally), strict=True):
                 identity = document.identity()
-                # A duplicate gets ids, and so negatives, of its own. ShardedStream ones could be learned by heart.
-                key = integer(identity, "copy", copies[identity]) if copies[identity] else identity
-                copies[identity] += 1
+                key = keys.next_key(identity)
                 for start, prefix, real in windows:
-                    window = {"tokens": np.array(prefix + real, np.int32), "prefix": len(prefix)}
-                    yield {"id": integer(key, start), "document": identity, **window}
+                    yield {
+                        "id": integer(key, start),
+                        "document": identity,
+                        "tokens": np.array(prefix + real, np.int32),
+                        "prefix": len(prefix),
+                    }
 
     def collate(self, examples: list[Example]) -> Batch:
-        windows = [([int(token) for token in example["tokens"]], example["prefix"]) for example in examples]
+        prefixes = []
+        continuations = []
+        for example in examples:
+            ids = [int(token) for token in example["tokens"]]
+            prefix_length = example["prefix"]
+            prefixes.append(ids[:prefix_length])
+            continuations.append(ids[prefix_length:])
         return {
             "ids": [example["id"] for example in examples],
             # Negatives are drawn anew in each epoch, and reused within it.
             "refreshes": [example["epoch"] for example in examples],
-            "prefixes": [ids[:split] for ids, split in windows],
-            "real": [ids[split:] for ids, split in windows],
+            "prefixes": prefixes,
+            "real": continuations,
             "is_templated": self.uses_template(self.tokens),
         }

@@ -117,7 +117,12 @@ def test_a_saved_position_goes_on_where_it_was(make, corpus, is_streamed):
 @MODES
 def test_workers_do_not_change_the_order(make, corpus, is_streamed):
     plain, with_workers = (make(corpus, is_streamed, batch_size=3, num_workers=count) for count in (0, 2))
-    assert list(islice(steps(with_workers), 20)) == list(islice(steps(plain), 20))
+    collate = with_workers.collate
+    with_workers.collate = lambda examples: {**collate(examples), "process": os.getpid()}
+    batches = list(islice(steps(with_workers), 20))
+    processes = {batch.pop("process") for batch in batches}
+    assert len(processes - {os.getpid()}) == (1 if is_streamed else 2)
+    assert batches == list(islice(steps(plain), 20))
     with_workers.teardown("fit")
 
 

@@ -136,6 +136,24 @@ def test_no_example_is_lost_or_repeated_as_the_ranks_change(sorted_sources, kind
     assert sorted(example for example, epoch in seen.elements() if epoch == 0) == sorted(every - held_out)
 
 
+def test_a_streams_position_is_stored_and_resumed_as_released_versions_do():
+    """The state and the examples after it were recorded from an earlier version."""
+    block = {"spans": [[0, 2, 0, 1, 5], [1, 2, 0, 1, 4], [2, 2, 0, 1, 4]], "offset": 0}
+    lanes = [[1, 4, 0, 1], [2, 4, 0, 1], [0, 5, 0, 1], [3, 0, 0, 1]]
+    share = {"rank": 0, "ranks": 1, "epoch": 0, "blocks": [block], "lanes": lanes, "next": 4}
+    stored = {"place": share | {"documents": 12, "tally": {}}, "offset": 9, "others": []}
+    source = [f"{number} x" for number in range(600)]
+
+    unbroken = numbers(source, shuffle_documents=6)
+    list(islice(steps(unbroken), 12))
+    assert unbroken.state_dict() == stored
+
+    resumed = numbers(source, shuffle_documents=6)
+    resumed.load_state_dict(stored)
+    ids = [batch["visits"][0][0] for batch in islice(steps(resumed), 10)]
+    assert ids == [1547, 775, 774, 1554, 1551, 1555, 783, 15, 18, 787]
+
+
 @pytest.mark.parametrize("ranks", [2, 16])
 def test_a_rank_cuts_only_its_own_share(sorted_sources, ranks):
     each = [numbers(sorted_sources["jsonl"], rank, ranks) for rank in range(ranks)]
@@ -170,6 +188,7 @@ def test_a_capped_head_on_a_sorted_file_sees_every_label_in_every_split(models, 
     assert [sum(list(row.values())[1:]) > 0 for row in run.results["confusion"]] == [True] * 3
     assert run.results["coverage"] == {"documents": 20, "of": 600, "limited_by": ["--data.max_documents"]}
     trained = [one.text for one in LabelledDataModule(source=tmp_path, **data).selection.some()]
+    assert len(trained) == 20
     assert [
         one.text for one in Source(None, None, read_manifest(run.folder / "export")["training"]).documents("train")
     ] == trained
