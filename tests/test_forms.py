@@ -98,7 +98,7 @@ def test_a_vector_starts_from_the_difference_of_the_replies_in_their_context(cli
             Path("data").mkdir(exist_ok=True)
             shutil.copy(FIELD / name, f"data/{split}.jsonl")
     given = {"config": "vector", "model.lm": speller, "data.source": "data", "run_dir": "run", "model.layer": 0}
-    given |= {"data.max_tokens": 64, "data.validation_examples": 2, "data.test_examples": 0, "model.keep_kl": None}
+    given |= {"data.max_tokens": 8, "data.validation_examples": 2, "data.test_examples": 0, "model.keep_kl": None}
     given |= {"trainer.accelerator": "cpu", "trainer.max_steps": 1, "samples.prompts": 1}
     if name == "input_output.jsonl":
         given["data.label_column"] = "category"
@@ -109,7 +109,7 @@ def test_a_vector_starts_from_the_difference_of_the_replies_in_their_context(cli
 
     def mean_state(turns, reply):
         context = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-        ids = torch.tensor([context + tokenizer(reply, add_special_tokens=False)["input_ids"]])
+        ids = torch.tensor([context + tokenizer(reply, add_special_tokens=False)["input_ids"][:8]])
         return model(ids, output_hidden_states=True).hidden_states[1][0, len(context) :].mean(0)
 
     wanted = 0

@@ -7,7 +7,7 @@ from steerlet.training.layers import read_layers
 
 
 def command(args: list[str]) -> None:
-    read_layers(args)
+    read_layers(args)  # A wrong --config is refused before the slow imports.
 
     from steerlet.datamodules.base import CorpusDataModule
     from steerlet.datamodules.featured import FeaturedDataModule
@@ -19,9 +19,9 @@ def command(args: list[str]) -> None:
     data = build_data(settings)
     if isinstance(data, CorpusDataModule) and data.is_remote:
         copy_from_hub(data.corpus.name, data.corpus.settings)
-        data = build_data(settings)
+        data = build_data(settings)  # Again, so that it reads the copy
     data.check()
-    module = build_module(settings, data, pick_device(None))[0]
+    module, *_ = build_module(settings, data, pick_device(None))
     data.prepare(module.tokens)
     if isinstance(data, FeaturedDataModule):
         data.build_features()

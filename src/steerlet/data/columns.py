@@ -47,7 +47,7 @@ class Column(NamedTuple):
 
 
 class Match(NamedTuple):
-    """The form that a row has, and its column for each role. The label's comes last."""
+    """The form that a row has, and its column for each role."""
 
     form: Form
     columns: dict[str, Column]

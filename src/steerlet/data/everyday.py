@@ -15,19 +15,28 @@ from steerlet.errors import DataError
 from steerlet.keys import digest
 
 _FOLDER = Path(__file__).with_name("everyday_sets")
+# Each built-in file starts with so many test lines, and then as many for validation. The rest are for training.
 _HELD_OUT = 32
-_PARTS = {"test": slice(_HELD_OUT), "validation": slice(_HELD_OUT, 2 * _HELD_OUT), "train": slice(2 * _HELD_OUT, None)}
+_LINES_OF = {
+    "test": slice(0, _HELD_OUT),
+    "validation": slice(_HELD_OUT, 2 * _HELD_OUT),
+    "train": slice(2 * _HELD_OUT, None),
+}
+
+
+def _lines_of(file_name: str, split: Split) -> list[str]:
+    lines = list(read_utf8_lines(_FOLDER / file_name))
+    return lines[_LINES_OF[split]]
 
 
 def everyday_prompts(is_chat: bool, split: Split) -> list[str]:
     """Requests for a chat model, or openings for a base LM to continue."""
-    return list(read_utf8_lines(_FOLDER / ("requests.txt" if is_chat else "openings.txt")))[_PARTS[split]]
+    return _lines_of("requests.txt" if is_chat else "openings.txt", split)
 
 
 def closed_requests(split: Split) -> list[str]:
     """Tasks that have a right answer, and requests on which a wrong tone does harm. No guide is to change these."""
-    lines = list(read_utf8_lines(_FOLDER / "closed.jsonl"))
-    return [json.loads(line)["prompt"] for line in lines[_PARTS[split]]]
+    return [json.loads(line)["prompt"] for line in _lines_of("closed.jsonl", split)]
 
 
 def marked_tasks() -> list[dict[str, Any]]:
@@ -37,7 +46,7 @@ def marked_tasks() -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Requests:
-    """The training part, as a corpus."""
+    """The everyday requests that are for training, as a shard."""
 
     name: str = "the model-written sample of requests"
     size: int = 2**13
@@ -52,32 +61,41 @@ class Requests:
 
 @dataclass(frozen=True)
 class Question:
+    """A multiple-choice question. `answer` is the index of the right choice."""
+
     text: str
     choices: list[str]
     answer: int
 
 
 def _question(line: str) -> Question:
-    if isinstance(row := parse_json_row(line), BadRow):
+    row = parse_json_row(line)
+    if isinstance(row, BadRow):
         raise row
-    text, choices, answer = (row.get(name) for name in ("question", "choices", "answer"))
+    text = row.get("question")
+    choices = row.get("choices")
+    answer = row.get("answer")
     if not isinstance(text, str) or not isinstance(choices, list) or len(choices) < 2:
         raise BadRow('it needs a "question", and a list of two "choices" or more')
-    if any(isinstance(one, dict | list | None) or not str(one).strip() for one in choices):
+    if any(isinstance(choice, dict | list | None) or not str(choice).strip() for choice in choices):
         raise BadRow('each of its "choices" must be a text')
     if type(answer) is not int or answer not in range(len(choices)):
         raise BadRow(f'its "answer" must be the place of the right choice, from 0 to {len(choices) - 1}')
-    return Question(text, [str(one).strip() for one in choices], answer)
+    return Question(text, [str(choice).strip() for choice in choices], answer)
 
 
 def read_questions(path: Path | None) -> list[Question]:
-    """From JSONL, as MMLU has them. By default the built-in ones."""
-    path, found = path or _FOLDER / "questions.jsonl", []
+    """The questions of a JSONL file, as MMLU has them. By default, the built-in ones."""
+    if path is None:
+        path = _FOLDER / "questions.jsonl"
+    questions = []
     for number, line in enumerate(read_utf8_lines(path), 1):
+        if not line.strip():
+            continue
         try:
-            found += [_question(line)] if line.strip() else []
+            questions.append(_question(line))
         except BadRow as problem:
             raise DataError(f"{path}, line {number}: {problem}.") from None
-    if not found:
+    if not questions:
         raise DataError(f"{path} holds no questions. Write one on each line, as JSON.")
-    return found
+    return questions

@@ -17,7 +17,7 @@ READABLE = f"{', '.join(kind for kind in FORMATS if kind != BARE)}, which may en
 _WILDCARD = re.compile(r"[*?[]")
 
 
-class Found(NamedTuple):
+class SourceFiles(NamedTuple):
     """A source's `files`, and the `outputs` of steerlet's own that lie among them."""
 
     files: list[Path]
@@ -29,6 +29,7 @@ def _refuse_folder(error: OSError) -> NoReturn:
 
 
 def _visible_files(folder: Path) -> list[Path]:
+    """The files under a folder, but for hidden ones, the leavings of macOS and the lock files of Office."""
     files = []
     for parent, subfolders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
         real = Path(parent).resolve()
@@ -40,13 +41,13 @@ def _visible_files(folder: Path) -> list[Path]:
     return files
 
 
-def find_files(source: str) -> Found | None:
-    """None where nothing on disk matches."""
+def find_files(source: str) -> SourceFiles | None:
+    """The files that a path or a glob matches, or None where nothing on disk does."""
     path = Path(source).expanduser()
     if path.is_file():
-        if stem_and_format(path)[1] not in (*FORMATS, *WORKBOOKS):
+        if stem_and_format(path).format not in (*FORMATS, *WORKBOOKS):
             raise DataError(f"{source} is not of a kind that can be read. Save it as one of {READABLE}.")
-        return Found([path], [])
+        return SourceFiles([path], [])
     if path.is_dir():
         root = path
         matches = [path]
@@ -65,11 +66,12 @@ def find_files(source: str) -> Found | None:
         others = [file for file in files if outputs.isdisjoint([file, *file.parents])]
         # A glob that matches nothing else, such as runs/*/samples/*.jsonl, asks for those very files.
         if others or path.is_dir():
-            return Found(others, sorted(outputs))
-    return Found(files, [])
+            return SourceFiles(others, sorted(outputs))
+    return SourceFiles(files, [])
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or (
-        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
-    )
+    """Whether `save_to_disk` of `datasets` wrote a folder."""
+    if (folder / "dataset_dict.json").is_file():
+        return True
+    return (folder / "state.json").is_file() and any(folder.glob("*.arrow"))

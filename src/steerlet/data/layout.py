@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,13 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({_ANY_SPLIT})(?![a-z])")
 
 
 class Layout(NamedTuple):
-    """`left_out` lie beside named splits. `titles` are a split's names that were taken for a note's or a topic's."""
+    """A source's files, sorted into splits.
+
+    Attributes:
+        splits: The files of each split.
+        left_out: Files that are named for no split, and lie beside some that are.
+        titles: Names of files or folders that could be a split's, but were taken for a note's or a topic's.
+    """
 
     splits: dict[Split, list[Path]]
     left_out: list[Path]
@@ -40,6 +47,7 @@ class _Mark(NamedTuple):
 
 
 def split_named(name: str) -> Split | None:
+    """The split that a name such as `dev` or `train-00001` stands for, if any."""
     match = _SPLIT_STEM.fullmatch(name.strip().lower())
     return _SPLIT_NAMES[match[1]] if match else None
 
@@ -49,35 +57,41 @@ def _common_folder(files: list[Path]) -> Path:
 
 
 def _marks_in_paths(files: list[Path]) -> dict[Path, _Mark]:
-    """As in train/1.txt and test.csv. The outermost name counts."""
+    """The marks of files whose name or folder is a split's, as in train/1.txt and test.csv. The outermost counts."""
     root = _common_folder(files)
     marks: dict[Path, _Mark] = {}
     for file in files:
         folders = file.absolute().relative_to(root).parts[:-1]
-        stems = [*map(str.lower, folders), stem_and_format(file)[0]]
+        stems = [*map(str.lower, folders), stem_and_format(file).stem]
         for name, stem in zip([*folders, file.name], stems, strict=True):
-            if match := _SPLIT_STEM.fullmatch(stem):
+            match = _SPLIT_STEM.fullmatch(stem)
+            if match:
                 marks.setdefault(file, _Mark(name, match[1]))
     return marks
 
 
 def _marks_within_names(files: list[Path], are_notes: bool) -> dict[Path, _Mark]:
-    """As in news_train.csv and news_test.csv. There are none unless every file has one."""
+    """The marks within names such as news_train.csv and news_test.csv. There are none unless every file has one."""
     marks = {}
     remainders = set()
     for file in files:
-        stem = stem_and_format(file)[0]
+        stem = stem_and_format(file).stem
         words = _SPLIT_WORD.findall(stem)
         if len(words) != 1:
             return {}
         marks[file] = _Mark(file.name, words[0])
         remainders.add(re.sub(r"\d", "", _SPLIT_WORD.sub("", stem)))
-    # "Dev diary" and "Training log" are titles.
-    return {} if are_notes and len(remainders) > 1 else marks
+    # "Dev diary" and "Training log" are titles. Names of splits differ in the split's word and in numbers alone.
+    if are_notes and len(remainders) > 1:
+        return {}
+    return marks
 
 
 def _notes_are_split(marks: dict[Path, _Mark], files: list[Path]) -> bool:
-    """People call notes and their folders Dev, Training or Test too, so a name or two among others make no split."""
+    """Whether the marks on notes are meant as splits.
+
+    People call notes and their folders Dev, Training or Test too, so a name or two among others make no split.
+    """
     words = {mark.word for mark in marks.values()}
     splits = {_SPLIT_NAMES[word] for word in words}
     if len(marks) == len(files):
@@ -91,9 +105,12 @@ def sort_into_splits(files: list[Path], are_notes: bool) -> Layout:
         return Layout({"train": files}, [], [])
     marks = _marks_in_paths(files)
     if len(marks) < len(files):
-        marks = _marks_within_names(files, are_notes) or marks
+        within_names = _marks_within_names(files, are_notes)
+        if within_names:
+            marks = within_names
+    all_for_training = Layout({"train": files}, [], titles=sorted({mark.name for mark in marks.values()}))
     if are_notes and not _notes_are_split(marks, files):
-        return Layout({"train": files}, [], sorted({mark.name for mark in marks.values()}))
+        return all_for_training
 
     splits: dict[Split, list[Path]] = {}
     for file, mark in marks.items():
@@ -103,14 +120,14 @@ def sort_into_splits(files: list[Path], are_notes: bool) -> Layout:
         return Layout(splits, unnamed, [])
     if unnamed:
         return Layout({"train": unnamed, **splits}, [], [])
-    return Layout({"train": files}, [], sorted({mark.name for mark in marks.values()}))
+    return all_for_training
 
 
 def class_folders(layout: Layout) -> dict[Path, str]:
     """Each file's label, where all are .txt files in folders of two names or more, none of which is a split."""
-    files = [file for split in layout.splits.values() for file in split]
+    files = list(chain.from_iterable(layout.splits.values()))
     root = _common_folder(files)
-    if any(stem_and_format(file)[1] != ".txt" or file.absolute().parent == root for file in files):
+    if any(stem_and_format(file).format != ".txt" or file.absolute().parent == root for file in files):
         return {}
     labels = {file: file.absolute().parent.name for file in files}
     names = set(labels.values())

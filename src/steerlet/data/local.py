@@ -1,68 +1,74 @@
 """The shards of what is on disk, by split, with notes on what was decided about its files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from steerlet.data.files import READABLE, WORKBOOKS, Found
+from steerlet.data.files import READABLE, WORKBOOKS, SourceFiles, find_files, is_saved_dataset
 from steerlet.data.formats import stem_and_format
 from steerlet.data.kinds import are_notes, data_files, is_folder_of_articles, listed, listed_by_kind
 from steerlet.data.layout import Layout, class_folders, pole_files, sort_into_splits, split_named
 from steerlet.data.memory import MemoryShard
 from steerlet.data.settings import SPLITS, ReadSettings, Split
 from steerlet.data.shards import FileShard, Shard
-from steerlet.data.workbooks import sheets_of
+from steerlet.data.workbooks import Sheet, sheets_of
 from steerlet.errors import DataError, first_line
 
 
 @dataclass
 class Local:
+    """A source on disk. `settings` has what `auto` came to, and `notes` what the user is to be told."""
+
     settings: ReadSettings
     splits: dict[Split, list[Shard]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def _note(self, why: str, names: list[Path] | list[str]) -> None:
+    def _note_unread(self, why: str, names: list[Path] | list[str]) -> None:
         if names:
             self.notes.append(f"{why}, and not read: {listed(names)}.")
 
-    def _take_named(self, named: dict[str, Shard]) -> None:
-        """By their names' splits, if one is named for training. Otherwise those named for none are for training."""
-        splits = {name: split_named(name) for name in named}
-        has_train, is_alone = "train" in splits.values(), None not in splits.values() and len(named) == 1
-        self._note("Named for no split", [name for name, split in splits.items() if has_train and not split])
-        for name, split in splits.items():
-            if split or not has_train:
-                self.splits.setdefault("train" if is_alone else split or "train", []).append(named[name])
-        if "train" not in self.splits:
-            self.splits = {"train": list(named.values())}
+    def _add_named(self, shards: Mapping[str, Shard]) -> None:
+        """Sort sheets, or the parts of a saved dataset, into the splits that they are named for."""
+        unnamed = []
+        for name, shard in shards.items():
+            split = split_named(name)
+            if split is None:
+                unnamed.append(name)
+            else:
+                self.splits.setdefault(split, []).append(shard)
+        if "train" in self.splits:
+            self._note_unread("Named for no split", unnamed)
+        elif unnamed:
+            self.splits["train"] = [shards[name] for name in unnamed]
+        else:  # With nothing else to train on, the names are no splits.
+            self.splits = {"train": list(shards.values())}
 
     def add_saved(self, folder: Path) -> None:
-        """What `save_to_disk` of `datasets` wrote."""
+        """Add what `save_to_disk` of `datasets` wrote."""
         import datasets
 
         try:
-            found = datasets.load_from_disk(str(folder), keep_in_memory=False)
+            saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         except Exception as error:  # Its JSON and Arrow readers each raise their own kinds.
             raise DataError(
                 f"{folder} cannot be read as a saved dataset: {first_line(error)} Save it again."
             ) from error
-        named = found if isinstance(found, dict) else {"": found}
-        self._take_named({name: MemoryShard(rows, str(folder / name)) for name, rows in named.items()})
+        by_name = saved if isinstance(saved, dict) else {"": saved}
+        self._add_named({name: MemoryShard(rows, str(folder / name)) for name, rows in by_name.items()})
 
-    def _shards(self, file: Path, label: str | None) -> list[Any]:
-        if stem_and_format(file)[1] not in WORKBOOKS:
-            return [FileShard(file, label)]
-        sheets, others = sheets_of(file, self.settings)
-        self._note(f"Sheets of {file.name} that are hidden or lack the columns", others)
-        return sheets
+    def _sheets(self, workbook: Path) -> list[Sheet]:
+        sheets = sheets_of(workbook, self.settings)
+        self._note_unread(f"Sheets of {workbook.name} that are hidden or lack the columns", sheets.left_out)
+        return sheets.read
 
-    def _choose(self, source: str, found: Found) -> list[Path]:
-        """The files to read. Each of the others is noted."""
+    def _files_to_read(self, source: str, matched: SourceFiles) -> list[Path]:
+        """Those of a source's files that are its data. Each of the others is noted."""
         if Path(source).expanduser().is_file():
-            return found.files
-        files = data_files(found.files, self.settings)
-        self._note("Runs, models or the cache", found.outputs)
-        if others := sorted(set(found.files) - set(files)):
+            return matched.files
+        files = data_files(matched.files, self.settings)
+        self._note_unread("Runs, models or the cache", matched.outputs)
+        others = sorted(set(matched.files) - set(files))
+        if others:
             self.notes.append(f"Not data, and not read: {listed_by_kind(others)}.")
         if not files:
             raise DataError(" ".join([f"{source} holds no data files. They end in {READABLE}.", *self.notes]))
@@ -79,10 +85,11 @@ class Local:
                 return labels
         return {}
 
-    def add_files(self, source: str, found: Found) -> None:
-        files = self._choose(source, found)
+    def add_files(self, source: str, matched: SourceFiles) -> None:
+        """Add a source's data files, each to its split."""
+        files = self._files_to_read(source, matched)
         layout = sort_into_splits(files, are_notes(files, self.settings))
-        self._note("Named for no split", layout.left_out)
+        self._note_unread("Named for no split", layout.left_out)
         if layout.titles:
             self.notes.append(
                 f"Read like the other files, and not as splits: {listed(layout.titles)}. For splits of your own, put "
@@ -93,11 +100,33 @@ class Local:
             self.notes.append("Each .txt file is read as one document. For one a line, add --data.text_unit line.")
         labels = self._labels_by_name(layout)
 
-        shards: dict[Split, list[Any]] = {}
+        if len(files) == 1 and _is_workbook(files[0]):  # Then its sheets' names are the splits.
+            self._add_named({sheet.title: sheet for sheet in self._sheets(files[0])})
+            return
         for split in SPLITS:
             for file in layout.splits.get(split, []):
-                shards.setdefault(split, []).extend(self._shards(file, labels.get(file)))
-        if len(files) == 1 and stem_and_format(files[0])[1] in WORKBOOKS:
-            self._take_named({sheet.title: sheet for sheet in shards["train"]})
-        else:
-            self.splits = shards
+                shards = self.splits.setdefault(split, [])
+                if _is_workbook(file):
+                    shards += self._sheets(file)
+                else:
+                    shards.append(FileShard(file, labels.get(file)))
+
+
+def _is_workbook(file: Path) -> bool:
+    return stem_and_format(file).format in WORKBOOKS
+
+
+def read_local(source: str, settings: ReadSettings) -> Local | None:
+    """What a path or a glob stands for on disk, or None where nothing there matches it."""
+    if not source:  # As a path, it would be the working folder.
+        return None
+    local = Local(settings)
+    path = Path(source).expanduser()
+    if is_saved_dataset(path):
+        local.add_saved(path)
+        return local
+    matched = find_files(source)
+    if matched is None:
+        return None
+    local.add_files(source, matched)
+    return local

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from steerlet.data.hub import dataset_classes, dataset_rows
 from steerlet.data.layout import split_named
@@ -17,54 +17,75 @@ _PART_ROWS = 256
 
 
 class MemoryShard:
-    def __init__(self, rows: Any, name: str) -> None:
-        self.given, self.name, self.is_dataset = rows, name, hasattr(rows, "_fingerprint")
-        if not (self.is_dataset or isinstance(rows, Sequence)):
-            raise DataError(f"a source must be a name, a list or a datasets.Dataset, and not a {type(rows).__name__}.")
+    """A list or a `datasets.Dataset` as a shard. Each of its parts is named by the index of its first row."""
+
+    def __init__(self, items: Any, name: str) -> None:
+        self.items = items
+        self.name = name
+        self.is_dataset = hasattr(items, "_fingerprint")  # `isinstance` would need `datasets` imported.
+        if not (self.is_dataset or isinstance(items, Sequence)):
+            raise DataError(f"a source must be a name, a list or a datasets.Dataset, and not a {type(items).__name__}.")
 
     @cached_property
     def size(self) -> int:
-        return self.given.data.nbytes if self.is_dataset else sum(len(str(row)) for row in self.given)
+        if self.is_dataset:
+            return self.items.data.nbytes
+        return sum(len(str(item)) for item in self.items)
 
     @property
     def row_count(self) -> int:
-        return len(self.given)
+        return len(self.items)
 
     def class_names(self, settings: ReadSettings) -> list[str]:
-        return dataset_classes(self.given, settings) if self.is_dataset else []
+        return dataset_classes(self.items, settings) if self.is_dataset else []
 
     def parts(self, settings: ReadSettings) -> range:
-        return range(0, len(self.given), _PART_ROWS)
+        return range(0, len(self.items), _PART_ROWS)
+
+    def _items_at(self, indices: range, settings: ReadSettings) -> Iterator[Any]:
+        if self.is_dataset and indices:
+            selected = self.items.select(indices, keep_in_memory=True)
+            return (row.content for row in dataset_rows(selected, self.name, settings))
+        return (self.items[index] for index in indices)
 
     def part_rows(self, start: int, settings: ReadSettings, count: int = _PART_ROWS) -> Iterator[Row]:
-        numbers = range(start, min(start + count, len(self.given)))
-        if self.is_dataset and numbers:
-            rows: Any = (
-                row.content
-                for row in dataset_rows(self.given.select(numbers, keep_in_memory=True), self.name, settings)
-            )
-        else:
-            rows = (self.given[number] for number in numbers)
-        for number, row in zip(numbers, rows, strict=True):
-            yield Row(f"row {number + 1}", dict(row) if isinstance(row, Mapping) else {settings.text_column: row})
+        indices = range(start, min(start + count, len(self.items)))
+        for index, item in zip(indices, self._items_at(indices, settings), strict=True):
+            content = dict(item) if isinstance(item, Mapping) else {settings.text_column: item}
+            yield Row(f"row {index + 1}", content)
 
     def rows(self, settings: ReadSettings) -> Iterator[Row]:
-        return self.part_rows(0, settings, len(self.given))
+        return self.part_rows(0, settings, len(self.items))
 
     def fingerprint(self, thorough: bool) -> str:
         if self.is_dataset and not thorough:
-            return self.given._fingerprint
-        found = hashlib.sha256()
-        for row in self.given:
-            found.update(json.dumps(row, default=str).encode())
-        return found.hexdigest()[:16]
+            return self.items._fingerprint
+        content_hash = hashlib.sha256()
+        for item in self.items:
+            content_hash.update(json.dumps(item, default=str).encode())
+        return content_hash.hexdigest()[:16]
 
 
-def memory_splits(source: Any) -> tuple[str, dict[Split, list[Shard]]]:
-    """What messages call it, and its shards."""
-    given = source if isinstance(source, Mapping) else {"train": source}
-    named = [split_named(str(key)) for key in given]
-    if "train" not in named or None in named or len(set(named)) < len(named):
-        raise DataError(f"a dict of data must have train, and may have validation and test. It has {list(given)}.")
-    splits: Any = {split_named(key): [MemoryShard(rows, f"the {key} rows in memory")] for key, rows in given.items()}
-    return f"{sum(map(len, given.values())):,} rows in memory", splits
+class MemorySource(NamedTuple):
+    """What messages call some data in memory, and the shard of each of its splits."""
+
+    name: str
+    splits: dict[Split, list[Shard]]
+
+
+def memory_source(source: Any) -> MemorySource:
+    """The splits of a dict of data. Any other data is the training split."""
+    by_key = source if isinstance(source, Mapping) else {"train": source}
+    key_of: dict[Split, Any] = {}
+    for key in by_key:
+        split = split_named(str(key))
+        if split is not None:
+            key_of[split] = key
+    # A key that names no split, or the same one as another, is missing from `key_of`.
+    if "train" not in key_of or len(key_of) < len(by_key):
+        raise DataError(f"a dict of data must have train, and may have validation and test. It has {list(by_key)}.")
+
+    splits: dict[Split, list[Shard]] = {}
+    for split, key in key_of.items():
+        splits[split] = [MemoryShard(by_key[key], f"the {key} rows in memory")]
+    return MemorySource(f"{sum(map(len, by_key.values())):,} rows in memory", splits)

@@ -28,7 +28,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _is_output_folder(folder: Path) -> bool:
-    """A run, the cache, or a model, whose merges.txt would otherwise be read as a text."""
+    """Whether a folder is a run, the cache, or a model, whose merges.txt would otherwise be read as a text."""
     holds_weights = any(folder.glob("*.safetensors"))
     return holds_weights or _is_run(folder) or folder.resolve() == cache_root().resolve()
 
@@ -44,4 +44,5 @@ def outputs_among(files: list[Path], root: Path) -> set[Path]:
     outputs = set(filter(_is_output_folder, folders - {root, *root.parents}))
     if _is_run(root):
         outputs.update(entry for entry in root.iterdir() if entry.name in _RUN_ENTRIES)
+    # Only the outermost: what lies within an output goes with it.
     return {output for output in outputs if outputs.isdisjoint(output.parents)}

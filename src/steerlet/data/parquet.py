@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steerlet.data.columns import needed_columns
 from steerlet.data.documents import BadRow
@@ -11,12 +11,23 @@ from steerlet.data.rows import Row, classes_in
 from steerlet.data.settings import MAX_ROW_CHARACTERS, ReadSettings, most_expanded, too_expanded
 from steerlet.errors import DataError, first_line
 
-#: A row group, and the rows of it from one up to another
-Run = tuple[int, int, int]
-
-_BATCH_BYTES, _MOST_BATCH_ROWS, _BYTES_OF_A_VALUE = 2**26, 256, 8
+# Rows are decoded in batches of at most so many, and of about so many bytes.
+_MOST_BATCH_ROWS = 256
+_BATCH_BYTES = 2**26
+# Even a null, which takes no room in the file, takes this much once decoded.
+_BYTES_OF_A_VALUE = 8
+_MOST_BYTES_OF_A_CHARACTER = 4
+_RUN_BYTES = 2**17
 # A row group is decoded from its start, so more runs of it would mostly skip.
-_RUN_BYTES, _MOST_RUNS_OF_A_GROUP = 2**17, 16
+_MOST_RUNS_OF_A_GROUP = 16
+
+
+class Run(NamedTuple):
+    """The rows of one row group, from `start` up to `end`."""
+
+    group: int
+    start: int
+    end: int
 
 
 @contextmanager
@@ -38,33 +49,49 @@ def _groups(file: Any) -> list[Any]:
 
 
 def _chunks(group: Any, columns: list[str]) -> list[Any]:
-    every = map(group.column, range(group.num_columns))
-    return [x for x in every if x.path_in_schema in columns or x.path_in_schema.partition(".")[0] in columns]
+    """The metadata of a row group's chunks in these columns. A nested column has a chunk for each leaf."""
+    chunks = []
+    for index in range(group.num_columns):
+        chunk = group.column(index)
+        outermost = chunk.path_in_schema.partition(".")[0]
+        if chunk.path_in_schema in columns or outermost in columns:
+            chunks.append(chunk)
+    return chunks
 
 
 def _batch_rows(group: Any, columns: list[str]) -> int:
-    """Each row may repeat the longest value of a dictionary, which is no longer than that dictionary."""
-    widest = 1.0
+    """How many of a group's rows can safely be decoded at once.
+
+    Each value may repeat the longest entry of its dictionary, which is no longer than that dictionary.
+    """
+    most_row_bytes = 1.0
     for chunk in _chunks(group, columns):
-        packed = chunk.data_page_offset - chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
-        dictionary = packed * chunk.total_uncompressed_size / max(chunk.total_compressed_size, 1)
-        widest += dictionary * chunk.num_values / max(group.num_rows, 1)
-    return int(max(min(_BATCH_BYTES // widest, _MOST_BATCH_ROWS), 1))
+        if not chunk.has_dictionary_page:
+            continue
+        compressed_bytes = chunk.data_page_offset - chunk.dictionary_page_offset
+        dictionary_bytes = compressed_bytes * chunk.total_uncompressed_size / max(chunk.total_compressed_size, 1)
+        most_row_bytes += dictionary_bytes * chunk.num_values / max(group.num_rows, 1)
+    rows = int(_BATCH_BYTES // most_row_bytes)
+    return max(min(rows, _MOST_BATCH_ROWS), 1)
 
 
-def _check_size(path: Path, file: Any, columns: list[str]) -> None:
-    total = 0
-    for group in _groups(file):
-        size = sum(max(x.total_uncompressed_size, x.num_values * _BYTES_OF_A_VALUE) for x in _chunks(group, columns))
-        total += size
-        if size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):
+def _check_size(path: Path, groups: list[Any], columns: list[str]) -> None:
+    """Refuse a file whose metadata shows that its rows, or all of it, would be too large."""
+    file_bytes = 0
+    for group in groups:
+        group_bytes = 0
+        for chunk in _chunks(group, columns):
+            group_bytes += max(chunk.total_uncompressed_size, chunk.num_values * _BYTES_OF_A_VALUE)
+        if group_bytes > _MOST_BYTES_OF_A_CHARACTER * MAX_ROW_CHARACTERS * max(group.num_rows, 1):
             raise DataError(f"{path}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split its rows up.")
-    if total > most_expanded(path):
+        file_bytes += group_bytes
+    if file_bytes > most_expanded(path):
         raise too_expanded(path)
 
 
 def _class_names(file: Any, settings: ReadSettings) -> list[str]:
     schema = file.schema_arrow
+    # Looking for the word first spares most files the import of `datasets`.
     if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
         return []
     import datasets
@@ -73,34 +100,67 @@ def _class_names(file: Any, settings: ReadSettings) -> list[str]:
 
 
 def parquet_classes(path: Path, settings: ReadSettings) -> list[str]:
+    """The names of a file's labels, where `datasets` stored those as a `ClassLabel`."""
     with _opened(path) as file:
         return _class_names(file, settings)
 
 
 def parquet_runs(path: Path) -> list[Run]:
+    """A file's rows as runs. Each row group is cut into equal ones."""
     runs = []
     with _opened(path) as file:
-        for number, group in enumerate(_groups(file)):
-            count = min(max(group.total_byte_size // _RUN_BYTES, 1), _MOST_RUNS_OF_A_GROUP, group.num_rows)
-            runs += [(number, i * group.num_rows // count, (i + 1) * group.num_rows // count) for i in range(count)]
+        for group_index, group in enumerate(_groups(file)):
+            by_size = max(group.total_byte_size // _RUN_BYTES, 1)
+            count = min(by_size, _MOST_RUNS_OF_A_GROUP, group.num_rows)
+            for index in range(count):
+                start = index * group.num_rows // count
+                end = (index + 1) * group.num_rows // count
+                runs.append(Run(group_index, start, end))
     return runs
 
 
-def parquet_rows(path: Path, settings: ReadSettings, run: Run | None = None) -> Iterator[Row]:
+class _RunReader:
+    """Decodes runs of an open file, and refuses it once it has given more bytes than it may."""
+
+    def __init__(self, path: Path, file: Any, columns: list[str]) -> None:
+        self.path = path
+        self.file = file
+        self.columns = columns
+        self.groups = _groups(file)
+        _check_size(path, self.groups, columns)
+        self.bytes_left = most_expanded(path)
+
+    def rows(self, run: Run) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each row of a run, with its number in the file, from 1."""
+        number = sum(group.num_rows for group in self.groups[: run.group]) + run.start
+        batch_rows = _batch_rows(self.groups[run.group], self.columns)
+        batch_start = 0
+        for batch in self.file.iter_batches(batch_rows, [run.group], self.columns, use_threads=False):
+            self.bytes_left -= batch.nbytes
+            if self.bytes_left < 0:
+                raise too_expanded(self.path)
+            within_run = batch[max(run.start - batch_start, 0) : run.end - batch_start]
+            for content in within_run.to_pylist():
+                number += 1
+                yield number, content
+            batch_start += len(batch)
+            if batch_start >= run.end:
+                return
+
+
+def parquet_rows(path: Path, settings: ReadSettings, only: Run | None = None) -> Iterator[Row]:
+    """The rows of a file, or `only` of one run, with the needed columns alone."""
     with _opened(path) as file:
-        columns, groups = list(needed_columns(file.schema_arrow.names, settings).values()), _groups(file)
-        _check_size(path, file, columns)
-        room, names = most_expanded(path), _class_names(file, settings)
-        named = {-1: None, **dict(enumerate(names))}
-        for number, start, end in [run] if run else ((i, 0, group.num_rows) for i, group in enumerate(groups)):
-            before, place = sum(group.num_rows for group in groups[:number]), 0
-            for batch in file.iter_batches(_batch_rows(groups[number], columns), [number], columns, use_threads=False):
-                if (room := room - batch.nbytes) < 0:
-                    raise too_expanded(path)
-                skipped = max(start - place, 0)
-                for row, content in enumerate(batch[skipped : end - place].to_pylist(), before + place + skipped + 1):
-                    if names:  # The label's column is the last.
-                        content[columns[-1]] = named.get(content[columns[-1]], content[columns[-1]])
-                    yield Row(f"row {row}", content)
-                if (place := place + len(batch)) >= end:
-                    break
+        columns = needed_columns(file.schema_arrow.names, settings)
+        reader = _RunReader(path, file, list(columns.values()))
+        class_names = _class_names(file, settings)
+        label_names = {-1: None, **dict(enumerate(class_names))}  # `datasets` writes -1 for "no label".
+        runs = [Run(index, 0, group.num_rows) for index, group in enumerate(reader.groups)]
+        if only is not None:
+            runs = [only]
+        for run in runs:
+            for number, content in reader.rows(run):
+                if class_names:
+                    label = content[columns["label"]]
+                    content[columns["label"]] = label_names.get(label, label)
+                yield Row(f"row {number}", content)

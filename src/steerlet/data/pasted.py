@@ -11,7 +11,9 @@ from steerlet.errors import DataError
 
 NUMBER = re.compile(r"-?\d*\.?\d+")
 _LINES_SHOWN = 10
+_LINE_CHARACTERS_SHOWN = 40
 _JOINERS = "\u200c\u200d"
+# A joiner that lacks a character beyond Latin on either side does nothing.
 _IDLE_JOINER = re.compile(rf"(?<![^\x00-\u024f])[{_JOINERS}]|[{_JOINERS}](?![^\x00-\u024f])")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _HEADERS = ("word", "words", "phrase", "phrases", "term", "terms")
@@ -24,8 +26,11 @@ _BULLET = re.compile(
 _QUOTED = re.compile(r'(?:"([^"]+)"|“([^”]+)”)((?: [-–—] |: | ?#| //| \().*)?')
 # A line of one word after # is a hashtag.
 _COMMENT = re.compile(r"(?:^(?!#\w+$)|[ ;])(?:#|//).*|(?<=\w\w)# .*")
+# A line that ends with a colon
 _HEADING = re.compile(r"[^,;]*[:：]")
+# An explanation after a spaced dash or a colon
 _GLOSS = re.compile(r"(?<=\S)(?: [-–—]|:) (?![-\d]).*")
+# A remark in brackets at the end
 _REMARK = re.compile(r"(?<=\S) \(.*\)$")
 # A rule, a fence, a list's bracket or a spreadsheet's empty row. Any other marks are a phrase, as an em dash is.
 _LAYOUT = re.compile(r"```.*|[-=*_ ]{3,}|[\[\],; ]{2,}|[\[\]]|")
@@ -35,52 +40,76 @@ _STRAY_MARKS = ("-", "*", "+", ">", ",", ".")
 _PUNCTUATION = re.compile(r"[;；:：\"“”]|\*\*")
 # A quoted phrase may hold a separator, and a number its commas.
 _CELL = re.compile(r"""[ \[]*(?:"[^"]*"|“[^”]*”|'[^']*')[ \]]*(?=[,;，；、､]|$)|(?:[^,;，；、､]|(?<=\d),(?=\d{3}))+""")
+# Emphasis or quotes around a whole cell, with a group for each kind
 _WRAPPED = re.compile(r"""\*(.+)\*|_(.+)_|`(.+)`|'(.+)'|‘(.+)’|"(.+)"|«(.+)»""")
+# Signs of a table, or of a weight after a phrase. A time such as 9:30 is none.
 _TABLE = re.compile(rf"[{{|]|[:=] ?{NUMBER.pattern}$(?<!\d:\d\d)")
 _QUOTES = ' "“”「」『』'
 
 
 class _Line(NamedTuple):
-    """`dropped` was taken for a heading or an explanation, though it may have been meant as a phrase."""
+    """A line's `phrases`, and what was `dropped` as a heading or an explanation, though it may be a phrase."""
 
     phrases: list[str]
     dropped: str = ""
 
 
 def visible(text: str) -> str:
-    """Without the invisible characters that come with pasted text. A joiner within Persian or an emoji stays."""
-    text = _IDLE_JOINER.sub("", text)
-    return " ".join("".join(x for x in text if unicodedata.category(x) != "Cf" or x in _JOINERS).split())
+    """A text without the invisible characters that come with pasting. A joiner within Persian or an emoji stays."""
+    characters = []
+    for character in _IDLE_JOINER.sub("", text):
+        is_invisible = unicodedata.category(character) == "Cf"
+        if not is_invisible or character in _JOINERS:
+            characters.append(character)
+    return " ".join("".join(characters).split())
+
+
+def _unwrapped(cell: str) -> str:
+    """A cell without the emphasis or quotes around it, however many layers of them there are."""
+    wrapped = _WRAPPED.fullmatch(cell)
+    while wrapped:
+        cell = wrapped[wrapped.lastindex or 0].strip()  # The one group that matched
+        wrapped = _WRAPPED.fullmatch(cell)
+    return cell
 
 
 def _bare(cell: str) -> str:
-    cell = _REMARK.sub("", cell.strip().strip("[]").strip()).rstrip("。")
-    while wrapped := _WRAPPED.fullmatch(cell):
-        cell = wrapped[wrapped.lastindex or 0].strip()
-    cell = cell.strip(_QUOTES)
-    return cell.removesuffix(".") if cell.count(".") < 2 else cell
+    """A cell's phrase, without brackets, a remark, emphasis, quotes or a final stop."""
+    cell = cell.strip().strip("[]").strip()
+    cell = _REMARK.sub("", cell).rstrip("。")
+    cell = _unwrapped(cell).strip(_QUOTES)
+    if cell.count(".") > 1:  # As in "e.g.", whose last stop belongs to it
+        return cell
+    return cell.removesuffix(".")
 
 
 def _cells(line: str) -> list[str]:
-    return list(filter(None, map(_bare, _CELL.findall(line))))
+    """The phrases that commas and semicolons part."""
+    phrases = [_bare(cell) for cell in _CELL.findall(line)]
+    return [phrase for phrase in phrases if phrase]
 
 
 def _without_bullets(line: str) -> str:
-    """Tabs part cells as semicolons do, and each cell may have a bullet or be one."""
-    cells = list(filter(None, map(visible, line.split("\t"))))
+    """A line without bullets and numbers. Tabs become semicolons, and each cell between them may have a bullet."""
+    cells = [visible(cell) for cell in line.split("\t")]
+    cells = [cell for cell in cells if cell]
     if len(cells) == 1 and cells[0] in _STRAY_MARKS:
         return cells[0]
     if len(cells) > 1 and cells[0] in "–—":  # Before a tab, even a dash with nothing after it is a bullet.
         del cells[0]
-    return ";".join(filter(None, (_BULLET.sub("", f"{cell} ").strip() for cell in cells)))
+    # With a space after it, a cell that is nothing but a bullet matches too.
+    cells = [_BULLET.sub("", f"{cell} ").strip() for cell in cells]
+    return ";".join(cell for cell in cells if cell)
 
 
 def _read_line(path: Path, number: int, line: str, is_table: bool) -> _Line:
-    """Of a table, only the first cell is a phrase."""
+    """The phrases on one line. In a table, only the first cell is one."""
     line = _without_bullets(line)
     quoted = _QUOTED.fullmatch(line)
-    if quoted and not _TABLE.search(quoted[3] or ""):
-        return _Line([quoted[1] or quoted[2]])
+    if quoted:
+        in_straight_quotes, in_curly_quotes, after = quoted.groups(default="")
+        if not _TABLE.search(after):
+            return _Line([in_straight_quotes or in_curly_quotes])
     line = _COMMENT.sub("", line).strip()
     if _LAYOUT.fullmatch(line) or (path.suffix.casefold() in _TABLE_SUFFIXES and line in (",", ";")):
         return _Line([])
@@ -104,29 +133,43 @@ def _read_line(path: Path, number: int, line: str, is_table: bool) -> _Line:
 
 
 def _has_header(path: Path, lines: list[str]) -> bool:
-    first_word = re.search(r"\w+", lines[0]) if lines else None
-    return path.suffix.casefold() in _TABLE_SUFFIXES and first_word is not None and first_word[0].casefold() in _HEADERS
+    """Whether a list is a CSV or TSV file whose first line starts with a name such as `word`."""
+    if not lines or path.suffix.casefold() not in _TABLE_SUFFIXES:
+        return False
+    first_word = re.search(r"\w+", lines[0])
+    return first_word is not None and first_word[0].casefold() in _HEADERS
 
 
 def _tell(path: Path, what: str, lines: dict[int, str]) -> None:
-    shown = [f"line {number} ({text[:40]!r})" for number, text in islice(lines.items(), _LINES_SHOWN)]
+    """Give a notice of the first few of these lines, if there are any."""
+    if not lines:
+        return
+    first_lines = islice(lines.items(), _LINES_SHOWN)
+    shown = [f"line {number} ({text[:_LINE_CHARACTERS_SHOWN]!r})" for number, text in first_lines]
     more = f" and {len(lines) - len(shown):,} more" if len(lines) > len(shown) else ""
-    if lines:
-        notice(f"In {path}, {what}: {', '.join(shown)}{more}. A phrase in double quotes is read as it stands.")
+    notice(f"In {path}, {what}: {', '.join(shown)}{more}. A phrase in double quotes is read as it stands.")
 
 
 def phrases_in(path: Path, lines: list[str]) -> list[str]:
-    """It tells of each line that may have been meant otherwise."""
+    """The phrases in a list's lines. A notice names each line that may have been meant otherwise."""
     is_table = _has_header(path, lines)
-    read = {}
+    phrases = []
+    dropped = {}
+    with_several = {}
+    lines_with_one = 0
     for number, text in enumerate(lines, 1):
-        if not (is_table and number == 1):
-            read[number] = _read_line(path, number, text, is_table)
+        if is_table and number == 1:
+            continue
+        line = _read_line(path, number, text, is_table)
+        phrases += line.phrases
+        if line.dropped:
+            dropped[number] = line.dropped
+        if len(line.phrases) > 1:
+            with_several[number] = text
+        elif line.phrases:
+            lines_with_one += 1
 
-    dropped = {number: line.dropped for number, line in read.items() if line.dropped}
     _tell(path, "taken for headings, explanations or stray marks", dropped)
-    several = {number: lines[number - 1] for number, line in read.items() if len(line.phrases) > 1}
-    singles = sum(len(line.phrases) == 1 for line in read.values())
-    if singles >= len(several):  # In a list with a phrase on each line, a comma may be part of one.
-        _tell(path, "read as several phrases", several)
-    return [phrase for line in read.values() for phrase in line.phrases]
+    if lines_with_one >= len(with_several):  # In a list with a phrase on each line, a comma may be part of one.
+        _tell(path, "read as several phrases", with_several)
+    return phrases

@@ -34,29 +34,40 @@ def _rows_of_data(path: Path, tally: SkipCounter) -> Iterator[PromptRow]:
         yield PromptRow(prompt, document.rules, f"{row.place} of {path}")
 
 
+def _rows_of_text(path: Path, tally: SkipCounter) -> Iterator[PromptRow]:
+    for number, line in enumerate(read_utf8_lines(path), 1):
+        if line.strip():
+            yield PromptRow(line, None, f"line {number} of {path}")
+        else:
+            tally["blank lines skipped"] += 1
+
+
+def _without_flags(message: str) -> str:
+    """A reader's message without its advice on `--data.` flags, which commands such as `generate` do not have."""
+    message, _, _ = message.partition(" (--data.")
+    problem, advice_on_columns, _ = message.partition("Name one with")
+    if advice_on_columns:
+        return problem + "Name it prompt or text."
+    return problem
+
+
 def prompt_rows(path: Path) -> list[PromptRow]:
-    """A prompt a line, whatever the file is called, or the `prompt`, `text` or `messages` of a data file."""
+    """A file's prompts: one a line, whatever it is called, or the `prompt`, `text` or `messages` of a data file."""
     if not path.exists() or path.is_dir():
         raise DataError(f"{path} is not a file. Give one with a prompt on each line.")
     tally = SkipCounter()
-    if stem_and_format(path)[1] in FORMATS.keys() - {".txt", MARKDOWN}:
+    if stem_and_format(path).format in FORMATS.keys() - {".txt", MARKDOWN}:
         try:
             rows = list(_rows_of_data(path, tally))
-        except DataError as error:  # `generate` has none of the flags that the message would go on to name.
-            told = str(error).partition(" (--data.")[0].partition("Name one with")
-            raise DataError(told[0] + ("Name it prompt or text." if told[1] else "")) from None
+        except DataError as error:
+            raise DataError(_without_flags(str(error))) from None
     else:
-        rows = []
-        for number, line in enumerate(read_utf8_lines(path), 1):
-            if line.strip():
-                rows.append(PromptRow(line, None, f"line {number} of {path}"))
-            else:
-                tally["blank lines skipped"] += 1
+        rows = list(_rows_of_text(path, tally))
     if not rows:
         raise DataError(f"{path} holds no prompts. Write one on each line.")
-    spaced = sum(isinstance(row.prompt, str) and row.prompt.endswith(" ") for row in rows)
-    if spaced:
-        tally["prompts ending in a space, which is kept, though an LM seldom continues one well"] = spaced
+    for row in rows:
+        if isinstance(row.prompt, str) and row.prompt.endswith(" "):
+            tally["prompts ending in a space, which is kept, though an LM seldom continues one well"] += 1
     if tally:
         notice(f"{path}: {describe(tally)}.")
     return rows

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from steerlet.data.lines import COMPRESSIONS, reading, too_long
+from steerlet.data.lines import COMPRESSIONS, is_too_long, reading, too_long
 from steerlet.data.settings import MAX_ROW_CHARACTERS
 
 RANGE_BYTES = 2**16
-_MOST_LINE_BYTES = 4 * MAX_ROW_CHARACTERS + 8
+# UTF-8 takes up to 4 bytes for a character. With two characters more, a line that is too long shows as such.
+_MOST_LINE_BYTES = 4 * (MAX_ROW_CHARACTERS + 2)
+_BYTES_COUNTED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -23,32 +25,44 @@ class LineAfter:
     number: int
 
     def __int__(self) -> int:
+        """The line's number in the whole file."""
+        lines_before = 0
         with self.path.open("rb") as file:
-            sizes = (min(2**22, self.byte - start) for start in range(0, self.byte, 2**22))
-            return sum(file.read(size).count(b"\n") for size in sizes) + self.number
+            for start in range(0, self.byte, _BYTES_COUNTED_AT_ONCE):
+                chunk = file.read(min(_BYTES_COUNTED_AT_ONCE, self.byte - start))
+                lines_before += chunk.count(b"\n")
+        return lines_before + self.number
 
     def __str__(self) -> str:
         return f"line {int(self)}"
 
 
 def has_ranges(path: Path, encoding: str) -> bool:
-    """Whether its lines can be found by the byte \\n: it is UTF-8, not compressed, and no lone \\r ends them."""
+    """Whether a file's lines can be found by the byte \\n: it is UTF-8, not compressed, and no lone \\r ends them."""
     with reading(path), path.open("rb") as file:
         head = file.read(RANGE_BYTES)
-    is_utf8 = all(name.startswith("utf-8") for name in (codecs.lookup(encoding).name, json.detect_encoding(head)))
-    return is_utf8 and path.suffix.lower() not in COMPRESSIONS and (b"\n" in head or b"\r" not in head)
+    is_named_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
+    looks_like_utf8 = json.detect_encoding(head).startswith("utf-8")
+    is_compressed = path.suffix.lower() in COMPRESSIONS
+    has_lone_returns = b"\r" in head and b"\n" not in head
+    return is_named_utf8 and looks_like_utf8 and not is_compressed and not has_lone_returns
 
 
-def range_lines(path: Path, number: int) -> Iterator[tuple[LineAfter, str]]:
-    end = (number + 1) * RANGE_BYTES
+def range_lines(path: Path, range_index: int) -> Iterator[tuple[LineAfter, str]]:
+    """The lines that start in one range of a file, each with its place."""
+    range_start = range_index * RANGE_BYTES
     with reading(path), path.open("rb") as file:
-        if number:
-            file.seek(number * RANGE_BYTES - 1)
+        if range_start > 0:
+            # Pass over the rest of the line that holds the byte before. It may run through the whole range.
+            file.seek(range_start - 1)
             file.readline(RANGE_BYTES + 1)
-        start = file.tell()
-        own = file.read(end - start)
-        own += file.readline(_MOST_LINE_BYTES) if own and not own.endswith(b"\n") else b""
-    for count, line in enumerate(io.TextIOWrapper(io.BytesIO(own), "utf-8", errors="surrogateescape"), 1):
-        if len(line) - line.endswith("\n") > MAX_ROW_CHARACTERS:
-            raise too_long(path, int(LineAfter(path, start, count)))
-        yield LineAfter(path, start, count), line.removeprefix("\ufeff")
+        first_byte = file.tell()
+        content = file.read(range_start + RANGE_BYTES - first_byte)
+        if content and not content.endswith(b"\n"):
+            content += file.readline(_MOST_LINE_BYTES)
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", errors="surrogateescape")
+    for number, line in enumerate(lines, 1):
+        place = LineAfter(path, first_byte, number)
+        if is_too_long(line):
+            raise too_long(path, int(place))
+        yield place, line.removeprefix("\ufeff")

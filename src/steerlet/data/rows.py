@@ -14,16 +14,24 @@ class Skipped:
 
 
 BLANK = Skipped("blank rows skipped")
+#: A row's values by column, or why it has none
+Parsed = dict[str, Any] | BadRow | Skipped
 
 
 class Row(NamedTuple):
-    """`content` as a string is JSON that is not parsed yet, which lets a resume pass over rows quickly."""
+    """One row of a file.
 
-    place: object  # Its text is for messages.
-    content: dict[str, Any] | str | BadRow | Skipped
+    Attributes:
+        place: Its `str` says where the row is, for messages.
+        content: As a string it is JSON that is not parsed yet, which lets a resume pass over rows quickly.
+    """
+
+    place: object
+    content: Parsed | str
 
 
 def classes_in(features: Any, columns: dict[str, str]) -> list[str]:
     """The names that the features of a `datasets` dataset give to the numbers of its label column."""
     feature = features.get(columns.get("label"))
-    return list(feature.names) if hasattr(feature, "int2str") else []
+    is_class_label = hasattr(feature, "int2str")
+    return list(feature.names) if is_class_label else []

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steerlet.console import progress
 from steerlet.data.copies import Copy
@@ -21,66 +21,115 @@ from steerlet.data.rows import Row
 from steerlet.data.settings import MAX_LABELS, Split
 from steerlet.keys import integer
 
-_ENOUGH_CHARACTERS, _ENOUGH_ROWS, _LEAST_PARTS = 2**27, 2**17, 16
-
-Drawn = tuple[float, int, int]  # Minus the number drawn, the part, and the row in it
-
-
-def _offered(parts: Parts, cap: int, notes: dict[str, Any]) -> Iterator[tuple[int, int, Row]]:
-    """Each row that is looked at, with its part and its place there. `notes` hears whether those were all."""
-    rows = characters = 0
-    shares = min(len(parts), _LEAST_PARTS)
-    notes["saw_all"] = True
-    for number in range(len(parts)):
-        if number >= shares and rows >= 2 * cap and (rows >= _ENOUGH_ROWS or characters >= _ENOUGH_CHARACTERS):
-            notes["saw_all"] = False
-            return
-        part, before = parts.spread(("sample",), number), characters
-        is_large = parts.size(part) > SMALL_BYTES
-        for place, row in enumerate(parts.rows(part)):
-            yield part, place, row
-            content = row.content
-            rows, characters = rows + 1, characters + len(content if isinstance(content, str) else str(content))
-            if is_large and place * shares >= 2 * cap and (characters - before) * shares >= _ENOUGH_CHARACTERS:
-                notes["saw_all"] = False
-                break
+# The search ends once it has seen this many rows for each that it keeps, this many parts, and enough rows or text.
+_ROWS_SEEN_PER_KEPT = 2
+_LEAST_PARTS = 16
+_ENOUGH_ROWS = 2**17
+_ENOUGH_CHARACTERS = 2**27
 
 
-def _chosen(corpus: Corpus, parts: Parts, cap: int, notes: dict[str, Any]) -> list[Drawn]:
-    kept: list[Drawn] = []
-    of_label: dict[str, Drawn] = {}
-    tally, documents, generator = SkipCounter(), 0, random.Random()
-    for part, place, row in _offered(parts, cap, notes):
-        if not place:
+class _Draw(NamedTuple):
+    """A row's lot. Its `priority` is minus the number that it drew, so that a heap has the worst one first."""
+
+    priority: float
+    part: int
+    row_index: int
+
+
+class _Search:
+    """The rows that a sample is drawn from. Once they have been gone through, `saw_all` says whether they were all."""
+
+    def __init__(self, parts: Parts, cap: int) -> None:
+        self.parts = parts
+        self.least_rows = _ROWS_SEEN_PER_KEPT * cap
+        self.saw_all = True
+
+    def __iter__(self) -> Iterator[tuple[int, int, Row]]:
+        """Each row's part, its index there, and the row."""
+        least_parts = min(len(self.parts), _LEAST_PARTS)
+        rows = 0
+        characters = 0
+        for number in range(len(self.parts)):
+            has_read_enough = rows >= _ENOUGH_ROWS or characters >= _ENOUGH_CHARACTERS
+            if number >= least_parts and rows >= self.least_rows and has_read_enough:
+                self.saw_all = False
+                return
+            part = self.parts.spread(("sample",), number)
+            is_large = self.parts.size(part) > SMALL_BYTES
+            part_characters = 0
+            for row_index, row in enumerate(self.parts.rows(part)):
+                yield part, row_index, row
+                rows += 1
+                part_characters += len(str(row.content))
+                # A large part is left once `least_parts` such stretches would be enough.
+                has_its_rows = row_index * least_parts >= self.least_rows
+                if is_large and has_its_rows and part_characters * least_parts >= _ENOUGH_CHARACTERS:
+                    self.saw_all = False
+                    break
+            characters += part_characters
+
+
+def _with_every_label(best: list[_Draw], best_of_label: dict[str, _Draw], cap: int) -> list[_Draw]:
+    """The best draws, of which the worst give way to a row of each label, unless the labels are too many for that."""
+    reserved = set()
+    if len(best_of_label) <= min(cap, MAX_LABELS):
+        reserved = set(best_of_label.values())
+    others = sorted(set(best) - reserved, reverse=True)
+    return [*reserved, *others][:cap]
+
+
+def _chosen(corpus: Corpus, parts: Parts, cap: int, notes: dict[str, Any]) -> list[_Draw]:
+    """The draws of the rows that the sample keeps. It fills the `notes` that `sample` describes."""
+    best: list[_Draw] = []  # A heap
+    best_of_label: dict[str, _Draw] = {}
+    tally = SkipCounter()
+    documents = 0
+    generator = random.Random()
+    search = _Search(parts, cap)
+    for part, row_index, row in search:
+        if row_index == 0:
             generator.seed(integer("sample", part))
-        drawn = (-generator.random(), part, place)
+        draw = _Draw(-generator.random(), part, row_index)
+        is_full = len(best) == cap
         # Parsing is most of the cost, so a row that cannot be kept is parsed only for its label.
-        if len(kept) == cap and drawn < kept[0] and not corpus.has_labels:
+        if is_full and draw < best[0] and not corpus.has_labels:
             documents += 1
-        elif document := corpus.document(parts.shard(part), row, tally):
-            documents += 1
-            (heapq.heappush if len(kept) < cap else heapq.heappushpop)(kept, drawn)
-            if document.label and len(of_label) <= MAX_LABELS:
-                of_label[document.label] = max(of_label.get(document.label, drawn), drawn)
-    notes.update(tally=tally, is_whole=notes["saw_all"] and documents <= cap)
-    notes["documents"] = documents if notes["saw_all"] else parts.row_count
-    firsts = set(of_label.values()) if len(of_label) <= min(cap, MAX_LABELS) else set()
-    return [*firsts, *sorted(set(kept) - firsts, reverse=True)][:cap]
+            continue
+        document = corpus.document(parts.shard(part), row, tally)
+        if document is None:
+            continue
+        documents += 1
+        if is_full:
+            heapq.heappushpop(best, draw)
+        else:
+            heapq.heappush(best, draw)
+        if document.label and len(best_of_label) <= MAX_LABELS:
+            best_of_label[document.label] = max(best_of_label.get(document.label, draw), draw)
+
+    notes["tally"] = tally
+    notes["is_whole"] = search.saw_all and documents <= cap
+    notes["documents"] = documents if search.saw_all else parts.row_count
+    return _with_every_label(best, best_of_label, cap)
 
 
 def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
-    """In the source's order. Its `notes` count the split's `documents`, and `tally` the rows that were skipped."""
+    """A sample of `cap` documents of a split, in the source's order, from the cache.
+
+    Its `notes` count the split's `documents`, `tally` the rows that were skipped, and say whether it `is_whole`.
+    """
 
     def rows(notes: dict[str, Any]) -> Iterator[Row]:
-        parts, places = corpus.parts(split), defaultdict(set)
-        for _, part, place in _chosen(corpus, parts, cap, notes):
-            places[part].add(place)
-        with progress(f"Sampling {split} documents", len(places)) as advance:
-            for part, own in sorted(places.items()):
-                file = Path(parts.shard(part).name).name
-                for place, row in enumerate(islice(parts.rows(part), max(own) + 1)):
-                    if place in own:
-                        yield Row(f"{row.place} of {file}", row.content)
+        parts = corpus.parts(split)
+        chosen_in = defaultdict(set)
+        for draw in _chosen(corpus, parts, cap, notes):
+            chosen_in[draw.part].add(draw.row_index)
+        with progress(f"Sampling {split} documents", len(chosen_in)) as advance:
+            for part, row_indices in sorted(chosen_in.items()):
+                file_name = Path(parts.shard(part).name).name
+                up_to_last = islice(parts.rows(part), max(row_indices) + 1)
+                for row_index, row in enumerate(up_to_last):
+                    if row_index in row_indices:
+                        yield Row(f"{row.place} of {file_name}", row.content)
                 advance(1)
 
     reading = [corpus.settings.as_stored(), type(corpus.settings).__name__, corpus.folder_labels]
@@ -88,9 +137,11 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
 
 
 def capped(corpus: Corpus, split: Split, cap: int | None, tally: SkipCounter) -> Iterator[Document]:
-    """The split's documents, or that many of them."""
+    """A split's documents, or a sample of `cap` of them."""
     shards = corpus.splits[split]
-    if cap and not (drawn := sample(corpus, split, cap)).notes["is_whole"]:
-        tally.update(drawn.notes["tally"])
-        shards = [drawn]
+    if cap:
+        drawn = sample(corpus, split, cap)
+        if not drawn.notes["is_whole"]:
+            tally.update(drawn.notes["tally"])
+            shards = [drawn]
     return islice(corpus.documents(shards, tally), cap)
