@@ -117,6 +117,17 @@ def test_a_weight_that_fp16_cannot_hold_stays_whole(value):
     assert linear.FrozenLinear(torch.full((16, 16), value))(torch.ones(1, 16))[0, 0] == 16 * value
 
 
+@pytest.mark.parametrize("size", [0, 1e-3, 1e4])
+def test_the_norm_for_a_cpu_is_torchs_with_its_gradient(size):
+    weight = torch.linspace(-1, 2, 24)
+    states = (size * torch.randn(3, 24, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    ours = linear.FrozenRMSNorm(weight, 1e-5)(states)
+    torchs = torch.rms_norm(states, [24], weight, 1e-5)
+    torch.testing.assert_close(ours, torchs)
+    our_gradient, torchs_gradient = (torch.autograd.grad(output.sum(), states)[0] for output in (ours, torchs))
+    torch.testing.assert_close(our_gradient, torchs_gradient, atol=1e-5 * torchs_gradient.abs().max(), rtol=0)
+
+
 def test_a_product_that_fails_or_errs_is_not_trusted():
     assert not linear.works(lambda weight, bias: weight.missing)
     assert not linear.works(lambda weight, bias: lambda x: x @ weight.T)

@@ -5,6 +5,7 @@ weights. Most LMs are published in 16 bits, so FBGEMM can hold that copy in half
 multiply in fp32. These operators are private to torch, so each is tried before it is trusted.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any, Self
@@ -151,6 +152,22 @@ class Fp32Output(FrozenLinear):
         return _WithGradient.apply(x, self) if x.requires_grad else self.product(x)
 
 
+class FrozenRMSNorm:
+    """An RMS norm in four operators, for a CPU. There `torch.rms_norm` is twice as many, a tenth of a small step.
+
+    weight · x / √(mean(x²) + ε) = (√width · weight) · x / hypot(‖x‖, √(width · ε))
+    """
+
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        width = len(weight)
+        self.scaled_weight = weight * math.sqrt(width)
+        self.least_length = weight.new_tensor(math.sqrt(width * eps))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(self.least_length)
+        return (x / length).mul_(self.scaled_weight)
+
+
 class Int8Linear(nn.Module):
     """A linear map whose weights are in 8 bits, with a scale for each output. Inputs are not rounded."""
 
@@ -204,10 +221,17 @@ def fuse_activations(model: Any) -> Any:
     return model
 
 
+def _is_fused_norm(module: nn.Module) -> bool:
+    """Whether `fuse_activations` has given it `torch.rms_norm`."""
+    return getattr(vars(module).get("forward"), "func", None) is torch.rms_norm
+
+
 def pack(model: Any) -> None:
-    """Give a model's plain linear layers these products. Its weights must not change until `unpack`."""
+    """Give a model's plain linear layers and norms these functions. Its weights must not change until `unpack`."""
     head = model.get_output_embeddings()
     for module in model.modules():
+        if _is_fused_norm(module) and module.weight.is_cpu and module.weight.dtype == torch.float32:
+            module.forward = FrozenRMSNorm(module.weight, module.variance_epsilon)
         weight = _weight_of(module)
         if weight is None:
             continue
@@ -221,7 +245,7 @@ def unpack(model: Any) -> Any:
     """Give back its own `forward` to each module whose replacement holds weights."""
     for module in model.modules():
         replacement = vars(module).get("forward")
-        if isinstance(replacement, FrozenLinear) or getattr(replacement, "func", None) is torch.rms_norm:
+        if isinstance(replacement, FrozenLinear | FrozenRMSNorm) or _is_fused_norm(module):
             del module.forward
     return model
 
