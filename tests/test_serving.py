@@ -222,6 +222,22 @@ def test_a_bias_and_penalties_follow_the_spec(server, models):
     assert 5 < text(logit_bias={x: 100, y: 85}, max_tokens=40, frequency_penalty=2).count("y") < 20
 
 
+def test_presence_counts_a_token_once_and_frequency_each_time(models):
+    lm = steerlet.load_lm(models["chat"], device="cpu")
+    admission = Admission({"lm": lm}, Serving())
+    request = TextRequest(model="steerlet", prompt="A", presence_penalty=1.5, frequency_penalty=0.25)
+    (completion,), _ = admission.admit(request)
+    batch = steerlet.Batch(lm, [[5, 9]], [[(0,)]], 3)
+    with lm.running():
+        state = completion.generator.resampler.start(batch)
+        for token in (7, 8, 7):
+            state.step(torch.tensor([token]))
+        wanted = lm.model(torch.tensor([[5, 9, 7, 8, 7]])).logits[:, -1]
+        wanted[0, 7] -= 1.5 + 2 * 0.25
+        wanted[0, 8] -= 1.5 + 0.25
+        torch.testing.assert_close(state.logits(), wanted, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("changes", "status", "param"),
     [
