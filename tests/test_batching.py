@@ -172,6 +172,19 @@ def test_texts_of_many_pages_get_the_logits_of_transformers_as_others_come_and_g
         step(short, sharing, crossing)
 
 
+def test_the_fused_kernel_gives_pages_what_products_do(models):
+    def logits(dtype):
+        """Only fp32 on a CPU is left to products."""
+        model = tiny.causal_model("mistral", 50, num_key_value_heads=2, sliding_window=PAGE_SLOTS)
+        lm = FrozenLM(model.to(dtype), Tokens.load(models["letters"]), "tiny")
+        with lm.running():
+            batches = [lm.prefill([ids_of(PAGE_SLOTS + 2)]).branch(copies, 2) for copies in (1, 3)]
+            step_all(JointSteps(), batches)
+            return torch.cat([batch.logits() for batch in batches])
+
+    torch.testing.assert_close(logits(torch.float16), logits(torch.float32), atol=0.03, rtol=0)
+
+
 def test_a_request_of_nan_reaches_no_other_beside_it_or_after_it(models):
     lm = family(models, "llama")
     joint = JointSteps()

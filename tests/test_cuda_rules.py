@@ -51,6 +51,7 @@ def test_attention_never_takes_cudnn_and_the_callers_own_still_may(work, models,
 
 def test_the_masks_of_requests_that_share_a_pass_start_at_aligned_addresses(models, monkeypatch):
     lm = family(models, "mistral")  # Its sliding window needs a mask at every step.
+    lm.model.bfloat16()  # As on a GPU
     masks = []
     fused = attention._fused
 

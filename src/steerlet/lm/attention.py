@@ -2,7 +2,7 @@
 
 Attention to a text can be taken in parts, which are then joined by the log-sum-exps of their scores. Rows that continue
 one context attend to a single copy of it, as one matrix product, and then to their own tokens (Hydragen, Juravsky et
-al., 2024). In a step that requests share, every page is a part, and one call of the kernel takes them all
+al., 2024). In a step that requests share, every page is a part, and one batched call takes them all
 (Flash-Decoding, Dao et al., 2023). The family's own code builds the mask, so windows, chunks and padding need none
 here.
 """
@@ -241,7 +241,10 @@ def _attend_to_each_page(query: Tensor, pages: KeysValues, readers: Readers, bia
     # A page's readers become more queries of each head: [pages, key heads, readers · group, D].
     page_query = page_query.unflatten(0, (-1, most_readers)).transpose(1, 2).flatten(2, 3)
     bias = bias.to(query.device)
-    if scoring.cap is None and _has_kernel(page_query, pages.values):
+    # A CPU's fused kernel takes half as long again for so few slots as batched products do. But those would round the
+    # scores in 16 bits.
+    prefers_products = query.is_cpu and query.dtype == torch.float32
+    if scoring.cap is None and _has_kernel(page_query, pages.values) and not prefers_products:
         output, log_sum_exp = _fused(page_query, pages, bias, scoring.scale)
     else:
         scores = scoring.scores(page_query, pages.keys, bias)

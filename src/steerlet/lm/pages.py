@@ -17,7 +17,7 @@ from torch import Tensor
 from steerlet.lm.cache import KeysValues
 
 #: Smaller pages waste fewer slots, and larger ones spend less on the kernel's work for each page.
-PAGE_SLOTS = 64
+PAGE_SLOTS = 32
 # Resizing copies the pool, so it leaves room to grow, and is not undone until most of the pool is empty.
 _GROWTH = 1.5
 _MOST_OVERSIZE = 3
