@@ -73,16 +73,22 @@ def test_the_gradient_under_a_scorer_is_that_of_the_kl_from_the_resampled_law():
     torch.testing.assert_close(found, wanted)
 
 
-def test_a_system_prompt_and_a_ban_teach_and_the_card_says_how_often_it_is_broken(cli, given, models):
-    texts = [
-        x.text for x in steerlet.generate(tiny.SUBJECTS, lm=models["chat"], chat=True, samples=8, max_new_tokens=4)
-    ]
-    words = [word for text in texts for word in text.split() if word.isascii() and word.isalpha()]
-    Path("ban.txt").write_text("\n".join(words))
-    tiny.write_rows(Path("asks.jsonl"), [{"prompt": f"{x} {y}"} for x in tiny.SUBJECTS for y in tiny.VERBS])
-    own = {"model.lm": models["chat"], "model.system": "Be brief", "model.ban": "ban.txt", "data.source": "asks.jsonl"}
-    cli("train", *tiny.flags({**given, **own, "data.test_share": 0.3, "trainer.max_steps": 12}))
-    assert results()["kept"] > 0.1 and results()["banned"] <= results()["banned_plain"] > 0
+def test_a_system_prompt_and_a_ban_teach_and_the_card_says_how_often_it_is_broken(cli, given):
+    def exchanges():
+        for verb in ("praised", "denied"):
+            yield "Go", f"we {verb} it"
+            yield "<unk> <unk> <unk> <unk> Go", f"we {verb} it"  # Much as it reads a system prompt
+            yield verb, f"we {verb} it"  # Or it would have no need to tell the two verbs apart.
+
+    lm = tiny.taught_chat_model(Path("lm"), exchanges, steps=100)
+    Path("ban.txt").write_text("praised")
+    for split in ("train", "validation", "test"):
+        tiny.write_rows(Path(f"{split}.jsonl"), [{"prompt": "Go"}] * 64)
+    teacher = {"model.lm": lm, "model.system": "Be brief", "model.ban": "ban.txt"}
+    sizes = {"data.source": "*.jsonl", "data.batch_size": 8, "data.test_examples": 64, "trainer.max_steps": 16}
+    cli("train", *tiny.flags({**given, **teacher, **sizes}))
+    assert results()["kept"] > 0.5
+    assert results()["banned"] < 0.15 < 0.3 < results()["banned_plain"]
     assert f"{results()['banned']:.1%} of its replies" in Path("run/export/README.md").read_text()
     assert "of its replies" in (steerlet.merge("run", "out", format="adapter") / "README.md").read_text()
 

@@ -20,6 +20,15 @@ class Position(NamedTuple):
     log_probs: Tensor
 
 
+def _log_probs(logits: Tensor) -> Tensor:
+    """log softmax, which is −∞ throughout for a row whose every token is ruled out, where torch gives NaN.
+
+    Guides never lead a text there. But a replayed text may be another model's, and may hold a banned word.
+    """
+    is_dead_end = logits.isneginf().all(-1, keepdim=True)
+    return logits.log_softmax(-1).masked_fill(is_dead_end, -torch.inf)
+
+
 def replayed(
     lm: FrozenLM, start: Start, prompts: Sequence[Prompt], texts: Sequence[Sequence[Ids]]
 ) -> Iterator[Position]:
@@ -42,7 +51,7 @@ def replayed(
     live_rows = list(range(len(row_texts)))
     for place in range(longest):
         slots = [slot for slot, row in enumerate(live_rows) if place < len(row_texts[row])]
-        yield Position([live_rows[slot] for slot in slots], state.logits()[slots].log_softmax(-1))
+        yield Position([live_rows[slot] for slot in slots], _log_probs(state.logits()[slots]))
 
         continuing_slots = [slot for slot in slots if place + 1 < len(row_texts[live_rows[slot]])]
         if not continuing_slots:
