@@ -214,6 +214,19 @@ def test_a_run_and_its_export_keep_the_commit_that_they_began_with(models, train
     train("run", {**names, "trainer.max_steps": 8})
 
 
+def test_an_adapter_on_the_hub_loads_before_it_has_been_downloaded(adapter, push, monkeypatch):
+    def download(repository, filename, **_):
+        if not Path(adapter, filename).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(filename)
+        return shutil.copy(Path(adapter, filename), snapshot)
+
+    snapshot = push("lab/adapter", adapter, "a")
+    (snapshot / "adapter_config.json").unlink()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(transformers.utils.hub, "hf_hub_download", download)
+    assert written("lab/adapter") == written(adapter)
+
+
 def test_a_gated_model_says_to_log_in(cli, monkeypatch):
     def refuse(*_, **__):
         raise huggingface_hub.errors.GatedRepoError.__new__(huggingface_hub.errors.GatedRepoError)

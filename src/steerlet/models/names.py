@@ -79,6 +79,15 @@ def adapter_config(name: str) -> Path | None:
     return local_file(name, _ADAPTER_CONFIG)
 
 
+def fetch_adapter_config(name: str) -> None:
+    """Download the config of an adapter on the Hub, so that `adapter_config` knows it for one."""
+    if Path(name).exists() or local_file(name, _CONFIG) or adapter_config(name):
+        return
+    repository, revision = split_revision(name)
+    with suppress(Exception):  # Most models have no such file. Loading reports whatever else is wrong.
+        huggingface_hub.hf_hub_download(repository, _ADAPTER_CONFIG, revision=revision)
+
+
 def commit_of(name: str) -> str | None:
     """The Hub commit that was last downloaded under this name. A folder has none."""
     if Path(name).expanduser().exists():

@@ -18,7 +18,7 @@ from steerlet.errors import UserError, first_line
 from steerlet.keys import digest
 from steerlet.models.adapters import base_of, import_peft, moved_base
 from steerlet.models.devices import SPREAD, Device, pick_device
-from steerlet.models.names import UNNAMED, split_revision
+from steerlet.models.names import UNNAMED, fetch_adapter_config, split_revision
 from steerlet.models.quantised import keep_layout
 from steerlet.models.wrappers import lm_class_for, loses_its_wrapper, name_in
 
@@ -97,6 +97,7 @@ def _adapts_wrapper(adapter: str, base_config: Any) -> bool:
 
 def lm_class(name: str, trust_remote_code: bool) -> Any:
     """The auto class that loads `name` as an LM. An adapter gets the class that it was made for."""
+    fetch_adapter_config(name)
     base = base_of(name)
     config = pretrained(AutoConfig, base or name, trust_remote_code)
     if base and loses_its_wrapper(config) and _adapts_wrapper(name, config):
