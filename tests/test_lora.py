@@ -23,6 +23,7 @@ from steerlet.lightning_modules.energy import ResidualEnergy
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
 from steerlet.lm.hooks import has_hooks
+from steerlet.lm.low_rank import Factors, changed, residual_maps
 from steerlet.migrations import migrate_lora
 from steerlet.networks.backbones import save_activations
 from steerlet.networks.lora import adapt_stored_experts, merge_lora, train_new_rows, with_lora
@@ -87,6 +88,19 @@ def test_it_takes_over_from_peft_and_trains_and_merges_as_peft_does(family):
     for model in (ours, merged):
         torch.testing.assert_close(model(input_ids=TOKENS).logits, wanted, atol=1e-3, rtol=0)
     torch.testing.assert_close(merged.state_dict(), theirs.merge_and_unload().state_dict(), atol=1e-3, rtol=0)
+
+
+def test_a_layer_of_experts_alone_takes_an_adapter_on_its_shared_expert():
+    experts = {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 24}
+    layers = {"layers_block_type": ["full_attention", "moe"], "num_key_value_heads": 2}
+    model = tiny.causal_model("nemotron_h", VOCABULARY, **layers, **experts)
+    (name,) = residual_maps(model, 1)
+    change = Factors(torch.randn(24, 2), torch.randn(32, 2))
+    with changed(model, {name: change}):
+        adapted = model(input_ids=TOKENS).logits
+    assert not torch.allclose(adapted, model(input_ids=TOKENS).logits, atol=0.1)
+    model.get_submodule(name).weight.data += change.up @ change.down.T
+    torch.testing.assert_close(adapted, model(input_ids=TOKENS).logits, atol=1e-4, rtol=0)
 
 
 def test_its_factors_start_at_the_size_of_pefts():

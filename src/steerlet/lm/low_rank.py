@@ -98,12 +98,15 @@ def residual_maps(model: Any, index: int) -> list[str]:
     Every engine takes a change to these, and no converter reorders them, as llama.cpp's does queries and keys.
     """
     layer = decoder_layers(model)[index]
-    names = [name for name, _ in layer.named_modules(prefix=name_in(model, layer)) if "expert" not in name]
+    all_names = [name for name, _ in layer.named_modules(prefix=name_in(model, layer))]
+    names = [name for name in all_names if "expert" not in name]
     of_attention = [name for name in names if name.endswith(_OF_ATTENTION)]
     of_the_mlp = [name for name in names if name.endswith(_OF_AN_MLP)]
     maps = of_attention + of_the_mlp
     if not maps:  # As in Mamba, whose layer is one mixer
         maps = [name for name in names if name.endswith("out_proj")]
+    if not maps:  # A layer of experts alone, as in Nemotron-H. Its shared expert gets every token.
+        maps = [name for name in all_names if name.endswith("shared_experts.down_proj")]
     if not maps:
         raise UserError(f"layer {index} of {type(model).__name__} has no linear map that is known to take an adapter.")
     return maps
