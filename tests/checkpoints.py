@@ -35,12 +35,14 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 # Each tower has as many layers as its text model, and Gemma's and Mistral's name their maps as that does.
 _QWEN_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
 _TOWER = {**tiny.SIZES, "image_size": 8, "patch_size": 4}
+_LLAMA4_PROJECTOR = {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
 #: By family: the settings of its text model, and those of its tower
 WRAPPERS = {
     "qwen3_vl": ({"rope_parameters": _MROPE}, {**_QWEN_TOWER, "deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": ({"rope_parameters": _MROPE, **_EXPERTS}, {**_QWEN_TOWER, "deepstack_visual_indexes": [0]}),
     "mistral3": ({"model_type": "mistral"}, {**_TOWER, "model_type": "pixtral", "head_dim": 8}),
     "qwen3_5": ({"rope_parameters": _MROPE, **_DELTA_NET}, _QWEN_TOWER),
+    "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 48}, {**_TOWER, **_LLAMA4_PROJECTOR}),
     "gemma3": ({"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}, _TOWER),
 }
 

@@ -17,6 +17,7 @@ from values import guided_logits, random_vector
 
 import steerlet
 from steerlet.errors import UserError
+from steerlet.lm.residual import decoder_layers
 from steerlet.migrations import migrate_lora
 from steerlet.networks import lora
 
@@ -65,7 +66,7 @@ def test_a_live_wrapper_is_steered_as_the_lm_is(folder_of, family):
     assert_close(steered, guided_logits(lm, guide, [], TOKENS[0, 1:].tolist()))
     assert not torch.allclose(steered, logits(model), atol=0.1)
 
-    model.get_decoder().layers[1].self_attn.o_proj.weight.data *= 2
+    decoder_layers(model)[1].self_attn.o_proj.weight.data *= 2
     with pytest.raises(UserError, match="differs in its weights"), steerlet.steering(model, guide):
         pass
 
@@ -90,7 +91,7 @@ def test_an_adapter_loads_on_the_published_class_and_leaves_the_tower_alone(cli,
     settings.update({"run_dir": "run", "trainer.accelerator": "cpu", "trainer.max_steps": 2})
     settings.update(STUDENT if recipe == "distil" else {})
     cli("train", f"--config={recipe}", "--config=smoke", *tiny.flags(settings))
-    assert all(".language_model.layers." in key for key in load_file("run/export/adapter_model.safetensors"))
+    assert all(".language_model." in key for key in load_file("run/export/adapter_model.safetensors"))
 
     model = Published.from_pretrained(folder_of(family))
     wanted = logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), "run/export"))

@@ -74,7 +74,7 @@ def name_for(model: Any, name: str) -> str:
     if parts[-1] == output_name.rpartition(".")[2]:
         return output_name
     decoder_name = name_in(model, model.get_decoder())
-    for start in range(1, len(parts)):
+    for start in range(len(parts)):
         candidate = ".".join([decoder_name, *parts[start:]])
         if _has_module(model, candidate):
             return candidate

@@ -93,6 +93,8 @@ def _linear_maps(model: Any, on_output: bool, on_tower: bool) -> dict[str, tuple
             continue
         if module is model.get_output_embeddings() and not on_output:
             continue
+        if type(module).__name__.endswith("Router"):  # Llama 4's and PhiMoE's are linear maps that return a tuple.
+            continue
         if is_mamba and name.endswith(_READ_BY_MAMBAS_KERNELS):  # They take the weight, and never call the map.
             continue
         shapes[name] = shape_of(module)
