@@ -75,7 +75,7 @@ def name_for(model: Any, name: str) -> str:
         return output_name
     decoder_name = name_in(model, model.get_decoder())
     for start in range(len(parts)):
-        candidate = ".".join([decoder_name, *parts[start:]])
+        candidate = ".".join([decoder_name, *parts[start:]]).lstrip(".")  # Llama 4's text model is its own decoder.
         if _has_module(model, candidate):
             return candidate
     return name
