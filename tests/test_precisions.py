@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -11,10 +13,12 @@ import tiny
 import torch
 import transformers
 from checkpoints import DTYPES, QUANTISATIONS, WIDE, loaded_in, quantised_copy
-from jobs import checkpoint
+from jobs import checkpoint, free_port
+from safetensors.torch import load_file
 from values import random_vector
 
 import steerlet
+from steerlet.callbacks.shards import SHARDS
 from steerlet.errors import UserError
 from steerlet.lightning_modules.language_model import LanguageModel
 from steerlet.lm.identity import difference, model_fingerprint
@@ -223,6 +227,16 @@ def test_a_live_quantised_model_is_copied_to_be_trained(full, tokenizer):
     assert alike(logits(copied), logits(model)) > 0.99
 
 
+def test_a_quantised_checkpoint_runs_in_the_precision_that_is_asked_for(tokenizer, tmp_path):
+    """It is stored in fp16, and has biases, which transformers does cast."""
+    in_fp16 = tiny.save(tmp_path / "fp16", tiny.causal_model("gpt2", len(tokenizer), **WIDE).half(), tokenizer)
+    quantised = quantised_copy("nf4", in_fp16, tmp_path / "nf4")
+    for precision in ("fp32", "bf16"):
+        lm = steerlet.load_lm(quantised, precision=precision)
+        assert {parameter.dtype for parameter in lm.model.transformer.ln_f.parameters()} == {DTYPES[precision]}
+        assert lm.precision == precision
+
+
 def test_a_quantised_model_in_bf16_keeps_its_codes(in_nf4):
     """Its codes are stored as bf16, so a cast to fp32 and back would not even raise."""
     exact = steerlet.load_lm(in_nf4)
@@ -246,3 +260,20 @@ def test_an_energy_that_starts_from_a_quantised_model_trains_all_of_it(cli, full
     shutil.rmtree(base)
     trained = steerlet.load("run").network.backbone.layers[0].mlp.up_proj.weight
     assert 0.5 < alike(start, trained) < 0.999
+
+
+def test_qlora_under_fsdp_learns_what_it_does_alone(cli, full, tmp_path):
+    """One rank, in this process."""
+    base = quantised_copy("nf4", full, tmp_path / "base")  # It computes in fp32. Adam would magnify bf16's rounding.
+    settings = {"model.lm": base, **_LORA, "data.source": PAIRS, "model.lr": 0.01, "trainer.max_steps": 2}
+    train(cli, "language_model", {**settings, "run_dir": "alone"})
+    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    try:
+        with mock.patch.dict(os.environ, loopback):
+            train(cli, "language_model", {**settings, "run_dir": "fsdp", "trainer.strategy": "fsdp"})
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    assert Path("fsdp/checkpoints", SHARDS).is_dir()
+    alone, sharded = (load_file(f"{run}/export/adapter_model.safetensors") for run in ("alone", "fsdp"))
+    torch.testing.assert_close(sharded, alone, atol=1e-3, rtol=0)

@@ -19,7 +19,7 @@ from steerlet.keys import digest
 from steerlet.models.adapters import base_of, import_peft, moved_base
 from steerlet.models.devices import SPREAD, Device, pick_device
 from steerlet.models.names import UNNAMED, fetch_adapter_config, split_revision
-from steerlet.models.quantised import keep_layout
+from steerlet.models.quantised import cast_other_weights, keep_layout, quantised_maps
 from steerlet.models.wrappers import lm_class_for, loses_its_wrapper, name_in
 
 #: Hold it to build a model. transformers patches its classes meanwhile, and two threads leave the patches in place.
@@ -140,7 +140,9 @@ def pretrained_weights(
             f"{name!r} has no weights for {missing[0]} ({len(missing)} tensors in all), "
             f"so it is not a whole {type(model).__name__}. Give a model of that kind."
         )
-    keep_layout(model)
+    if quantised_maps(model):
+        keep_layout(model)
+        cast_other_weights(model, model.config.dtype)  # That is `dtype`, or for "auto" the checkpoint's.
     return model
 
 

@@ -86,6 +86,13 @@ def keep_layout(model: nn.Module) -> None:
             module.init_8bit_state()  # Or the first map to run would take the scales from a weight that it shares.
 
 
+def cast_other_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the weights that are not quantised. transformers leaves them as a quantised checkpoint stores them."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(".weight") and not is_quantised(parameter):
+            parameter.data = parameter.data.to(dtype)
+
+
 def _drop_scales(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for key in list(state):
         if key.startswith(prefix) and key.removeprefix(prefix) not in ("weight", "bias"):
