@@ -1,12 +1,14 @@
 """The bridge's mathematics, sentence splitting, and the encoder."""
 
 import json
+import math
 
 import pytest
 import tiny
 import torch
 from jobs import Job, assert_same_run, checkpoint, curve
 from probes import callbacks
+from torch.distributions import Normal, kl_divergence
 
 import steerlet
 from steerlet.data.documents import Document
@@ -16,6 +18,7 @@ from steerlet.guides.time_control.encoder import EncoderNetwork
 from steerlet.guides.time_control.probes import Sentences, probe
 from steerlet.guides.time_control.training_paths import TrainingPaths
 from steerlet.keys import normals
+from steerlet.lightning_modules.bridge_encoder import BridgeEncoder
 from steerlet.lm.frozen import FrozenLM
 
 SIGMA = torch.tensor([[2.0, 0.6], [0.6, 0.5]], dtype=torch.float64)
@@ -73,6 +76,54 @@ def test_scores_use_each_triplets_own_times_and_skip_its_own_document():
         torch.testing.assert_close(scores[row].log_softmax(0), law.log_prob(b).sum(1).log_softmax(0))
     loss, _ = contrast(scores, torch.arange(3), torch.tensor([5, 5, 6]))
     assert loss[0].item() == pytest.approx(-scores[0, [0, 2]].log_softmax(0)[0].item(), abs=1e-5)
+
+
+def triplets(module):
+    """Three, of different documents. The first opens its document, and the last ends its own."""
+    middles = torch.tensor([[1], [4], [9]])
+    ends = torch.tensor([[0, 1, 3], [1, 4, 5], [2, 9, 11]])
+    places = torch.cat([ends, middles + torch.arange(-module.history, 0)], dim=1)
+    features = 20 * torch.randn(3, places.shape[1], module.lm.width)  # So large that the latents lie well apart
+    counts = torch.tensor([9, 9, 12])
+    return {"features": features, "places": places, "counts": counts, "documents": torch.arange(3), "keys": [5, 6, 7]}
+
+
+@pytest.mark.parametrize("objective", ["bridge", "motion", "implicit"])
+def test_a_contrastive_loss_against_its_closed_form(models, objective):
+    torch.manual_seed(0)
+    module = BridgeEncoder(models["gpt2"], objective, latent_size=4, pin_ends=0.5).eval()
+    batch = triplets(module)
+    z = module.network(batch["features"])
+    expected = []
+    for row, (a, b, c) in enumerate(batch["places"][:, :3].tolist()):
+        if objective == "bridge":
+            mean = ((c - b) * z[row, 0] + (b - a) * z[row, 2]) / (c - a)
+            scores = Normal(mean, ((b - a) * (c - b) / (c - a)) ** 0.5).log_prob(z[:, 1]).sum(1)
+        elif objective == "motion":
+            scores = Normal(z[row, 1], (c - b) ** 0.5).log_prob(z[:, 2]).sum(1)
+        else:
+            state = None
+            for latent in z[row, 3:][-b:]:  # Only b sentences lie before sentence b.
+                state = module.recurrence(latent, state)
+            scores = z[:, 1] @ module.prediction(state)
+        expected.append(-scores.log_softmax(0)[row])
+    assert (torch.stack(expected) - math.log(3)).abs().max() > 0.05  # Equal scores would hide their sign.
+    expected[0] += 0.5 * z[0, 0].square().mean()
+    expected[2] += 0.5 * (z[2, 2].abs() - 1).square().mean()
+    torch.testing.assert_close(module(batch)[:, 0], torch.stack(expected), atol=1e-4, rtol=0)
+
+
+def test_the_vaes_loss_against_its_closed_form(models):
+    torch.manual_seed(0)
+    module = BridgeEncoder(models["gpt2"], "vae", latent_size=4).eval()
+    batch = triplets(module)
+    middles = batch["features"][:, 1]
+    posterior = Normal(module.network(middles), module.log_variance(module.network.hidden(middles)).exp().sqrt())
+    noise = torch.stack([torch.from_numpy(normals((key, "vae"), 4)) for key in batch["keys"]]).float()
+    rebuilt = module.reconstruction(posterior.mean + posterior.stddev * noise)
+    kl = kl_divergence(posterior, Normal(0.0, 1.0)).sum(1)
+    assert kl.min() > 0.1
+    torch.testing.assert_close(module(batch)[:, 0] - (rebuilt - middles).square().sum(1) / 2, kl, atol=0.01, rtol=0)
 
 
 def test_the_encoder_recovers_bridges_behind_a_mixing_map():
@@ -200,9 +251,10 @@ def test_every_ablation_learns_and_joins_the_table(cli, encoder, flags, models, 
     others = []
     for objective in ("motion", "implicit", "vae"):
         cli("train", *tiny.flags({**flags, "model.objective": objective, "run_dir": objective}))
-        losses = [loss for _, loss in curve(tmp_path / objective)]
-        assert sum(losses[-10:]) < sum(losses[:10])
         others += ["--compare", objective]
+    for run in (encoder, tmp_path / "motion", tmp_path / "implicit", tmp_path / "vae"):
+        losses = [loss for _, loss in curve(run)]
+        assert 0 < sum(losses[-10:]) / 10 < 0.9 * losses[0], run  # A loss of the wrong sign falls too, below 0.
     pooled = ["--pooled", json.dumps([models["bert"]]), "--pooled_documents=40"]
     rows = cli("evaluate", "--damage=false", encoder, *others, *pooled, "--report=r.html", "--json").rows
     order = [row for row in rows if row["table"] == "Order"]

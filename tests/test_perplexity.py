@@ -3,17 +3,16 @@
 import itertools
 import json
 import math
-import os
-import subprocess
-import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from exact import PROMPT, Lookup, distance, enumerate_lm, tilted
-from jobs import assert_same_run, curve, free_port
+from jobs import Job, assert_same_run, curve
 from probes import callbacks
+from torch.nn.functional import cross_entropy
 
 import steerlet
 from steerlet.guides.energy import pools as pools_module
@@ -148,10 +147,10 @@ def test_following_a_text_as_it_grows_equals_scoring_it_whole(train, tmp_path, n
         torch.testing.assert_close(
             running, energy.weigh(energy.tokens, [prompt], [[ids[:3] for ids in texts]])[0], atol=1e-3, rtol=0
         )
-    assert (
-        len(steerlet.generate("The", energy=energy, resample="smc", candidates=4, max_new_tokens=30, block_tokens=4))
-        == 1
-    )
+    (sample,) = steerlet.generate("The", energy=energy, resample="smc", candidates=4, max_new_tokens=30, block_tokens=4)
+    written = sample.token_ids + [0] * sample.ended
+    whole = energy.weigh(energy.tokens, energy.tokens.encode(["The"]), [[written]])
+    assert sample.scores["energy"] == pytest.approx(whole.item(), abs=1e-3)
 
 
 def test_prompts_and_responses_of_any_length(cli, train, tmp_path):
@@ -198,6 +197,13 @@ def test_a_residual_lm_starts_as_the_lm_resumes_exactly_and_generates_the_sum(cl
     for _ in range(5):
         text.append(int(sum(lm.model(torch.tensor([text])).logits[0, -1] for lm in (first, second)).argmax()))
     assert steerlet.generate("", residual="run", greedy=True, max_new_tokens=5)[0].token_ids == text[1:]
+    assert steerlet.generate("", lm=first, greedy=True, max_new_tokens=5)[0].token_ids != text[1:]
+
+    # The exported sum predicts unseen text better than the LM, by the loss that training logged.
+    ids = torch.tensor([first.tokens.encode(tiny.documents(1, seed=7))[0][:24]])
+    plain, residual = (lm.model(ids[:, :-1]).logits[0] for lm in (first, second))
+    assert cross_entropy(plain + residual, ids[0, 1:]) < cross_entropy(plain, ids[0, 1:]) - 1
+    assert 0 < curve(tmp_path / "run")[-1][1] < curve(tmp_path / "run")[0][1] - 1
     assert (
         "--config residual_lm"
         in cli("generate", "--residual=run", "--prompt=A", "--lm", models["other_gpt2"], code=2).err
@@ -223,12 +229,22 @@ def test_evaluate_sets_baselines_beside_the_energy_and_shares_its_cache(cli, lm_
         "--device=cpu",
         "--json",
     ]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    command = [*launcher, f"--master_port={free_port()}", "-m", "steerlet", *map(str, args)]
-    own_cache = {**os.environ, "STEERLET_CACHE": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
-    on_two_ranks = subprocess.run(command, env=own_cache, capture_output=True, text=True, check=True).stdout
+    command = str(Path(steerlet.__file__).with_name("__main__.py"))
+
+    def rank(number):
+        """As torchrun starts it. The two have a cache of their own, and nothing else links them."""
+        env = {"RANK": str(number), "LOCAL_RANK": str(number), "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
+        env["STEERLET_CACHE"] = str(tmp_path / "cache")
+        return Job(list(map(str, args)), tmp_path / f"rank-{number}.log", env=env, script=command)
+
+    def printed_rows(job):
+        return [line for line in job.expect(0).splitlines() if line.startswith("{")]
+
+    with rank(0) as first, rank(1) as second:
+        assert printed_rows(second) == []
+        on_two_ranks = printed_rows(first)
     said = cli(*args)
-    assert on_two_ranks == said.out
+    assert on_two_ranks == said.out.splitlines()
     base, whole, blocks, ralm, balm = (row for row in said.rows if row["table"] == "Perplexity")
     assert 0 < whole["gain"] < 1 - math.exp(-math.log(4) / 5)
     assert whole["gain"] < blocks["gain"]

@@ -110,6 +110,21 @@ def test_a_position_carries_the_latent_of_its_targets_sentence_in_every_piece(fl
     torch.testing.assert_close(torch.cat(added), expected, atol=1e-4, rtol=0)
 
 
+def test_the_loss_is_the_cross_entropy_with_more_weight_after_a_boundary(flags):
+    """The conditioning starts at 0 within the plan, so transformers' own pass gives each token's nats."""
+    module, data = built({**flags, "model.boundary_weight": 5})
+    module.eval().piece_tokens = 50
+    module.conditioning.end.data.zero_()
+    batch = data.collate(list(data.held_out["test"])[:2])
+    expected = 0
+    for tokens, length, unlearned in zip(batch["tokens"], batch["lengths"], batch["unlearned"], strict=True):
+        log_probs = module.network(tokens[None, :length]).logits[0].log_softmax(-1)
+        for place in range(unlearned, length - 1):
+            weight = 5 if place == 0 or tokens[place] == module.marks.boundary else 1
+            expected -= weight * log_probs[place, tokens[place + 1]].item()
+    assert module.training_step(batch, 0)["loss"].item() == pytest.approx(expected / (2 * 50), rel=1e-4)
+
+
 def test_a_trained_decoder_ends_by_itself_where_its_plan_does(plan):
     for count in (4, 7):
         samples = steerlet.generate(plan=plan, sentences=count, samples=20, top_k=3, plan_shape="empirical")
@@ -236,7 +251,7 @@ def test_structure_and_overlap_against_counts_by_hand():
 def test_evaluate_runs_every_experiment_beside_its_baselines(cli, decoder, flags, tmp_path):
     for name in ("none", "ilm"):
         cli("train", *tiny.flags({**flags, "model.conditioning": name, "run_dir": name}))
-        assert curve(tmp_path / name)[-1][1] < curve(tmp_path / name)[0][1]
+        assert 0 < curve(tmp_path / name)[-1][1] < curve(tmp_path / name)[0][1]
     small = ["--documents=8", "--forced_documents=2", "--forced_tokens=30", "--report=r.html", "--json"]
     rows = cli(
         "evaluate",

@@ -51,8 +51,17 @@ def test_the_export_and_the_results_are_of_the_best_step(train, tmp_path, models
     )
 
 
+@pytest.fixture(scope="module")
+def large_corpus(tmp_path_factory):
+    """The shared corpus has ten test windows, on which an accuracy moves by 5% with each pair."""
+    folder = tmp_path_factory.mktemp("large_corpus")
+    for seed, (split, count) in enumerate({"train": 400, "validation": 10, "test": 100}.items()):
+        tiny.write_jsonl(folder / f"{split}.jsonl", tiny.documents(count, seed))
+    return folder
+
+
 @pytest.mark.parametrize("network", ["roberta", "bert", "config", "causal", "light"])
-def test_each_network_learns_and_leaves_the_lm_alone(train, models, tmp_path, network):
+def test_each_network_learns_and_leaves_the_lm_alone(train, models, large_corpus, tmp_path, network):
     choice = {
         "roberta": {},
         "bert": {"model.encoder": models["bert"]},
@@ -62,9 +71,12 @@ def test_each_network_learns_and_leaves_the_lm_alone(train, models, tmp_path, ne
             "model.encoder_config": "{num_hidden_layers: 1}",
         },
     }.get(network, {"model.network": network})
-    length = {"trainer.max_steps": 40, "trainer.val_check_interval": 20, "data.test_examples": 99, "model.lr": 5e-3}
-    said = train("run", {**choice, **length, **callbacks(Keep={})})
-    assert results(tmp_path / "run")["test"]["pair_accuracy"] > 0.8
+    length = {"trainer.max_steps": 40, "trainer.val_check_interval": 20, "data.test_examples": 200, "model.lr": 5e-3}
+    data = {"data.source": large_corpus, "data.batch_size": 16, "data.continuation_tokens": 12}
+    said = train("run", {**choice, **length, **data, **callbacks(Keep={})})
+    tested = results(tmp_path / "run")["test"]
+    assert tested["rows"] > 100
+    assert tested["pair_accuracy"] > 0.9
     assert all(word in said.out for word in ("pair_accuracy", "real", "plain", "resampled"))
     assert Keep.modes == ({True}, {False})
 
