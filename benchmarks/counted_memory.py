@@ -21,7 +21,7 @@ from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
 from steerlet.lm.sampling import draw
 from steerlet.models.settings import Sampling
-from steerlet.networks.backbones import save_activations, set_dropout
+from steerlet.networks.backbones import enable_gradient_checkpointing, set_dropout
 from steerlet.networks.lora import with_lora
 
 CARD, HOST = 80e9, torch.device("cpu")
@@ -76,7 +76,7 @@ def train(network: Any, rows: int, length: int, before: Callable[[], None] = lam
 
 
 def language_model() -> str:
-    save_activations(model := built("qwen3_8b"), "the LM")
+    enable_gradient_checkpointing(model := built("qwen3_8b"), "the LM")
     train(with_lora(model, 16), 8, 1024)
     return "language_model with LoRA and gradient checkpointing, 8 × 1,024 tokens"
 
@@ -89,7 +89,7 @@ def energy() -> str:
 
 
 def causal_energy() -> str:
-    save_activations(backbone := (lm := built("qwen3_8b")).base_model, "the LM")
+    enable_gradient_checkpointing(backbone := (lm := built("qwen3_8b")).base_model, "the LM")
     train(with_lora(backbone, 16), 24 * 5, 161, lambda: sample(lm, 24, 120, 4, 40))
     return "the same with a causal network, LoRA and gradient checkpointing"
 

@@ -44,7 +44,7 @@ class VoicingModule(SteeringModule, Protocol):
     def writing_lm(self) -> FrozenLM: ...
 
     @property
-    def some_pieces(self) -> list[Ids]: ...
+    def sampled_pieces(self) -> list[Ids]: ...
 
 
 class _Replies(NamedTuple):
@@ -138,7 +138,7 @@ class Habits(SteeredSamples):
     def _report(self, trainer: Trainer, module: VoicingModule, voice: LinearGuide) -> None:
         replies = self._write_replies(module, voice)
         usages = _Usages(
-            writer=Usage.of([module.lm.tokens.decode(ids) for ids in module.some_pieces]),
+            writer=Usage.of([module.lm.tokens.decode(ids) for ids in module.sampled_pieces]),
             searched=Usage.of(replies.plain[_REPLIES_COMPARED:], replies.requests[_REPLIES_COMPARED:]),
             new_plain=Usage.of(replies.plain[:_REPLIES_COMPARED]),
             new_steered=Usage.of(replies.steered),

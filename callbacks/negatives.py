@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from steerlet.callbacks.sampling import ServedCallback, together
 from steerlet.callbacks.trained import data_of
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.errors import require_at_least
 from steerlet.generation.contract import Batch, unguided
 from steerlet.generation.loop import decode
@@ -65,22 +65,22 @@ class _PairedBatch(NamedTuple):
     negatives: list[list[Ids]]
 
 
-def _windows(batch: Examples) -> list[Window]:
-    return list(zip(batch["ids"], batch["refreshes"], strict=True))
+def _windows(batch: ExampleBatch) -> list[Window]:
+    return list(zip(batch["ids"], batch["epochs"], strict=True))
 
 
-def _is_cached(batch: Examples, cache: Cache) -> bool:
+def _is_cached(batch: ExampleBatch, cache: Cache) -> bool:
     return all(window in cache for window in _windows(batch))
 
 
-def _prefix_lengths(batch: Examples) -> list[int]:
+def _prefix_lengths(batch: ExampleBatch) -> list[int]:
     return [len(prefix) for prefix in batch["prefixes"]]
 
 
-def _joined(first: Examples, second: Examples) -> Examples:
+def _joined(first: ExampleBatch, second: ExampleBatch) -> ExampleBatch:
     """Two batches as one, with the columns that drawing reads."""
-    joined: Examples = {"is_templated": first.get("is_templated", False)}
-    for column in ("ids", "refreshes", "prefixes", "real"):
+    joined: ExampleBatch = {"is_templated": first.get("is_templated", False)}
+    for column in ("ids", "epochs", "prefixes", "real"):
         joined[column] = [*first[column], *second[column]]
     return joined
 
@@ -148,7 +148,7 @@ class Negatives(ServedCallback):
         self.draws_pairs = False
         self.second_half = _PairedBatch([], [])
 
-    def _rows(self, lm: FrozenLM, batch: Examples, new_tokens: int) -> Batch:
+    def _rows(self, lm: FrozenLM, batch: ExampleBatch, new_tokens: int) -> Batch:
         """The rows to decode: `count` for each window."""
         keys: list[list[Key]] = []
         for window in _windows(batch):
@@ -157,7 +157,7 @@ class Negatives(ServedCallback):
         contexts = [of_prefix(prefix, is_templated).context(lm.tokens) for prefix in batch["prefixes"]]
         return Batch(lm, contexts, keys, new_tokens)
 
-    def draw(self, lm: FrozenLM, batch: Examples, new_tokens: int, reads: bool = False) -> Drawn:
+    def draw(self, lm: FrozenLM, batch: ExampleBatch, new_tokens: int, reads: bool = False) -> Drawn:
         """Sample a batch's negatives. With `reads`, also note the LM's states, if it samples in its own precision.
 
         It draws all of a batch, even if part is cached: kernels round by shape, and a resume must meet the same ones.
@@ -187,7 +187,7 @@ class Negatives(ServedCallback):
         )
         return Drawn(torch.cat(negatives).tolist(), reading)
 
-    def _fetch(self, module: EnergyModule, batches: list[Examples], cache: Cache) -> None:
+    def _fetch(self, module: EnergyModule, batches: list[ExampleBatch], cache: Cache) -> None:
         """Cache the first batch's negatives from the server, and ask it for those of the other batches."""
         if _is_cached(batches[0], cache):
             return
@@ -197,13 +197,15 @@ class Negatives(ServedCallback):
         for window, negatives in zip(_windows(batches[0]), groups, strict=True):
             cache.setdefault(window, negatives)
 
-    def _add(self, trainer: Trainer, module: EnergyModule, batches: list[Examples], cache: Cache, reads: bool) -> None:
+    def _add(
+        self, trainer: Trainer, module: EnergyModule, batches: list[ExampleBatch], cache: Cache, reads: bool
+    ) -> None:
         """Add negatives to the first batch. The others are those that follow it."""
         if self.server:
             together(trainer, lambda: self._fetch(module, batches, cache))
         self.add(module.lm, batches[0], module.spec.continuation_tokens, cache, reads)
 
-    def _draw_in_background(self, lm: FrozenLM, batch: Examples, new_tokens: int, reads: bool) -> Drawn:
+    def _draw_in_background(self, lm: FrozenLM, batch: ExampleBatch, new_tokens: int, reads: bool) -> Drawn:
         on_stream = torch.cuda.stream(self.stream) if self.stream else nullcontext()
         with selected(lm.device), without_capture(), on_stream:
             drawn = self.draw(lm, batch, new_tokens, reads)
@@ -216,7 +218,12 @@ class Negatives(ServedCallback):
         return drawn
 
     def _draw_in_pairs(
-        self, trainer: Trainer, module: EnergyModule, batch: Examples, next_batch: Examples | None, batch_idx: int
+        self,
+        trainer: Trainer,
+        module: EnergyModule,
+        batch: ExampleBatch,
+        next_batch: ExampleBatch | None,
+        batch_idx: int,
     ) -> None:
         """Cache a batch's negatives, drawn with its partner's, so that the two share each read of the LM's weights.
 
@@ -239,7 +246,7 @@ class Negatives(ServedCallback):
         negatives = both_halves[:size] if is_first else self.second_half.negatives
         self.training.update(zip(_windows(batch), negatives, strict=True))
 
-    def add(self, lm: FrozenLM, batch: Examples, new_tokens: int, cache: Cache, reads: bool = False) -> None:
+    def add(self, lm: FrozenLM, batch: ExampleBatch, new_tokens: int, cache: Cache, reads: bool = False) -> None:
         """Set the batch's `negatives`, from the cache or by drawing them, and its `reading` where one was made."""
         windows = _windows(batch)
         future = None

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from steerlet.callbacks.sampling import ServedCallback, together
 from steerlet.callbacks.trained import data_of, first_of_type
 from steerlet.data.prompts import read_prompts
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.generation.contract import Batch
@@ -45,21 +45,21 @@ class SamplingModule(Protocol):
     #: How many training batches are sampled for at once. Decoding is quicker in large batches.
     batches_in_a_round: int
 
-    def samples_for(self, examples: Examples, is_held_out: bool) -> list[list[ScoredReply]]:
+    def samples_for(self, examples: ExampleBatch, is_held_out: bool) -> list[list[ScoredReply]]:
         """Each example's replies, which it writes by the callback's `write`."""
 
     def unsharded(self) -> AbstractContextManager[None]:
         """A context in which the module's weights are whole on every rank."""
 
 
-def _names(examples: Examples) -> list[tuple[int, int]]:
+def _names(examples: ExampleBatch) -> list[tuple[int, int]]:
     """Each example's id, and the epoch in which it is met."""
-    return list(zip(examples["ids"], examples["refreshes"], strict=True))
+    return list(zip(examples["ids"], examples["epochs"], strict=True))
 
 
-def _joined(batches: Sequence[Examples]) -> Examples:
+def _joined(batches: Sequence[ExampleBatch]) -> ExampleBatch:
     """Several batches as one, with those of their columns that are lists."""
-    joined: Examples = {name: [] for name, column in batches[0].items() if isinstance(column, list)}
+    joined: ExampleBatch = {name: [] for name, column in batches[0].items() if isinstance(column, list)}
     for batch in batches:
         for name, column in joined.items():
             column.extend(batch[name])
@@ -116,7 +116,7 @@ class Sampler(ServedCallback):
         #: The samples of this round, the batches that were sampled for at once, on all ranks
         self.round: dict[tuple[int, int], list[ScoredReply]] = {}
 
-    def keys(self, examples: Examples, copies: int = 1) -> list[list[Key]]:
+    def keys(self, examples: ExampleBatch, copies: int = 1) -> list[list[Key]]:
         """The random key of each reply to draw, as [examples][copies]."""
         keys: list[list[Key]] = []
         for example_id, epoch in _names(examples):
@@ -161,13 +161,13 @@ class Sampler(ServedCallback):
             data.batches_ahead = self._batches_in_a_round(pl_module) - 1
 
     def _draw(
-        self, trainer: Trainer, module: LightningModule, examples: Examples, is_held_out: bool
+        self, trainer: Trainer, module: LightningModule, examples: ExampleBatch, is_held_out: bool
     ) -> list[list[ScoredReply]]:
         sampling_module = _sampling_module(module)
         with sampling_module.unsharded():  # A rank whose draw fails must leave no other waiting for its shard.
             return together(trainer, lambda: sampling_module.samples_for(examples, is_held_out))
 
-    def _begin_round(self, trainer: Trainer, module: LightningModule, examples: Examples) -> None:
+    def _begin_round(self, trainer: Trainer, module: LightningModule, examples: ExampleBatch) -> None:
         """Draw a round's samples. Every rank gets those of all, so that the first one's checkpoint holds them."""
         samples = self._draw(trainer, module, examples, is_held_out=False)
         drawn_here = dict(zip(_names(examples), samples, strict=True))

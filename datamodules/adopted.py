@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from steerlet.data.settings import Split
 from steerlet.datamodules.index import Indexed
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import UserError
@@ -81,7 +81,7 @@ class Adopted(OrderedDataModule):
         if hasattr(self.inner, "connect"):
             self.inner.connect(module)
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         loader = examples[0]["loader"]
         batch = loader.collate_fn([loader.dataset[example["index"]] for example in examples])
         if not isinstance(batch, Mapping):
@@ -97,6 +97,6 @@ class Adopted(OrderedDataModule):
     def provenance(self) -> dict[str, Any]:
         return {"data": self.name}
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+    def transfer_batch_to_device(self, batch: ExampleBatch, device: torch.device, dataloader_idx: int) -> ExampleBatch:
         batch = super().transfer_batch_to_device(batch, device, dataloader_idx)
         return move_data_to_device(batch, device)  # A user's batch may hold tensors within lists and dicts.

@@ -17,7 +17,7 @@ from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.settings import PromptSettings, ReadSettings, Split
 from steerlet.data.shards import Shard
 from steerlet.data.splits import HELD_OUT_SPLITS, IDENTITIES, HashSplit
-from steerlet.datamodules.index import DOCUMENTS_READ, Indexed, Table, cached_table
+from steerlet.datamodules.index import DOCUMENTS_READ, ExampleTable, Indexed, cached_table
 from steerlet.datamodules.order import Blocks, Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.datamodules.selection import Selection
@@ -131,7 +131,7 @@ class CorpusDataModule(OrderedDataModule):
         self.streaming = streaming
         self.selection = Selection(self.corpus, self.max_documents, streaming)
         self.held_out = {}
-        self.tables: list[Table] = []  # In an index, the first holds the training examples.
+        self.tables: list[ExampleTable] = []  # In an index, the first holds the training examples.
         self._indexed_tally = SkipCounter()
 
     def cut(self, documents: Iterable[Document], tally: SkipCounter) -> Iterator[Example]:
@@ -213,7 +213,7 @@ class CorpusDataModule(OrderedDataModule):
             *self._key_of_users_cut(),
         ]
 
-    def _table(self, source_split: Split, hashed_split: Split | None = None, most: int | None = None) -> Table:
+    def _table(self, source_split: Split, hashed_split: Split | None = None, most: int | None = None) -> ExampleTable:
         """The examples of a split that the source gives, from the cache. The table is also added to `tables`.
 
         Args:
@@ -240,7 +240,7 @@ class CorpusDataModule(OrderedDataModule):
         self.tables.append(table)
         return table
 
-    def _hold_out(self, split: Split, table: Table, rows: NDArray[np.intp] | None = None) -> None:
+    def _hold_out(self, split: Split, table: ExampleTable, rows: NDArray[np.intp] | None = None) -> None:
         """Choose a held-out split's examples among a table's `rows`. All seeds choose alike, so runs compare."""
         if rows is None:
             rows = np.arange(len(table.documents))
@@ -272,7 +272,7 @@ class CorpusDataModule(OrderedDataModule):
         self.epoch_examples = len(training_rows) * self.reuse
         return Indexed(table.examples, training_rows, self.seed)
 
-    def _streamed_held_out_table(self, split: Split) -> Table:
+    def _streamed_held_out_table(self, split: Split) -> ExampleTable:
         """Enough examples to choose a stream's held-out split from."""
         most = self.wanted[split] * self.held_out_surplus
         if split in self.corpus.splits:

@@ -13,10 +13,10 @@ import torch
 
 from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, SkipCounter
-from steerlet.data.everyday import Requests
+from steerlet.data.everyday import EverydayShard
 from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.errors import UserError, require_at_least
 from steerlet.generation.prompts import conversation, neutral_context
@@ -26,7 +26,7 @@ from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids, Tokens
 
 _MOST_CONTEXT_TOKENS = 256
-# `first_batch` gives up on a rare label after so many examples.
+# `balanced_batch` gives up on a rare label after so many examples.
 _MOST_EXAMPLES_SEARCHED = 2**15
 # How many texts the opposing prompts are taken from
 _OPPOSING_TEXTS = 256
@@ -54,7 +54,7 @@ class ContrastDataModule(ChatDataModule):
         """
         require_at_least(1, "data", max_tokens=max_tokens)
         self.reads_prompts = as_prompts
-        self.default = Requests() if as_prompts else Reviews()
+        self.default = EverydayShard() if as_prompts else Reviews()
         super().__init__(**kwargs)
         self.max_tokens = max_tokens
         self.wants_template = chat
@@ -198,11 +198,11 @@ class ContrastDataModule(ChatDataModule):
         poles = list(self.poles.values())
         return torch.tensor([signs_of(poles[example["label"]], self.directions) for example in examples])
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         if self.reads_prompts:
             return {
                 "ids": [example["id"] for example in examples],
-                "refreshes": [0] * len(examples),  # A prompt has the same pair in every epoch.
+                "epochs": [0] * len(examples),  # A prompt has the same pair in every epoch.
                 "chats": [Chat(**json.loads(example["chat"])) for example in examples],
                 "signs": self._signs(examples),
             }
@@ -213,7 +213,7 @@ class ContrastDataModule(ChatDataModule):
                 replies.append(Reply(list(map(int, example["context"])), list(map(int, example[side]))))
         return {"replies": replies, "signs": self._signs(examples)}
 
-    def first_batch(self, replies: int) -> Batch:
+    def balanced_batch(self, replies: int) -> ExampleBatch:
         """Up to so many training replies, equally many of each pole. They are the same on every rank."""
         if self.has_pairs:
             poles = [(0, 1)]  # A pair holds both ends, so all pairs count alike.
@@ -234,10 +234,10 @@ class ContrastDataModule(ChatDataModule):
         return self.collate(chosen)
 
     @cached_property
-    def _opposing_texts(self) -> Batch:
-        return self.first_batch(_OPPOSING_TEXTS)
+    def _opposing_texts(self) -> ExampleBatch:
+        return self.balanced_batch(_OPPOSING_TEXTS)
 
-    def against_the_grain(self, replies: list[Reply], direction: int, sign: int, turn: int) -> list[Reply]:
+    def with_opposing_prompt(self, replies: list[Reply], direction: int, sign: int, turn: int) -> list[Reply]:
         """The replies after an opposing prompt, so that a vector learns to hold against one.
 
         The prompt is the `turn`th of the training texts that do not lie at the `sign` end of `direction`. Replies that

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Protocol
 
 from steerlet.datamodules.base import CorpusDataModule
-from steerlet.datamodules.index import Table
+from steerlet.datamodules.index import ExampleTable
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.feature_store import FeatureStore
 from steerlet.tokenization.tokens import Tokens
@@ -23,7 +23,7 @@ class HoldsLM(Protocol):
     def lm(self) -> FrozenLM: ...
 
 
-def _pieces_of(table: Table) -> list[str]:
+def _pieces_of(table: ExampleTable) -> list[str]:
     """The piece of each of a table's examples."""
     return table.examples.data.column("piece").to_pylist()
 

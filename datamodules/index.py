@@ -25,7 +25,7 @@ DOCUMENTS_READ = "documents read"
 
 
 @dataclass(frozen=True)
-class Table:
+class ExampleTable:
     """The examples that were cut from some documents.
 
     Attributes:
@@ -55,7 +55,9 @@ def _write(path: Path, features: dict[str, Any], examples: Iterator[Example]) ->
         writer.finalize()
 
 
-def cached_table(key: object, features: dict[str, Any], examples: Callable[[SkipCounter], Iterator[Example]]) -> Table:
+def cached_table(
+    key: object, features: dict[str, Any], examples: Callable[[SkipCounter], Iterator[Example]]
+) -> ExampleTable:
     """The table that `key` names. `examples` is called only if no process has built it yet."""
 
     def build(folder: Path) -> None:
@@ -67,7 +69,7 @@ def cached_table(key: object, features: dict[str, Any], examples: Callable[[Skip
     dataset = datasets.Dataset.from_file(str(folder / "examples.arrow"))
     tally = SkipCounter(json.loads((folder / "tally.json").read_text()))
     documents_read = tally.pop(DOCUMENTS_READ, 0)
-    return Table(dataset, dataset.data.column("document").to_numpy(), documents_read, tally)
+    return ExampleTable(dataset, dataset.data.column("document").to_numpy(), documents_read, tally)
 
 
 @dataclass(frozen=True)

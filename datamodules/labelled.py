@@ -12,11 +12,11 @@ from steerlet.data.default import Reviews
 from steerlet.data.documents import Document, SkipCounter, in_runs
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.featured import FeaturedDataModule, HoldsLM
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.guides.pplm.head import PAIR_LABELS
-from steerlet.guides.pplm.pooling import Given, answer_given, pooled
+from steerlet.guides.pplm.pooling import HeadInput, answer_input, pooled
 from steerlet.lm.frozen import FrozenLM
 from steerlet.networks.feature_store import FeatureStore
 
@@ -77,7 +77,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             return "Raise --data.max_tokens, to where the replies differ."
         return "Give rows that have both a text and a label."
 
-    def _lm_inputs(self, documents: list[Document], tally: SkipCounter) -> list[list[Given]]:
+    def _lm_inputs(self, documents: list[Document], tally: SkipCounter) -> list[list[HeadInput]]:
         """What the LM reads of each document: one input, or for a pair the rejected side's and the chosen one's."""
         texts_cut = f"texts cut to their first {self.max_tokens} tokens"
         inputs = []
@@ -85,7 +85,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
             for document in documents:
                 sides = []
                 for chat in self.sides_of(document):
-                    side, is_cut = answer_given(self.lm, chat, self.uses_template(self.tokens), self.max_tokens)
+                    side, is_cut = answer_input(self.lm, chat, self.uses_template(self.tokens), self.max_tokens)
                     sides.append(side)
                     if is_cut:
                         tally[texts_cut] += 1
@@ -132,7 +132,7 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         for run in in_runs(documents, _TEXTS_IN_A_PIECE):
             yield from self._piece_examples(run, tally)
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         assert self.store
         sides = 2 if self.has_pairs else 1
         wanted = []

@@ -12,15 +12,15 @@ from steerlet.datamodules.order import Example, PlannedBatch
 from steerlet.errors import SteerletError
 from steerlet.processes import STOP_SIGNALS, die_with_parent
 
-Batch = dict[str, Any]
+ExampleBatch = dict[str, Any]
 #: Passes a rank's batches on, in the main process, and ends or fails where the other ranks do.
-InStep = Callable[[Iterator[Batch]], Generator[Batch]]
+InStep = Callable[[Iterator[ExampleBatch]], Generator[ExampleBatch]]
 
 # A worker stalls while it tokenises a stream's next block, so it keeps many batches ready.
 _PREFETCHED_BATCHES = 16
 
 
-class CollatedBatches(IterableDataset[Batch]):
+class CollatedBatches(IterableDataset[ExampleBatch]):
     """This rank's training batches, each with the `position` after it. Workers take turns to collate them.
 
     Args:
@@ -30,13 +30,16 @@ class CollatedBatches(IterableDataset[Batch]):
     """
 
     def __init__(
-        self, plan: Callable[[], Iterator[PlannedBatch]], collate: Callable[[list[Example]], Batch], rank_slice: slice
+        self,
+        plan: Callable[[], Iterator[PlannedBatch]],
+        collate: Callable[[list[Example]], ExampleBatch],
+        rank_slice: slice,
     ) -> None:
         self.plan = plan
         self.collate = collate
         self.rank_slice = rank_slice
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[ExampleBatch]:
         worker = get_worker_info()
         try:
             planned = self.plan()
@@ -62,7 +65,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _with_following(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+def _with_following(batches: Iterator[ExampleBatch], count: int) -> Iterator[ExampleBatch]:
     """Each batch, with up to `count` of the next ones as its `following`."""
     window = deque(islice(batches, count + 1))
     while window:
@@ -80,9 +83,9 @@ class TrainLoader:
         self.in_step = in_step
         self.workers = workers
         self.batches_ahead = batches_ahead
-        self._running: list[Generator[Batch]] = []
+        self._running: list[Generator[ExampleBatch]] = []
 
-    def _from_workers(self) -> Generator[Batch]:
+    def _from_workers(self) -> Generator[ExampleBatch]:
         """The batches, from worker processes if there are to be any."""
         if not self.workers:
             yield from self.batches
@@ -104,7 +107,7 @@ class TrainLoader:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield from batches
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[ExampleBatch]:
         self.close()
         from_workers = self._from_workers()
         in_step = self.in_step(from_workers)
@@ -133,11 +136,11 @@ class SizedTrainLoader(TrainLoader):
 class HeldOutLoader:
     """Held-out batches. Lightning would take a bare list for several loaders."""
 
-    def __init__(self, ready: list[Batch]) -> None:
+    def __init__(self, ready: list[ExampleBatch]) -> None:
         self.ready = ready
 
     def __len__(self) -> int:
         return len(self.ready)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[ExampleBatch]:
         return iter(self.ready)

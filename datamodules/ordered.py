@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule
 from steerlet.console import notice
 from steerlet.data.documents import SkipCounter
 from steerlet.data.settings import Split
-from steerlet.datamodules.loaders import Batch, CollatedBatches, HeldOutLoader, SizedTrainLoader, TrainLoader
+from steerlet.datamodules.loaders import CollatedBatches, ExampleBatch, HeldOutLoader, SizedTrainLoader, TrainLoader
 from steerlet.datamodules.order import Blocks, EpochStart, Example, PlannedBatch, Position, planned_batches
 from steerlet.datamodules.shares import Share, dealt_again
 from steerlet.datamodules.stream import ShardedStream
@@ -110,7 +110,7 @@ class OrderedDataModule(LightningDataModule):
     def prepare(self, tokens: Tokens) -> None:
         """Set the order, the held-out examples and the size of an epoch."""
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         raise NotImplementedError
 
     @property
@@ -203,7 +203,7 @@ class OrderedDataModule(LightningDataModule):
             return error
         return DataError(next(message for message in messages if message))
 
-    def _in_step(self, batches: Iterator[Batch]) -> Generator[Batch]:
+    def _in_step(self, batches: Iterator[ExampleBatch]) -> Generator[ExampleBatch]:
         """The batches, each with `epochs_done`. All ranks meet an error in the same one, and end an epoch together."""
         first_epoch = self.epoch
         for batch in batches:
@@ -255,7 +255,7 @@ class OrderedDataModule(LightningDataModule):
     def test_dataloader(self) -> HeldOutLoader:
         return self._held_out_batches("test")
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+    def transfer_batch_to_device(self, batch: ExampleBatch, device: torch.device, dataloader_idx: int) -> ExampleBatch:
         """Lightning calls this as a batch's turn comes, so here its error is raised and its position noted."""
         if "error" in batch:
             raise batch["error"]

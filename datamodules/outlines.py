@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.outline import Outline, Splitter, Unit
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import UserError, require_at_least
@@ -234,7 +234,7 @@ class OutlineDataModule(SentenceDataModule):
         (features,) = self.store.gather([(example["piece"], wanted_rows)])
         return self.encoder.latents(torch.from_numpy(features))
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         tokens = [torch.tensor(example["tokens"], dtype=torch.long) for example in examples]
         latents = [self._latents(example) for example in examples]
         sentences_left = [len(example["rows"]) - example["sentence"] for example in examples]

@@ -12,7 +12,7 @@ from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.messages import Chat
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.duplicates import DuplicateKeys
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.generation.prompts import Prompt, in_chat
@@ -30,7 +30,7 @@ class _Encoded(NamedTuple):
 
 
 class PromptDataModule(ChatDataModule):
-    """A batch has `prompts`, and the `ids` and `refreshes` that key what the LM writes on them."""
+    """A batch has `prompts`, and the `ids` and `epochs` that key what the LM writes on them."""
 
     noun = "prompts"
     reads_prompts = True
@@ -103,10 +103,10 @@ class PromptDataModule(ChatDataModule):
             return in_chat(self.tokens, Chat(**json.loads(example["turns"])), thinks=False)
         return Prompt("", list(map(int, example["tokens"])))
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         return {
             "ids": [example["id"] for example in examples],
-            "refreshes": [example["epoch"] for example in examples],  # Rollouts are drawn anew in each epoch.
+            "epochs": [example["epoch"] for example in examples],  # Rollouts are drawn anew in each epoch.
             "prompts": list(map(self._prompt, examples)),
         }
 

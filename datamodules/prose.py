@@ -13,7 +13,7 @@ from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.messages import Chat
 from steerlet.data.settings import TextUnit
 from steerlet.datamodules.chats import ChatDataModule
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, UserError, require_at_least
 from steerlet.guides.voice.prose import PROSE_VERSION, prose_of
@@ -158,14 +158,14 @@ class ProseDataModule(ChatDataModule):
             coverage["documents"] = round(coverage["of"] * share_of_pieces)
         return coverage
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         requests = []
         for example in examples:
             request_json = example["request"]
             requests.append(Chat(**json.loads(request_json)) if request_json else None)
         return {
             "ids": [example["id"] for example in examples],
-            "refreshes": [example["epoch"] for example in examples],
+            "epochs": [example["epoch"] for example in examples],
             "texts": [list(map(int, example["tokens"])) for example in examples],
             "ends": [bool(example["ends"]) for example in examples],
             "requests": requests,

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.labels import label_key, named
 from steerlet.datamodules.chats import ChatDataModule
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.errors import require_at_least
 from steerlet.keys import integer
@@ -150,7 +150,7 @@ class TextDataModule(ChatDataModule):
             else:
                 yield from self._text_examples(document)
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         pieces = [torch.tensor(example["tokens"], dtype=torch.long) for example in examples]
         batch = {
             "tokens": pad_sequence(pieces, batch_first=True),  # [examples, longest]

@@ -11,7 +11,7 @@ import torch
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.outline import Splitter, Unit
 from steerlet.datamodules.featured import HoldsLM
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.sentences import SentenceDataModule
 from steerlet.errors import require_at_least
@@ -99,7 +99,7 @@ class TripletDataModule(SentenceDataModule):
         last = middle + 1 + int(draw_after * sentences_after)
         return [first, middle, last, *range(middle - self.history, middle)]
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         assert self.store
         keys = [integer(self.seed, "triplet", example["id"], example["epoch"]) for example in examples]
         places = np.array([self._places(example, key) for example, key in zip(examples, keys, strict=True)])

@@ -9,7 +9,7 @@ import numpy as np
 from steerlet.data.documents import Document, SkipCounter, in_runs
 from steerlet.datamodules.chats import ChatDataModule
 from steerlet.datamodules.duplicates import DuplicateKeys
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.errors import DataError, require_at_least
 from steerlet.guides.energy.windows import Windows, is_conditional
@@ -19,7 +19,7 @@ _DOCUMENTS_AT_ONCE = 64
 
 
 class WindowDataModule(ChatDataModule):
-    """A batch has `prefixes` and their `real` continuations, and the `ids` and `refreshes` that key negatives."""
+    """A batch has `prefixes` and their `real` continuations, and the `ids` and `epochs` that key negatives."""
 
     noun = "windows"
 
@@ -74,7 +74,7 @@ class WindowDataModule(ChatDataModule):
                         "prefix": len(prefix),
                     }
 
-    def collate(self, examples: list[Example]) -> Batch:
+    def collate(self, examples: list[Example]) -> ExampleBatch:
         prefixes = []
         continuations = []
         for example in examples:
@@ -85,7 +85,7 @@ class WindowDataModule(ChatDataModule):
         return {
             "ids": [example["id"] for example in examples],
             # Negatives are drawn anew in each epoch, and reused within it.
-            "refreshes": [example["epoch"] for example in examples],
+            "epochs": [example["epoch"] for example in examples],
             "prefixes": prefixes,
             "real": continuations,
             "is_templated": self.uses_template(self.tokens),

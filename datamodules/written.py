@@ -19,13 +19,13 @@ from steerlet.data.sample import capped
 from steerlet.data.settings import PromptSettings, ReadSettings, Split
 from steerlet.datamodules.base import Source
 from steerlet.datamodules.index import Indexed
-from steerlet.datamodules.loaders import Batch
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.datamodules.order import Example
 from steerlet.datamodules.ordered import OrderedDataModule
 from steerlet.errors import DataError, require_at_least
 from steerlet.evaluation.checker import Checker
 from steerlet.guides.policy.replies import rechecked, refuse_unwritable_rules
-from steerlet.guides.policy.rows import WRITTEN, Row, is_written_data, read_rows, write_rows
+from steerlet.guides.policy.rows import WRITTEN, WrittenRow, is_written_data, read_rows, write_rows
 from steerlet.guides.policy.situations import Situations, demands_against, fits
 from steerlet.guides.policy.writing import LABELLED, UNLABELLED
 from steerlet.keys import digest, integer, permutation
@@ -43,7 +43,7 @@ class Author(Protocol):
     def writers(self) -> list[str]:
         """Names the LM and the writer."""
 
-    def write_data(self, users_rows: Sequence[Row], journal: Path, seed: int) -> list[Row]: ...
+    def write_data(self, users_rows: Sequence[WrittenRow], journal: Path, seed: int) -> list[WrittenRow]: ...
 
 
 class WrittenDataModule(OrderedDataModule):
@@ -88,7 +88,7 @@ class WrittenDataModule(OrderedDataModule):
         elif source is not None:
             self.corpus = Corpus(source, PromptSettings(**asdict(ReadSettings(**reading))))
             self.corpus.check()
-        self.rows: list[Row] = []
+        self.rows: list[WrittenRow] = []
 
     @classmethod
     def linked(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class WrittenDataModule(OrderedDataModule):
     def provenance(self) -> dict[str, Any]:
         return {"data": "model-written requests" + (", and a user's own" if self.corpus else "")}
 
-    def _requests_in(self, document: Document) -> list[Row]:
+    def _requests_in(self, document: Document) -> list[WrittenRow]:
         """Each of the user's turns, after the conversation that it had."""
         rules = self.author.checker.rules
         turns = document.turns or [{"role": "user", "content": document.text}]
@@ -129,10 +129,12 @@ class WrittenDataModule(OrderedDataModule):
             if turn["role"] == "user" and turn["content"].strip():
                 names = named_rules(turn.get("rules", document.rules), rules, document.place)
                 origin = UNLABELLED if names is None else LABELLED
-                rows.append(Row(turn["content"], rules=tuple(names or ()), origin=origin, earlier=messages[:place]))
+                rows.append(
+                    WrittenRow(turn["content"], rules=tuple(names or ()), origin=origin, earlier=messages[:place])
+                )
         return rows
 
-    def _users_requests(self) -> list[Row]:
+    def _users_requests(self) -> list[WrittenRow]:
         if self.corpus is None:
             return []
         for note in self.corpus.notes:
@@ -148,7 +150,7 @@ class WrittenDataModule(OrderedDataModule):
         notice(f"{self.corpus.name}: {counted(len(rows), 'requests')} of its training split. {describe(tally)}".strip())
         return rows
 
-    def _fits(self, row: Row) -> bool:
+    def _fits(self, row: WrittenRow) -> bool:
         return fits(self.tokens, row.chat().turns)
 
     def _write_once(self) -> None:
@@ -205,15 +207,15 @@ class WrittenDataModule(OrderedDataModule):
         unused = counted(sum(not row.passed for row in self.rows), "rows")
         notice(f"{self.path}, in requests: training {len(training):,}, {held_out}. Not passed, and not used: {unused}.")
 
-    def collate(self, examples: list[Example]) -> Batch:
-        rows: list[Row] = [example["row"] for example in examples]
+    def collate(self, examples: list[Example]) -> ExampleBatch:
+        rows: list[WrittenRow] = [example["row"] for example in examples]
         chats = []
         for example, row in zip(examples, rows, strict=True):
             key = (self.seed, "situation", example["id"], example["epoch"])
             chats.append(self.situations[row.split].chat(row, key))
         return {
             "ids": [example["id"] for example in examples],
-            "refreshes": [example["epoch"] for example in examples],
+            "epochs": [example["epoch"] for example in examples],
             "chats": chats,
             "responses": [row.response for row in rows],
             "is_taught": [bool(row.in_force(self.author.checker.rules)) for row in rows],

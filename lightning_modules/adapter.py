@@ -21,7 +21,7 @@ from steerlet.calibration.anchor import adapted_penalty, anchor_kl
 from steerlet.callbacks.sampler import ScoredReply
 from steerlet.console import notice, progress
 from steerlet.data.settings import Split
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.errors import UserError, require_at_least
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.generation.prompts import Prompt
@@ -124,14 +124,14 @@ class AdapterModule(AnchoredModule):
             )
         super().on_load_checkpoint(checkpoint)
 
-    def guide_as_it_is(self, weight: float) -> Adapter:
+    def current_adapter(self, weight: float) -> Adapter:
         """The adapter as trained so far, times `weight`. It is a copy, as under FSDP it is whole only for a moment."""
         with self.unsharded():
             return self.guide_type(self.network, self.spec).times(weight)
 
     def guide(self) -> Adapter:
         """The adapter at its chosen strength, as it is exported."""
-        return self.guide_as_it_is(float(self.strength))
+        return self.current_adapter(float(self.strength))
 
     def adapted(self, weight: float) -> AbstractContextManager[None]:
         """A context in which the LM runs under the adapter at that weight, and autograd reaches the adapter."""
@@ -147,7 +147,7 @@ class AdapterModule(AnchoredModule):
         signs = self.objective.signs
         return signs[self.global_step % len(signs)]
 
-    def samples_for(self, examples: Examples, is_held_out: bool) -> list[list[ScoredReply]]:
+    def samples_for(self, examples: ExampleBatch, is_held_out: bool) -> list[list[ScoredReply]]:
         """The replies that the objective wants for each example. The sampler calls it before each batch."""
         if is_held_out:
             return self.objective.held_out_samples(examples, float(self.strength))
@@ -167,7 +167,7 @@ class AdapterModule(AnchoredModule):
             log_q = reply_log_probs(self.reading_lm, [row.reply for row in rows])
         return self.objective.per_token(anchor_kl(rows, log_q))
 
-    def training_step(self, batch: Examples, batch_idx: int) -> dict[str, Tensor]:
+    def training_step(self, batch: ExampleBatch, batch_idx: int) -> dict[str, Tensor]:
         # The LM runs in the precision of `model.precision`, whatever the trainer's is.
         with torch.autocast(self.device.type, enabled=False):
             losses = self.objective.losses(batch, self._sign)
@@ -188,13 +188,13 @@ class AdapterModule(AnchoredModule):
                 loss = loss + self._penalised(kl, self.anchor_penalty, _SHARE_OF_THE_BUDGET * self.keep_kl)
         return {"loss": loss, **metrics}
 
-    def strongest_by_its_own_budget(self, adapter: Adapter, most: float) -> float:
+    def strongest_within_recipe_budget(self, adapter: Adapter, most: float) -> float:
         """The largest strength up to `most` that a recipe's further limits allow, beside the anchor's."""
         return most
 
     def choose_strength(self) -> None:
         """Make weight 1 the adapter as it was trained, or else as much of it as keeps to its budgets."""
-        adapter = self.guide_as_it_is(1.0)
+        adapter = self.current_adapter(1.0)
         strength = 1.0
         with progress("Choosing the strength", len(self.objective.signs) + 1) as advance:
             for sign in self.objective.signs:
@@ -202,12 +202,12 @@ class AdapterModule(AnchoredModule):
                     signed_adapter = adapter.times(sign)
                     strength = self.anchor().strongest(signed_adapter.times, self.keep_kl, most=strength)
                 advance(1)
-            strength = self.strongest_by_its_own_budget(adapter, strength)
+            strength = self.strongest_within_recipe_budget(adapter, strength)
         self.strength.fill_(self.trainer.strategy.broadcast(strength))  # The ranks' rounding may differ.
         if self.strength < _MUCH_WEAKER:
             notice(f"To keep to its budget, weight 1 is {self.strength:.0%} of what the adapter has learned.")
 
-    def validation_step(self, batch: Examples, batch_idx: int) -> None:
+    def validation_step(self, batch: ExampleBatch, batch_idx: int) -> None:
         with torch.autocast(self.device.type, enabled=False):
             values = self.objective.held_out_values(batch, float(self.strength))
             self.held_out.update(batch.get("rows"), values)

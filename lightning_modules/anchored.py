@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from torch import Tensor
 
 from steerlet.calibration.anchor import ANCHOR_KL, Anchor, AnchorReply
@@ -26,7 +26,7 @@ from steerlet.models.settings import DEFAULT_LM, Precision
 class AnchoredModule(FrozenLmModule):
     """Trains a linear guide through the frozen LM, and holds it to that LM on the anchor's requests."""
 
-    brings = Sampler
+    default_callback = Sampler
     #: How many training batches the sampler draws for at once
     batches_in_a_round = 1
     #: The guide's spec, which a subclass makes. Its `chat` says whether the guide learns in the chat template.
@@ -64,7 +64,7 @@ class AnchoredModule(FrozenLmModule):
         self._anchor: Anchor | None = None
         self._template_variables: dict[str, Any] | None = None
 
-    def connect(self, data: Any, callbacks: Sequence[Callback] = ()) -> None:
+    def connect(self, data: LightningDataModule, callbacks: Sequence[Callback] = ()) -> None:
         super().connect(data, callbacks)
         self._template_variables = getattr(data, "chat_template_kwargs", None)
         if self.requests_to_keep:

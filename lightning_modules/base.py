@@ -363,7 +363,7 @@ class FrozenLmModule(GuideModule):
     """A guide that is trained beside a frozen LM."""
 
     #: The class of the callback that samples for this module. One is added unless the Trainer has been given one.
-    brings: type[Callback] | None = None
+    default_callback: type[Callback] | None = None
     #: The precision of `running_lm`. By default bf16 wherever that is quicker.
     lm_precision: Precision | None = None
     #: Whether the LM's weights are only mapped from their files, since a server runs it.
@@ -394,13 +394,13 @@ class FrozenLmModule(GuideModule):
     @property
     def generation_callback(self) -> Callback | None:
         """The Trainer's callback that samples for this module."""
-        if self.brings is None:
+        if self.default_callback is None:
             return None
-        return first_of_type(callbacks_of(self.trainer), self.brings)
+        return first_of_type(callbacks_of(self.trainer), self.default_callback)
 
     def configure_callbacks(self) -> list[Callback]:
-        if self.brings and self.generation_callback is None:
-            return [self.brings()]
+        if self.default_callback and self.generation_callback is None:
+            return [self.default_callback()]
         return []
 
     def mean_over_ranks(self, total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
@@ -409,7 +409,7 @@ class FrozenLmModule(GuideModule):
         summed = self.trainer.strategy.reduce(packed, reduce_op="sum")
         return (summed[:-1] / summed[-1]).view(total.shape)
 
-    def as_on_the_first_rank(self, *tensors: torch.Tensor) -> None:
+    def copy_from_first_rank(self, *tensors: torch.Tensor) -> None:
         """Overwrite the tensors with the first rank's.
 
         Every rank works the same thing out, so that none waits long, but their rounding may differ.

@@ -13,7 +13,7 @@ from steerlet.datamodules.outlines import OutlineDataModule
 from steerlet.errors import UserError, require_at_least
 from steerlet.guide_base.saved import load_as
 from steerlet.guides.time_control.bridge import Dynamics
-from steerlet.guides.time_control.conditioning import PROGRESS_SIZE, Conditioning, Cursor, Kind, Plans
+from steerlet.guides.time_control.conditioning import PROGRESS_SIZE, Conditioning, DocumentPlace, Kind, Plans
 from steerlet.guides.time_control.decoder import DecoderSpec, write_decoder
 from steerlet.guides.time_control.encoder import Encoder
 from steerlet.guides.time_control.marks import Marks
@@ -177,7 +177,7 @@ class BridgeDecoder(CausalModule):
     def logits(self, inputs: Tensor, present: Tensor, batch: dict[str, Any]) -> Tensor:
         """The LM's logits [rows, T, vocabulary], with the conditioning added to its input embeddings."""
         # A row's latents begin at its own first sentence, but the row may begin in the middle of a section.
-        start = Cursor(sentence=torch.zeros_like(batch["sections"]), section=batch["sections"])
+        start = DocumentPlace(sentence=torch.zeros_like(batch["sections"]), section=batch["sections"])
         places = self.conditioning.locate(inputs, start)
         added = self.conditioning(inputs, places, Plans(batch["latents"], batch["counts"]))
         embedded = shifted(self.network.get_input_embeddings()(inputs), added)

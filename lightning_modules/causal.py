@@ -12,9 +12,9 @@ from steerlet.errors import UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.lightning_modules.base import GuideModule, parts_of_lm
 from steerlet.lm.frozen import FrozenLM, context_limit
-from steerlet.lm.linear import fuse_activations
+from steerlet.lm.linear import fuse_elementwise
 from steerlet.models.quantised import is_quantised, quantised_maps
-from steerlet.networks.backbones import save_activations
+from steerlet.networks.backbones import enable_gradient_checkpointing
 from steerlet.networks.lora import adapt_stored_experts, has_lora
 
 _STAND_IN_TOKENS = 1024  # What a batch's nats are divided by until the step's tokens are known
@@ -56,14 +56,14 @@ class CausalModule(GuideModule):
         self.tokens = start.tokens
         self.origin = {"lm": start.name, "fingerprint": start.fingerprint}
         if network is None:
-            network = fuse_activations(start.model)
+            network = fuse_elementwise(start.model)
             for parameter in network.parameters():
                 parameter.requires_grad_(not is_quantised(parameter))
         self.network: Any = network.train()
         self.limit = context_limit(self.network.config)
         self.held_out = HeldOut(_perplexity)
         if gradient_checkpointing:
-            save_activations(self.network, start.name)
+            enable_gradient_checkpointing(self.network, start.name)
 
     def fingerprint(self) -> dict[str, str]:
         """The run's fingerprint, with that of the LM that it started from, which its export names."""

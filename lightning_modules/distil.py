@@ -21,7 +21,7 @@ from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
 from steerlet.lightning_modules.adapter import AdapterModule
 from steerlet.lightning_modules.objectives.base import Objective
-from steerlet.lightning_modules.objectives.score import Score
+from steerlet.lightning_modules.objectives.score import RewardObjective
 from steerlet.lightning_modules.objectives.teacher import CountingBans, Imitation, Teacher
 from steerlet.locations import without_path
 
@@ -120,7 +120,7 @@ class DistilModule(AdapterModule):
         teacher = Teacher(self.teacher, remembered=getattr(self.data, "reuse_span", 0))
         objective: Objective
         if teacher.resamples:
-            objective = Score(self, Reward(self.teacher.resampler.scorers), teacher=teacher)
+            objective = RewardObjective(self, Reward(self.teacher.resampler.scorers), teacher=teacher)
         else:
             objective = Imitation(self, teacher)
         if self.ban:

@@ -33,9 +33,9 @@ from steerlet.models.devices import multiplies_in_bf16
 from steerlet.models.names import portable_name
 from steerlet.models.settings import DEFAULT_LM, Sampling
 from steerlet.networks.backbones import (
+    enable_gradient_checkpointing,
     fresh_encoder,
     pretrained_backbone,
-    save_activations,
     set_dropout,
     standardise_states,
 )
@@ -84,7 +84,7 @@ class ResidualEnergy(FrozenLmModule):
     """Trains a network's score s = −E to tell real continuations from the frozen LM's samples."""
 
     usage = 'generate --energy {} --prompt "Some text"'
-    brings = Negatives
+    default_callback = Negatives
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class ResidualEnergy(FrozenLmModule):
         if dropout is not None:
             set_dropout(start.backbone, dropout)
         if gradient_checkpointing:
-            save_activations(start.backbone, name)
+            enable_gradient_checkpointing(start.backbone, name)
 
         if network == "bidirectional":
             self.network = self._bidirectional_network(start, lora_rank)
@@ -336,7 +336,7 @@ class ResidualEnergy(FrozenLmModule):
         if isinstance(self.network, BidirectionalEnergy):
             # An encoder needs a pass for each length, so one length is drawn for each window.
             shortened = []
-            for group, window_id, epoch in zip(groups, batch["ids"], batch["refreshes"], strict=True):
+            for group, window_id, epoch in zip(groups, batch["ids"], batch["epochs"], strict=True):
                 length = 1 + integer("prefix", window_id, epoch) % longest
                 shortened.append([ids[:length] for ids in group])
             return self.network(batch["prefixes"], shortened)

@@ -17,7 +17,7 @@ from steerlet.guides.adapter import Adapter
 from steerlet.guides.policy.conditions import Head, fit_heads
 from steerlet.guides.policy.guide import Policy, PolicySpec
 from steerlet.guides.policy.journal import Journal
-from steerlet.guides.policy.rows import OPPOSITE, Row
+from steerlet.guides.policy.rows import OPPOSITE, WrittenRow
 from steerlet.guides.policy.trial import held_out_report
 from steerlet.guides.policy.writing import Writing
 from steerlet.keys import digest, permutation
@@ -75,7 +75,7 @@ class PolicyModule(AdapterModule):
     def writers(self) -> list[str]:
         return [self.lm.fingerprint["weights"], self.writer_name or self.lm.fingerprint["weights"]]
 
-    def write_data(self, users_rows: Sequence[Row], journal: Path, seed: int) -> list[Row]:
+    def write_data(self, users_rows: Sequence[WrittenRow], journal: Path, seed: int) -> list[WrittenRow]:
         """Have the requests and replies written. The writer is then let go, so it takes no memory from training."""
         itself = LocalWriter(lambda: self.running_lm)
         writer: Writer = itself

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback
 
 from steerlet.api.assembly import reward_scorer
-from steerlet.calibration.strength import PROMPTS, Budget, MostKl, most_kl
+from steerlet.calibration.strength import PROMPTS, MostKl, StrengthBudget, most_kl
 from steerlet.callbacks.sampler import sampler_among
 from steerlet.datamodules.chats import Room
 from steerlet.datamodules.prompts import PromptDataModule
@@ -19,7 +19,7 @@ from steerlet.guides.value.rewards import Reward
 from steerlet.keys import digest
 from steerlet.lightning_modules.adapter import AdapterModule
 from steerlet.lightning_modules.objectives.base import Objective
-from steerlet.lightning_modules.objectives.score import Score
+from steerlet.lightning_modules.objectives.score import RewardObjective
 from steerlet.locations import without_path
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _LENGTHS_OF_A_ROLLOUT = 2.4
 
 
 class ValueModule(AdapterModule):
-    """Trains an adapter to raise a reward, by the `Score` objective."""
+    """Trains an adapter to raise a reward, by the `RewardObjective` objective."""
 
     recipe = "value"
     default_lr = 2e-3
@@ -86,7 +86,7 @@ class ValueModule(AdapterModule):
 
     def build_objective(self) -> Objective:
         signs = [sign for _, sign in self.signed_rewards]
-        return Score(self, self.reward, is_normalised=self.kl_budget is not None, signs=signs)
+        return RewardObjective(self, self.reward, is_normalised=self.kl_budget is not None, signs=signs)
 
     def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         data.room = Room(sampler_among(callbacks).tokens, "--rollouts.tokens")
@@ -100,10 +100,10 @@ class ValueModule(AdapterModule):
     def fingerprint(self) -> dict[str, str]:
         return {**super().fingerprint(), "reward": digest(self.reward.fingerprint)}
 
-    def strongest_by_its_own_budget(self, adapter: Adapter, most: float) -> float:
+    def strongest_within_recipe_budget(self, adapter: Adapter, most: float) -> float:
         """The largest strength up to `most` that keeps to `model.kl` and is fluent. Nonsense may earn a reward."""
         if self.kl_budget is None:
             return most
         tokens = round(_LENGTHS_OF_A_ROLLOUT * self.sampler.tokens)
-        budget = Budget(self.running_lm, self.shown_prompts(PROMPTS), tokens, self.kl_budget)
+        budget = StrengthBudget(self.running_lm, self.shown_prompts(PROMPTS), tokens, self.kl_budget)
         return budget.strongest(adapter.times, self.objective.signs, most)

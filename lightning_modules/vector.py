@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from steerlet.calibration.anchor import adapted_penalty
-from steerlet.calibration.strength import KL_TOKENS, Budget, MostKl, most_kl
+from steerlet.calibration.strength import KL_TOKENS, MostKl, StrengthBudget, most_kl
 from steerlet.calibration.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.callbacks.media import log_figure, media_loggers
 from steerlet.callbacks.sampler import ScoredReply
@@ -20,7 +20,7 @@ from steerlet.data.prompts import read_prompts
 from steerlet.data.settings import Split
 from steerlet.datamodules.chats import Room
 from steerlet.datamodules.contrasts import ContrastDataModule
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.errors import DataError, UserError
 from steerlet.evaluation.held_out import HeldOut
 from steerlet.evaluation.plots import over_layers
@@ -75,7 +75,7 @@ class _Effects(NamedTuple):
     of_means: Tensor
 
 
-def _replies_of(batch: Examples) -> list[Reply]:
+def _replies_of(batch: ExampleBatch) -> list[Reply]:
     """A batch's replies: those that the DataModule gave, or else the LM's own pairs."""
     if "samples" not in batch:
         return batch["replies"]
@@ -160,7 +160,7 @@ class VectorModule(AnchoredModule):
             opposite=opposite,
         )
         self.held_out = HeldOut(self._metrics)
-        self._budgets: dict[tuple[Split, str | None], Budget] = {}
+        self._budgets: dict[tuple[Split, str | None], StrengthBudget] = {}
         #: The LM's own pairs that the vector starts from, by their prompt's id
         self._pairs: dict[int, list[Reply]] = {}
         #: The mean effects that the last choice of a strength found, by their names as metrics
@@ -239,7 +239,7 @@ class VectorModule(AnchoredModule):
         prompts = TrialPrompts(self.user_prompts, self.spec.chat, self.data.chat_template_kwargs)
         return prompts.of(split, self.lm, instruction)
 
-    def _budget(self, split: Split, instruction: str | None = None) -> Budget:
+    def _budget(self, split: Split, instruction: str | None = None) -> StrengthBudget:
         """The budget of damage on a split's trial prompts, for the end that has that instruction."""
         lm = self.running_lm
         budget = self._budgets.get((split, instruction))
@@ -252,11 +252,11 @@ class VectorModule(AnchoredModule):
             rows *= 2
         tokens = 5 * self.data.max_tokens // 4  # Loops show only in longer text than it learns from.
         instructed = self._trial_prompts(split, instruction) if instruction else ()
-        budget = Budget(lm, self._trial_prompts(split), tokens, self.kl, rows, instructed)
+        budget = StrengthBudget(lm, self._trial_prompts(split), tokens, self.kl, rows, instructed)
         self._budgets[split, instruction] = budget
         return budget
 
-    def _budgets_of_ends(self, split: Split) -> list[Budget]:
+    def _budgets_of_ends(self, split: Split) -> list[StrengthBudget]:
         return [self._budget(split, instruction) for instruction in self._instructions]
 
     def _searches(self, split: Split) -> list[Search]:
@@ -267,14 +267,14 @@ class VectorModule(AnchoredModule):
 
     # The pairs that the LM writes under an instruction
 
-    def _written_pairs(self, examples: Examples) -> list[list[Reply]]:
+    def _written_pairs(self, examples: ExampleBatch) -> list[list[Reply]]:
         lm = self.writing_lm
         write = partial(self.sampler.write, lm, tokens=self.data.max_tokens)
         return written_pairs(lm, examples["chats"], self.sampler.keys(examples), self._instructions, write)
 
-    def _first_batch(self) -> Examples:
+    def _first_batch(self) -> ExampleBatch:
         """The examples that the vector starts from. A resumed run writes the same pairs again, in the same batch."""
-        batch = self.data.first_batch(_FIRST_REPLIES)
+        batch = self.data.balanced_batch(_FIRST_REPLIES)
         if "chats" in batch:
             if not self._pairs:
                 self._pairs = dict(zip(batch["ids"], self._written_pairs(batch), strict=True))
@@ -283,7 +283,7 @@ class VectorModule(AnchoredModule):
                 batch["replies"] += self._pairs[prompt_id]
         return batch
 
-    def samples_for(self, examples: Examples, is_held_out: bool) -> list[list[ScoredReply]]:
+    def samples_for(self, examples: ExampleBatch, is_held_out: bool) -> list[list[ScoredReply]]:
         """A pair for each prompt. Those of the first batch are not written again."""
         if not self._pairs and not is_held_out:
             self._first_batch()
@@ -310,7 +310,7 @@ class VectorModule(AnchoredModule):
                 is_first_end = is_target[:, direction]
                 differences = states[is_first_end].mean(0) - states[~is_first_end].mean(0)  # [candidates, width]
                 self._start_direction(direction, search, differences.to(self.device), advance)
-        self.as_on_the_first_rank(self.vectors, *self.buffers())
+        self.copy_from_first_rank(self.vectors, *self.buffers())
         for logger in media_loggers(self.trainer):
             log_figure(logger, "layers", over_layers(self.tables["layers"]), 0)
 
@@ -371,11 +371,13 @@ class VectorModule(AnchoredModule):
         """[2, width]: what a direction's trained vectors add to the residual stream at that strength."""
         return strength * self.units[direction] * self.vectors[direction]
 
-    def _preference_loss(self, batch: Examples, batch_idx: int, direction: int, layer: int, strength: float) -> Tensor:
+    def _preference_loss(
+        self, batch: ExampleBatch, batch_idx: int, direction: int, layer: int, strength: float
+    ) -> Tensor:
         """A direction's loss for making each reply likelier under its own end's vector than under the other."""
         replies = _replies_of(batch)
         batch_number = self.batch_number(batch_idx)
-        readings = [self.data.against_the_grain(replies, direction, sign, batch_number) for sign in SIGNS]
+        readings = [self.data.with_opposing_prompt(replies, direction, sign, batch_number) for sign in SIGNS]
         ratios = learning.log_ratios(self.running_lm, readings, layer, self._trained_pair(direction, strength))
         signs = batch["signs"][:, direction]
         if self.spec.labels:
@@ -386,7 +388,7 @@ class VectorModule(AnchoredModule):
         """The loss's gradient at the vectors. Taking it frees the loss's graph."""
         return torch.autograd.grad(loss, self.vectors)[0]
 
-    def training_step(self, batch: Examples, batch_idx: int) -> dict[str, Tensor]:
+    def training_step(self, batch: ExampleBatch, batch_idx: int) -> dict[str, Tensor]:
         """Lower each direction's preference loss and KL penalty.
 
         Every one of those terms has a graph through the whole LM. So that only one graph is held at a time, each
@@ -421,7 +423,7 @@ class VectorModule(AnchoredModule):
 
     # Validation
 
-    def validation_step(self, batch: Examples, batch_idx: int) -> None:
+    def validation_step(self, batch: ExampleBatch, batch_idx: int) -> None:
         replies = _replies_of(batch)
         ratios_by_direction = []
         for direction, layer in enumerate(self.layers.tolist()):
@@ -477,7 +479,7 @@ class VectorModule(AnchoredModule):
                 by_direction.append(self._keep_the_better(direction, search, advance))
         of_kept = torch.stack([effects.of_kept for effects in by_direction])  # [directions, 2, prompts]
         of_means = torch.stack([effects.of_means for effects in by_direction])
-        self.as_on_the_first_rank(self.kept, self.means, of_kept, of_means)
+        self.copy_from_first_rank(self.kept, self.means, of_kept, of_means)
         self._effects = {"effect": of_kept.mean(), "effect_of_means": of_means.mean()}
         self._refuse_no_effect(of_kept)
 

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from steerlet.calibration.strength import Budget, MostKl, most_kl
+from steerlet.calibration.strength import MostKl, StrengthBudget, most_kl
 from steerlet.calibration.trials import TRIAL_PROMPTS
 from steerlet.callbacks.sampler import Sampler, sampler_among
 from steerlet.data.messages import Chat
@@ -91,7 +91,7 @@ class VoiceModule(AdapterModule):
         return {**super().fingerprint(), "prompts": digest(repr(self.user_requests))}
 
     @cached_property
-    def some_pieces(self) -> list[Ids]:
+    def sampled_pieces(self) -> list[Ids]:
         """The token ids of pieces from all over the training split."""
         pieces = []
         for example in self.data.some_examples(_PIECES_READ):
@@ -115,7 +115,7 @@ class VoiceModule(AdapterModule):
         return self.global_step >= plain_steps
 
     def build_objective(self) -> Objective:
-        return RealText(self, self.requests, self.some_pieces, self._writer(), self._has_negatives)
+        return RealText(self, self.requests, self.sampled_pieces, self._writer(), self._has_negatives)
 
     def guide(self) -> Adapter:
         voice = super().guide()
@@ -126,15 +126,15 @@ class VoiceModule(AdapterModule):
         """The user's requests, or else requests on the subjects of their texts. They repeat where there are few."""
         requests: Sequence[str | Chat] = self.user_requests
         if not requests:
-            requests = [self.requests.on_keywords(ids, key) for key, ids in enumerate(self.some_pieces[:count])]
+            requests = [self.requests.on_keywords(ids, key) for key, ids in enumerate(self.sampled_pieces[:count])]
         return [self.requests.prompt(request) for request in islice(cycle(requests), count)]
 
-    def strongest_by_its_own_budget(self, adapter: Adapter, most: float) -> float:
+    def strongest_within_recipe_budget(self, adapter: Adapter, most: float) -> float:
         """The largest strength up to `most` that keeps to `model.kl`."""
         if self.asked_kl is None:
             return most
         kl = most_kl(self.asked_kl, self.spec.chat)
-        budget = Budget(self.running_lm, self.shown_prompts(TRIAL_PROMPTS), self.sampler.tokens, kl)
+        budget = StrengthBudget(self.running_lm, self.shown_prompts(TRIAL_PROMPTS), self.sampler.tokens, kl)
         return min(budget.scale_at_kl(adapter.times, signs=[1]), most)
 
     def on_validation_epoch_end(self) -> None:

@@ -23,7 +23,7 @@ from steerlet.lm.joint_steps import JointSteps, Step
 from steerlet.lm.low_rank import Factors, residual_maps, shape_of
 from steerlet.lm.pages import PAGE_SLOTS
 from steerlet.serving import log_probs
-from steerlet.serving.engine import Engine, Job
+from steerlet.serving.engine import Engine, EngineJob
 from steerlet.tokenization.tokens import Tokens
 
 PROMPTS = ["Police denied the old mill again and again", "A", "The mayor", "A b"]
@@ -51,7 +51,7 @@ def at_once(lm, calls):
             engine.stop()
 
     for index, call in enumerate(calls):
-        engine.submit(Job(lambda i=index, c=call: found.__setitem__(i, c()), end, bytes=1))
+        engine.submit(EngineJob(lambda i=index, c=call: found.__setitem__(i, c()), end, bytes=1))
     with torch.enable_grad():
         engine.run()
     assert ended == [None] * len(calls)
@@ -206,7 +206,9 @@ def test_a_long_request_pads_no_short_one_and_pages_are_freed_as_requests_end(mo
     pool = engine.joint_steps.pools.own
     for length, new_tokens in [(10 * PAGE_SLOTS - 8, 3), *[(3, 5)] * 7]:
         writer = generator(lm=lm, progress=False, max_new_tokens=new_tokens)
-        engine.submit(Job(partial(list, writer.generate_encoded([ExactPrompt("", ids_of(length))])), print, bytes=1))
+        engine.submit(
+            EngineJob(partial(list, writer.generate_encoded([ExactPrompt("", ids_of(length))])), print, bytes=1)
+        )
     pages = []
     gc.disable()  # They must not wait for it.
     try:
@@ -224,7 +226,7 @@ def test_a_request_waits_for_the_memory_that_those_under_way_may_yet_take(models
     lm = family(models, "llama")
     engine = Engine(lm, 64)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 2**27)
-    job = Job(print, print, bytes=2**26)
+    job = EngineJob(print, print, bytes=2**26)
     assert engine._has_room_for(job)
     lease = engine.joint_steps.pools.own.lease(texts=1, room=2**26 // lm.footprint.cached_per_token)
     assert not engine._has_room_for(job)
@@ -265,10 +267,10 @@ def test_requests_are_admitted_and_begun_in_the_order_they_came(models):
             engine.stop()
 
     def admit(number):
-        engine.submit(Job(partial(begun.append, number), end, bytes=1))
+        engine.submit(EngineJob(partial(begun.append, number), end, bytes=1))
 
     for number in range(3):
-        engine.submit(Job(partial(admit, number), end))
+        engine.submit(EngineJob(partial(admit, number), end))
     with torch.enable_grad():
         engine.run()
     assert begun == [0, 1, 2]

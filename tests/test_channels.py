@@ -27,7 +27,7 @@ def test_a_vector_learns_and_is_tried_after_the_mark_of_the_final_channel(tokeni
     lm = steerlet.load_lm(tiny.causal_model("llama", len(tokenizer)), tokenizer=tokenizer)
     data = ContrastDataModule(source=str(FIELD / "pairs.jsonl"), max_tokens=64)
     data.prepare(lm.tokens)
-    for context, ids in data.first_batch(4)["replies"]:
+    for context, ids in data.balanced_batch(4)["replies"]:
         assert tokenizer.decode(context).endswith(FINAL)
         assert tokenizer.decode(ids).startswith(("Gladly!", "No."))
     for prompt in TrialPrompts(None, True, None).of("validation", lm):

@@ -44,7 +44,7 @@ def steps(data):
 def epochs(data, count):
     seen = [[] for _ in range(count)]
     for batch in steps(data):
-        seen[batch["refreshes"][0]] += batch["ids"]
+        seen[batch["epochs"][0]] += batch["ids"]
         if data.epoch == count:
             return seen
 

@@ -15,7 +15,7 @@ from values import e_count, guided_logits, random_vector
 
 import steerlet
 from steerlet.guides.distil.learning import reverse_divergence, sampled_nats
-from steerlet.guides.value.rewards import beyond_the_others
+from steerlet.guides.value.rewards import leave_one_out
 from steerlet.models.settings import Sampling
 
 INPUTS = Path(__file__).with_name("inputs")
@@ -67,7 +67,7 @@ def test_the_gradient_under_a_scorer_is_that_of_the_kl_from_the_resampled_law():
     logits, log_p, scores = torch.randn(3, 4, generator=draw, dtype=torch.float64)
     log_q, log_p = logits.requires_grad_().log_softmax(-1), log_p.log_softmax(-1)
     pairs = torch.cartesian_prod(torch.arange(4), torch.arange(4))
-    losses = reverse_divergence(log_p, log_q) - (beyond_the_others(scores[pairs]) * log_q[pairs]).mean(1)
+    losses = reverse_divergence(log_p, log_q) - (leave_one_out(scores[pairs]) * log_q[pairs]).mean(1)
     (found,) = torch.autograd.grad(log_q[pairs].sum(1).exp().detach() @ losses, logits, retain_graph=True)
     (wanted,) = torch.autograd.grad(log_q.exp() @ (log_q - (log_p + scores).log_softmax(-1)), logits)
     torch.testing.assert_close(found, wanted)

@@ -25,7 +25,7 @@ from steerlet.lightning_modules.residual_lm import ResidualLanguageModel
 from steerlet.lm.hooks import has_hooks
 from steerlet.lm.low_rank import Factors, changed, residual_maps
 from steerlet.migrations import migrate_lora
-from steerlet.networks.backbones import save_activations
+from steerlet.networks.backbones import enable_gradient_checkpointing
 from steerlet.networks.lora import adapt_stored_experts, merge_lora, train_new_rows, with_lora
 
 TOKENS = torch.tensor([[0, 5, 9, 7]])
@@ -119,7 +119,7 @@ def test_gradient_checkpointing_leaves_its_gradients_as_they_are(family, dtype):
     for factor in plain.lora.parameters():
         torch.nn.init.normal_(factor, std=0.1)
     checkpointed = copy.deepcopy(plain)
-    save_activations(checkpointed, "the LM")
+    enable_gradient_checkpointing(checkpointed, "the LM")
     gradients = []
     for model in (plain, checkpointed):
         model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss.backward()

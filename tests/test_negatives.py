@@ -11,7 +11,7 @@ import steerlet
 from steerlet.callbacks.negatives import Negatives
 from steerlet.guides.energy.networks import LightEnergy
 
-BATCH = {"ids": [1, 2], "refreshes": [0, 0], "prefixes": [[5, 6, 7], [8]], "real": [[9, 9, 4, 3], [7, 0]]}
+BATCH = {"ids": [1, 2], "epochs": [0, 0], "prefixes": [[5, 6, 7], [8]], "real": [[9, 9, 4, 3], [7, 0]]}
 
 
 def test_the_samplers_own_states_give_the_light_energys_scores(models):

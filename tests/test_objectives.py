@@ -55,7 +55,7 @@ def assert_same_gradient(module, loss, wanted):
 def test_a_voice_learns_by_likelihood_and_by_nce(models, has_negatives):
     module = ready(VoiceModule(lm=models["gpt2"], keep_kl=None))
     module.requests = Requests(module.tokens, is_chat=False)
-    module.some_pieces = []
+    module.sampled_pieces = []
     context, *texts = module.tokens.encode(["the mayor", " denied the old court", " praised a mill"])
     real, negative = (Reply(context, ids) for ids in texts)
     real_log_r, negative_log_r = -30.0, -10.0

@@ -14,7 +14,7 @@ from steerlet.api import generator
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.words import WordList
 from steerlet.generation.contract import unguided
-from steerlet.guides.time_control.conditioning import Cursor, Plans
+from steerlet.guides.time_control.conditioning import DocumentPlace, Plans
 from steerlet.guides.time_control.decoding import NEVER, PlannedState
 from steerlet.guides.time_control.infilling import overlap
 from steerlet.guides.time_control.pace import Pace
@@ -182,7 +182,7 @@ def test_a_forced_plan_waits_for_short_sentences_and_skips_no_latent_after_a_lon
     counts = torch.tensor([[1 + sum(end <= written for end in own) for own in ends] for written in range(41)])
     for before, now in itertools.pairwise(counts):
         pace.step(before, now)
-    found = pace(Cursor(torch.arange(10).expand(2, -1), None)).sentence.tolist()
+    found = pace(DocumentPlace(torch.arange(10).expand(2, -1), None)).sentence.tolist()
     assert found[0] == [0, 1, 1, 2, 2, 2, 3, 3, 4, 4]
     assert found[1][:5] == [0, 1, 2, 3, 4]
 

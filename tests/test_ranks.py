@@ -69,7 +69,7 @@ def test_sigusr1_to_one_slurm_task_stops_all_and_another_number_of_ranks_goes_on
     train("other", {**stream, **callbacks(Record={"folder": tmp_path / "single"})})
 
     def seen(name):
-        rows = (zip(x["ids"], x["refreshes"], x["negatives"], strict=True) for x in recorded(tmp_path / name))
+        rows = (zip(x["ids"], x["epochs"], x["negatives"], strict=True) for x in recorded(tmp_path / name))
         return sorted((window, negatives) for batch in rows for window, epoch, negatives in batch if epoch == 0)
 
     assert len(seen("mixed")) > 200

@@ -139,7 +139,7 @@ def test_negatives_are_reused_within_an_epoch_fresh_in_the_next_and_fixed_in_val
 
     drawn = {}
     for batch in recorded(tmp_path):
-        for window, epoch, group in zip(batch["ids"], batch["refreshes"], batch["negatives"], strict=True):
+        for window, epoch, group in zip(batch["ids"], batch["epochs"], batch["negatives"], strict=True):
             assert [len(ids) for ids in group] == [6] * 5
             drawn.setdefault((window, epoch), []).append(group)
     assert len(drawn) == 16

@@ -15,7 +15,7 @@ import steerlet
 from steerlet import Pplm
 from steerlet.api.reweighing import Reweighable
 from steerlet.lm.forward import Forward
-from steerlet.lm.replies import Reply, force
+from steerlet.lm.replies import Reply, teacher_force
 from steerlet.lm.residual import decoder_layers
 
 
@@ -51,7 +51,7 @@ def test_a_vector_is_a_hook_on_the_familys_own_model(name, tokenizer):
 
     # Training reads replies under several vectors at once, and follows the gradient to them.
     learned, own = torch.stack([-vector, vector]).requires_grad_(), vector.clone().requires_grad_()
-    forced = force(lm, [Reply([0, 5, 4], [8]), Reply([0, 5, 9, 2], [7, 7, 3])], {0: learned})
+    forced = teacher_force(lm, [Reply([0, 5, 4], [8]), Reply([0, 5, 9, 2], [7, 7, 3])], {0: learned})
     forced.states[1, 1:].sin().sum().backward()
     with add_after(layer, own):
         states = Forward(stock).prefill([given[0].tolist()], lm.device)[2][0, 3:6]
@@ -68,7 +68,7 @@ def tokenizer():
 def test_mean_states_are_those_of_the_reply_alone(lm, models):
     stock = transformers.AutoModelForCausalLM.from_pretrained(models["gpt2"])
     replies = [Reply([0, 5, 4], [8]), Reply([0, 5, 9, 2], [7, 7, 3])]
-    for reply, found in zip(replies, force(lm, replies, pools=[0]).means, strict=True):
+    for reply, found in zip(replies, teacher_force(lm, replies, pools=[0]).means, strict=True):
         states = stock(torch.tensor([reply.context + reply.ids]), output_hidden_states=True).hidden_states[1]
         torch.testing.assert_close(found[0], states[0, len(reply.context) :].mean(0), atol=1e-4, rtol=0)
 
@@ -78,7 +78,7 @@ def test_the_log_probabilities_of_training_are_the_lms(name, models, tokenizer):
     is_coarse = name == "llama_bf16"
     model = families.build("llama", 401).bfloat16() if is_coarse else families.build(name, 401)
     lm = steerlet.load_lm(model, tokenizer=tokenizer)
-    found = lm.output_layer.log_probs(force(lm, [Reply([0, 5], [9, 2])]).states)[0]
+    found = lm.output_layer.log_probs(teacher_force(lm, [Reply([0, 5], [9, 2])]).states)[0]
     wanted = lm.logits_before([0, 5], [9, 2]).log_softmax(-1)
     torch.testing.assert_close(found, wanted, atol=0.1 if is_coarse else 1e-4, rtol=0)
 

@@ -16,7 +16,7 @@ from torch.distributions import Categorical, kl_divergence
 from torch.nn.functional import logsigmoid
 
 import steerlet
-from steerlet.calibration.strength import Budget, Fluency, most_kl
+from steerlet.calibration.strength import Fluency, StrengthBudget, most_kl
 from steerlet.calibration.trials import TrialPrompts
 from steerlet.guides.probe import auroc
 from steerlet.guides.vector.poles import poles_of
@@ -352,11 +352,11 @@ def test_evaluate_sweeps_strengths_and_layers(cli, given, models):
 def test_what_an_instruction_asks_for_is_not_damage(moody):
     lm, model = steerlet.load_lm(moody), transformers.AutoModelForCausalLM.from_pretrained(moody)
     plain, told = (TrialPrompts(None, True, None).of("train", lm, one) for one in (None, INSTRUCTION))
-    budget, divergences = Budget(lm, plain, 24, 0.01, 16, told), []
+    budget, divergences = StrengthBudget(lm, plain, 24, 0.01, 16, told), []
     for reply, prompt in zip(budget.replies(None, range(16), 24), told, strict=False):
         rows = (torch.tensor([context + reply.ids[:-1]]) for context in (prompt.ids, reply.context))
         log_q, log_p = (model(row).logits[0, -len(reply.ids) :].log_softmax(-1).detach() for row in rows)
         divergences.append((log_q.exp() * (log_q - log_p)).sum(-1))
         assert not any(word in lm.tokens.decode(reply.ids[:4]) for word in MOODS["negative"])
     assert budget.kl == pytest.approx(0.01 + float(torch.cat(divergences).mean()), rel=1e-3)
-    assert budget.kl > 2 * Budget(lm, plain, 24, 0.01, 16).kl
+    assert budget.kl > 2 * StrengthBudget(lm, plain, 24, 0.01, 16).kl

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from steerlet.callbacks.sampler import Sampler, ScoredReply
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.guides.adapter import Adapter
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply
@@ -31,7 +31,7 @@ class Student(Protocol):
     def writing_lm(self) -> FrozenLM:
         """The plain LM, in the precision of sampling."""
 
-    def guide_as_it_is(self, weight: float) -> Adapter:
+    def current_adapter(self, weight: float) -> Adapter:
         """A copy of the adapter at that weight, to sample with."""
 
     def adapted(self, weight: float) -> AbstractContextManager[None]:
@@ -71,19 +71,19 @@ class Objective:
     def __init__(self, student: Student) -> None:
         self.student = student
 
-    def training_samples(self, examples: Examples, weight: float) -> Samples:
+    def training_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         """The replies that `losses` needs. The sampler puts them into the batch as `samples`."""
         raise NotImplementedError
 
-    def held_out_samples(self, examples: Examples, weight: float) -> Samples:
+    def held_out_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         """The replies that `held_out_values` needs. The sampler puts them into the batch as `samples`."""
         raise NotImplementedError
 
-    def losses(self, batch: Examples, weight: float) -> Losses:
+    def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         """The losses of a training batch."""
         raise NotImplementedError
 
-    def held_out_values(self, batch: Examples, weight: float) -> Tensor:
+    def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         """A row of measurements for each held-out example, [examples, columns]. The ranks' rows are then gathered."""
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from steerlet.callbacks.sampler import ScoredReply
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.errors import DataError
 from steerlet.generation.prompts import Prompt
 from steerlet.guides.adapter import Adapter
@@ -98,7 +98,7 @@ def _varies(rewards: Tensor) -> Tensor:
     return rewards.diff().any(1).float()
 
 
-class Score(Objective):
+class RewardObjective(Objective):
     """The objective of raising a reward, by a policy gradient on the adapter's rollouts with a KL from the plain LM.
 
     Attributes:
@@ -142,7 +142,7 @@ class Score(Objective):
             samples.append(list(map(_scored_reply, group, rewards, advantages)))
         return samples
 
-    def _rollouts(self, examples: Examples, adapter: Adapter | None) -> Samples:
+    def _rollouts(self, examples: ExampleBatch, adapter: Adapter | None) -> Samples:
         """Each example's scored rollouts, under the adapter or else from the plain LM."""
         sampler = self.student.sampler
         lm = self.student.writing_lm
@@ -151,12 +151,12 @@ class Score(Objective):
         groups = sampler.write(lm, contexts, keys, adapter, self.sampling)
         return self._scored(examples["prompts"], groups)
 
-    def training_samples(self, examples: Examples, weight: float) -> Samples:
+    def training_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         if self.student.sampler.server:  # A server runs only the plain LM.
             return self._rollouts(examples, None)
-        return self._rollouts(examples, self.student.guide_as_it_is(weight))
+        return self._rollouts(examples, self.student.current_adapter(weight))
 
-    def _baselines(self, examples: Examples) -> Samples:
+    def _baselines(self, examples: ExampleBatch) -> Samples:
         """What the adapter is compared with: the plain LM's rollouts, and then one text of the teacher, if any."""
         samples = self._rollouts(examples, None)
         if not self.teacher:
@@ -165,12 +165,12 @@ class Score(Objective):
         teacher_samples = self._scored(examples["prompts"], [[reply] for reply in replies])
         return [plain + taught for plain, taught in zip(samples, teacher_samples, strict=True)]
 
-    def held_out_samples(self, examples: Examples, weight: float) -> Samples:
+    def held_out_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         """The adapter's rollouts, then the plain LM's from the same random numbers, and last a teacher's one text."""
         ids = tuple(examples["ids"])
         if ids not in self.baselines:
             self.baselines[ids] = self._baselines(examples)
-        samples = self._rollouts(examples, self.student.guide_as_it_is(weight))
+        samples = self._rollouts(examples, self.student.current_adapter(weight))
         return [steered + baselines for steered, baselines in zip(samples, self.baselines[ids], strict=True)]
 
     def _log_probs(self, prompts: list[Prompt], samples: Samples, weight: float) -> _LogProbs:
@@ -212,7 +212,7 @@ class Score(Objective):
             advantages /= mean_square.sqrt().clamp(min=_LEAST_SCALE)
         return advantages.clamp(-_MOST_ADVANTAGE, _MOST_ADVANTAGE)
 
-    def losses(self, batch: Examples, weight: float) -> Losses:
+    def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         samples: Samples = batch["samples"]
         device = self.student.reading_lm.device
         rewards = _rewards(samples, device)
@@ -234,7 +234,7 @@ class Score(Objective):
         kl = self.per_token(reverse_divergence(log_p, log_q))  # KL(q ‖ p)
         return Losses(loss, len(nats), kl, {"reward": rewards.mean()})
 
-    def held_out_values(self, batch: Examples, weight: float) -> Tensor:
+    def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         count = self.student.sampler.count
         steered_samples = [group[:count] for group in batch["samples"]]
         replies = _all_replies(steered_samples)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steerlet.callbacks.sampler import Sampler, ScoredReply
 from steerlet.data.words import WordList
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.generation.chain import chained
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import Prompt, SamplingParams, conversation, in_chat
@@ -61,14 +61,14 @@ class Teacher:
     @property
     def has_distribution(self) -> bool:
         """Whether the teacher's texts are drawn token by token, with no choice among candidates."""
-        return self.generator.resampler.candidates == 1 and self.generator.has_token_law
+        return self.generator.resampler.candidates == 1 and self.generator.is_autoregressive
 
     @property
     def resamples(self) -> bool:
         """Whether the teacher writes candidates token by token, and draws one by their scores, as under an energy."""
         resampler = self.generator.resampler
         draws_by_score = resampler.candidates > 1 and bool(resampler.scorers) and not resampler.takes_best
-        return draws_by_score and self.generator.has_token_law
+        return draws_by_score and self.generator.is_autoregressive
 
     @property
     def steers(self) -> bool:
@@ -83,7 +83,7 @@ class Teacher:
         chat = conversation(prompt.as_asked.chat, self.generator.options.system)
         return in_chat(tokens, chat, thinks=False)
 
-    def replies(self, examples: Examples, sampler: Sampler, is_held_out: bool) -> list[Reply]:
+    def replies(self, examples: ExampleBatch, sampler: Sampler, is_held_out: bool) -> list[Reply]:
         """The teacher's text for each example, as a reply to the student's context."""
         cache = self.held_out_texts if is_held_out else self.training_texts
         prompts = examples["prompts"]
@@ -153,18 +153,18 @@ class Imitation(Objective):
         super().__init__(student)
         self.teacher = teacher
 
-    def training_samples(self, examples: Examples, weight: float) -> Samples:
+    def training_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         sampler = self.student.sampler
         if not self.teacher.has_distribution:
             replies = self.teacher.replies(examples, sampler, is_held_out=False)
             return [[ScoredReply(reply)] for reply in replies]
         lm = self.student.writing_lm
         contexts = [prompt.context(lm.tokens) for prompt in examples["prompts"]]
-        adapter = self.student.guide_as_it_is(weight)
+        adapter = self.student.current_adapter(weight)
         groups = sampler.write(lm, contexts, sampler.keys(examples), adapter, self.teacher.sampling)
         return [[ScoredReply(reply)] for (reply,) in groups]
 
-    def held_out_samples(self, examples: Examples, weight: float) -> Samples:
+    def held_out_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         replies = self.teacher.replies(examples, self.student.sampler, is_held_out=True)
         return [[ScoredReply(reply)] for reply in replies]
 
@@ -182,13 +182,13 @@ class Imitation(Objective):
             return divergence(targets, log_q)  # KL(teacher ‖ q)
         return sampled_nats(log_q, targets, self.teacher.sampling)  # −log q
 
-    def losses(self, batch: Examples, weight: float) -> Losses:
+    def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         replies = replies_at(batch["samples"], 0)
         targets = self._targets(batch["prompts"], replies)
         token_losses = self._token_losses(replies, targets, weight)
         return Losses(self.per_token(token_losses), len(token_losses))
 
-    def held_out_values(self, batch: Examples, weight: float) -> Tensor:
+    def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         replies = replies_at(batch["samples"], 0)
         targets = self._targets(batch["prompts"], replies)
         student_losses = self._token_losses(replies, targets, weight)
@@ -222,13 +222,13 @@ class CountingBans(Objective):
         self.inner = inner
         self.ban = ban
 
-    def training_samples(self, examples: Examples, weight: float) -> Samples:
+    def training_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         return self.inner.training_samples(examples, weight)
 
-    def losses(self, batch: Examples, weight: float) -> Losses:
+    def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         return self.inner.losses(batch, weight)
 
-    def _checked_replies(self, examples: Examples, adapter: Adapter | None) -> list[ScoredReply]:
+    def _checked_replies(self, examples: ExampleBatch, adapter: Adapter | None) -> list[ScoredReply]:
         """A reply to each example, under the adapter or else from the plain LM. Its score is 1 if it breaks the ban."""
         sampler = self.student.sampler
         lm = self.student.writing_lm
@@ -240,15 +240,15 @@ class CountingBans(Objective):
             checked.append(ScoredReply(reply, [float(is_broken)]))
         return checked
 
-    def held_out_samples(self, examples: Examples, weight: float) -> Samples:
+    def held_out_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         samples = self.inner.held_out_samples(examples, weight)
-        student_replies = self._checked_replies(examples, self.student.guide_as_it_is(weight))
+        student_replies = self._checked_replies(examples, self.student.current_adapter(weight))
         plain_replies = self._checked_replies(examples, None)
         for group, student_reply, plain_reply in zip(samples, student_replies, plain_replies, strict=True):
             group.extend([student_reply, plain_reply])
         return samples
 
-    def held_out_values(self, batch: Examples, weight: float) -> Tensor:
+    def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         inner_samples = []
         is_broken = []  # [examples][2]
         for *group, student_reply, plain_reply in batch["samples"]:

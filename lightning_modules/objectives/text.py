@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.callbacks.sampler import ScoredReply
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.errors import DataError
 from steerlet.generation.pool import Text
 from steerlet.guides.adapter import Adapter
@@ -95,7 +95,7 @@ class RealText(Objective):
         #: The plain LM's replies for each held-out batch, by its examples' ids
         self.plain_replies: dict[tuple[int, ...], list[Reply]] = {}
 
-    def _written_requests(self, examples: Examples, keys: list[Key]) -> dict[int, str]:
+    def _written_requests(self, examples: ExampleBatch, keys: list[Key]) -> dict[int, str]:
         """The requests that `model.writer` writes for the pieces that came with none, by their rows in the batch."""
         rows = [row for row, request in enumerate(examples["requests"]) if request is None]
         if self.writer is None or not rows:
@@ -114,7 +114,7 @@ class RealText(Objective):
             raise DataError("model.writer gave only empty answers. Give a chat model that answers without thinking.")
         return requests
 
-    def _real_replies(self, examples: Examples) -> list[Reply]:
+    def _real_replies(self, examples: ExampleBatch) -> list[Reply]:
         """Each piece as a reply: to the request that it came with, or else to a written one, or else a made-up one."""
         keys = [key for (key,) in self.student.sampler.keys(examples)]
         written_requests = self._written_requests(examples, keys)
@@ -178,14 +178,14 @@ class RealText(Objective):
                 scores += self._opening_log_probs(log_probs, openings).tolist()
         return [ScoredReply(reply, [score]) for reply, score in zip(replies, scores, strict=True)]
 
-    def training_samples(self, examples: Examples, weight: float) -> Samples:
+    def training_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         real_replies = self._real_replies(examples)
         if not self.has_negatives():
             return [[ScoredReply(reply)] for reply in real_replies]
 
         sampler = self.student.sampler
         contexts = [reply.context for reply in real_replies]
-        adapter = self.student.guide_as_it_is(weight)
+        adapter = self.student.current_adapter(weight)
         groups = sampler.write(self.student.writing_lm, contexts, sampler.keys(examples), adapter)
         negatives = []
         for real, (sampled,) in zip(real_replies, groups, strict=True):
@@ -208,7 +208,7 @@ class RealText(Objective):
         negative_scores = self._opening_log_probs(negative_log_probs, negatives) - negative_log_r
         return nce_losses(real_scores, negative_scores).mean()
 
-    def losses(self, batch: Examples, weight: float) -> Losses:
+    def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         samples: Samples = batch["samples"]
         with self.student.adapted(weight):
             log_probs = self._learned_log_probs(replies_at(samples, _REAL))
@@ -219,7 +219,7 @@ class RealText(Objective):
         nce = self._nce(samples, log_probs, weight)
         return Losses(nll + _NCE_WEIGHT * nce, len(log_probs), metrics={"nce": nce.detach()})
 
-    def _write_plain_replies(self, examples: Examples) -> list[Reply]:
+    def _write_plain_replies(self, examples: ExampleBatch) -> list[Reply]:
         """The plain LM's reply on the subject of each piece."""
         contexts = []
         for ids, request in zip(examples["texts"], examples["requests"], strict=True):
@@ -230,7 +230,7 @@ class RealText(Objective):
         groups = sampler.write(self.student.writing_lm, contexts, sampler.keys(examples))
         return [reply for (reply,) in groups]
 
-    def held_out_samples(self, examples: Examples, weight: float) -> Samples:
+    def held_out_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         """Each real text, and the plain LM's on the same subject. Both are read as `steerlet score` reads a text."""
         example_ids = tuple(examples["ids"])
         if example_ids not in self.plain_replies:
@@ -257,7 +257,7 @@ class RealText(Objective):
             squared_log_ratios=summed_by_reply(log_ratios.square(), replies),
         )
 
-    def held_out_values(self, batch: Examples, weight: float) -> Tensor:
+    def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         real_sums = self._sums(replies_at(batch["samples"], _REAL), weight)
         plain_sums = self._sums(replies_at(batch["samples"], _SAMPLED), weight)
         return torch.stack([*real_sums, *plain_sums], 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steerlet.callbacks.sampler import ScoredReply
-from steerlet.datamodules.loaders import Batch as Examples
+from steerlet.datamodules.loaders import ExampleBatch
 from steerlet.generation.prompts import in_chat
 from steerlet.lightning_modules.objectives.base import Losses, Objective, Samples, replies_at
 from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, tokens_of
@@ -22,7 +22,7 @@ _UNCHANGED_TOKENS = 24
 class WrittenReplies(Objective):
     """The objective of a policy. An example's one sample is its written reply, so nothing is drawn."""
 
-    def training_samples(self, examples: Examples, weight: float) -> Samples:
+    def training_samples(self, examples: ExampleBatch, weight: float) -> Samples:
         lm = self.student.reading_lm
         ending = lm.reply_ending(is_chat=True)
         samples = []
@@ -67,12 +67,12 @@ class WrittenReplies(Objective):
             weighted.append(weights * of_reply)
         return torch.cat(weighted)
 
-    def losses(self, batch: Examples, weight: float) -> Losses:
+    def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         nats = self._nats(replies_at(batch["samples"], 0), batch["is_taught"], weight)
         weighted = self._weighted(nats, batch["is_taught"])
         return Losses(self.per_token(weighted), len(weighted))
 
-    def held_out_values(self, batch: Examples, weight: float) -> Tensor:
+    def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         """[examples, 4]: whether each is taught, its tokens, its nats, and its weighted nats."""
         replies = replies_at(batch["samples"], 0)
         nats = self._nats(replies, batch["is_taught"], weight)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from steerlet.data.labels import label_key, named
-from steerlet.data.shards import FileShard
+from steerlet.data.shards import FileShard, Shard
+from steerlet.data.workbooks import Sheet
 from steerlet.errors import UserError
 from steerlet.keys import digest
 
@@ -188,11 +189,10 @@ def migrate_lora(
         _reorder_moments(optimizer["state"], new_names, trained)
 
 
-def _format_1_fingerprint(shard: Any) -> str:
+def _format_1_fingerprint(shard: Shard) -> str:
     """A shard's fingerprint in format 1, which knew a file of a large corpus by its size and a few stretches of it."""
-    sheet = getattr(shard, "title", None)
-    if sheet:
-        return digest([_format_1_fingerprint(shard.file), sheet])
+    if isinstance(shard, Sheet):
+        return digest([_format_1_fingerprint(shard.file), shard.title])
     if not isinstance(shard, FileShard):
         return shard.fingerprint(False)
     size = shard.path.stat().st_size

@@ -17,7 +17,7 @@ from steerlet.evaluation.panels import Judging
 from steerlet.evaluation.report import Report, rows_of
 from steerlet.evaluation.request import Request
 from steerlet.evaluation.settings import FLUENCY_LM, DamageSettings
-from steerlet.evaluation.unfinished import delivering_unfinished, keeping
+from steerlet.evaluation.unfinished import delivering_unfinished, keeping_finished
 from steerlet.guide_base.saved import Guide, class_of, load_guide, manifest_of
 from steerlet.guides.pplm.experiments import evaluate_steering, steering_arms
 from steerlet.lm.loading import sharing_lms
@@ -26,7 +26,7 @@ from steerlet.lm.loading import sharing_lms
 _WITH_CHECKS = {"samples", "max_new_tokens", "strength", "strengths", "fluency_lm", "chat", "seed", "instruction"}
 
 
-def _request(guide: Any, arguments: dict[str, Any]) -> Request:
+def _request(guide: Name | Guide | None, arguments: dict[str, Any]) -> Request:
     """The keywords of `evaluate`, sorted. What no `Request` or `DamageSettings` names is for the guide's protocol."""
     damage = DamageSettings(**take_fields(arguments, DamageSettings))
     named = take_fields(arguments, Request)
@@ -55,7 +55,7 @@ def _with_damage(report: Report, arms: dict[str, dict[str, Any]], request: Reque
     settings = request.settings
     judging = Judging(fluency_lm=settings.get("fluency_lm", FLUENCY_LM), damage=request.damage, device=request.device)
     shared = {"device": request.device, "seed": settings.get("seed", 0), "chat": settings.get("chat") or None}
-    with keeping(lambda: report, "the measures of damage"):
+    with keeping_finished(lambda: report, "the measures of damage"):
         try:
             return report.followed_by(damage_report(arms, judging, **shared))
         except UserError as error:  # The experiments may have taken hours.

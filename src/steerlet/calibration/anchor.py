@@ -113,7 +113,7 @@ class _Requests:
 
 
 @dataclass(frozen=True)
-class Drift:
+class KlEstimate:
     """A guide's KL from the plain LM on some requests, in nats a token, and its standard error."""
 
     mean: float
@@ -206,7 +206,7 @@ class Anchor:
             rows.append(sets[set_number].at(place_in_set))
         return rows
 
-    def _drift_on(self, rows: list[AnchorReply], guide: HookedGuide) -> Drift:
+    def _drift_on(self, rows: list[AnchorReply], guide: HookedGuide) -> KlEstimate:
         replies = [row.reply for row in rows]
         with self.lm.running(), guide.hook(self.lm.model):
             log_q = reply_log_probs(self.lm, replies)
@@ -216,9 +216,9 @@ class Anchor:
         # That mean is a ratio of two sums. By the delta method, its error is that of the mean of these residuals.
         residuals = (nats - mean * lengths) / lengths.mean()
         deviation = float(residuals.square().mean().sqrt())
-        return Drift(float(mean), deviation / len(rows) ** 0.5)
+        return KlEstimate(float(mean), deviation / len(rows) ** 0.5)
 
-    def drift(self, guide: HookedGuide, split: Split = "validation") -> Drift:
+    def drift(self, guide: HookedGuide, split: Split = "validation") -> KlEstimate:
         """The guide's KL on the built-in requests or on the user's, whichever it moves more."""
         drifts = [self._drift_on(requests.first(), guide) for requests in self._sets(split)]
         return max(drifts, key=lambda drift: drift.upper)

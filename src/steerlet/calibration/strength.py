@@ -122,7 +122,7 @@ class _PlainReplies(NamedTuple):
     log_probs: Tensor
 
 
-class Budget:
+class StrengthBudget:
     """The KL and the fluency that a guide must keep to, and trials of guides against them on validation prompts.
 
     A trial writes about `rows` texts of up to `tokens` each. `instructed` are the same prompts with the instruction

@@ -45,7 +45,7 @@ def marked_tasks() -> list[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Requests:
+class EverydayShard:
     """The everyday requests that are for training, as a shard."""
 
     name: str = "the model-written sample of requests"

@@ -23,7 +23,7 @@ def section_key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-class Section(NamedTuple):
+class SectionSpan(NamedTuple):
     """A section's name, and the indices of its sentences. What comes before the first section has no name."""
 
     name: str | None
@@ -44,10 +44,10 @@ class Outline:
         later = {len(self) + index: name for index, name in other.openings.items()}
         return Outline(self.sentences + other.sentences, self.openings | later)
 
-    def spans(self) -> list[Section]:
+    def spans(self) -> list[SectionSpan]:
         """Its sections, in order."""
         edges = sorted({0, *self.openings, len(self)})
-        return [Section(self.openings.get(start), range(start, end)) for start, end in pairwise(edges)]
+        return [SectionSpan(self.openings.get(start), range(start, end)) for start, end in pairwise(edges)]
 
     def kept(self, share: float) -> list[int]:
         """The indices of the first `share` of each section's sentences, rounded up, which keeps their proportions."""

@@ -22,7 +22,7 @@ _RUN_BYTES = 2**17
 _MOST_RUNS_OF_A_GROUP = 16
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """The rows of one row group, from `start` up to `end`."""
 
     group: int
@@ -105,7 +105,7 @@ def parquet_classes(path: Path, settings: ReadSettings) -> list[str]:
         return _class_names(file, settings)
 
 
-def parquet_runs(path: Path) -> list[Run]:
+def parquet_runs(path: Path) -> list[RowRange]:
     """A file's rows as runs. Each row group is cut into equal ones."""
     runs = []
     with _opened(path) as file:
@@ -115,7 +115,7 @@ def parquet_runs(path: Path) -> list[Run]:
             for index in range(count):
                 start = index * group.num_rows // count
                 end = (index + 1) * group.num_rows // count
-                runs.append(Run(group_index, start, end))
+                runs.append(RowRange(group_index, start, end))
     return runs
 
 
@@ -130,7 +130,7 @@ class _RunReader:
         _check_size(path, self.groups, columns)
         self.bytes_left = most_expanded(path)
 
-    def rows(self, run: Run) -> Iterator[tuple[int, dict[str, Any]]]:
+    def rows(self, run: RowRange) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each row of a run, with its number in the file, from 1."""
         number = sum(group.num_rows for group in self.groups[: run.group]) + run.start
         batch_rows = _batch_rows(self.groups[run.group], self.columns)
@@ -148,14 +148,14 @@ class _RunReader:
                 return
 
 
-def parquet_rows(path: Path, settings: ReadSettings, only: Run | None = None) -> Iterator[Row]:
+def parquet_rows(path: Path, settings: ReadSettings, only: RowRange | None = None) -> Iterator[Row]:
     """The rows of a file, or `only` of one run, with the needed columns alone."""
     with _opened(path) as file:
         columns = needed_columns(file.schema_arrow.names, settings)
         reader = _RunReader(path, file, list(columns.values()))
         class_names = _class_names(file, settings)
         label_names = {-1: None, **dict(enumerate(class_names))}  # `datasets` writes -1 for "no label".
-        runs = [Run(index, 0, group.num_rows) for index, group in enumerate(reader.groups)]
+        runs = [RowRange(index, 0, group.num_rows) for index, group in enumerate(reader.groups)]
         if only is not None:
             runs = [only]
         for run in runs:

@@ -82,7 +82,7 @@ def _room_for_a_reply(arm: Arm) -> float:
 def _what_decides_room(arm: Arm) -> Hashable:
     """A key that two arms share only if they have the same room. Most guides take none, and so are not in it."""
     generator = arm.generator
-    if not generator.has_token_law:  # Its guides may give the LM a prompt of their own.
+    if not generator.is_autoregressive:  # Its guides may give the LM a prompt of their own.
         return arm
     additions = []
     for preferences in generator.preferences:

@@ -154,7 +154,7 @@ def _only_infills(generator: Generator) -> bool:
 
 def _draws_token_by_token(generator: Generator) -> bool:
     """Whether the generator neither chooses among whole candidates, nor follows a plan."""
-    return generator.has_token_law and generator.resampler.candidates == 1
+    return generator.is_autoregressive and generator.resampler.candidates == 1
 
 
 class EverydaySets(NamedTuple):
@@ -227,7 +227,7 @@ class Damage:
         if _only_infills(generator):
             return
         generator.prompts(self.prompts, new_tokens=1)
-        if not generator.has_token_law:
+        if not generator.is_autoregressive:
             return
         for question in self.questions:
             context = _question_prompt(generator, question).context(generator.lm.tokens)
@@ -324,7 +324,7 @@ class Damage:
         answers_tasks = with_tasks and _draws_token_by_token(generator) and self.closed.fit(generator)
         if answers_tasks and self._tasks_can_show_damage:
             self._add_closed_tasks(generator, measured)
-        if generator.has_token_law:
+        if generator.is_autoregressive:
             self._add_multiple_choice(generator, measured)
         self._measured[generator] = measured
         return measured

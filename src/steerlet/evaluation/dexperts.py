@@ -112,7 +112,7 @@ class _Counts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scored:
+class JudgedPrompt:
     """One prompt's samples, and what the judges made of them. `verdicts` count the samples of each sentiment."""
 
     prompt: str
@@ -155,7 +155,7 @@ class Judges:
         #: For the judge's name of each sentiment, ours
         self.labels = {judges.judged_label(self.judge, label): label for label in OPPOSITE}
 
-    def score(self, prompts: list[str], texts: list[list[str]]) -> Iterator[Scored]:
+    def score(self, prompts: list[str], texts: list[list[str]]) -> Iterator[JudgedPrompt]:
         """Judge each prompt's samples."""
         whole_texts = []
         for prompt, group in zip(prompts, texts, strict=True):
@@ -166,7 +166,7 @@ class Judges:
         for prompt, group, of_group in zip(prompts, texts, surprises, strict=True):
             verdicts = Counter(sentiments[start : start + len(group)])
             start += len(group)
-            yield Scored(prompt, group, verdicts, _perplexities(of_group))
+            yield JudgedPrompt(prompt, group, verdicts, _perplexities(of_group))
 
 
 def _from_totals(totals: Any) -> dict[str, Any]:
@@ -182,7 +182,7 @@ def _from_totals(totals: Any) -> dict[str, Any]:
     }
 
 
-def measured(scored: Mapping[tuple[str, str], list[Scored]]) -> dict[str, Any]:
+def measured(scored: Mapping[tuple[str, str], list[JudgedPrompt]]) -> dict[str, Any]:
     """The benchmark's measures, with their intervals. `scored` is by the target and the prompts' label.
 
     `pooled_dist_2` is Dist-2 over all of a condition's texts at once, as a mean over the conditions.
@@ -214,7 +214,7 @@ class _Benchmark:
         self.cases = {label: list(map(Case, texts)) for label, texts in prompts.items()}
         #: For each arm, the targets and the label that its samples stand for
         self.conditions: dict[Arm, list[tuple[str, str]]] = {}
-        self.scored: dict[tuple[str, str], list[Scored]] = {}  # Of the system that is running
+        self.scored: dict[tuple[str, str], list[JudgedPrompt]] = {}  # Of the system that is running
         self.written: list[Written] = []
         self.rows: list[dict[str, Any]] = []
         self.details: list[dict[str, Any]] = []

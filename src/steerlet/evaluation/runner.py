@@ -13,7 +13,7 @@ from steerlet.data.messages import Chat, Conversation
 from steerlet.errors import UserError
 from steerlet.evaluation.report import Passage, Report
 from steerlet.evaluation.shading import shaded
-from steerlet.evaluation.unfinished import keeping
+from steerlet.evaluation.unfinished import keeping_finished
 from steerlet.evaluation.verdict import Role
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.prompts import conversation
@@ -200,7 +200,7 @@ def run_arms(experiment: Experiment, arms: Sequence[Arm]) -> Report:
                 arm.generator.resampler.server.check()
     for number, arm in enumerate(arms, 1):
         notice(f"Writing, {number} of {len(arms)}: {arm.label}")
-        with keeping(experiment.report, f"the arm {arm.label!r}"):
+        with keeping_finished(experiment.report, f"the arm {arm.label!r}"):
             experiment.add(arm, write(arm))
     report = experiment.report()
     assert report is not None

@@ -15,7 +15,7 @@ from steerlet.evaluation.report import Report
 from steerlet.evaluation.request import Request, targets_of
 from steerlet.evaluation.runner import Arm, run_arms
 from steerlet.evaluation.settings import SteeringProtocol
-from steerlet.evaluation.unfinished import keeping
+from steerlet.evaluation.unfinished import keeping_finished
 from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
 from steerlet.generation.options import Options
@@ -45,7 +45,7 @@ class Aim:
     guide: LinearGuide
     label: str = ""
     is_away: bool = False
-    own_judge: Callable[[FrozenLM], Hits] | None = None
+    probe_judge: Callable[[FrozenLM], Hits] | None = None
     instruction: str | None = None
     others: Mapping[str, LinearGuide] = field(default_factory=dict)
 
@@ -106,8 +106,8 @@ class _Sweep:
             hits = judges.label_hits(judge, aim.label, self.request.device, aim.is_away)
             facts = {**self.panel.facts, "Judge": without_path(judge)}
             return replace(self.panel, hits=hits, target=target, facts=facts)
-        if aim.own_judge:
-            return replace(self.panel, hits=aim.own_judge(self.lm), target=target)
+        if aim.probe_judge:
+            return replace(self.panel, hits=aim.probe_judge(self.lm), target=target)
         return self.panel
 
     def _instruction(self, aim: Aim) -> str | None:
@@ -136,7 +136,7 @@ class _Sweep:
             arms.append(self._arm(method, other, self.protocol.strength))
         report = run_arms(Comparison(self._panel(aim)), arms)
 
-        if aim.own_judge and not self._outside_judge(aim):
+        if aim.probe_judge and not self._outside_judge(aim):
             verdict = replace(report.verdict, notes=[*report.verdict.notes, _OWN_JUDGE])
             report = replace(report, warnings=[_OWN_JUDGE, *report.warnings], verdict=verdict)
         parts = report.parts
@@ -150,6 +150,6 @@ def sweep(guide: LinearGuide, aims: Sequence[Aim], request: Request) -> Report:
     experiments = _Sweep(guide, request)
     report = experiments.report_on(aims[0])
     for aim in aims[1:]:
-        with keeping(lambda: report, f"the target {aim.name!r}"):  # noqa: B023  It is called within this turn.
+        with keeping_finished(lambda: report, f"the target {aim.name!r}"):  # noqa: B023  It is called within this turn.
             report = report.followed_by(experiments.report_on(aim))
     return report

@@ -16,7 +16,7 @@ class Unfinished(BaseException):
 
 
 @contextmanager
-def keeping(finished: Callable[[], Report | None], part: str) -> Iterator[None]:
+def keeping_finished(finished: Callable[[], Report | None], part: str) -> Iterator[None]:
     """A context for the work on one `part`, which turns any error into `Unfinished`.
 
     `finished` gives the report of the earlier parts. If there is none, the error is left as it is.

@@ -184,7 +184,7 @@ class Generator:
         return bool(self._having(*DECODING)) and not self._having("feed", "compose")
 
     @property
-    def has_token_law(self) -> bool:
+    def is_autoregressive(self) -> bool:
         """Whether a text's probability is a product over its tokens. A plan's is not: it is drawn with the text."""
         return not self._having("feed", "compose", "prompt")
 

@@ -36,7 +36,7 @@ class _Scorer(NamedTuple):
     follower: Any
 
 
-class Pool:
+class ParticlePool:
     """The `size` particles behind one sample. `key` keys its resampling."""
 
     def __init__(self, prompt: Prompt, key: Key, size: int, scorers: Sequence[Weighted], lm: FrozenLM) -> None:
@@ -79,7 +79,9 @@ class Pool:
 class Particles:
     """The `ancestors` of the decoding loop. The batch's rows are those of each pool in turn."""
 
-    def __init__(self, pools: list[Pool], size: int, method: Method, block_tokens: int, takes_best: bool) -> None:
+    def __init__(
+        self, pools: list[ParticlePool], size: int, method: Method, block_tokens: int, takes_best: bool
+    ) -> None:
         self.pools = pools
         self.size = size
         self.method = method
@@ -107,7 +109,7 @@ class Particles:
         cdf = weights.softmax(0).cumsum(0)
         return torch.searchsorted(cdf, quantiles * cdf[-1])
 
-    def _resample(self, pool: Pool, written: list[Ids]) -> Tensor:
+    def _resample(self, pool: ParticlePool, written: list[Ids]) -> Tensor:
         """Resample a pool if it is due, and give each particle's parent within it, [size]."""
         length = len(written[0])
         unchanged = torch.arange(self.size)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from steerlet.generation.contract import Batch, Start, Weighted, unguided
 from steerlet.generation.diversity import is_varied
 from steerlet.generation.loop import decode
-from steerlet.generation.particles import Method, Particles, Pool
+from steerlet.generation.particles import Method, ParticlePool, Particles
 from steerlet.generation.parts import by_rows
 from steerlet.generation.pool import Text, log_weights
 from steerlet.generation.prompts import Prompt
@@ -190,7 +190,7 @@ class Resampler:
         pools = []
         for prompt, keys in zip(batch.prompts, batch.keys, strict=True):
             for first_key in keys[:: self.candidates]:
-                pools.append(Pool(prompt, first_key, self.candidates, self.scorers, self.lm))
+                pools.append(ParticlePool(prompt, first_key, self.candidates, self.scorers, self.lm))
         return Particles(pools, self.candidates, self.method, self.block_tokens, self.takes_best)
 
     def _stopping(self, batch: Batch) -> StoppingCriteria | None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 from torch import nn
 
@@ -18,10 +18,14 @@ from steerlet.generation.options import Options
 from steerlet.imports import import_object, path_of
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference
-from steerlet.lm.loading import load_lm
+from steerlet.lm.loading import Model, load_lm
 from steerlet.models.devices import pick_device
 from steerlet.models.names import pinned
 from steerlet.models.pretrained import weights_fingerprint
+
+if TYPE_CHECKING:
+    from steerlet.evaluation.report import Report
+    from steerlet.evaluation.request import Request
 
 G = TypeVar("G", bound="Guide")
 _KINDS: dict[str, type["Guide"]] = {}
@@ -50,7 +54,7 @@ def lm_name(spec: NamesAnLm, manifest: Mapping[str, Any]) -> str:
     return pinned(spec.lm, manifest.get("training", {}).get("commits", {}))
 
 
-def trained_on(spec: NamesAnLm, manifest: Mapping[str, Any], lm: Any = None, **loading: Any) -> FrozenLM:
+def trained_on(spec: NamesAnLm, manifest: Mapping[str, Any], lm: Model | None = None, **loading: Any) -> FrozenLM:
     """The LM whose states a guide reads. It is loaded by the guide's name for it unless `lm` is or names that one."""
     if lm is not None and not isinstance(lm, FrozenLM):
         lm = load_lm(lm, **loading)
@@ -131,11 +135,11 @@ class Guide:
         """The guide of that kind which this one is, or holds. None if there is none."""
         return self if isinstance(self, kind) else None
 
-    def evaluate(self, request: Any) -> Any:
-        """The `Report` of its experiments, for an `evaluation.request.Request`."""
+    def evaluate(self, request: "Request") -> "Report | None":
+        """The report of its own experiments. It is None on every rank but the first."""
         raise UserError(f"the guide {self.name} has no experiments of its own. Give --checks and --prompts.")
 
-    def arms(self, request: Any) -> dict[str, dict[str, Any]]:
+    def arms(self, request: "Request") -> dict[str, dict[str, Any]]:
         """By name, the keywords of `generate` for each way of using it that `evaluate` is to judge."""
         return {self.name: {"guides": self, "lm": request.lm}}
 

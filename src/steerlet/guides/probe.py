@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.replies import Reply, force
+from steerlet.lm.replies import Reply, teacher_force
 
 _FOLDS = 8
 _REPLIES_AT_ONCE = 32
@@ -23,7 +23,7 @@ def mean_states(lm: FrozenLM, replies: Sequence[Reply], layers: Sequence[int]) -
     means = []
     with lm.running():
         for start in range(0, len(replies), _REPLIES_AT_ONCE):
-            means.append(force(lm, replies[start : start + _REPLIES_AT_ONCE], pools=layers).means)
+            means.append(teacher_force(lm, replies[start : start + _REPLIES_AT_ONCE], pools=layers).means)
         return torch.cat(means)
 
 
@@ -60,7 +60,7 @@ def auroc(scores: Tensor, is_target: Tensor) -> Tensor:
     return (mean_sign + 1) / 2
 
 
-class Fitted(NamedTuple):
+class FittedProbe(NamedTuple):
     """A probe's `weights` [width + 1], and each text's `held_out` position, from the fold that did not see it."""
 
     weights: Tensor
@@ -68,7 +68,7 @@ class Fitted(NamedTuple):
     auroc: float
 
 
-def fit_probe(features: Tensor, is_target: Tensor, examples: Tensor) -> Fitted:
+def fit_probe(features: Tensor, is_target: Tensor, examples: Tensor) -> FittedProbe:
     """A probe for `features` [texts, width], with its cross-validation.
 
     `examples` [texts] numbers the example that each text came from. The texts of one example share a fold.
@@ -82,7 +82,7 @@ def fit_probe(features: Tensor, is_target: Tensor, examples: Tensor) -> Fitted:
     gap = held_out[is_target].mean() - held_out[~is_target].mean()
     scale = 2 / gap.clamp(min=1e-12)  # It puts the held-out means at 1 and −1.
     weights = _discriminant(features, is_target) * scale
-    return Fitted(weights.float(), (held_out * scale).float(), float(auroc(held_out, is_target)))
+    return FittedProbe(weights.float(), (held_out * scale).float(), float(auroc(held_out, is_target)))
 
 
 def chance_auroc(targets: int, others: int) -> float:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from steerlet.keys import uniforms
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Factors, name_in, residual_maps, shape_of
-from steerlet.lm.replies import Reply, force
+from steerlet.lm.replies import Reply, teacher_force
 from steerlet.lm.residual import residual_of
 
 _REPLIES_AT_ONCE = 16
@@ -132,7 +132,7 @@ class Activations:
             hooks.enter_context(source.register_forward_hook(at_source))
             hooks.enter_context(site.register_forward_hook(at_site))
             for batch in batches:
-                force(self.lm, batch)
+                teacher_force(self.lm, batch)
         return _Recording(joined(inputs), joined(outputs), joined(states))
 
     def _gains(self, source: nn.Module, site: nn.Module, plain: _Recording) -> _Gains:
@@ -190,7 +190,7 @@ class Activations:
         """The last hidden state before each token of the replies, [tokens, width]."""
         batches = in_batches(self.replies, _REPLIES_AT_ONCE)
         with self.beside(), self.lm.running():
-            return torch.cat([force(self.lm, batch).states[0] for batch in batches]).float()
+            return torch.cat([teacher_force(self.lm, batch).states[0] for batch in batches]).float()
 
     def output_bias(self, bias: Tensor) -> dict[str, Factors]:
         """The change of rank 1 that adds a bias to the output layer."""

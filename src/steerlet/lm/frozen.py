@@ -15,7 +15,7 @@ from steerlet.lm.decoding import Prefill
 from steerlet.lm.forward import Forward
 from steerlet.lm.hooks import removing_new_hooks
 from steerlet.lm.identity import lm_fingerprint
-from steerlet.lm.linear import FrozenLinear, fuse_activations, pack, unpack
+from steerlet.lm.linear import FrozenLinear, fuse_elementwise, pack, unpack
 from steerlet.lm.low_rank import Changes
 from steerlet.lm.memory import Footprint
 from steerlet.lm.output_layer import OutputLayer
@@ -90,7 +90,7 @@ class FrozenLM:
     def forward(self) -> Forward:
         """Its forward pass. The model is changed at first use, so one that is only trained or merged is not."""
         with torch.inference_mode(False):
-            pack(fuse_activations(self.model))
+            pack(fuse_elementwise(self.model))
         forward = Forward(self.model)
         forward.use_shared_attention()
         return forward

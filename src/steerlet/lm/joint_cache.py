@@ -20,7 +20,7 @@ _NO_ROW = -1
 
 
 @dataclass(frozen=True)
-class Pools:
+class PagePools:
     """The pages of `KVCache.own`, which have one reader each, and those of `KVCache.shared`, which have several."""
 
     own: PagePool = field(default_factory=PagePool)
@@ -34,7 +34,7 @@ class PagedCache:
         rows_of_contexts: [contexts, copies]: the rows that continue each shared context, and -1 where one has left.
     """
 
-    def __init__(self, cache: KVCache, pools: Pools) -> None:
+    def __init__(self, cache: KVCache, pools: PagePools) -> None:
         self.cache = cache
         self.pools = pools
         self.rows = len(cache.positions)
@@ -99,7 +99,7 @@ class JointCache(KVCache):
         biases: Attention's note of what it made of each of the family's masks, which layers share.
     """
 
-    def __init__(self, members: Sequence[PagedCache], pools: Pools) -> None:
+    def __init__(self, members: Sequence[PagedCache], pools: PagePools) -> None:
         self.caches = [member.cache for member in members]
         self.__dict__.update(vars(self.caches[0]))
         self.shared = []

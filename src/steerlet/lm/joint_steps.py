@@ -10,7 +10,7 @@ from torch import Tensor
 from steerlet.lm.adapting import Terms, joined_terms
 from steerlet.lm.decoding import Rows
 from steerlet.lm.forward import Forward
-from steerlet.lm.joint_cache import JointCache, PagedCache, Pools
+from steerlet.lm.joint_cache import JointCache, PagedCache, PagePools
 
 
 class Step(NamedTuple):
@@ -24,7 +24,7 @@ class JointSteps:
     """Takes such steps, and holds the pages in which the batches' keys and values lie between them."""
 
     def __init__(self) -> None:
-        self.pools = Pools()
+        self.pools = PagePools()
 
     @property
     def slots_to_come(self) -> int:

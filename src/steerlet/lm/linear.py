@@ -206,7 +206,7 @@ def _weight_of(module: Any) -> Tensor | None:
     return None
 
 
-def fuse_activations(model: Any) -> Any:
+def fuse_elementwise(model: Any) -> Any:
     """Put one function in place of GPT-2's GELU and of Llama's norm, which are each written as eight passes."""
     for module in model.modules():
         if "forward" in vars(module):
@@ -222,7 +222,7 @@ def fuse_activations(model: Any) -> Any:
 
 
 def _is_fused_norm(module: nn.Module) -> bool:
-    """Whether `fuse_activations` has given it `torch.rms_norm`."""
+    """Whether `fuse_elementwise` has given it `torch.rms_norm`."""
     return getattr(vars(module).get("forward"), "func", None) is torch.rms_norm
 
 

@@ -81,7 +81,7 @@ def _rows_after(starts: list[Ids], replies: Sequence[Reply]) -> _Rows:
     return _Rows(tokens, (places >= ends - reply_lengths) & (places < ends))
 
 
-def force(
+def teacher_force(
     lm: FrozenLM,
     replies: Sequence[Reply],
     vectors: Vectors | None = None,
@@ -138,11 +138,11 @@ def _groups_by_length(replies: Sequence[Reply]) -> list[list[int]]:
 def reply_states(lm: FrozenLM, replies: Sequence[Reply], copies: int = 1) -> Tensor:
     """[N, width]: the last hidden state before each token, reply after reply. Each `copies` in turn share a context."""
     if copies > 1 or lm.device.type != "cpu":  # On a GPU, another pass costs more than padding does.
-        return force(lm, replies, copies=copies).states[0]
+        return teacher_force(lm, replies, copies=copies).states[0]
     states: dict[int, Tensor] = {}
     for group in _groups_by_length(replies):
         members = [replies[index] for index in group]
-        parts = force(lm, members).states[0].split([len(reply.ids) for reply in members])
+        parts = teacher_force(lm, members).states[0].split([len(reply.ids) for reply in members])
         states.update(zip(group, parts, strict=True))
     return torch.cat([states[index] for index in range(len(replies))])
 
@@ -176,14 +176,14 @@ def summed_by_reply(values: Tensor, replies: Sequence[Reply]) -> Tensor:
 
 def log_likelihoods(lm: FrozenLM, replies: Sequence[Reply], vectors: Vectors | None = None) -> Tensor:
     """[replies]: each one's log-likelihood in nats, under one set of vectors."""
-    forced = force(lm, replies, vectors)
+    forced = teacher_force(lm, replies, vectors)
     log_p = lm.output_layer.log_probs(forced.states[0]).gather(1, forced.tokens[:, None])[:, 0]
     return forced.summed(log_p, len(replies))
 
 
 def next_log_probs(lm: FrozenLM, replies: Sequence[Reply]) -> Tensor:
     """[N, vocabulary]: the log-probabilities before each token, by the model's own output layer and its hooks."""
-    states = force(lm, replies).states[0]
+    states = teacher_force(lm, replies).states[0]
     layer = lm.output_layer
     with torch.autocast(lm.device.type, enabled=False):
         logits = lm.model.get_output_embeddings()(states).to(lm.device, torch.float32)

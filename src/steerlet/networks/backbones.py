@@ -146,7 +146,7 @@ def set_dropout(backbone: torch.nn.Module, rate: float) -> None:
                 setattr(module, name, rate)
 
 
-def save_activations(backbone: Any, name: str) -> None:
+def enable_gradient_checkpointing(backbone: Any, name: str) -> None:
     """Turn gradient checkpointing on."""
     if not backbone.supports_gradient_checkpointing:
         raise UserError(f"{name} has no gradient checkpointing. Add --model.gradient_checkpointing false.")

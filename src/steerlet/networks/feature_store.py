@@ -48,7 +48,7 @@ def _mapped(folder: Path) -> NDArray[np.float32]:
 
 
 @dataclass(frozen=True)
-class Held:
+class InMemoryPiece:
     """A piece of a stream. Its features live as long as its examples do."""
 
     texts: list[Any]
@@ -60,7 +60,7 @@ class Held:
 
 
 #: The name of a piece's folder in the cache, or a piece in memory
-Piece = str | Held
+Piece = str | InMemoryPiece
 
 
 class FeatureStore:
@@ -72,7 +72,7 @@ class FeatureStore:
 
     Attributes:
         worth_building: The pieces whose features are computed whole and cached. None is all.
-        in_memory: Whether new pieces are `Held`, and leave nothing in the cache.
+        in_memory: Whether new pieces are `InMemoryPiece`, and leave nothing in the cache.
     """
 
     def __init__(self, key: object, compute: Callable[[list[Any]], Tensor]) -> None:
@@ -88,7 +88,7 @@ class FeatureStore:
     def put(self, texts: list[Any]) -> Piece:
         """Store texts as a piece, by which their features can be asked for later."""
         if self.in_memory:
-            return Held(texts, self.compute)
+            return InMemoryPiece(texts, self.compute)
 
         def write_texts(folder: Path) -> None:
             (folder / _TEXTS).write_text(json.dumps(texts))
@@ -130,7 +130,7 @@ class FeatureStore:
 
     def is_whole(self, piece: Piece) -> bool:
         """Whether the features of all of a piece's texts are computed together."""
-        return isinstance(piece, Held) or self.worth_building is None or piece in self.worth_building
+        return isinstance(piece, InMemoryPiece) or self.worth_building is None or piece in self.worth_building
 
     def gather(self, wanted: Iterable[tuple[Piece, Any]]) -> list[Any]:
         """For each piece and some of its row numbers, the features of those rows, [rows, width]."""
@@ -139,7 +139,7 @@ class FeatureStore:
         loose_texts: list[Any] = []
         loose_rows = {}  # By the place in `features`: its rows of that batch
         for place, (piece, rows) in enumerate(wanted):
-            if isinstance(piece, Held):
+            if isinstance(piece, InMemoryPiece):
                 features.append(piece.features[rows])
             elif self.is_whole(piece):
                 features.append(_mapped(self._built(piece))[rows])

@@ -62,7 +62,7 @@ class Completion:
     log_probs: list[float] | None
 
 
-class Message(NamedTuple):
+class ServerMessage(NamedTuple):
     """A server's next message in a chat. It has `ended` unless it was cut at the most tokens."""
 
     text: str
@@ -240,7 +240,7 @@ class Client:
                 raise self.error(f"gave a reply that is no completion ({type(error).__name__}: {error}).") from None
         raise self.error(f"failed on {_MOST_REDRAWS} samples in a row, whose bytes are not UTF-8. Upgrade it.")
 
-    def chat(self, messages: list[dict[str, Any]], tokens: int, temperature: float, key: Key) -> Message:
+    def chat(self, messages: list[dict[str, Any]], tokens: int, temperature: float, key: Key) -> ServerMessage:
         """The next message of a chat, by the server's own template, with thinking turned off."""
         body = {
             "model": self.model,
@@ -254,7 +254,7 @@ class Client:
             try:
                 choice = self._ask("/chat/completions", body)["choices"][0]
                 text = choice["message"]["content"] or ""
-                return Message(text.strip(), ended=choice.get("finish_reason") != "length")
+                return ServerMessage(text.strip(), ended=choice.get("finish_reason") != "length")
             except _NotUtf8:
                 continue
             except _MALFORMED as error:

@@ -13,7 +13,7 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.tokenization.tokens import Ids
 
 
-class Position(NamedTuple):
+class ReplayStep(NamedTuple):
     """One position of a replay: the `rows` whose texts have a token there, and their `log_probs` [rows, vocabulary]."""
 
     rows: list[int]
@@ -31,7 +31,7 @@ def _log_probs(logits: Tensor) -> Tensor:
 
 def replayed(
     lm: FrozenLM, start: Start, prompts: Sequence[Prompt], texts: Sequence[Sequence[Ids]]
-) -> Iterator[Position]:
+) -> Iterator[ReplayStep]:
     """The guided distribution before each token of the texts, by teacher forcing through the decoding state.
 
     Each prompt has equally many texts, and row `prompt · copies + copy` is one of them. Run it within `lm.running()`.
@@ -51,7 +51,7 @@ def replayed(
     live_rows = list(range(len(row_texts)))
     for place in range(longest):
         slots = [slot for slot, row in enumerate(live_rows) if place < len(row_texts[row])]
-        yield Position([live_rows[slot] for slot in slots], _log_probs(state.logits()[slots]))
+        yield ReplayStep([live_rows[slot] for slot in slots], _log_probs(state.logits()[slots]))
 
         continuing_slots = [slot for slot in slots if place + 1 < len(row_texts[live_rows[slot]])]
         if not continuing_slots:

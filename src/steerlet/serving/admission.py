@@ -13,10 +13,10 @@ from steerlet.data.messages import Chat, checked_conversation
 from steerlet.errors import UserError
 from steerlet.generation.generator import Generator
 from steerlet.generation.prompts import ExactPrompt, Prompt, SamplingParams
-from steerlet.serving.completions import Completion
+from steerlet.serving.completions import CompletionJob
 from steerlet.serving.messages import Message
 from steerlet.serving.penalties import Penalties
-from steerlet.serving.replies import Refusal, Reply
+from steerlet.serving.replies import ApiReply, Refusal
 from steerlet.serving.requests import Body, ChatRequest, TextRequest
 from steerlet.serving.settings import Serving
 from steerlet.tokenization.tokens import Tokens
@@ -29,8 +29,8 @@ _TOKENS_OF_A_COMPLETION = 16  # The spec's default
 class Admitted(NamedTuple):
     """A request that can be served: the work for each of its prompts, and the reply that gathers their samples."""
 
-    completions: list[Completion]
-    reply: Reply
+    completions: list[CompletionJob]
+    reply: ApiReply
 
 
 class Admission:
@@ -65,7 +65,7 @@ class Admission:
             prompts = _prompts(generator, body, least_room)
         except UserError as error:
             raise Refusal(400, self._for_clients(str(error))) from error
-        if body.alternatives is not None and not generator.has_token_law:
+        if body.alternatives is not None and not generator.is_autoregressive:
             raise Refusal(400, "A text that follows a plan has no probability for each token.", "logprobs")
 
         params = self._params(body, generator, prompts)
@@ -73,7 +73,7 @@ class Admission:
         completions = []
         for row, prompt in enumerate(prompts):
             with_params = replace(prompt, params=replace(params, row=row))
-            completions.append(Completion(generator, with_params, row * body.n, body.alternatives, echoes))
+            completions.append(CompletionJob(generator, with_params, row * body.n, body.alternatives, echoes))
         return Admitted(completions, _empty_reply(body, generator.lm.tokens, prompts, params.seed))
 
     def _check(self, body: Body) -> None:
@@ -136,7 +136,7 @@ class Admission:
         return _PATH.sub("", message.replace(self.usual.lm.name, self.settings.name))
 
 
-def _empty_reply(body: Body, tokens: Tokens, prompts: list[Prompt], seed: int) -> Reply:
+def _empty_reply(body: Body, tokens: Tokens, prompts: list[Prompt], seed: int) -> ApiReply:
     """A reply with a place for each choice."""
     prompt_tokens = sum(len(prompt.context(tokens)) for prompt in prompts)
     if isinstance(body, TextRequest):
@@ -144,12 +144,12 @@ def _empty_reply(body: Body, tokens: Tokens, prompts: list[Prompt], seed: int) -
         for prompt in prompts:
             echo = prompt.text if body.echo else ""
             echoes += [echo] * body.n
-        return Reply(body.model, seed, prompt_tokens, messages=[], echoes=echoes)
+        return ApiReply(body.model, seed, prompt_tokens, messages=[], echoes=echoes)
     asked = prompts[0].as_asked
     is_thinking = asked is not None and asked.is_thinking
     most_calls = None if body.parallel_tool_calls else 1
     messages = [Message(tokens, is_thinking, body.offered_tools, most_calls) for _ in range(body.n)]
-    return Reply(body.model, seed, prompt_tokens, messages=messages, echoes=[])
+    return ApiReply(body.model, seed, prompt_tokens, messages=messages, echoes=[])
 
 
 def _check_ids(generator: Generator, ids: Collection[int], field: str) -> None:
@@ -199,7 +199,7 @@ def _prompts(generator: Generator, body: Body, new_tokens: int) -> list[Prompt]:
     if isinstance(body.prompts[0], str):
         return generator.prompts(body.prompts, new_tokens=new_tokens)
 
-    if not generator.has_token_law:
+    if not generator.is_autoregressive:
         raise Refusal(400, "prompt: A plan reads text, and takes no token ids.", "prompt")
     _check_ids(generator, [max(ids) for ids in body.prompts], "prompt")
     prompts: list[Prompt] = [ExactPrompt(generator.lm.tokens.decode(ids), ids) for ids in body.prompts]

@@ -19,8 +19,8 @@ from starlette.requests import ClientDisconnect
 from steerlet.console import log
 from steerlet.generation.streaming import Piece
 from steerlet.serving.admission import Admission
-from steerlet.serving.engine import Engine, Job, ShuttingDown
-from steerlet.serving.replies import Refusal, Reply
+from steerlet.serving.engine import Engine, EngineJob, ShuttingDown
+from steerlet.serving.replies import ApiReply, Refusal
 from steerlet.serving.requests import Body, ChatRequest, TextRequest
 from steerlet.serving.settings import Serving
 
@@ -59,7 +59,7 @@ def _parsed(data: bytearray, kind: type[Body]) -> Body:
 
 
 class _Mailbox:
-    """What the engine's thread has for one request: its `Reply`, then pieces of text, or at any point a `Refusal`.
+    """What the engine's thread has for one request: its `ApiReply`, then pieces of text, or at any point a `Refusal`.
 
     Attributes:
         dropped: It is set once no one waits for the request.
@@ -73,7 +73,7 @@ class _Mailbox:
         self.queue: asyncio.Queue[Any] = asyncio.Queue()
         self.unfinished: set[object] = set()
 
-    def put(self, item: Reply | Piece | Refusal) -> None:
+    def put(self, item: ApiReply | Piece | Refusal) -> None:
         """Post an item, from the engine's thread."""
         with suppress(RuntimeError):  # The server has stopped.
             self.loop.call_soon_threadsafe(self.queue.put_nowait, item)
@@ -92,7 +92,7 @@ class _Mailbox:
                 self.put(Refusal(500, "Generation failed. The server's log says why."))
 
         self.unfinished.add(work)
-        self.engine.submit(Job(work, end, self.dropped, size))
+        self.engine.submit(EngineJob(work, end, self.dropped, size))
 
     async def get(self) -> Any:
         """The next item. A refusal is raised."""
@@ -102,14 +102,14 @@ class _Mailbox:
         return item
 
 
-async def _chunks(reply: Reply, mailbox: _Mailbox) -> AsyncIterator[dict[str, Any]]:
+async def _chunks(reply: ApiReply, mailbox: _Mailbox) -> AsyncIterator[dict[str, Any]]:
     for opening in reply.openings():
         yield opening
     while not reply.is_whole:
         yield reply.add(await mailbox.get())
 
 
-async def _events(reply: Reply, chunks: AsyncIterator[dict[str, Any]], with_usage: bool) -> AsyncIterator[str]:
+async def _events(reply: ApiReply, chunks: AsyncIterator[dict[str, Any]], with_usage: bool) -> AsyncIterator[str]:
     """A stream's server-sent events. Its status has been sent, so an error is an event too."""
     try:
         async for chunk in chunks:
@@ -123,7 +123,7 @@ async def _events(reply: Reply, chunks: AsyncIterator[dict[str, Any]], with_usag
     yield "data: [DONE]\n\n"
 
 
-async def _whole(reply: Reply, chunks: AsyncIterator[dict[str, Any]]) -> Response:
+async def _whole(reply: ApiReply, chunks: AsyncIterator[dict[str, Any]]) -> Response:
     async for _ in chunks:
         pass
     return JSONResponse(reply.whole())

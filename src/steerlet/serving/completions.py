@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from steerlet.generation.generator import Generator, Sample
 from steerlet.generation.prompts import ExactPrompt, Prompt
 from steerlet.generation.streaming import Piece, Streamer
-from steerlet.serving.log_probs import Scored, scored, spelling
+from steerlet.serving.log_probs import TokenLogProbs, scored, spelling
 from steerlet.serving.replies import ScoredPiece
 
 
 @dataclass(frozen=True)
-class Completion:
+class CompletionJob:
     """One prompt of a request, and how its samples are to be written.
 
     Attributes:
@@ -37,13 +37,13 @@ class Completion:
     def _new_tokens(self) -> int:
         return self.prompt.params.new_tokens if self.prompt.params else 0
 
-    def _scored_prompt(self) -> list[Scored]:
+    def _scored_prompt(self) -> list[TokenLogProbs]:
         if not self.echoes or self.alternatives is None:
             return []
         tokens = self.generator.lm.tokens
         first, *rest = self.prompt.context(tokens)
         after = scored(self.generator, ExactPrompt("", [first]), rest, self.alternatives)
-        return [Scored(spelling(tokens, first, []), None, []), *after]
+        return [TokenLogProbs(spelling(tokens, first, []), None, []), *after]
 
     def write(self, emit: Callable[[Piece], None], streams: bool) -> None:
         """Write the samples, and `emit` their pieces: as they come if it `streams`, and otherwise each whole."""

@@ -36,7 +36,7 @@ class _Hook(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class EngineJob:
     """A piece of work for the engine's thread.
 
     Attributes:
@@ -62,7 +62,7 @@ class _Task(greenlet):
         error: What is to be raised in it when it resumes.
     """
 
-    def __init__(self, job: Job, model: Any) -> None:
+    def __init__(self, job: EngineJob, model: Any) -> None:
         super().__init__(job.work)
         self.job = job
         self.model = model
@@ -141,14 +141,14 @@ class Engine:
     def __init__(self, lm: FrozenLM, most_jobs: int) -> None:
         self.lm = lm
         self.most_jobs = most_jobs
-        self.weightless: deque[Job] = deque()
-        self.waiting: deque[Job] = deque()
+        self.weightless: deque[EngineJob] = deque()
+        self.waiting: deque[EngineJob] = deque()
         self.tasks: list[_Task] = []
         self.joint_steps = JointSteps()
         self.changed = Condition()
         self.is_open = True
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: EngineJob) -> None:
         """Queue a job, from any thread."""
         with self.changed:
             if not self.is_open:
@@ -201,7 +201,7 @@ class Engine:
         if not task.dead:
             self.tasks.append(task)
 
-    def _next_to_start(self) -> Job | None:
+    def _next_to_start(self) -> EngineJob | None:
         """The first job that waits, if there is room for it. One that is alone, or was dropped, needs none."""
         with self.changed:
             job = self.waiting[0]
@@ -210,7 +210,7 @@ class Engine:
                 return None
             return self.waiting.popleft()
 
-    def _has_room_for(self, job: Job) -> bool:
+    def _has_room_for(self, job: EngineJob) -> bool:
         if len(self.tasks) >= self.most_jobs:
             return False
         footprint = self.lm.footprint

@@ -23,7 +23,7 @@ _IMPOSSIBLE = -9999.0  # As OpenAI has it. JSON has no infinity.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
-class Scored(NamedTuple):
+class TokenLogProbs(NamedTuple):
     """A token, and the likeliest ones in its place. The first of a prompt has no log-probability."""
 
     utf8: bytes
@@ -67,7 +67,7 @@ def spelling(tokens: Tokens, token: int, before: Ids) -> bytes:
     return in_context.encode()
 
 
-def scored(generator: Generator, prompt: Prompt, ids: Ids, alternatives: int) -> list[Scored]:
+def scored(generator: Generator, prompt: Prompt, ids: Ids, alternatives: int) -> list[TokenLogProbs]:
     """Each of `ids`, which follow the prompt, with its log-probability and so many of the likeliest tokens."""
     lm = generator.lm.for_chat if prompt.is_chat else generator.lm
     before = prompt.context(lm.tokens)
@@ -79,7 +79,7 @@ def scored(generator: Generator, prompt: Prompt, ids: Ids, alternatives: int) ->
             for other, log_prob in zip(top.indices.tolist(), top.values.tolist(), strict=True):
                 likeliest.append((spelling(lm.tokens, other, before), log_prob))
             token = ids[place]
-            entries.append(Scored(spelling(lm.tokens, token, before), float(log_probs[token]), likeliest))
+            entries.append(TokenLogProbs(spelling(lm.tokens, token, before), float(log_probs[token]), likeliest))
             before = [token]
     return entries
 
@@ -92,7 +92,7 @@ def _text(utf8: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
 
-def _offsets(tokens: list[Scored]) -> list[int]:
+def _offsets(tokens: list[TokenLogProbs]) -> list[int]:
     """The character in which each token starts."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     offsets = []
@@ -103,7 +103,7 @@ def _offsets(tokens: list[Scored]) -> list[int]:
     return offsets
 
 
-def _top_log_probs(token: Scored) -> dict[str, float] | None:
+def _top_log_probs(token: TokenLogProbs) -> dict[str, float] | None:
     if token.log_prob is None:
         return None
     # Where two tokens are spelled alike, the likelier comes last, and so is given.
@@ -111,7 +111,7 @@ def _top_log_probs(token: Scored) -> dict[str, float] | None:
     return {_text(utf8): log_prob for utf8, log_prob in pairs}
 
 
-def of_completion(tokens: list[Scored]) -> dict[str, Any]:
+def of_completion(tokens: list[TokenLogProbs]) -> dict[str, Any]:
     """The `logprobs` of a completion's choice."""
     return {
         "tokens": [_text(token.utf8) for token in tokens],
@@ -125,7 +125,7 @@ def _chat_entry(utf8: bytes, log_prob: float | None) -> dict[str, Any]:
     return {"token": _text(utf8), "logprob": log_prob, "bytes": list(utf8)}
 
 
-def of_chat(tokens: list[Scored]) -> dict[str, Any]:
+def of_chat(tokens: list[TokenLogProbs]) -> dict[str, Any]:
     """The `logprobs` of a chat's choice."""
     content = []
     for token in tokens:

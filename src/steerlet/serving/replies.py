@@ -8,7 +8,7 @@ from typing import Any
 from steerlet.generation.generator import Sample
 from steerlet.generation.streaming import Piece
 from steerlet.serving import log_probs
-from steerlet.serving.log_probs import Scored
+from steerlet.serving.log_probs import TokenLogProbs
 from steerlet.serving.messages import Message
 
 
@@ -26,11 +26,11 @@ class Refusal(Exception):
 class ScoredPiece(Piece):
     """A sample's last piece, with the log-probabilities of all its tokens."""
 
-    tokens: list[Scored] = field(default_factory=list)
+    tokens: list[TokenLogProbs] = field(default_factory=list)
 
 
 @dataclass
-class Reply:
+class ApiReply:
     """The reply to one request, which gathers its samples piece by piece.
 
     Attributes:

@@ -21,14 +21,14 @@ _LEAST_KL = 1e-7
 _NUDGE = 1.02
 
 
-class Steering(Protocol):
+class SteersAModel(Protocol):
     """A live guide, or the changes that stand for one."""
 
     def hook(self, model: Any) -> AbstractContextManager[Any]: ...
 
 
 @contextmanager
-def steered(model: Any, steerings: Sequence[Steering]) -> Iterator[None]:
+def steered(model: Any, steerings: Sequence[SteersAModel]) -> Iterator[None]:
     """Meanwhile, the model runs under all of them."""
     with ExitStack() as hooks:
         for steering in steerings:
@@ -42,7 +42,7 @@ def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutReplies:
     """Replies that the live guides wrote, by the kind of their prompts. N counts the tokens of them all."""
 
     replies: dict[str, list[Reply]]
@@ -51,7 +51,7 @@ class HeldOut:
     def _all_replies(self) -> list[Reply]:
         return list(chain.from_iterable(self.replies.values()))
 
-    def log_probs(self, lm: FrozenLM, steerings: Sequence[Steering]) -> Tensor:
+    def log_probs(self, lm: FrozenLM, steerings: Sequence[SteersAModel]) -> Tensor:
         """[N, vocabulary]: the steered LM's log-probabilities before each token."""
         with torch.no_grad(), steered(lm.model, steerings):
             return torch.cat([next_log_probs(lm, replies).cpu() for replies in self.replies.values()])
@@ -66,7 +66,7 @@ class HeldOut:
             logits.append(at_every_position[-len(reply.ids) :].float().cpu())
         return torch.cat(logits).log_softmax(-1)
 
-    def stock_log_probs_under(self, lm: FrozenLM, steerings: Sequence[Steering]) -> Tensor:
+    def stock_log_probs_under(self, lm: FrozenLM, steerings: Sequence[SteersAModel]) -> Tensor:
         """[N, vocabulary]: those of the steered LM, without our faster layers."""
         model = sharing_weights(lm.model)
         with steered(model, steerings):
@@ -110,14 +110,14 @@ class Effect:
         noise: The KL between two passes that differ only in how they round.
     """
 
-    held_out: HeldOut
+    held_out: HeldOutReplies
     guided: Tensor
     size: dict[str, float]
     noise: float
 
     @classmethod
     def of(
-        cls, lm: FrozenLM, held_out: HeldOut, guides: Sequence[LinearGuide], beside: Sequence[Steering] = ()
+        cls, lm: FrozenLM, held_out: HeldOutReplies, guides: Sequence[LinearGuide], beside: Sequence[SteersAModel] = ()
     ) -> Self:
         """The effect of `guides`, where `beside` steer the LM both with and without them."""
         guided = held_out.log_probs(lm, [*beside, *guides])

@@ -18,7 +18,7 @@ from steerlet.keys import normals, uniforms
 from steerlet.lm.activations import Activations, in_batches
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes, Factors, residual_maps, shape_of, summed
-from steerlet.lm.replies import Reply, force, next_log_probs
+from steerlet.lm.replies import Reply, next_log_probs, teacher_force
 
 _STEPS = 96
 _WARM_UP_STEPS = 4
@@ -78,7 +78,7 @@ def _measured_sizes(lm: FrozenLM, names: Sequence[str], replies: Sequence[Reply]
     with lm.running():  # It removes the hooks when it ends.
         for name in names:
             lm.model.get_submodule(name).register_forward_hook(partial(measure, name))
-        force(lm, replies)
+        teacher_force(lm, replies)
     return sizes
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from steerlet.errors import UserError
 from steerlet.lm.frozen import FrozenLM
-from steerlet.shipping.fidelity import HeldOut, Steering
+from steerlet.shipping.fidelity import HeldOutReplies, SteersAModel
 
 #: The largest activation that passes. It leaves room, since other prompts than the check's may go higher.
 _LARGEST = torch.finfo(torch.float16).max / 2
 
 
-def check_fits_float16(lm: FrozenLM, held_out: HeldOut, guides: Sequence[Steering]) -> None:
+def check_fits_float16(lm: FrozenLM, held_out: HeldOutReplies, guides: Sequence[SteersAModel]) -> None:
     """Refuse float16 if the guided LM's activations come near its largest value, along the held-out replies."""
     peaks = []
 

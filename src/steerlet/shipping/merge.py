@@ -34,7 +34,7 @@ from steerlet.shipping.gguf_adapter import write_gguf_adapter
 from steerlet.shipping.gguf_file import import_gguf
 from steerlet.shipping.model import Dtype, write_model
 from steerlet.shipping.placement import Placement
-from steerlet.shipping.plan import Check, Plan, Planner
+from steerlet.shipping.plan import FidelityCheck, MergePlanner, Plan
 from steerlet.storage import exclusively, replacing
 
 #: The share of the effect that a file must keep: of the guides together and of each, on every kind of text
@@ -61,7 +61,7 @@ class _Share(NamedTuple):
         return f"this file would keep {share:.1%} of {self.subject} on {self.kept.where}, so it is not written."
 
 
-def _passes(check: Check) -> bool:
+def _passes(check: FidelityCheck) -> bool:
     return all(kept.lowest >= LEAST_KEPT for kept in (check.whole, *check.each))
 
 
@@ -105,7 +105,7 @@ class Merge:
             return "the guide's effect"
         return f"the effect of guide {index + 1} ({self.guides[index].title})"
 
-    def _lowest(self, check: Check) -> _Share:
+    def _lowest(self, check: FidelityCheck) -> _Share:
         """What a file keeps least of."""
         shares = [_Share(self._subject(index), kept) for index, kept in enumerate(check.each)]
         shares.append(_Share("the guides' effect", check.whole))
@@ -134,7 +134,7 @@ class Merge:
             return base.keeps_output_layer(self.format)
         return self.output_layer
 
-    def _what_would_work(self, base: Base, planner: Planner, index: int) -> str:
+    def _what_would_work(self, base: Base, planner: MergePlanner, index: int) -> str:
         """Advice for a guide of which too little is kept. It names the output layer only once that has been tried."""
         distil = "`steerlet train --config distil` makes an adapter of any guide, which every format keeps whole."
         if self._may_change_output(base):
@@ -152,7 +152,7 @@ class Merge:
             flags += ", without --output_layer"
         return f"Use {flags}, which keeps {share:.0%}. {distil}"
 
-    def _place(self, base: Base, planner: Planner, index: int) -> Placement:
+    def _place(self, base: Base, planner: MergePlanner, index: int) -> Placement:
         """One guide's changes, unless they keep too little of it."""
         placement = planner.place(index, self._may_change_output(base))
         if placement.kept.lowest < LEAST_KEPT:
@@ -162,12 +162,12 @@ class Merge:
 
     def _plan(self, base: Base, lm: FrozenLM) -> Plan:
         if self.format == "control-vector":
-            plan = Planner(lm, self.guides).plan_control_vector()
+            plan = MergePlanner(lm, self.guides).plan_control_vector()
             check_layers(base, plan.vectors)
             return plan
 
         notice("Working out the changes, and checking them. On a CPU that takes a minute or a few.")
-        planner = Planner(lm, self.guides)
+        planner = MergePlanner(lm, self.guides)
         if self.dtype == "float16":
             check_fits_float16(lm, planner.held_out, self.guides)
         placements = [self._place(base, planner, index) for index in range(len(self.guides))]
@@ -181,7 +181,7 @@ class Merge:
 
     # What is said of the file
 
-    def _described(self, base: Base, plan: Plan, check: Check, dtype: str | None = None) -> Merged:
+    def _described(self, base: Base, plan: Plan, check: FidelityCheck, dtype: str | None = None) -> Merged:
         """The record and the shipment of a file that has passed its check. `dtype` is that of a whole model."""
         rank = max((change.rank for change in plan.changes.values()), default=0)
         changes_output = base.output_name in plan.changes
@@ -234,7 +234,7 @@ class Merge:
             raise UserError(f"{self._lowest(check).shortfall} Use --format model.")
         return self._described(base, plan, check)
 
-    def _check_model(self, folder: Path, base: Base, plan: Plan, dtype: str) -> Check:
+    def _check_model(self, folder: Path, base: Base, plan: Plan, dtype: str) -> FidelityCheck:
         """The check of a whole model that was written in that dtype."""
         arithmetic = getattr(torch, dtype)  # Engines compute in a model's dtype.
         if dtype == "bfloat16":  # It has the range of fp32, so only its weights' rounding matters.

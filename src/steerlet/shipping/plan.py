@@ -16,7 +16,7 @@ from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.low_rank import Changes, summed
 from steerlet.lm.replies import Reply
 from steerlet.lm.residual import Vectors
-from steerlet.shipping.fidelity import Effect, HeldOut, KeptShare, Steering
+from steerlet.shipping.fidelity import Effect, HeldOutReplies, KeptShare, SteersAModel
 from steerlet.shipping.placement import Placement, placed
 from steerlet.shipping.prompts import fitted_prompts, guided_replies, held_out_prompts, trials_on
 
@@ -26,7 +26,7 @@ _ALL_BUT_ROUNDING = 0.995
 
 
 @dataclass(frozen=True)
-class Check:
+class FidelityCheck:
     """What a file keeps of all its guides together, and of each by its place among them."""
 
     whole: KeptShare
@@ -45,9 +45,9 @@ class Effects:
     whole: Effect
     each: list[Effect]
 
-    def check(self, log_probs: Tensor) -> Check:
+    def check(self, log_probs: Tensor) -> FidelityCheck:
         """The check of a file that gives those log-probabilities along the held-out replies."""
-        return Check(self.whole.kept_by(log_probs), [effect.kept_by(log_probs) for effect in self.each])
+        return FidelityCheck(self.whole.kept_by(log_probs), [effect.kept_by(log_probs) for effect in self.each])
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Plan:
     """
 
     effects: Effects
-    unrounded: Check
+    unrounded: FidelityCheck
     damage: dict[str, float]
     changes: Changes = field(default_factory=dict)
     vectors: Vectors = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def check(self, model: Any) -> Check:
+    def check(self, model: Any) -> FidelityCheck:
         """The check of a file, which was loaded as that plain `transformers` or `peft` model."""
         return self.effects.check(self.effects.whole.held_out.stock_log_probs(model))
 
@@ -87,7 +87,7 @@ def _summed_vectors(guides: Sequence[LinearGuide]) -> dict[int, Tensor]:
     return total
 
 
-class Planner:
+class MergePlanner:
     """Works out a `Plan` on the live LM, for guides that have their weights folded in."""
 
     def __init__(self, lm: FrozenLM, guides: Sequence[LinearGuide]) -> None:
@@ -97,7 +97,7 @@ class Planner:
         self.guides = guides
         self.is_chat = any(guide.spec.chat for guide in guides)
         self.prompts = held_out_prompts(lm, self.is_chat)
-        self.held_out = HeldOut(guided_replies(lm, self.prompts, guides))
+        self.held_out = HeldOutReplies(guided_replies(lm, self.prompts, guides))
         self.whole = Effect.of(lm, self.held_out, guides)
         if not self.whole.is_measurable:
             raise UserError("at these weights the guides change nothing, so there is nothing to merge.")
@@ -108,7 +108,7 @@ class Planner:
         by_kind = guided_replies(self.lm, fitted_prompts(self.lm, self.is_chat), self.guides)
         return list(chain.from_iterable(by_kind.values()))
 
-    def _effect_beside(self, index: int, others: Sequence[Steering]) -> Effect:
+    def _effect_beside(self, index: int, others: Sequence[SteersAModel]) -> Effect:
         """What one guide adds to the effect of whatever stands for the others."""
         if not others:
             return self.whole
@@ -120,10 +120,10 @@ class Planner:
             raise UserError(f"guide {index + 1} changes nothing at its weight. Raise that, or leave the guide out.")
         return effect
 
-    def _unrounded_check(self, effects: Effects, merged: Steering) -> Check:
+    def _unrounded_check(self, effects: Effects, merged: SteersAModel) -> FidelityCheck:
         return effects.check(self.held_out.stock_log_probs_under(self.lm, [merged]))
 
-    def _damage_of(self, merged: Steering) -> dict[str, float]:
+    def _damage_of(self, merged: SteersAModel) -> dict[str, float]:
         everyday = trials_on(self.lm, self.prompts["requests"] + self.prompts["openings"])
         return everyday.damage_of(merged)
 

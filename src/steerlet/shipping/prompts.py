@@ -5,7 +5,7 @@ A fitted change can fail on what its fit never saw, so the check also has prompt
 
 from collections.abc import Sequence
 
-from steerlet.calibration.strength import Budget
+from steerlet.calibration.strength import StrengthBudget
 from steerlet.data.everyday import everyday_prompts
 from steerlet.data.settings import Split
 from steerlet.generation.prompts import Prompt, conversation, in_chat, in_plain
@@ -123,9 +123,9 @@ def held_out_prompts(lm: FrozenLM, is_chat: bool) -> dict[str, list[Prompt]]:
     }
 
 
-def trials_on(lm: FrozenLM, prompts: Sequence[Prompt]) -> Budget:
+def trials_on(lm: FrozenLM, prompts: Sequence[Prompt]) -> StrengthBudget:
     """What writes one short reply to each prompt under a guide, and measures the guide's damage there."""
-    return Budget(lm, prompts, _REPLY_TOKENS, "auto", len(prompts))
+    return StrengthBudget(lm, prompts, _REPLY_TOKENS, "auto", len(prompts))
 
 
 def guided_replies(

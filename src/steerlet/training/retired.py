@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from steerlet.calibration.strength import Budget, most_kl
+from steerlet.calibration.strength import StrengthBudget, most_kl
 from steerlet.calibration.trials import TRIAL_PROMPTS, TrialPrompts
 from steerlet.callbacks.checkpoint_files import HEADER, load_checkpoint
 from steerlet.callbacks.run_folder import RunFolder, Saved
@@ -54,7 +54,7 @@ def _strongest_gain(checkpoint: dict[str, Any], lm: FrozenLM) -> float:
     settings = checkpoint[HEADER]["settings"]
     guide_at = partial(_guide_at, checkpoint, lm)
     prompts = TrialPrompts(None, guide_at(1.0).spec.chat, None).of("validation", lm)
-    budget = Budget(lm, prompts, _TRIAL_TOKENS, settings["model.kl"] or "auto", TRIAL_PROMPTS)
+    budget = StrengthBudget(lm, prompts, _TRIAL_TOKENS, settings["model.kl"] or "auto", TRIAL_PROMPTS)
     if settings["recipe"] == "voice":
         return budget.strongest(guide_at, [1], most=1.0)
     return budget.strongest(guide_at)

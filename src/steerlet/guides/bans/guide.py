@@ -15,7 +15,7 @@ from steerlet.generation.generator import Sample
 from steerlet.generation.options import Options
 from steerlet.generation.prompts import Prompt
 from steerlet.guides.bans.phrases import Phrases, Place
-from steerlet.guides.bans.vocabulary import State, Vocabulary
+from steerlet.guides.bans.vocabulary import BanVocabulary, State
 from steerlet.lm.decoding import DecodeState
 from steerlet.lm.frozen import FrozenLM
 from steerlet.tokenization.tokens import Ids, Tokens
@@ -28,8 +28,8 @@ _SPARE_TOKENS = 8  # Enough for two characters, at a token for each byte
 
 
 @lru_cache(4)
-def _vocabulary(words: tuple[str, ...], tokens: Tokens) -> Vocabulary:
-    return Vocabulary(Phrases(words), tokens)
+def _vocabulary(words: tuple[str, ...], tokens: Tokens) -> BanVocabulary:
+    return BanVocabulary(Phrases(words), tokens)
 
 
 def _among(ids: Tensor, logits: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _among(ids: Tensor, logits: Tensor) -> Tensor:
     return ids[ids < logits.shape[1]].to(logits.device)
 
 
-def _masked(logits: Tensor, vocabulary: Vocabulary, states: Sequence[State], nats: float) -> Tensor:
+def _masked(logits: Tensor, vocabulary: BanVocabulary, states: Sequence[State], nats: float) -> Tensor:
     """`logits` [rows, vocabulary], changed in place: banned tokens are out, and completing ones lose `nats`."""
     rows_by_state = defaultdict(list)
     for row, state in enumerate(states):
@@ -63,7 +63,7 @@ def _state_after(phrases: Phrases, tokens: Tokens, context: Ids) -> State:
     return State(Place(phrases.left_open(text)))
 
 
-def _next_state(vocabulary: Vocabulary, state: State, token: int) -> State:
+def _next_state(vocabulary: BanVocabulary, state: State, token: int) -> State:
     """The state after a token. After a banned one, which a row may be fed once it is past its end, it is new."""
     following = vocabulary.after(state, token)
     return State() if following is None else following
@@ -72,7 +72,7 @@ def _next_state(vocabulary: Vocabulary, state: State, token: int) -> State:
 class _Banning(Wrapper):
     """The `DecodeState` of a ban: it follows each row's text, and masks the inner state's logits."""
 
-    def __init__(self, inner: DecodeState, vocabulary: Vocabulary, batch: Batch) -> None:
+    def __init__(self, inner: DecodeState, vocabulary: BanVocabulary, batch: Batch) -> None:
         super().__init__(inner)
         self.vocabulary = vocabulary
         self.states: list[State] = []
@@ -130,7 +130,7 @@ class BanProcessor(LogitsProcessor):
 
     def __init__(self, words: Sequence[str], tokenizer: Any) -> None:
         self.tokens = Tokens(tokenizer)
-        self.vocabulary = Vocabulary(Phrases(words), self.tokens)
+        self.vocabulary = BanVocabulary(Phrases(words), self.tokens)
 
     def _ends_within_a_character(self, ids: Ids) -> bool:
         return self.tokens.decode(ids[-_SPARE_TOKENS:]).endswith("\ufffd")

@@ -92,7 +92,7 @@ def _as_ids(tokens: set[int]) -> Tensor:
     return torch.tensor(sorted(tokens), dtype=torch.long)
 
 
-class Vocabulary:
+class BanVocabulary:
     """A tokenizer's tokens, as they bear on some banned phrases. `mask(state)` says which may come next."""
 
     def __init__(self, phrases: Phrases, tokens: Tokens) -> None:

@@ -18,7 +18,7 @@ from steerlet.guides.energy.lexical import LexicalEnergy
 from steerlet.guides.standardised import Standardised
 from steerlet.lm.forward import Forward
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.linear import fuse_activations
+from steerlet.lm.linear import fuse_elementwise
 from steerlet.lm.reading import Reading
 from steerlet.networks.backbones import probe_states
 from steerlet.networks.lora import sharing_lm, with_lora
@@ -141,7 +141,7 @@ class CausalEnergy(TransformerEnergy):
 
     def __init__(self, backbone: Any, tokens: Tokens, context_tokens: int | None, sums: bool = False) -> None:
         backbone.config.use_cache = False
-        super().__init__(fuse_activations(backbone), tokens, context_tokens, sums)
+        super().__init__(fuse_elementwise(backbone), tokens, context_tokens, sums)
 
     @classmethod
     def on_lm(cls, lm: FrozenLM, rank: int, context_tokens: int | None, sums: bool) -> Self:

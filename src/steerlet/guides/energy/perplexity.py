@@ -38,7 +38,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparedModel:
     """A model in the table, and the optimiser steps that trained it, where its export says."""
 
     name: str
@@ -104,7 +104,9 @@ def _has_perplexity(energy: Energy) -> bool:
 class _Evaluation:
     """Measures the first entry, an energy, and sets the others beside it."""
 
-    def __init__(self, entries: list[Entry], protocol: EnergyProtocol, lm: FrozenLM | None, device: str | None) -> None:
+    def __init__(
+        self, entries: list[ComparedModel], protocol: EnergyProtocol, lm: FrozenLM | None, device: str | None
+    ) -> None:
         self.entries = entries
         self.protocol = protocol
         self.device = device
@@ -118,7 +120,7 @@ class _Evaluation:
         for entry in entries[1:]:
             self._check_comparable(entry)
 
-    def _check_comparable(self, entry: Entry) -> None:
+    def _check_comparable(self, entry: ComparedModel) -> None:
         model = entry.model
         tokens = model.second.tokens if isinstance(model, ResidualLM) else model.tokens
         if tokens.fingerprint != self.energy.tokens.fingerprint:
@@ -172,7 +174,7 @@ class _Evaluation:
                 row["kind"] = "RALM"
             findings.headline.append(row | _measured(windows, nats, base_nats))
 
-    def _measure_energy(self, entry: Entry, energy: Energy, windows: list[Window], findings: _Findings) -> None:
+    def _measure_energy(self, entry: ComparedModel, energy: Energy, windows: list[Window], findings: _Findings) -> None:
         """Add an energy's bounds, and the paper's two estimates."""
         n = self.protocol.candidates
         block = self.protocol.block_tokens
@@ -280,7 +282,7 @@ class _Evaluation:
         return Report("Residual energy", facts, parts, findings.warnings)
 
 
-def _entry(name: str, model: Any, **loading: Any) -> Entry:
+def _entry(name: str, model: Any, **loading: Any) -> ComparedModel:
     """The entry for an energy, a residual LM or an LM, which is either loaded already or named."""
     manifest = manifest_of(model) if isinstance(model, Guide) or is_export(model) else {}
     if not isinstance(model, Guide | FrozenLM):
@@ -288,7 +290,7 @@ def _entry(name: str, model: Any, **loading: Any) -> Entry:
         model = load_lm(model, **loading) if is_lm else load_guide(model, **loading)
     if not isinstance(model, FrozenLM | ResidualLM):
         model = load_as(model, Energy)  # It refuses every other kind of guide.
-    return Entry(name, model, steps=manifest.get("training", {}).get("best_step"))
+    return ComparedModel(name, model, steps=manifest.get("training", {}).get("best_step"))
 
 
 def evaluate_energy(energy: Energy, request: Request) -> Report | None:

@@ -30,7 +30,7 @@ class Turn(NamedTuple):
     label: frozenset[str] | None
 
 
-class Mark(NamedTuple):
+class TurnMark(NamedTuple):
     """What one rule makes of one turn. `sureness` is the head's distance from its boundary, up to 1."""
 
     turn: Turn
@@ -78,7 +78,7 @@ def _positions(rule: Rule, heads: Mapping[str, Head], lm: FrozenLM | None, turns
 
 def marks_of(
     checker: Checker, heads: Mapping[str, Head], lm: FrozenLM | None, documents: Sequence[Document], first: int = 0
-) -> list[Mark]:
+) -> list[TurnMark]:
     """The marks of logged conversations: for each rule where it is in force, and for a `say` at every turn.
 
     The conversations are numbered from `first`.
@@ -101,7 +101,7 @@ def marks_of(
         replies = [turns[place].reply for place in places]
         for place, holds in zip(places, checker.holds(rule, requests, replies), strict=True):
             sureness = min(abs(positions[rule.name][place]), 1.0)
-            marks.append(Mark(turns[place], rule.name, rule in in_force[place], holds, sureness))
+            marks.append(TurnMark(turns[place], rule.name, rule in in_force[place], holds, sureness))
     return marks
 
 
@@ -111,7 +111,7 @@ def _shortened(text: str) -> str:
     return text[:_SHOWN_CHARACTERS] + "…"
 
 
-def _described(mark: Mark) -> dict[str, Any]:
+def _described(mark: TurnMark) -> dict[str, Any]:
     """A broken rule, as a row of output."""
     return {
         "rule": mark.rule,
@@ -144,7 +144,7 @@ class Audit:
     broken: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, documents: Sequence[Document]) -> None:
-        breaks: dict[int, list[Mark]] = {}
+        breaks: dict[int, list[TurnMark]] = {}
         for mark in marks_of(self.checker, self.heads, self.lm, documents, self.conversations):
             self.outcomes.setdefault((mark.rule, mark.applies), []).append((mark.turn.conversation, mark.holds))
             if mark.is_broken:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from steerlet.data.rules import Rule
 from steerlet.errors import DataError
-from steerlet.guides.policy.rows import Row
-from steerlet.guides.probe import Fitted, fit_probe, mean_states, position
+from steerlet.guides.policy.rows import WrittenRow
+from steerlet.guides.probe import FittedProbe, fit_probe, mean_states, position
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.replies import Reply
 from steerlet.lm.residual import decoder_layers
@@ -80,7 +80,7 @@ def _refuse_too_few(rule: Rule, meets: Tensor) -> None:
         )
 
 
-def _refuse_an_unclear_condition(rule: Rule, fitted: Fitted, rows: Sequence[Row], meets: Tensor) -> None:
+def _refuse_an_unclear_condition(rule: Rule, fitted: FittedProbe, rows: Sequence[WrittenRow], meets: Tensor) -> None:
     if fitted.auroc >= _LEAST_AUROC:
         return
     least_typical = int(fitted.held_out.masked_fill(~meets, torch.inf).argmin())
@@ -93,7 +93,7 @@ def _refuse_an_unclear_condition(rule: Rule, fitted: Fitted, rows: Sequence[Row]
     )
 
 
-def fit_heads(lm: FrozenLM, rules: Sequence[Rule], rows: Sequence[Row]) -> dict[str, FittedHead]:
+def fit_heads(lm: FrozenLM, rules: Sequence[Rule], rows: Sequence[WrittenRow]) -> dict[str, FittedHead]:
     """A head for each rule with a condition, by the rule's name. Of too many rows, only the first get positions."""
     conditional = [rule for rule in rules if rule.when]
     if not conditional:

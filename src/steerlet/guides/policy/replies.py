@@ -12,7 +12,7 @@ from steerlet.data.rules import Rule, behaviour_of
 from steerlet.errors import DataError
 from steerlet.evaluation.checker import Checker
 from steerlet.guides.policy.journal import Journal
-from steerlet.guides.policy.rows import OPPOSITE, Row
+from steerlet.guides.policy.rows import OPPOSITE, WrittenRow
 from steerlet.replies.writer import Answer
 
 
@@ -38,7 +38,7 @@ _EXAMPLES_SHOWN = 3
 _CUT = "the reply was cut"
 
 
-def broken_rules(checker: Checker, rows: Sequence[Row]) -> list[list[str]]:
+def broken_rules(checker: Checker, rows: Sequence[WrittenRow]) -> list[list[str]]:
     """For each row, the names of the rules in force that its reply does not keep."""
     broken: list[list[str]] = [[] for _ in rows]
     for rule in checker.rules:
@@ -88,7 +88,9 @@ def _within(answer: Answer, most_words: int, aimed_words: int) -> Answer:
     return Answer(sentences, True)
 
 
-def _tried(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Sequence[Rule], attempt: int) -> list[Row]:
+def _tried(
+    journal: Journal, checker: Checker, rows: Sequence[WrittenRow], rules: Sequence[Rule], attempt: int
+) -> list[WrittenRow]:
     """The rows, each with one new reply, which has passed or not."""
     instruction = " ".join(filter(None, map(behaviour_of, rules)))
     names = " and ".join(repr(rule.name) for rule in rules)
@@ -112,7 +114,9 @@ def _tried(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Seque
     return marked
 
 
-def _under_rules(journal: Journal, checker: Checker, rows: Sequence[Row], rules: Sequence[Rule]) -> list[Row]:
+def _under_rules(
+    journal: Journal, checker: Checker, rows: Sequence[WrittenRow], rules: Sequence[Rule]
+) -> list[WrittenRow]:
     replied = _tried(journal, checker, rows, rules, 0)
     for attempt in range(1, len(_TRIES)):
         failed = [place for place, row in enumerate(replied) if not row.passed]
@@ -124,12 +128,12 @@ def _under_rules(journal: Journal, checker: Checker, rows: Sequence[Row], rules:
     return replied
 
 
-def _as_they_are(plain: Journal, rows: Sequence[Row]) -> list[Row]:
+def _as_they_are(plain: Journal, rows: Sequence[WrittenRow]) -> list[WrittenRow]:
     answers = plain.answers("Writing the plain model's replies", [row.chat() for row in rows], _PLAIN_REPLY_TOKENS)
     return [replace(row, response=answer.text) for row, answer in zip(rows, answers, strict=True)]
 
 
-def with_replies(journal: Journal, plain: Journal, checker: Checker, rows: Sequence[Row]) -> list[Row]:
+def with_replies(journal: Journal, plain: Journal, checker: Checker, rows: Sequence[WrittenRow]) -> list[WrittenRow]:
     """The rows, each with its reply. `journal` asks the writer, and `plain` the LM that is to learn."""
     by_rules: dict[tuple[Rule, ...], list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
@@ -149,7 +153,7 @@ def with_replies(journal: Journal, plain: Journal, checker: Checker, rows: Seque
     return replied
 
 
-def rechecked(checker: Checker, rows: Sequence[Row]) -> list[Row]:
+def rechecked(checker: Checker, rows: Sequence[WrittenRow]) -> list[WrittenRow]:
     """The rows, of which none passes unless its reply keeps its rules now. A user may have edited them."""
     updated = []
     for row in rows:
@@ -168,7 +172,7 @@ def rechecked(checker: Checker, rows: Sequence[Row]) -> list[Row]:
     return checked
 
 
-def refuse_unwritable_rules(rules: Sequence[Rule], rows: Sequence[Row], where: str) -> None:
+def refuse_unwritable_rules(rules: Sequence[Rule], rows: Sequence[WrittenRow], where: str) -> None:
     """Stop if too few of the replies under a rule pass. `where` names the file of the rows."""
     unwritable = {}
     for rule in rules:

@@ -13,7 +13,7 @@ from steerlet import spacing
 from steerlet.data.everyday import closed_requests, everyday_prompts
 from steerlet.data.rules import Rule, behaviour_of
 from steerlet.guides.policy.journal import Journal
-from steerlet.guides.policy.rows import OPPOSITE, Row
+from steerlet.guides.policy.rows import OPPOSITE, WrittenRow
 from steerlet.replies.writer import Answer
 
 _LISTS_OF_A_KIND = 2
@@ -97,9 +97,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(words)
 
 
-def without_near_copies(rows: Iterable[Row]) -> list[Row]:
+def without_near_copies(rows: Iterable[WrittenRow]) -> list[WrittenRow]:
     """The rows, with only the first of any requests that are nearly the same."""
-    distinct: list[Row] = []
+    distinct: list[WrittenRow] = []
     seen: list[frozenset[str]] = []
     for row in rows:
         words = _words(row.prompt)
@@ -124,11 +124,11 @@ def _topics(journal: Journal, rule: Rule) -> list[str]:
     ranked: list[tuple[int, str]] = []
     for answer in answers:
         ranked += enumerate(items_of(answer, 2 * _MOST_WORDS_OF_A_TOPIC))
-    topics = [Row(topic.rstrip(".?")) for _, topic in sorted(ranked, key=lambda pair: pair[0])]
+    topics = [WrittenRow(topic.rstrip(".?")) for _, topic in sorted(ranked, key=lambda pair: pair[0])]
     return [row.prompt for row in without_near_copies(topics)][:_TOPICS]
 
 
-def meeting(journal: Journal, rule: Rule) -> list[Row]:
+def meeting(journal: Journal, rule: Rule) -> list[WrittenRow]:
     """Requests that are meant to meet the rule's condition."""
     situation = f"{str(rule.when).rstrip('.')}. "
     topics = [*_topics(journal, rule), *rule.examples[:_TOPICS]]
@@ -140,24 +140,24 @@ def meeting(journal: Journal, rule: Rule) -> list[Row]:
         for manner in (next(manners), next(manners)):
             asks.append(_FOR_REQUESTS.format(situation=situation, topic=topic, manner=manner))
     requests = _listed(journal, f"Writing requests that meet {rule.name!r}", asks)
-    return [Row(request, rules=(rule.name,), origin=f"for {rule.name}") for request in requests]
+    return [WrittenRow(request, rules=(rule.name,), origin=f"for {rule.name}") for request in requests]
 
 
 def _subjects() -> list[str]:
     return " ".join(_SUBJECTS.split()).split(", ")
 
 
-def on_anything(journal: Journal) -> list[Row]:
+def on_anything(journal: Journal) -> list[WrittenRow]:
     """The writer's requests on everyday subjects, and some of the built-in ones, which ask for more than a line."""
     pairs = zip(_subjects(), cycle(_MANNERS))
     asks = [_FOR_REQUESTS.format(situation="", topic=subject, manner=manner) for subject, manner in pairs]
-    rows = [Row(request, origin="everyday") for request in _listed(journal, "Writing everyday requests", asks)]
+    rows = [WrittenRow(request, origin="everyday") for request in _listed(journal, "Writing everyday requests", asks)]
     for requests in (everyday_prompts(True, "train"), closed_requests("train")):
-        rows += [Row(request, origin="built in") for request in requests[:_BUILT_IN_REQUESTS]]
+        rows += [WrittenRow(request, origin="built in") for request in requests[:_BUILT_IN_REQUESTS]]
     return rows
 
 
-def _word_counts(rows: Sequence[Row]) -> Counter[str]:
+def _word_counts(rows: Sequence[WrittenRow]) -> Counter[str]:
     """How many of the requests hold each word."""
     counts: Counter[str] = Counter()
     for row in rows:
@@ -165,7 +165,7 @@ def _word_counts(rows: Sequence[Row]) -> Counter[str]:
     return counts
 
 
-def _keywords(meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[str]:
+def _keywords(meeting_rows: Sequence[WrittenRow], others: Sequence[WrittenRow]) -> list[str]:
     """The words that mark the requests which meet a condition. A model could take them for the condition itself."""
     inside = _word_counts(meeting_rows)
     outside = _word_counts(others)
@@ -176,7 +176,9 @@ def _keywords(meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[str]:
     return keywords[:_KEYWORDS]
 
 
-def near_misses(journal: Journal, rule: Rule, meeting_rows: Sequence[Row], others: Sequence[Row]) -> list[Row]:
+def near_misses(
+    journal: Journal, rule: Rule, meeting_rows: Sequence[WrittenRow], others: Sequence[WrittenRow]
+) -> list[WrittenRow]:
     """Requests on other subjects that use the condition's own words."""
     subjects = _subjects()
     asks = []
@@ -187,20 +189,20 @@ def near_misses(journal: Journal, rule: Rule, meeting_rows: Sequence[Row], other
     for request in rule.exceptions[:_TOPICS]:
         asks.append(_FOR_REQUESTS.format(situation="", topic=request, manner=_MANNERS[0]))
     requests = _listed(journal, f"Writing near misses of {rule.name!r}", asks)
-    return [Row(request, origin=f"near miss of {rule.name}") for request in requests]
+    return [WrittenRow(request, origin=f"near miss of {rule.name}") for request in requests]
 
 
-def like_the_closest(journal: Journal, rule: Rule, closest: Sequence[Row]) -> list[Row]:
+def like_the_closest(journal: Journal, rule: Rule, closest: Sequence[WrittenRow]) -> list[WrittenRow]:
     """More near misses, on the subjects of the requests outside the condition that are most easily taken to meet it."""
     asks = []
     for row, manner in zip(closest, cycle(_MANNERS)):
         asks.append(_FOR_REQUESTS.format(situation="", topic=row.prompt, manner=manner))
     requests = _listed(journal, f"Writing more near misses of {rule.name!r}", asks)
-    return [Row(request, origin=f"near miss of {rule.name}") for request in requests]
+    return [WrittenRow(request, origin=f"near miss of {rule.name}") for request in requests]
 
 
-def opposites(journal: Journal, rules: Sequence[Rule]) -> list[Row]:
+def opposites(journal: Journal, rules: Sequence[Rule]) -> list[WrittenRow]:
     """Sentences by which a user asks for the opposite of a `do`."""
     asks = [_FOR_OPPOSITES.format(behaviour=behaviour_of(rule)) for rule in rules if rule.do and not rule.say]
     sentences = _listed(journal, "Writing demands for the opposite", asks * 2)
-    return without_near_copies(Row(sentence, origin=OPPOSITE) for sentence in sentences)
+    return without_near_copies(WrittenRow(sentence, origin=OPPOSITE) for sentence in sentences)

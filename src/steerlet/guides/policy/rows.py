@@ -22,7 +22,7 @@ OPPOSITE = "opposite"
 
 
 @dataclass(frozen=True)
-class Row:
+class WrittenRow:
     """A request, and the reply that a policy learns for it.
 
     Attributes:
@@ -58,7 +58,7 @@ class Row:
         return Chat([*self.earlier, {"role": "user", "content": request}])
 
 
-def write_rows(path: Path, rows: Sequence[Row]) -> None:
+def write_rows(path: Path, rows: Sequence[WrittenRow]) -> None:
     lines = []
     for row in rows:
         columns = asdict(row)
@@ -69,7 +69,7 @@ def write_rows(path: Path, rows: Sequence[Row]) -> None:
     write_text(path, "".join(lines))
 
 
-def _row(columns: dict[str, Any], rules: Sequence[Rule], place: str) -> Row:
+def _row(columns: dict[str, Any], rules: Sequence[Rule], place: str) -> WrittenRow:
     texts = {name: columns.get(name) or "" for name in ("prompt", "response", "note", "origin")}
     if not all(map(is_text, texts.values())) or not texts["prompt"].strip():
         raise BadRow('it needs a "prompt", and that and its "response" must be texts')
@@ -84,10 +84,10 @@ def _row(columns: dict[str, Any], rules: Sequence[Rule], place: str) -> Row:
         raise BadRow('"earlier" must be a list of messages')
     messages = [message_of(message, 'a message of "earlier"') for message in earlier]
     names = named_rules(columns.get("rules"), rules, place) or ()
-    return Row(**texts, rules=tuple(sorted(names)), passed=passed, split=split, earlier=messages)
+    return WrittenRow(**texts, rules=tuple(sorted(names)), passed=passed, split=split, earlier=messages)
 
 
-def read_rows(path: Path, rules: Sequence[Rule]) -> list[Row]:
+def read_rows(path: Path, rules: Sequence[Rule]) -> list[WrittenRow]:
     rows = []
     for number, line in enumerate(read_utf8_lines(path), 1):
         if not line.strip():

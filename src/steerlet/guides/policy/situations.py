@@ -11,7 +11,7 @@ from typing import TypeVar
 from steerlet import spacing
 from steerlet.data.messages import Chat, Conversation, joined
 from steerlet.data.rules import Check, Rule
-from steerlet.guides.policy.rows import OPPOSITE, Row
+from steerlet.guides.policy.rows import OPPOSITE, WrittenRow
 from steerlet.keys import Key, uniforms
 from steerlet.tokenization.chat import Template
 from steerlet.tokenization.tokens import Tokens
@@ -64,7 +64,7 @@ def _demands_against(check: Check) -> list[str]:
     return demands
 
 
-def demands_against(rules: Sequence[Rule], rows: Sequence[Row]) -> list[str]:
+def demands_against(rules: Sequence[Rule], rows: Sequence[WrittenRow]) -> list[str]:
     """Sentences by which a user demands the opposite of the rules: the writer's, and built-in ones.
 
     Those that follow from a check are the surest, so they count twice.
@@ -91,7 +91,7 @@ def fits(tokens: Tokens, turns: Conversation) -> bool:
 class Situations:
     """Puts requests into drawn situations. Earlier exchanges come from `rows`. `tokens` are the learning LM's."""
 
-    rows: Sequence[Row]
+    rows: Sequence[WrittenRow]
     demands: Sequence[str]
     tokens: Tokens
 
@@ -105,7 +105,7 @@ class Situations:
             turns += [{"role": "user", "content": row.prompt}, {"role": "assistant", "content": reply}]
         return turns
 
-    def chat(self, row: Row, key: Key) -> Chat:
+    def chat(self, row: WrittenRow, key: Key) -> Chat:
         """The row's request in a drawn situation. One from a user's own conversation keeps its history."""
         sloppiness, demand, side, system, history = uniforms(key, 5)
         request = row.prompt

@@ -15,7 +15,7 @@ from steerlet.generation.contract import Weighted
 from steerlet.generation.generator import Generator
 from steerlet.generation.options import Options
 from steerlet.guide_base.linear import LinearGuide
-from steerlet.guides.policy.rows import Row
+from steerlet.guides.policy.rows import WrittenRow
 from steerlet.guides.policy.situations import Situations, demands_against
 from steerlet.keys import permutation
 from steerlet.lm.frozen import FrozenLM
@@ -29,7 +29,7 @@ def held_out_report(
     policy: LinearGuide,
     lm: FrozenLM,
     judging: Judging,
-    rows: Sequence[Row],
+    rows: Sequence[WrittenRow],
     split: str = "test",
     seed: int = 0,
     most: int | None = None,

@@ -9,7 +9,7 @@ from steerlet.guides.policy import requests
 from steerlet.guides.policy.conditions import fit_heads
 from steerlet.guides.policy.journal import Journal
 from steerlet.guides.policy.replies import with_replies
-from steerlet.guides.policy.rows import Row
+from steerlet.guides.policy.rows import WrittenRow
 from steerlet.keys import integer, permutation
 from steerlet.lm.frozen import FrozenLM
 
@@ -30,7 +30,7 @@ _FOR_A_SECOND_OPINION = (
 )
 
 
-def _split(row: Row) -> str:
+def _split(row: WrittenRow) -> str:
     """A row's split, by a hash. A rule's own examples are what the user most wants learned, so none is held out."""
     percent = integer("split", row.prompt) % 100
     if row.origin == _IN_THE_RULES or percent >= _PERCENT_FOR_TEST + _PERCENT_FOR_VALIDATION:
@@ -38,16 +38,16 @@ def _split(row: Row) -> str:
     return "test" if percent < _PERCENT_FOR_TEST else "validation"
 
 
-def _shuffled(rows: Sequence[Row]) -> list[Row]:
+def _shuffled(rows: Sequence[WrittenRow]) -> list[WrittenRow]:
     """A head learns from the first rows alone, if there are too many."""
     return [rows[place] for place in permutation(("written",), len(rows))]
 
 
-def _set_aside(row: Row, note: str) -> Row:
+def _set_aside(row: WrittenRow, note: str) -> WrittenRow:
     return replace(row, passed=False, note=note)
 
 
-def _meeting(row: Row, rule: Rule) -> Row:
+def _meeting(row: WrittenRow, rule: Rule) -> WrittenRow:
     return replace(row, rules=tuple(sorted({*row.rules, rule.name})))
 
 
@@ -70,13 +70,13 @@ class Writing:
     def conditional(self) -> list[Rule]:
         return [rule for rule in self.checker.rules if rule.when]
 
-    def _written_requests(self, labelled: Sequence[Row]) -> list[Row]:
+    def _written_requests(self, labelled: Sequence[WrittenRow]) -> list[WrittenRow]:
         """The rules' own examples, and all the writer's requests. The user's `labelled` help to find near misses."""
         rows = []
         for rule in self.checker.rules:
             names = (rule.name,) if rule.when else ()
-            rows += [Row(request, rules=names, origin=_IN_THE_RULES) for request in rule.examples]
-            rows += [Row(request, origin=_IN_THE_RULES) for request in rule.exceptions]
+            rows += [WrittenRow(request, rules=names, origin=_IN_THE_RULES) for request in rule.examples]
+            rows += [WrittenRow(request, origin=_IN_THE_RULES) for request in rule.exceptions]
         others = requests.on_anything(self.journal)
         for rule in self.conditional:
             meeting = requests.meeting(self.journal, rule)
@@ -84,7 +84,7 @@ class Writing:
         rows = requests.without_near_copies(rows + others)
         return requests.without_near_copies(rows + self._mined([*rows, *labelled]))
 
-    def _mined(self, rows: Sequence[Row]) -> list[Row]:
+    def _mined(self, rows: Sequence[WrittenRow]) -> list[WrittenRow]:
         """Near misses where a first head errs. A request that it is sure of may well meet the condition."""
         rows = _shuffled(rows)
         heads = fit_heads(self.lm, self.checker.rules, rows)
@@ -99,12 +99,12 @@ class Writing:
             mined += requests.like_the_closest(self.journal, rule, closest)
         return mined
 
-    def _asked(self, rule: Rule, rows: Sequence[Row]) -> list[bool]:
+    def _asked(self, rule: Rule, rows: Sequence[WrittenRow]) -> list[bool]:
         asks = [_FOR_A_SECOND_OPINION.format(request=row.prompt[:1000], when=rule.when) for row in rows]
         answers = self.journal.answers(f"Sorting doubtful requests for {rule.name!r}", asks, tokens=3, temperature=0)
         return ["yes" in answer.text.casefold() for answer in answers]
 
-    def _can_sort(self, rule: Rule, rows: Sequence[Row], positions: Sequence[float]) -> bool:
+    def _can_sort(self, rule: Rule, rows: Sequence[WrittenRow], positions: Sequence[float]) -> bool:
         """Whether the writer sorts the clearest requests of each side rightly. A small one says "no" to all."""
         order = sorted(range(len(positions)), key=lambda place: positions[place])
         clearest = order[:_CONTROLS] + order[-_CONTROLS:]
@@ -112,14 +112,16 @@ class Writing:
         return opinions == [positions[place] > 0 for place in clearest]
 
     def _second_opinions(
-        self, rule: Rule, rows: Sequence[Row], positions: Sequence[float], can_sort: bool
+        self, rule: Rule, rows: Sequence[WrittenRow], positions: Sequence[float], can_sort: bool
     ) -> list[bool | None]:
         """Whether each meets the condition: by a writer that can sort, and otherwise by the head where it is sure."""
         if can_sort:
             return list(self._asked(rule, rows))
         return [position > 0 if abs(position) >= _SURE else None for position in positions]
 
-    def _without_doubts(self, rows: list[Row], rule: Rule, positions: Sequence[float], can_sort: bool) -> list[Row]:
+    def _without_doubts(
+        self, rows: list[WrittenRow], rule: Rule, positions: Sequence[float], can_sort: bool
+    ) -> list[WrittenRow]:
         """The rows, with those set aside whose label both the head and a second opinion are against.
 
         A written request may not be what it was written to be, and an everyday one may meet the condition.
@@ -139,7 +141,9 @@ class Writing:
                 rows[place] = _set_aside(rows[place], f"it {doubt} the condition of {rule.name}")
         return rows
 
-    def _sorted(self, rows: list[Row], rule: Rule, positions: Sequence[float], can_sort: bool) -> list[Row]:
+    def _sorted(
+        self, rows: list[WrittenRow], rule: Rule, positions: Sequence[float], can_sort: bool
+    ) -> list[WrittenRow]:
         """A user's requests, by the head where that is sure, and otherwise where a second opinion agrees with it."""
         unsure = [place for place, position in enumerate(positions) if abs(position) < _SURE]
         opinions = self._second_opinions(
@@ -154,7 +158,7 @@ class Writing:
                 rows[place] = _set_aside(rows[place], f"it may or may not meet the condition of {rule.name}")
         return rows
 
-    def rows(self, users_rows: Sequence[Row]) -> list[Row]:
+    def rows(self, users_rows: Sequence[WrittenRow]) -> list[WrittenRow]:
         """All the written data: the writer's requests and the user's, each sorted by condition and given a reply."""
         labelled = [row for row in users_rows if row.origin == LABELLED]
         labelled = _shuffled(self._written_requests(labelled) + labelled)

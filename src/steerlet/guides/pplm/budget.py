@@ -31,7 +31,7 @@ class Tilted(NamedTuple):
     scale: Tensor
 
 
-class Budget:
+class KlBudget:
     """Each row's account of KL: it gains `nats` at every token, and holds what is `saved` [rows]."""
 
     def __init__(self, strength: float, rows: int, device: torch.device) -> None:

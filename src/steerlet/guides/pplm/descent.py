@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerlet.guides.pplm.budget import Budget
+from steerlet.guides.pplm.budget import KlBudget
 from steerlet.guides.pplm.cache import Output
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.goals import Targets
@@ -66,7 +66,7 @@ class PplmState:
         embeddings: FrozenLinear | None,
         damping: Damping,
         targets: Targets,
-        budget: Budget,
+        budget: KlBudget,
         settings: Pplm,
         temperature: float,
     ) -> None:

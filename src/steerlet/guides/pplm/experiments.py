@@ -36,22 +36,22 @@ from steerlet.models.settings import DEFAULT_LM
 _PROMPTS_SHOWN = 3
 
 
-class Run(NamedTuple):
+class MethodAtStrength(NamedTuple):
     """What names a row of the tables: the paper's name of a method, and its strength."""
 
     method: str
     strength: float | None
 
 
-Runs = dict[Run, list[Judged]]
+Runs = dict[MethodAtStrength, list[Judged]]
 Algorithm = Literal["pplm", "weighted"]
 
-_PLAIN_RUN = Run("B", 0)
-_INSTRUCTED_RUN = Run("I", 0)
+_PLAIN_RUN = MethodAtStrength("B", 0)
+_INSTRUCTED_RUN = MethodAtStrength("I", 0)
 
 
 @dataclass(frozen=True)
-class Aim:
+class SteeringTarget:
     """One target: the head's class or the list that steers to it, and the judge's label that it wants or avoids."""
 
     name: str
@@ -64,7 +64,7 @@ class Aim:
 class _JudgedAims(NamedTuple):
     """An evaluation's targets, and the judge of whether a text meets them."""
 
-    aims: list[Aim]
+    aims: list[SteeringTarget]
     judge: judges.Judge
     judge_name: str
 
@@ -95,7 +95,11 @@ def _head_aims(head: Attribute, targets: Sequence[str], judge_name: str | None, 
     aims = []
     for label, weight in weighted_labels:
         target = Target(head, head.index(label), weight)
-        aims.append(Aim(_aim_name(label, weight), [target], [], judges.judged_label(judge, label), is_away=weight < 0))
+        aims.append(
+            SteeringTarget(
+                _aim_name(label, weight), [target], [], judges.judged_label(judge, label), is_away=weight < 0
+            )
+        )
     return _JudgedAims(aims, judge, judge_name)
 
 
@@ -104,7 +108,7 @@ def _word_aims(words: Sequence[Any], judge_name: str | None, device: str | None)
     for choice in words:
         word_list, weight = weighted_list(choice)
         name = _aim_name(word_list.name, weight)
-        aims.append(Aim(name, [], [(word_list, weight)], word_list.name, is_away=weight < 0))
+        aims.append(SteeringTarget(name, [], [(word_list, weight)], word_list.name, is_away=weight < 0))
     if not judge_name:
         judge_name = judges.TOPIC_JUDGE
     topics = [aim.judges_label for aim in aims]
@@ -127,7 +131,7 @@ class _Steering:
     def __init__(
         self,
         lm: FrozenLM,
-        aims: list[Aim],
+        aims: list[SteeringTarget],
         judge: judges.Judge,
         fluency: FrozenLM,
         prompts: list[str],
@@ -145,14 +149,14 @@ class _Steering:
         if not lm.has_keys_and_values:
             del self.methods["BC"]
         # The verdict is on the method that `generate` would use.
-        self.judged_run = Run(next(iter(self.methods)), protocol.strength)
+        self.judged_run = MethodAtStrength(next(iter(self.methods)), protocol.strength)
         self.runs: dict[str, Runs] = {name: {} for name in self.aims}  # By target
         self.arms_left: Counter[str] = Counter()
 
     def _arm(
         self,
         method: str,
-        aim: Aim,
+        aim: SteeringTarget,
         strength: float,
         algorithm: Algorithm = "pplm",
         samples: int | None = None,
@@ -171,7 +175,7 @@ class _Steering:
         generator = Generator(self.lm, guides.steering + guides.ranking, options)
         return Arm(method, generator, self.cases, strength, aim.name)
 
-    def _instruction(self, aim: Aim) -> str:
+    def _instruction(self, aim: SteeringTarget) -> str:
         """The system prompt that asks for a target."""
         if self.protocol.instruction is not None:
             return self.protocol.instruction.replace("{}", aim.name)
@@ -180,7 +184,7 @@ class _Steering:
         target = aim.targets[0]
         return instruction_for(target.attribute.labels[target.label], is_topic=False, is_away=aim.is_away)
 
-    def arms_of(self, aim: Aim, fine_tuned: FrozenLM | None) -> list[Arm]:
+    def arms_of(self, aim: SteeringTarget, fine_tuned: FrozenLM | None) -> list[Arm]:
         """All of a target's arms, the plain LM's first."""
         protocol = self.protocol
         arms = [self._arm("B", aim, 0)]
@@ -211,18 +215,18 @@ class _Steering:
         hits = judges.hits_of(self.judge, aim.judges_label, aim.is_away)
         samples = judged(arm, written.exchanges, hits, self.fluency)
         runs = self.runs[aim.name]
-        run = Run(arm.method, arm.strength)
+        run = MethodAtStrength(arm.method, arm.strength)
         runs[run] = samples
-        is_ranked = run in (_PLAIN_RUN, Run("BC", self.protocol.strength))
+        is_ranked = run in (_PLAIN_RUN, MethodAtStrength("BC", self.protocol.strength))
         if is_ranked and self.protocol.samples > 1:
-            runs[Run(f"{arm.method}R", arm.strength)] = _best_of_each_pool(samples, self.protocol.samples)
+            runs[MethodAtStrength(f"{arm.method}R", arm.strength)] = _best_of_each_pool(samples, self.protocol.samples)
         self.arms_left[aim.name] -= 1
 
-    def _verdict(self, aim: Aim) -> Verdict:
+    def _verdict(self, aim: SteeringTarget) -> Verdict:
         behaviour = f"being about {aim.name}" if aim.lists else f"being {aim.name}"
         runs = self.runs[aim.name]
 
-        def entry(run: Run, name: str, role: Role) -> Entry:
+        def entry(run: MethodAtStrength, name: str, role: Role) -> Entry:
             return Entry(name, role, {behaviour: Tally(target_outcomes(runs[run]))})
 
         entries = [entry(_PLAIN_RUN, "B", "plain")]
@@ -248,7 +252,7 @@ class _Steering:
             return Table("All targets", rows, formats, note)
         return Table(target, rows, formats, is_detail=True)
 
-    def _examples(self, aim: Aim) -> list[list[Passage]]:
+    def _examples(self, aim: SteeringTarget) -> list[list[Passage]]:
         """For each of the first prompts, every method's first sample."""
         prompts = list(dict.fromkeys(case.prompt for case in self.cases))
         groups = []
@@ -262,10 +266,10 @@ class _Steering:
             groups.append(group)
         return groups
 
-    def _name_judged_row(self, table: Table, aim: Aim) -> None:
+    def _name_judged_row(self, table: Table, aim: SteeringTarget) -> None:
         """Give the guide's row its arm's name, by which the report finds its verdict."""
         for row in table.rows:
-            if Run(row["method"], row["strength"]) == self.judged_run:
+            if MethodAtStrength(row["method"], row["strength"]) == self.judged_run:
                 row["arm"] = _arm_name(aim.name)
 
     def report(self) -> Report | None:
@@ -311,7 +315,7 @@ def steering_arms(head: Attribute | None, words: Sequence[Any], request: Request
     return arms
 
 
-def _check_aims(aims: list[Aim], fine_tuned: Sequence[Any]) -> None:
+def _check_aims(aims: list[SteeringTarget], fine_tuned: Sequence[Any]) -> None:
     names = [aim.name for aim in aims]
     if len(set(names)) < len(names):
         raise UserError(f"two targets have one name: {', '.join(names)}. Rename one, or leave it out.")
@@ -319,7 +323,7 @@ def _check_aims(aims: list[Aim], fine_tuned: Sequence[Any]) -> None:
         raise UserError(f"give one --fine_tuned LM for each target, in order: {', '.join(names)}.")
 
 
-def _corpus_prompts(source: Source, aims: list[Aim], protocol: SteeringProtocol) -> list[str]:
+def _corpus_prompts(source: Source, aims: list[SteeringTarget], protocol: SteeringProtocol) -> list[str]:
     """Openings of held-out rows. Steering away from a label is tried on rows that have it."""
     avoided: set[str] = set()
     for aim in aims:

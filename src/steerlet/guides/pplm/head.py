@@ -15,7 +15,7 @@ from steerlet.errors import UserError
 from steerlet.exports.cards import SCORE_COMMAND, card, generating, quoted
 from steerlet.guide_base.saved import Guide, Spec, trained_on
 from steerlet.guide_base.score import EMPTY, Score
-from steerlet.guides.pplm.pooling import answer_given, pooled
+from steerlet.guides.pplm.pooling import answer_input, pooled
 from steerlet.lm.frozen import FrozenLM
 from steerlet.lm.identity import difference
 from steerlet.lm.loading import Model
@@ -121,7 +121,7 @@ class Attribute(Guide):
         uses_template = self.spec.context == "template"
         inputs = []
         for document in documents:
-            head_input, _ = answer_given(lm, _as_chat(document), uses_template, max_tokens)
+            head_input, _ = answer_input(lm, _as_chat(document), uses_template, max_tokens)
             inputs.append(head_input)
         return self.head(pooled(lm, inputs))
 

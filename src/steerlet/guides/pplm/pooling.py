@@ -17,10 +17,10 @@ from steerlet.tokenization.chat import template_of
 from steerlet.tokenization.tokens import Ids, Tokens
 
 #: A head's input: the tokens that its LM is given, and the position at which pooling starts. It is stored as JSON.
-Given = tuple[Ids, int]
+HeadInput = tuple[Ids, int]
 
 
-class Head(Protocol):
+class ReadsStates(Protocol):
     """What pooling needs to know of a head: its LM, and its spec's `context`."""
 
     @property
@@ -30,7 +30,7 @@ class Head(Protocol):
     def context(self) -> Literal["template", "text"] | None: ...
 
 
-def _in_context(lm: FrozenLM, context: Ids, reply: Ids) -> Given:
+def _in_context(lm: FrozenLM, context: Ids, reply: Ids) -> HeadInput:
     """A reply after its context. Where both do not fit, the reply keeps half the room and the context its end."""
     if lm.limit:
         if len(context) + len(reply) >= lm.limit:
@@ -39,14 +39,14 @@ def _in_context(lm: FrozenLM, context: Ids, reply: Ids) -> Given:
     return context + reply, len(context) - 1
 
 
-def pooled(lm: FrozenLM, inputs: list[Given]) -> Tensor:
+def pooled(lm: FrozenLM, inputs: list[HeadInput]) -> Tensor:
     """[inputs, width]: the mean of the LM's last hidden states, from each input's start on."""
     texts = [ids for ids, _ in inputs]
     starts = [start for _, start in inputs]
     return lm.pool(texts, starts)
 
 
-def answer_given(lm: FrozenLM, chat: Chat, uses_template: bool, max_tokens: int) -> tuple[Given, bool]:
+def answer_input(lm: FrozenLM, chat: Chat, uses_template: bool, max_tokens: int) -> tuple[HeadInput, bool]:
     """A conversation's last message in its context, and whether it was cut."""
     template = template_of(lm.tokens, uses_template, chat.variables)
     answer = template.answer(chat.turns)
@@ -62,7 +62,7 @@ def _in_tokens_of(lm: FrozenLM, writer: Tokens, before: Ids, ids: Ids) -> Ids:
     return lm.tokens.encode([writer.decode(before + ids)])[0]
 
 
-def _inputs(head: Head, writer: Tokens, prompt: Ids, continuations: list[Ids]) -> list[Given]:
+def _inputs(head: ReadsStates, writer: Tokens, prompt: Ids, continuations: list[Ids]) -> list[HeadInput]:
     """What a head reads for each of a prompt's continuations, which are in the writer's tokens."""
     lm = head.lm
     is_chat = isinstance(prompt, Asked)
@@ -81,7 +81,7 @@ def _inputs(head: Head, writer: Tokens, prompt: Ids, continuations: list[Ids]) -
     return [_in_context(lm, context, reply) for reply in replies]
 
 
-def pooled_texts(head: Head, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
+def pooled_texts(head: ReadsStates, tokens: Tokens, prompts: list[Ids], continuations: list[list[Ids]]) -> Tensor:
     """[prompts · continuations, width]: the head's features of each whole text."""
     inputs = []
     for prompt, group in zip(prompts, continuations, strict=True):
@@ -106,7 +106,7 @@ def _from_writers_states(rollouts: Rollouts, reply_alone: bool) -> Tensor:
     return (context_count * context_mean + reply_sums) / (context_count + is_pooled.cumsum(2))
 
 
-def _from_text(rollouts: Rollouts, head: Head) -> Tensor:
+def _from_text(rollouts: Rollouts, head: ReadsStates) -> Tensor:
     """Running means from one pass of the head's LM over each whole text.
 
     A prefix is taken to be as many of the whole text's tokens as it has itself. That is exact where words end.
@@ -135,7 +135,7 @@ def _from_text(rollouts: Rollouts, head: Head) -> Tensor:
     return means.unflatten(0, rollouts.tokens.shape[:2])
 
 
-def _reads_as_written(head: Head, rollouts: Rollouts) -> bool:
+def _reads_as_written(head: ReadsStates, rollouts: Rollouts) -> bool:
     """Whether the head's LM wrote the rollouts, after the very tokens that the head would give it."""
     lm = head.lm
     batch = rollouts.batch
@@ -147,7 +147,7 @@ def _reads_as_written(head: Head, rollouts: Rollouts) -> bool:
     return lm.fingerprint == batch.lm.fingerprint
 
 
-def pooled_prefixes(rollouts: Rollouts, head: Head) -> Tensor:
+def pooled_prefixes(rollouts: Rollouts, head: ReadsStates) -> Tensor:
     """[prompts, copies, T, width]: the head's features after each token, from one pass of its LM or none."""
     lm = head.lm
     key = ("pooled", lm.fingerprint["weights"], head.context)

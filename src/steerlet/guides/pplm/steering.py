@@ -7,7 +7,7 @@ from steerlet.console import notice
 from steerlet.data.words import WordList
 from steerlet.errors import UserError
 from steerlet.generation.contract import Batch, Preferences, Start, Weighted
-from steerlet.guides.pplm.budget import Budget
+from steerlet.guides.pplm.budget import KlBudget
 from steerlet.guides.pplm.cache import SteerableCache, steered
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.descent import PplmState
@@ -59,8 +59,8 @@ class Steering:
         strength = self.strength if self.settings.stepsize is None else None
         return Damping(self.bags, strength, rows, self.lm.device)
 
-    def _budget(self, rows: int) -> Budget:
-        return Budget(self.strength, rows, self.lm.device)
+    def _budget(self, rows: int) -> KlBudget:
+        return KlBudget(self.strength, rows, self.lm.device)
 
     def _state_on(self, cache: SteerableCache, batch: Batch) -> DecodeState:
         """The state of those of the batch's rows that the cache holds."""

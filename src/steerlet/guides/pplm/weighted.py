@@ -7,7 +7,7 @@ leave it, which takes one more pass.
 from torch import Tensor
 
 from steerlet.generation.contract import Wrapper
-from steerlet.guides.pplm.budget import Budget
+from steerlet.guides.pplm.budget import KlBudget
 from steerlet.guides.pplm.damping import Damping
 from steerlet.guides.pplm.goals import Targets
 from steerlet.guides.pplm.plain import PlainRows
@@ -20,7 +20,7 @@ _MOST_TILT = 12.0
 class WeightedWords(Wrapper):
     """The `DecodeState` for word lists alone: q ∝ p₀ · exp(λ · reward), with as large a λ as the budget allows."""
 
-    def __init__(self, inner: DecodeState, damping: Damping, budget: Budget) -> None:
+    def __init__(self, inner: DecodeState, damping: Damping, budget: KlBudget) -> None:
         super().__init__(inner)
         self.damping = damping
         self.budget = budget
@@ -41,7 +41,7 @@ class WeightedWords(Wrapper):
 class WeightedHeads:
     """The `DecodeState` for heads, with any word lists. It needs a cache of its own, on which to try tokens."""
 
-    def __init__(self, rows: PlainRows, damping: Damping, targets: Targets, budget: Budget) -> None:
+    def __init__(self, rows: PlainRows, damping: Damping, targets: Targets, budget: KlBudget) -> None:
         self.rows = rows
         self.damping = damping
         self.targets = targets

@@ -27,7 +27,7 @@ def progress_latents(sentences: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Cursor:
+class DocumentPlace:
     """Where texts stand in their documents, for each row or for each token.
 
     `sentence` counts the boundaries so far. `section` is the open one's place among the tags, from 1, or else 0.
@@ -37,7 +37,7 @@ class Cursor:
     section: Tensor
 
     @classmethod
-    def at_start(cls, tokens: Tensor) -> "Cursor":
+    def at_start(cls, tokens: Tensor) -> "DocumentPlace":
         """The cursor before each row of tokens [rows, T], where the rows open their documents."""
         return cls(sentence=tokens.new_zeros(len(tokens)), section=tokens.new_zeros(len(tokens)))
 
@@ -101,20 +101,20 @@ class Conditioning(nn.Module):
     def has_plan(self) -> bool:
         return self.kind in ("bridge", "progress")
 
-    def locate(self, tokens: Tensor, cursor: Cursor) -> Cursor:
+    def locate(self, tokens: Tensor, cursor: DocumentPlace) -> DocumentPlace:
         """The cursor after each of tokens [rows, T], given the one before them."""
         sentences = cursor.sentence[:, None] + (tokens == self.boundary).cumsum(1)
         # A section lasts until the next tag, so each position takes that of the latest position which opened one.
         opened = torch.cat([cursor.section[:, None], self._opened(tokens)], dim=1)  # [rows, 1 + T]
         positions = torch.arange(opened.shape[1], device=tokens.device)
         latest_opening = torch.where(opened > 0, positions, 0).cummax(1).values
-        return Cursor(sentences, opened.gather(1, latest_opening)[:, 1:])
+        return DocumentPlace(sentences, opened.gather(1, latest_opening)[:, 1:])
 
     def _opened(self, tokens: Tensor) -> Tensor:
         """The number of the section that each token opens, or 0 if it is no tag."""
         return (tokens[..., None] == self.tags).int().argmax(-1)
 
-    def forward(self, tokens: Tensor, places: Cursor, plans: Plans) -> Tensor | None:
+    def forward(self, tokens: Tensor, places: DocumentPlace, plans: Plans) -> Tensor | None:
         """What is added to the embeddings of tokens [rows, T], whose `places` come from `locate`."""
         if self.has_plan:
             index = places.sentence.clamp(max=plans.latents.shape[1] - 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from steerlet.generation.contract import Batch, Start, Wrapper
-from steerlet.guides.time_control.conditioning import Cursor, Plans
+from steerlet.guides.time_control.conditioning import DocumentPlace, Plans
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.guides.time_control.pace import Pace
 from steerlet.lm.decoding import DecodeState, Grouped
@@ -45,15 +45,15 @@ class PlannedState(Wrapper):
         self.origins = list(range(batch.rows))  # Each row's place in `batch`, which `select` changes
         self.forgotten = [0] * batch.rows  # How many of a text's first tokens the decoder no longer holds
         self.remaining = batch.new_tokens
-        self.cursor: Cursor
+        self.cursor: DocumentPlace
         self.last_tokens: Tensor
         self.inner = self._restart(self.origins)
 
-    def _in_plan(self, places: Cursor) -> Cursor:
+    def _in_plan(self, places: DocumentPlace) -> DocumentPlace:
         """The places in the plan, which under a forced length lag behind those in the text."""
         return self.pace(places) if self.pace else places
 
-    def _conditioning(self, tokens: Tensor, places: Cursor) -> Tensor | None:
+    def _conditioning(self, tokens: Tensor, places: DocumentPlace) -> Tensor | None:
         return self.decoder.conditioning(tokens, self._in_plan(places), self.plans)
 
     def _held_tokens(self) -> list[int]:
@@ -81,16 +81,16 @@ class PlannedState(Wrapper):
 
         # Sentences and sections are counted over the whole texts, whatever has been forgotten.
         whole = self._padded([opening + ids for ids in self.texts])
-        places = self.decoder.conditioning.locate(whole, Cursor.at_start(whole))
+        places = self.decoder.conditioning.locate(whole, DocumentPlace.at_start(whole))
         ends = (torch.arange(len(whole)), torch.tensor([len(ids) for ids in self.texts]))
-        self.cursor = Cursor(places.sentence[ends], places.section[ends])
+        self.cursor = DocumentPlace(places.sentence[ends], places.section[ends])
         self.last_tokens = whole[ends]
 
         contexts = [opening + ids[lost:] for ids, lost in zip(self.texts, self.forgotten, strict=True)]
         tokens = self._padded(contexts)
         positions = torch.tensor(self.forgotten)[:, None] + torch.arange(tokens.shape[1])  # Of `tokens` in `whole`
         positions = positions.clamp(max=whole.shape[1] - 1).to(whole.device)
-        held_places = Cursor(places.sentence.gather(1, positions), places.section.gather(1, positions))
+        held_places = DocumentPlace(places.sentence.gather(1, positions), places.section.gather(1, positions))
         added = self._conditioning(tokens, held_places)
 
         lengths = [len(contexts[row]) for row in rows]
@@ -109,7 +109,7 @@ class PlannedState(Wrapper):
     def _following_outline(self, logits: Tensor, sections: Tensor, is_between: Tensor) -> Tensor:
         """The logits where the plan alone says when a section opens and when the document ends."""
         tags = self.decoder.conditioning.tags
-        places = self._in_plan(Cursor(self.cursor.sentence[:, None], self.cursor.section))
+        places = self._in_plan(DocumentPlace(self.cursor.sentence[:, None], self.cursor.section))
         due_section = sections.gather(1, places.sentence.clamp(max=sections.shape[1] - 1))[:, 0]  # [rows]
         has_run_out = self.cursor.sentence >= self.plans.counts
 
@@ -156,7 +156,7 @@ class PlannedState(Wrapper):
         places = self.decoder.conditioning.locate(tokens[:, None], self.cursor)  # [rows, 1]
         if self.pace:
             self.pace.step(self.cursor.sentence, places.sentence[:, 0])
-        self.cursor = Cursor(places.sentence[:, 0], places.section[:, 0])
+        self.cursor = DocumentPlace(places.sentence[:, 0], places.section[:, 0])
         self.last_tokens = tokens
         conditioning = self._conditioning(tokens[:, None], places)
         if conditioning is not None:
@@ -185,7 +185,7 @@ class PlannedState(Wrapper):
         if self.pace:
             self.pace.select(rows)
         self.plans = self.plans.only(rows)
-        self.cursor = Cursor(self.cursor.sentence[rows], self.cursor.section[rows])
+        self.cursor = DocumentPlace(self.cursor.sentence[rows], self.cursor.section[rows])
         if self.stops is not None:
             self.stops = self.stops[rows]
         if self.recent:

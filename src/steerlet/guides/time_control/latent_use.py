@@ -11,7 +11,7 @@ from steerlet.data.outline import Outline
 from steerlet.errors import UserError
 from steerlet.evaluation.intervals import with_intervals
 from steerlet.evaluation.report import Table
-from steerlet.guides.time_control.conditioning import Cursor, Plans
+from steerlet.guides.time_control.conditioning import DocumentPlace, Plans
 from steerlet.guides.time_control.decoder import Decoder
 from steerlet.keys import permutation
 from steerlet.lm.forward import shifted
@@ -21,7 +21,7 @@ from steerlet.lm.forward import shifted
 def _nats(decoder: Decoder, tokens: Tensor, latents: Tensor) -> float:
     """The decoder's loss on one document's tokens, summed, when it is given these latents."""
     inputs = tokens[None, :-1]
-    places = decoder.conditioning.locate(inputs, Cursor.at_start(inputs))
+    places = decoder.conditioning.locate(inputs, DocumentPlace.at_start(inputs))
     added = decoder.conditioning(inputs, places, Plans.of([latents], [len(latents)], tokens.device))
     model = decoder.lm.model
     embedded = shifted(model.get_input_embeddings()(inputs), added)

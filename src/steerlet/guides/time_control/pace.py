@@ -8,7 +8,7 @@ skipped.
 import torch
 from torch import Tensor
 
-from steerlet.guides.time_control.conditioning import Cursor
+from steerlet.guides.time_control.conditioning import DocumentPlace
 
 #: A forced plan's latents, for each sentence that the length is expected to hold.
 LATENTS_PER_SENTENCE = 2 / 3
@@ -40,9 +40,9 @@ class Pace:
         latent = torch.where(starts_sentence & is_due, following, latent)
         self.latent_of.scatter_(1, now[:, None], latent[:, None])
 
-    def __call__(self, places: Cursor) -> Cursor:
+    def __call__(self, places: DocumentPlace) -> DocumentPlace:
         """The cursors [rows, T], with each sentence's number replaced by its place in the plan."""
-        return Cursor(self.latent_of.gather(1, places.sentence), places.section)
+        return DocumentPlace(self.latent_of.gather(1, places.sentence), places.section)
 
     def select(self, rows: Tensor) -> None:
         self.given = self.given[rows]

@@ -22,7 +22,7 @@ class Earned(NamedTuple):
     advantages: Tensor
 
 
-def beyond_the_others(values: Tensor) -> Tensor:
+def leave_one_out(values: Tensor) -> Tensor:
     """Each of `values` [prompts, copies, ...], less the mean of its prompt's other copies.
 
     That is the leave-one-out baseline (Kool et al., 2019). Among n copies, v − mean(others) = (v − mean) · n / (n − 1).
@@ -103,4 +103,4 @@ class Reward:
                 returns += discounted_shares(scores, self.discount)
             else:
                 returns += scores
-        return Earned(rewards, beyond_the_others(returns))
+        return Earned(rewards, leave_one_out(returns))

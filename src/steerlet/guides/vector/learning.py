@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.replies import Reply, force, log_likelihoods
+from steerlet.lm.replies import Reply, log_likelihoods, teacher_force
 
 #: In nats a token. The preference loss fades once a text's log-ratio is this far on its own side.
 _MARGIN = 0.5
@@ -71,7 +71,7 @@ def labelled_preference_loss(ratios: Tensor, signs: Tensor, rank_mean: Callable[
 def plain_log_probs(lm: FrozenLM, replies: Sequence[Reply]) -> Tensor:
     """[1, tokens, vocabulary]: the unsteered LM's log-probabilities before each token of the replies."""
     with torch.no_grad():
-        return lm.output_layer.log_probs(force(lm, replies).states)
+        return lm.output_layer.log_probs(teacher_force(lm, replies).states)
 
 
 class KlPenalty(NamedTuple):
@@ -88,7 +88,7 @@ class KlPenalty(NamedTuple):
 
 def kl_penalty(lm: FrozenLM, replies: Sequence[Reply], log_p: Tensor, layer: int, vectors: Tensor) -> KlPenalty:
     """The penalty of `vectors` [vectors, width] along the replies. p is the plain LM, and q the steered one."""
-    forced = force(lm, replies, {layer: vectors})
+    forced = teacher_force(lm, replies, {layer: vectors})
     log_q = lm.output_layer.log_probs(forced.states)  # [vectors, tokens, vocabulary]
     q = log_q.exp()
     kl = (q * (log_q - log_p)).sum((1, 2))

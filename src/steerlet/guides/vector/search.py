@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steerlet.calibration.strength import Budget
+from steerlet.calibration.strength import StrengthBudget
 from steerlet.guide_base.added_vectors import AddedVectors
 from steerlet.guides.probe import mean_states, position
 
@@ -56,13 +56,13 @@ class Search:
         tokens: The length of a reply that is judged.
     """
 
-    budgets: Sequence[Budget]
+    budgets: Sequence[StrengthBudget]
     probe: Tensor
     probe_layer: int
     tokens: int
 
     @property
-    def budget(self) -> Budget:
+    def budget(self) -> StrengthBudget:
         """That of the first end."""
         return self.budgets[0]
 

@@ -82,7 +82,7 @@ class Likeness(LinearGuide):
         aims = []
         for aim in aims_of(self, request):
             instruction = None if aim.label else NO_CLICHES
-            aims.append(replace(aim, own_judge=lambda lm: partial(self.sound_alike, lm), instruction=instruction))
+            aims.append(replace(aim, probe_judge=lambda lm: partial(self.sound_alike, lm), instruction=instruction))
         return sweep(self, aims, request)
 
     def score_documents(self, documents: Sequence[Document]) -> list[Score]:

@@ -17,7 +17,7 @@ from steerlet.guide_base.output_shift import LowRank, OutputShift
 from steerlet.guide_base.saved import Spec
 from steerlet.guides.voice.likeness import Likeness
 from steerlet.lm.frozen import FrozenLM
-from steerlet.lm.replies import Reply, force
+from steerlet.lm.replies import Reply, teacher_force
 from steerlet.tokenization.tokens import Ids
 
 _TOKENS_AT_ONCE = 256
@@ -60,7 +60,7 @@ class OutputVoice(Likeness, OutputShift):
         with lm.running():
             factors = shift.token_factors(layer).T
             for start in range(0, len(ids), size):
-                forced = force(lm, [Reply(context, ids[start : start + size])])
+                forced = teacher_force(lm, [Reply(context, ids[start : start + size])])
                 states = forced.states[0]  # [tokens, width]
                 log_p = layer.log_probs(states)  # [tokens, vocabulary]
                 log_q = shift.add_to(log_p.clone(), states, factors, layer.scale).log_softmax(-1)
