@@ -14,7 +14,7 @@ from steerlet.data.cases import named_rules
 from steerlet.data.corpus import Corpus, describe
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.lines import read_utf8_lines
-from steerlet.data.rules import rules_as_text
+from steerlet.data.rules import Rule, rules_as_text
 from steerlet.data.sample import capped
 from steerlet.data.settings import PromptSettings, ReadSettings, Split
 from steerlet.datamodules.base import Source
@@ -46,8 +46,18 @@ class Author(Protocol):
     def write_data(self, users_rows: Sequence[WrittenRow], journal: Path, seed: int) -> list[WrittenRow]: ...
 
 
+def _must_be_short(rules: Sequence[Rule]) -> bool:
+    """Whether a reply under these rules can fail by being too long, and never by being too short."""
+    checks = [rule.check for rule in rules if rule.check]
+    return any(check.max_words for check in checks) and not any(check.min_words for check in checks)
+
+
 class WrittenDataModule(OrderedDataModule):
-    """A batch has `chats` that await a reply, their `responses`, and whether each `is_taught`, or is not to change."""
+    """The written requests of a policy, each in a drawn situation.
+
+    A batch has `chats` that await a reply, their `responses`, whether each `is_taught` or is not to change, and whether
+    it `must_be_short`.
+    """
 
     author: Author
 
@@ -209,6 +219,7 @@ class WrittenDataModule(OrderedDataModule):
 
     def collate(self, examples: list[Example]) -> ExampleBatch:
         rows: list[WrittenRow] = [example["row"] for example in examples]
+        in_force = [row.in_force(self.author.checker.rules) for row in rows]
         chats = []
         for example, row in zip(examples, rows, strict=True):
             key = (self.seed, "situation", example["id"], example["epoch"])
@@ -218,5 +229,6 @@ class WrittenDataModule(OrderedDataModule):
             "epochs": [example["epoch"] for example in examples],
             "chats": chats,
             "responses": [row.response for row in rows],
-            "is_taught": [bool(row.in_force(self.author.checker.rules)) for row in rows],
+            "is_taught": [bool(rules) for rules in in_force],
+            "must_be_short": [_must_be_short(rules) for rules in in_force],
         }

@@ -14,6 +14,8 @@ from steerlet.lm.replies import Reply, reply_log_probs, summed_by_reply, tokens_
 
 #: A reply's first token decides which rule is followed, and the rest mostly follows from it.
 _WEIGHT_OF_A_FIRST_TOKEN = 8.0
+#: Under a limit of words, the token that ends a reply. A model that is unsure where to stop runs past the limit.
+_WEIGHT_OF_A_LIMITED_END = 5.0
 #: Of a token that is not to change, beside one that is taught
 _WEIGHT_OF_KL = 4.0
 _UNCHANGED_TOKENS = 24
@@ -58,25 +60,27 @@ class WrittenReplies(Objective):
                 nats.append((of_plain.exp() * (of_plain - of_adapter)).sum(-1))
         return nats
 
-    def _weighted(self, nats: Sequence[Tensor], is_taught: Sequence[bool]) -> Tensor:
+    def _weighted(self, nats: Sequence[Tensor], batch: ExampleBatch) -> Tensor:
         """Every token's weighted nats, [tokens]. A first token weighs the same on both sides of a condition."""
         weighted = []
-        for of_reply, taught in zip(nats, is_taught, strict=True):
-            weights = torch.full_like(of_reply, 1.0 if taught else _WEIGHT_OF_KL)
+        for of_reply, is_taught, must_be_short in zip(nats, batch["is_taught"], batch["must_be_short"], strict=True):
+            weights = torch.full_like(of_reply, 1.0 if is_taught else _WEIGHT_OF_KL)
+            if must_be_short:
+                weights[-1] = _WEIGHT_OF_A_LIMITED_END
             weights[0] = _WEIGHT_OF_A_FIRST_TOKEN
             weighted.append(weights * of_reply)
         return torch.cat(weighted)
 
     def losses(self, batch: ExampleBatch, weight: float) -> Losses:
         nats = self._nats(replies_at(batch["samples"], 0), batch["is_taught"], weight)
-        weighted = self._weighted(nats, batch["is_taught"])
+        weighted = self._weighted(nats, batch)
         return Losses(self.per_token(weighted), len(weighted))
 
     def held_out_values(self, batch: ExampleBatch, weight: float) -> Tensor:
         """[examples, 4]: whether each is taught, its tokens, its nats, and its weighted nats."""
         replies = replies_at(batch["samples"], 0)
         nats = self._nats(replies, batch["is_taught"], weight)
-        weighted = self._weighted(nats, batch["is_taught"])
+        weighted = self._weighted(nats, batch)
         is_taught = weighted.new_tensor(batch["is_taught"])
         tokens = summed_by_reply(torch.ones_like(weighted), replies)
         total_nats = summed_by_reply(torch.cat(nats), replies)
