@@ -136,7 +136,10 @@ class Habits(SteeredSamples):
         return _Replies([prompt.text for prompt in prompts], self._plain, steered)
 
     def _report(self, trainer: Trainer, module: VoicingModule, voice: LinearGuide) -> None:
+        """Report the phrases that the plain LM overuses beside the writer, and what the voice does to them."""
         replies = self._write_replies(module, voice)
+        # Phrases are searched for in some plain replies and counted in others, or chance would inflate their counts.
+        # The search is given the requests, since a phrase that only echoes its request is no habit.
         usages = _Usages(
             writer=Usage.of([module.lm.tokens.decode(ids) for ids in module.sampled_pieces]),
             searched=Usage.of(replies.plain[_REPLIES_COMPARED:], replies.requests[_REPLIES_COMPARED:]),

@@ -94,7 +94,7 @@ class RunFolder:
         return self._first_whole(self.best)
 
     def check_is_free(self) -> None:
-        """Refuse a new run here, unless all it would overwrite is from a run that never reached a checkpoint."""
+        """Refuse to start anew in a folder with no usable checkpoint, if that would overwrite anything of value."""
         if self.damaged:
             raise UserError(
                 f"every checkpoint in {self.last.parent} is damaged. Restore one, or give another --run_dir."

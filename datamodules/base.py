@@ -223,6 +223,7 @@ class CorpusDataModule(OrderedDataModule):
         """
 
         def documents(tally: SkipCounter) -> Iterator[Document]:
+            # `tally` counts the documents that are read and the rows that are skipped.
             # A hashed split lies in the training stream's files, and that stream will count their bad rows.
             row_tally = SkipCounter() if hashed_split else tally
             with progress(f"Reading {hashed_split or source_split} documents") as advance:

@@ -10,6 +10,7 @@ from steerlet.callbacks.sampler import Sampler, ScoredReply
 from steerlet.generation.prompts import Prompt, conversation, in_chat
 from steerlet.guides.voice.requests import Requests
 from steerlet.lightning_modules.distil import DistilModule
+from steerlet.lightning_modules.policy import PolicyModule
 from steerlet.lightning_modules.value import ValueModule
 from steerlet.lightning_modules.voice import VoiceModule
 from steerlet.lm.low_rank import changed
@@ -102,4 +103,20 @@ def test_a_value_guide_learns_by_its_advantages_its_kl_and_the_anchors(models, k
         wanted = wanted + mean_kl(log_probs(module, anchored, 0).detach(), log_probs(module, anchored, 1))
 
     batch = {"prompts": [Prompt("", [5, 6])], "samples": [samples]}
+    assert_same_gradient(module, module.training_step(batch, 0)["loss"], wanted)
+
+
+def test_a_policy_learns_a_reply_by_its_weighted_tokens_and_is_held_to_the_lm_elsewhere(models, tmp_path):
+    (tmp_path / "rules.yaml").write_text("rules: [{do: Be brief, check: {max_words: 9}}]")
+    module = ready(PolicyModule(lm=models["chat"], policy=str(tmp_path / "rules.yaml"), keep_kl=None), is_chat=True)
+    limited, free, unchanged = (Reply([5, 6], [20 + number, 24, 25]) for number in range(3))
+
+    wanted = -token_log_probs(module, limited) @ torch.tensor([8.0, 1.0, 5.0])
+    wanted = wanted - token_log_probs(module, free) @ torch.tensor([8.0, 1.0, 1.0])
+    log_p = log_probs(module, [unchanged], 0).detach()
+    kl = F.kl_div(log_probs(module, [unchanged], 1), log_p, log_target=True, reduction="none").sum(-1)
+    wanted = (wanted + kl @ torch.tensor([8.0, 4.0, 4.0])) / 9
+
+    batch = {"is_taught": [True, True, False], "must_be_short": [True, False, False]}
+    batch["samples"] = [[ScoredReply(reply)] for reply in (limited, free, unchanged)]
     assert_same_gradient(module, module.training_step(batch, 0)["loss"], wanted)

@@ -159,23 +159,25 @@ def _load_lm(arguments: Arguments, guides: _Guides) -> FrozenLM:
 @torch.inference_mode(False)  # Weights that were loaded in a caller's inference mode would pass no gradient.
 @sharing_lms()
 def assembled(arguments: Arguments) -> Generator:
-    """The generator for sorted arguments, with its guides and its LM loaded."""
+    """A generator with its guides and its LM loaded. Each guide must be under its own keyword (`sorted_arguments`)."""
     if isinstance(arguments.lm, torch.nn.Module):
         arguments = replace(arguments, lm=load_lm(arguments.lm, precision=arguments.precision))
     guides = _load_guides(arguments)
     lm = _load_lm(arguments, guides)
     arguments = with_sampling(lm, [*guides.scorers, *guides.others], arguments)
+    # `lm` is the one that guides were checked against. Its twin in the caller's precision does the writing.
     writing_lm = in_precision(lm, arguments.precision, bool(arguments.compile))
 
     can_rank = pool_size([*guides.plans, *guides.scorers, *guides.others], arguments) > 1
-    pplm_options = arguments
-    if guides.plans:  # A plan's marks repeat, whatever the text, so PPLM's filter of repetition would be misled.
-        pplm_options = replace(arguments, min_dist=0.0)
-    temperature = arguments.temperature or 1.0
+    steering_options = arguments
+    if guides.plans:  # A plan's tags repeat in any text, so the filter of repetition would be misled.
+        steering_options = replace(arguments, min_dist=0.0)
+    temperature = arguments.temperature or 1.0  # 0 is greedy decoding, which divides by nothing.
     steering, ranking = steering_guides(
-        lm, guides.targets, guides.word_lists, pplm_options, arguments.pplm, temperature, can_rank
+        lm, guides.targets, guides.word_lists, steering_options, arguments.pplm, temperature, can_rank
     )
 
+    # Of guides with the same method, an earlier one lies nearer to the LM, and its preferences come first.
     in_order = [*guides.bans, *steering, *guides.residuals, *guides.plans, *guides.scorers, *ranking, *guides.others]
     return Generator(writing_lm, in_order, arguments, arguments.progress)
 

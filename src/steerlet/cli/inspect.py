@@ -33,7 +33,7 @@ class _Census:
         self.by_hash = HashSplit.of(corpus.splits)
         self.lengths = {split: Counter[int]() for split in SPLITS}
         self.labels = Counter[str]()
-        self.spellings = LabelCounts()
+        self.spellings = LabelCounts()  # It finds labels that are one label spelled in several ways.
         self.tally = SkipCounter()
         with progress("Reading documents") as advance:
             for source_split, shards in splits.items():

@@ -147,7 +147,7 @@ def awaits_reply(turns: Conversation) -> bool:
 
 
 def checked_conversation(messages: Sequence[Any], what: str, may_continue: bool = False) -> Conversation:
-    """A user's messages as a conversation that the LM can reply to. It raises UserError if they are none.
+    """The caller's messages as a conversation that the LM can reply to, or a UserError that calls them `what`.
 
     With `may_continue`, it may also end with the start of the assistant's reply.
     """

@@ -72,34 +72,34 @@ def write_sheet(first: Path, second: Path, sheet: Path, seed: int) -> int:
             raise UserError(f"{path} already exists, and may hold answers. Give another --out.")
     pairs = _read_pairs(first, second)
     systems_as_a = (permutation((seed, "sides"), len(pairs)) % 2).tolist()  # 0 is the first system, and 1 the second.
-    shown_as_a = {}
+    system_shown_as_a = {}
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(["id", "prompt", "A", "B", "choice"])
     for row in permutation((seed, "pairs"), len(pairs)).tolist():
         pair = pairs[row]
         name = f"pair-{digest([seed, row, pair.prompt, pair.first, pair.second])[:10]}"
-        shown_as_a[name] = systems_as_a[row]
+        system_shown_as_a[name] = systems_as_a[row]
         sides = [_as_text(pair.first), _as_text(pair.second)]
         if systems_as_a[row] == 1:
             sides.reverse()
         writer.writerow([name, _as_text(pair.prompt), *sides, ""])
-    write_json(key_of(sheet), {"systems": [str(first), str(second)], "shown_as_a": shown_as_a})
+    write_json(key_of(sheet), {"systems": [str(first), str(second)], "system_shown_as_a": system_shown_as_a})
     write_text(sheet, "\ufeff" + table.getvalue())  # With no BOM, Excel would not read it as UTF-8.
-    return len(shown_as_a)
+    return len(system_shown_as_a)
 
 
 class _Key(NamedTuple):
     """The two systems' files, and for each pair's name the place of the one that is shown as A."""
 
     systems: list[str]
-    shown_as_a: dict[str, int]
+    system_shown_as_a: dict[str, int]
 
 
 def _read_key(path: Path) -> _Key:
     try:
         stored = json.loads(path.read_bytes())
-        return _Key(list(stored["systems"]), dict(stored["shown_as_a"]))
+        return _Key(list(stored["systems"]), dict(stored["system_shown_as_a"]))
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         problem = "is no key to a sheet" if path.exists() else "does not exist"
         raise UserError(f"{path} {problem}. Name the key that was written with the sheet, with --key.") from None
@@ -127,28 +127,28 @@ def read_sheet(sheet: Path, key: Path, encoding: str = "utf-8") -> dict[str, Any
     """The first system's share of the pairs in which one was preferred, with Wilson's 95% interval and a sign test."""
     if sheet.name.endswith(".key.json"):
         raise UserError(f"{sheet} is a key. Give the filled-in sheet, and its key with --key.")
-    systems, shown_as_a = _read_key(key)
-    answers = _read_answers(sheet, encoding, shown_as_a, key)
+    systems, system_shown_as_a = _read_key(key)
+    answers = _read_answers(sheet, encoding, system_shown_as_a, key)
     wins = [0, 0]  # By system
     ties = 0
     for name, answer in answers.items():
         if answer == "a":
-            wins[shown_as_a[name]] += 1
+            wins[system_shown_as_a[name]] += 1
         elif answer == "b":
-            wins[1 - shown_as_a[name]] += 1
+            wins[1 - system_shown_as_a[name]] += 1
         else:
             ties += 1
     decided = sum(wins)
     if not decided:
         raise DataError(f"{sheet} has no preference yet. Write A, B or tie in its choice column.")
-    from scipy.stats import binomtest  # A second, which writing a sheet need not pay.
+    from scipy.stats import binomtest  # Its import takes a second, and writing a sheet does not need it.
 
     test = binomtest(wins[0], decided)
     return {
         "systems": systems,
         "wins": wins,
         "ties": ties,
-        "unanswered": len(shown_as_a) - len(answers),
+        "unanswered": len(system_shown_as_a) - len(answers),
         "rate": wins[0] / decided,
         "rate_interval": [float(end) for end in test.proportion_ci(method="wilson")],
         "p_value": float(test.pvalue),

@@ -63,7 +63,10 @@ class Findings:
             print(printable(f"{mark:{_MARK_WIDTH}}{title:{_TITLE_WIDTH}}{indented}"), flush=True)
 
     def check(self, title: str, work: Callable[[], str], cure: str = _BUG) -> bool:
-        """Run a check, and return whether it passed on every rank. `work` returns the text of its line, or raises."""
+        """Run a check, and return whether it failed on no rank.
+
+        `work` returns the text of its line, or an `Unknown` to be skipped. If it raises, `cure` is the advice.
+        """
         outcome = _outcome_of(work, cure)
         by_rank = machine.from_all_ranks(outcome)
         failed_ranks = [rank for rank in range(len(by_rank)) if by_rank[rank].exit_code]

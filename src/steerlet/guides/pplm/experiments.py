@@ -86,19 +86,20 @@ def _weighted_labels(head: Attribute, targets: Sequence[str]) -> list[tuple[str,
 
 
 def _head_aims(head: Attribute, targets: Sequence[str], judge_name: str | None, device: str | None) -> _JudgedAims:
+    """What to steer to with a head, for each "LABEL[:WEIGHT]" of `targets`, and the judge of whether that worked."""
     weighted_labels = _weighted_labels(head, targets)
-    if judge_name is None and not any(map(judges.is_sentiment, head.labels)):
+    if not judge_name and not any(map(judges.is_sentiment, head.labels)):
         raise UserError("give a --judge that took no part in steering: a Hugging Face classifier, or another head.")
     if not judge_name:
         judge_name = judges.SENTIMENT_JUDGE
     judge = judges.class_judge(judge_name, head, device)
     aims = []
     for label, weight in weighted_labels:
-        target = Target(head, head.index(label), weight)
+        head_class = Target(head, head.index(label), weight)
+        word_lists: list[Any] = []
+        judged_label = judges.judged_label(judge, label)
         aims.append(
-            SteeringTarget(
-                _aim_name(label, weight), [target], [], judges.judged_label(judge, label), is_away=weight < 0
-            )
+            SteeringTarget(_aim_name(label, weight), [head_class], word_lists, judged_label, is_away=weight < 0)
         )
     return _JudgedAims(aims, judge, judge_name)
 

@@ -51,10 +51,12 @@ class OutputVoice(Likeness, OutputShift):
         return LowRank(down, up, torch.zeros(spec.vocabulary))
 
     def log_ratios(self, lm: FrozenLM, ids: Ids) -> list[float]:
+        """log q − log p of each token, for the voice q and the plain LM p. A long text is read in separate chunks."""
         context = neutral_context(lm.tokens, self.spec.chat)
         size = min(_TOKENS_AT_ONCE, (lm.limit or sys.maxsize) - len(context))
+        # Weight 1 is `gain` times what was learned. The scale of likeness was measured before that, so undo it.
         gain = self.spec.gain or 1
-        shift = self.times(1 / gain).network.to(lm.device)  # As it was learned, which the poles were measured for
+        shift = self.times(1 / gain).network.to(lm.device)
         layer = lm.output_layer
         ratios: list[float] = []
         with lm.running():
