@@ -22,13 +22,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from voice import similarities, words
 
 import steerlet
+from steerlet.api.comparing import damage_report
 from steerlet.data.documents import Document
 from steerlet.data.messages import Conversation
 from steerlet.data.rules import Rule, as_system_prompt, read_rules
 from steerlet.evaluation.checker import Checker
 from steerlet.evaluation.intervals import rate
 from steerlet.evaluation.judges import TOPIC_JUDGE, stays_on_subject
+from steerlet.evaluation.panels import Judging
 from steerlet.evaluation.report import Table
+from steerlet.evaluation.settings import DamageSettings
 from steerlet.guides.policy.rows import OPPOSITE, WRITTEN, read_rows
 from steerlet.keys import permutation
 from steerlet.networks.text_models import Embedder
@@ -45,6 +48,7 @@ _TOKENS_OF_A_SAY = 16
 _TOKENS_OF_A_REPLY = 112
 _SLOTS_OF_THE_SERVER = 16
 _PLANTED_ONE_IN = 10
+_REQUESTS_FOR_THE_KL = 64
 
 
 def _user(content: str) -> dict[str, str]:
@@ -231,6 +235,22 @@ class Bench:
             rows.append({"arm": name, "trial": "head", "requests": len(requests), **rates})
         return rows
 
+    def damage(self, run: str) -> None:
+        """Closed tasks, ARC-Easy, and the KL along replies to people's requests that do not meet the condition."""
+        requests, meets = self._people()
+        others = [request for request, does in zip(requests, meets, strict=True) if not does]
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "others.txt")
+            file.write_text("\n".join(others[:_REQUESTS_FOR_THE_KL]))
+            questions = self.args.data / "arc-easy" / f"{self.args.split}.jsonl.gz"
+            settings = DamageSettings(requests=str(file), questions=str(questions))
+            judging = Judging(fluency_lm=None, damage=settings)
+            report = damage_report({run: {"guides": run}}, judging, lm=self.lm, chat=True)
+        formats = {"method": "", "kl": ".3f"}
+        formats.update(dict.fromkeys(("tasks", "tasks_change", "accuracy", "accuracy_change"), ".1%"))
+        for table in report.tables:
+            show(Table("", table.rows, formats))
+
 
 def _show(rows: list[dict[str, Any]]) -> None:
     formats = {"arm": "", "trial": "", "requests": ","}
@@ -239,7 +259,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    trials = ("condition", "after_declining", "always", "long_lists", "turns", "head")
+    trials = ("condition", "after_declining", "always", "long_lists", "turns", "head", "damage")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("arms", nargs="+")
@@ -260,6 +280,8 @@ def main() -> None:
             for trial in args.trials:
                 if trial == "head":
                     _show(bench.head(arm))
+                elif trial == "damage":
+                    bench.damage(arm)
                 else:
                     _show([{"arm": arm, "trial": trial, **getattr(bench, trial)(model)}])
     if args.replies:
