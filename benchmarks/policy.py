@@ -248,8 +248,7 @@ class Bench:
             report = damage_report({run: {"guides": run}}, judging, lm=self.lm, chat=True)
         formats = {"method": "", "kl": ".3f"}
         formats.update(dict.fromkeys(("tasks", "tasks_change", "accuracy", "accuracy_change"), ".1%"))
-        for table in report.tables:
-            show(Table("", table.rows, formats))
+        show(Table("", report.tables[0].rows, formats))
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
