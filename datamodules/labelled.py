@@ -100,7 +100,10 @@ class LabelledDataModule(ChatDataModule, FeaturedDataModule):
         return inputs
 
     def _piece_examples(self, documents: list[Document], tally: SkipCounter) -> Iterator[Example]:
-        """The examples of some documents, whose inputs become one piece of the store."""
+        """The examples of some documents. Their inputs to the LM are stored together, as one piece of the store.
+
+        A document has one input, or as a pair two sides. An example's `row` counts the piece's documents.
+        """
         assert self.store
         labelled = []
         for document in documents:

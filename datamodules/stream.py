@@ -186,7 +186,8 @@ class ShardedStream:
 
     def _read_block(self, reader: ShareReader, tally: SkipCounter) -> _NewBlock:
         """Read rows until a block is full, or the epoch ends."""
-        # Both are keyed by the cursor with its row set to 0, which stays the same as the cursor moves.
+        # Rows come from several parts of the corpus in turn. A cursor says which part, and how far it has been read.
+        # With its row set to 0 it names the part alone, and keys what has been read of that.
         spans: dict[Cursor, Span] = {}
         documents: dict[Cursor, list[Document]] = {}
         document_count = 0

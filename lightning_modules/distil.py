@@ -100,6 +100,7 @@ class DistilModule(AdapterModule):
         teacher_names = [without_path(spelled(guide)) for guide in guides]
         if ban:
             teacher_names.append("a ban")
+        # A teacher may also get guides by their own keywords, such as `energy` or `words`.
         teacher_names += [name for name in keywords if name in GUIDES]
         self.add_adapter(lora_rank, teacher_names, system)
 

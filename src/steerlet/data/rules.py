@@ -225,6 +225,7 @@ def parse_rules(text: str, path: Path) -> list[Rule]:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
+        # YAML marks where it met the problem, and where the construct began that it was reading.
         marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
         line = min(marks[0].line + 1, len(text.splitlines()))
         begun = f", {error.context} from line {marks[-1].line + 1}" if error.context else ""

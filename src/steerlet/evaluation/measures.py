@@ -49,7 +49,10 @@ def _surprises(exchanges: Sequence[Exchange], fluency: FrozenLM | None, is_chat:
 
 
 def judged(arm: Arm, exchanges: Sequence[Exchange], hits: Hits | None, fluency: FrozenLM | None) -> list[Judged]:
-    """What the judges make of each reply. An empty text has said nothing, so it is never on target."""
+    """What the judges make of each reply: `hits` says which are on target, and `fluency` gives their nats.
+
+    The judges read a reply's answer, without any thoughts. An empty one has said nothing, so it is never on target.
+    """
     answers = [exchange.sample.answer for exchange in exchanges]
     on_target = hits(answers) if hits else [False] * len(answers)
     surprises = _surprises(exchanges, fluency, arm.generator.is_chat([exchange.prompt for exchange in exchanges]))

@@ -76,7 +76,7 @@ def pieces_of(generator: Generator, prompts: Sequence[Prompt]) -> abc.Generator[
     closed = Event()
 
     def emit(piece: Piece) -> None:
-        if closed.is_set():
+        if closed.is_set():  # Nobody reads any more. This ends the whole call, and not only the rows being written.
             raise GeneratorExit
         waiting.put(piece)
 

@@ -61,8 +61,8 @@ def in_usual_layout(weight: Any) -> Any:
     if getattr(state, "packing_format_for_cpu", False):
         from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
 
-        state.original_nested = False
-        state.absmax = state.absmax.T.flatten().float()
+        state.original_nested = False  # Or the inverse would round the scales again.
+        state.absmax = state.absmax.T.flatten().float()  # The scales, one for each block of weights
         twin.data, _ = _convert_weight_packed_for_cpu_inverse(weight.data, state)
     return twin
 

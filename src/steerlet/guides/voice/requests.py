@@ -34,7 +34,7 @@ _LETTERS_OF_A_LONG_WORD = 5
 _SHORTEST_OPENING = 6  # In tokens
 _MOST_CONTEXT_TOKENS = 512
 #: One piece in so many is learned whole, so that the voice also learns how a text begins.
-_PIECES_FOR_A_WHOLE_ONE = 8
+_WHOLE_ONE_IN = 8
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Requests:
 
         Most often the piece's opening goes into the request, and the rest is the reply.
         """
-        form_key, remainder = divmod(key, _PIECES_FOR_A_WHOLE_ONE)
+        form_key, remainder = divmod(key, _WHOLE_ONE_IN)
         end = self._end_of_opening(ids)
         if end is None or remainder == 0:
             return self.whole(ids, form_key)
