@@ -176,7 +176,8 @@ class WrittenDataModule(OrderedDataModule):
             if self.path.exists() and (has_trained or not is_outdated):
                 return
             if self.edited_data:
-                rows = read_rows(self.edited_data, rules)
+                # Checked before they are copied, so that the run's own file says which are used.
+                rows = rechecked(self.author.checker, read_rows(self.edited_data, rules))
             else:
                 rows = self.author.write_data(self._users_requests(), journal, self.seed)
             if self.path.exists():

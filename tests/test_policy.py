@@ -182,7 +182,8 @@ def test_edited_data_is_trained_from_and_a_reply_that_fails_never_is(cli, given,
     losses = WrittenReplies.losses
     monkeypatch.setattr(WrittenReplies, "losses", lambda *x: taught.update(x[1]["responses"]) or losses(*x))
     flags = tiny.flags({**given, "data.source": "edited.jsonl", "data.batch_size": 256})
-    assert "break a rule, and are not used" in cli("train", *flags).err
+    assert "the reply breaks brief" in cli("train", *flags).err
+    assert {row["passed"] for row in rows_of("run") if row["response"] == LONG} == {False}
     assert taught == {"story", SAY}
     assert not writer.bodies
 

@@ -162,13 +162,15 @@ def rechecked(checker: Checker, rows: Sequence[WrittenRow]) -> list[WrittenRow]:
             row = replace(row, response=says[0])
         updated.append(row)
     checked = []
+    newly_failed = []
     for row, broken in zip(updated, broken_rules(checker, updated), strict=True):
         if broken and row.is_usable_request:
             row = replace(row, passed=False, note=f"the reply breaks {' and '.join(broken)}")
+            newly_failed.append(row)
         checked.append(row)
-    newly_failed = sum(row.passed for row in rows) - sum(row.passed for row in checked)
     if newly_failed:
-        notice(f"{counted(newly_failed, 'rows')} marked as passed have replies that break a rule, and are not used.")
+        examples = [f"\n  {row.prompt[:100]!r}: {row.note}" for row in newly_failed[:_EXAMPLES_SHOWN]]
+        notice(f"Marked as passed, but not used: {counted(len(newly_failed), 'rows')}.{''.join(examples)}")
     return checked
 
 
