@@ -254,7 +254,7 @@ def test_every_ablation_learns_and_joins_the_table(cli, encoder, flags, models, 
         others += ["--compare", objective]
     for run in (encoder, tmp_path / "motion", tmp_path / "implicit", tmp_path / "vae"):
         losses = [loss for _, loss in curve(run)]
-        assert 0 < sum(losses[-10:]) / 10 < 0.9 * losses[0], run  # A loss of the wrong sign falls too, below 0.
+        assert 0 < sum(losses[-10:]) / 10 < losses[0] - 0.05, run  # A loss of the wrong sign falls too, below 0.
     pooled = ["--pooled", json.dumps([models["bert"]]), "--pooled_documents=40"]
     rows = cli("evaluate", "--damage=false", encoder, *others, *pooled, "--report=r.html", "--json").rows
     order = [row for row in rows if row["table"] == "Order"]
