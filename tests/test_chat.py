@@ -100,7 +100,7 @@ def test_a_stop_string_ends_a_text_with_the_token_that_transformers_stops_at(cli
         "--stop=never",
         f"--stop={stop}",
     ]
-    assert cli(*command, "--json").rows == [vars(found[-1])]
+    assert cli(*command, "--json").rows == [found[-1].as_row()]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -1,6 +1,6 @@
 """What `generate` gives."""
 
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
 
@@ -28,7 +28,7 @@ class Sample:
     _: KW_ONLY
     ruled_out: bool = False
     after_thoughts: str | None = None
-    seed: int | None = None
+    seed: int | None = field(default=None, compare=False)  # The same seed, given, writes an equal sample.
 
     @property
     def answer(self) -> str:
