@@ -81,8 +81,8 @@ def test_the_templates_variables_come_from_the_command_line_too(cli, tmp_path):
     folder = tiny.save(tmp_path / "lm", *chat_lm(THINKING))
     command = ["generate", "--lm", folder, "--prompt=Police", "--max_new_tokens=6", "--json"]
     off = steerlet.generate("Police", lm=folder, max_new_tokens=6, chat_template_kwargs={"enable_thinking": False})
-    assert cli(*command, '--chat_template_kwargs={"enable_thinking": false}').rows == [vars(off[0])]
-    assert cli(*command, "--chat").rows != [vars(off[0])]
+    assert cli(*command, '--chat_template_kwargs={"enable_thinking": false}').rows == [off[0].as_row()]
+    assert cli(*command, "--chat").rows != [off[0].as_row()]
     assert "no use of thinks" in cli(*command, '--chat_template_kwargs={"thinks": false}').err
     assert "'tokenize' is none" in cli(*command, '--chat_template_kwargs={"tokenize": true}', code=2).err
 
