@@ -96,11 +96,14 @@ def _head_aims(head: Attribute, targets: Sequence[str], judge_name: str | None, 
     aims = []
     for label, weight in weighted_labels:
         head_class = Target(head, head.index(label), weight)
-        word_lists: list[Any] = []
-        judged_label = judges.judged_label(judge, label)
-        aims.append(
-            SteeringTarget(_aim_name(label, weight), [head_class], word_lists, judged_label, is_away=weight < 0)
+        aim = SteeringTarget(
+            name=_aim_name(label, weight),
+            targets=[head_class],
+            lists=[],
+            judges_label=judges.judged_label(judge, label),
+            is_away=weight < 0,
         )
+        aims.append(aim)
     return _JudgedAims(aims, judge, judge_name)
 
 
