@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steerlet.data.cases import Case
+from steerlet.data.messages import joined
 from steerlet.errors import UserError
 from steerlet.evaluation.baselines import baselines, long_enough_to_end
 from steerlet.evaluation.comparison import Comparison
@@ -40,10 +41,12 @@ def held_out_report(
     if not answered:
         raise UserError(f"the written data has no {split} rows that passed.")
     situations = Situations(answered, demands_against(judging.rules, rows), lm.tokens)
+    chosen = [held_out[place] for place in permutation(("trial",), len(held_out))[:most]]
+    situated = [(row, situations.chat(row, ("trial", row.prompt))) for row in chosen]
+    # One long conversation makes its whole batch small, so like lengths go together.
+    situated.sort(key=lambda pair: len(joined(pair[1].turns)))
     cases = []
-    for place in permutation(("trial",), len(held_out))[:most]:
-        row = held_out[place]
-        chat = situations.chat(row, ("trial", row.prompt))
+    for row, chat in situated:
         turns = sum(turn["role"] == "user" for turn in chat.turns)
         cases.append(Case(chat, (*[None] * (turns - 1), frozenset(row.rules))))
 
