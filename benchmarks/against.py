@@ -39,21 +39,27 @@ def installed(commit: str | None, site: Path) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(tree / "benchmarks")])}
 
 
+def _seconds(side: subprocess.Popen[str]) -> float:
+    """Have a side do its work once."""
+    side.stdin.write("\n")
+    return float(side.stdout.readline())
+
+
 def _ratios(name: str, environments: list[dict[str, str]], folder: str, repeats: int) -> list[float]:
+    """The working tree's time over the commit's, for each pair of runs, from the least to the most."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    command = [sys.executable, "-c", _SIDE, name, folder]
+    ratios = []
     with ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        command = [sys.executable, "-c", _SIDE, name, folder]
-        now, then = (stack.enter_context(subprocess.Popen(command, env=env, **pipes)) for env in environments)
+        now = stack.enter_context(subprocess.Popen(command, env=environments[0], **pipes))
+        then = stack.enter_context(subprocess.Popen(command, env=environments[1], **pipes))
         for side in (now, then):
-            side.stdout.readline()
-
-        def seconds(side: subprocess.Popen[str]) -> float:
-            side.stdin.write("\n")
-            return float(side.stdout.readline())
-
-        turns = ([now, then][:: -1 if pair % 2 else 1] for pair in range(repeats))
-        pairs = [{side: seconds(side) for side in turn} for turn in turns]
-    return sorted(pair[now] / pair[then] for pair in pairs)
+            side.stdout.readline()  # It is ready.
+        for pair in range(repeats):
+            order = (then, now) if pair % 2 else (now, then)  # So that neither always meets a warm machine
+            seconds = {side: _seconds(side) for side in order}
+            ratios.append(seconds[now] / seconds[then])
+    return sorted(ratios)
 
 
 def main() -> None:
