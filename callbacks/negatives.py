@@ -288,7 +288,9 @@ class Negatives(ServedCallback):
         self.worker = None
         self.pending = {}
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: ExampleBatch, batch_idx: int
+    ) -> None:
         module = cast(EnergyModule, pl_module)
         data = data_of(trainer)
         following = batch.pop("following", [])
@@ -311,12 +313,12 @@ class Negatives(ServedCallback):
             self.pending = {tuple(_windows(next_batch)): future}
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: ExampleBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._add(trainer, cast(EnergyModule, pl_module), [batch], self.validation, reads=False)
 
     def on_test_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: ExampleBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         module = cast(EnergyModule, pl_module)
         self._add(trainer, module, [batch], cache={}, reads=module.takes_readings)

@@ -175,7 +175,9 @@ class Sampler(ServedCallback):
         for rank in range(trainer.world_size):
             self.round.update(trainer.strategy.broadcast(drawn_here, rank))
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: ExampleBatch, batch_idx: int
+    ) -> None:
         if "ids" not in batch:  # Its replies are given, as a vector's labelled texts are.
             return
         following = batch.pop("following", [])
@@ -188,7 +190,7 @@ class Sampler(ServedCallback):
         batch["samples"] = [self.round[name] for name in _names(batch)]
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: ExampleBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if "ids" in batch:
             batch["samples"] = self._draw(trainer, pl_module, batch, is_held_out=True)

@@ -97,9 +97,6 @@ class OrderedDataModule(LightningDataModule):
         """The constructor's arguments that follow from a run's other settings, which are by their flags' names."""
         return {}
 
-    def connect(self, module: Any) -> None:
-        """Take from the LightningModule what cutting examples needs. A subclass types it by what it takes."""
-
     def check(self) -> None:
         """Raise the errors that can be found with no model."""
 

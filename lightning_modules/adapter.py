@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from torch import Tensor
 
 from steerlet.calibration.anchor import adapted_penalty, anchor_kl
@@ -110,7 +110,7 @@ class AdapterModule(AnchoredModule):
     def batches_in_a_round(self) -> int:  # type: ignore[override]
         return self.objective.batches_in_a_round
 
-    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: LightningDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         return {"chat": self.uses_template(data)}
 
     def build(self, chat: bool = False, **_: Any) -> None:

@@ -59,7 +59,7 @@ class AttributeHead(FrozenLmModule):
         self.register_buffer("mean", torch.zeros(self.lm.width))
         self.register_buffer("scale", torch.ones(self.lm.width))
 
-    def task_of(self, data: LabelledDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: LabelledDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         counts = data.label_counts
         task: dict[str, Any] = {"labels": list(counts), "counts": list(counts.values()), "max_tokens": data.max_tokens}
         # A user's own DataModule need not have the other attributes.

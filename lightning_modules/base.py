@@ -164,10 +164,10 @@ class GuideModule(LightningModule):
         """The Trainer's DataModule, which may be of any class of the user's."""
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: LightningDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         """What the network depends on beside the constructor's arguments, such as the labels, as plain values.
 
-        `data` is untyped so that each subclass can name the DataModule that it reads.
+        A subclass names the DataModule that it reads. `connect` refuses one that lacks what it needs.
         """
         return {}
 

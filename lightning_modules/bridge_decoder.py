@@ -1,5 +1,6 @@
 """Time Control's decoder (Wang et al., ICLR 2022, arXiv 2203.11370). The paper's baselines are settings of it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,7 @@ class BridgeDecoder(CausalModule):
         if dropout is not None:
             set_dropout(self.network, dropout)
 
-    def task_of(self, data: OutlineDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: OutlineDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         """The sections that get a tag, and how documents are split, shortened and cut."""
         data.read_for(self.kind, self.encoder)
         return {
@@ -161,7 +162,7 @@ class BridgeDecoder(CausalModule):
         if self.conditioning.has_plan and self.global_step == 0:
             self.conditioning.standardised.fit(torch.cat(paths))
 
-    def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         spec = DecoderSpec(
             conditioning=self.kind,
             latent_size=self.latent_size,

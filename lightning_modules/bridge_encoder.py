@@ -98,7 +98,7 @@ class BridgeEncoder(FrozenLmModule):
             )
         self.held_out = HeldOut(_mean_metrics)
 
-    def task_of(self, data: TripletDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: TripletDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         """How documents are split into sentences, and how much of each is read."""
         return {**asdict(data.splitter), "max_tokens": data.max_tokens}
 

@@ -72,7 +72,7 @@ class CausalModule(GuideModule):
             fingerprint.update(parts_of_lm(self.origin["fingerprint"]))
         return fingerprint
 
-    def task_of(self, data: Any, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: LightningDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         self.check_room(getattr(data, "max_tokens", None) or 0)
         return {}
 

@@ -128,7 +128,7 @@ class DistilModule(AdapterModule):
             return CountingBans(objective, self.ban)
         return objective
 
-    def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         if not (self.spec.system or self.teacher.guides):
             raise UserError("a student needs a teacher, as in --model.guides '[runs/mood:positive]' or --model.system.")
         if self.spec.system and not self.uses_template(data):

@@ -217,7 +217,7 @@ class ResidualEnergy(FrozenLmModule):
             self.network.least_sharing = math.inf
         super().configure_model()
 
-    def task_of(self, data: _WindowData, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: _WindowData, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         """The windows' lengths and form, and how the negatives are sampled."""
         task: dict[str, Any] = {"prefix_tokens": data.prefix_tokens, "continuation_tokens": data.continuation_tokens}
         if self.uses_template(data):

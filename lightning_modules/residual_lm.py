@@ -1,5 +1,6 @@
 """RALM: a second causal LM, trained so that its logits and the frozen LM's together predict the corpus."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,6 @@ class ResidualLanguageModel(CausalModule, FrozenLmModule):
         logits = super().logits(lengthened, torch.ones_like(lengthened), batch)
         return torch.where(lacks_bos[..., None], logits[:, 1:], logits[:, :-1])
 
-    def export(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def export(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         spec = replace(self.spec, chat=self.learns_from_chats)
         write_residual_lm(Path(folder), self.network, self.tokens, spec, training or {})

@@ -88,7 +88,7 @@ class ValueModule(AdapterModule):
         signs = [sign for _, sign in self.signed_rewards]
         return RewardObjective(self, self.reward, is_normalised=self.kl_budget is not None, signs=signs)
 
-    def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: PromptDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         data.room = Room(sampler_among(callbacks).tokens, "--rollouts.tokens")
         return super().task_of(data, callbacks)
 

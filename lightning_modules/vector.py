@@ -171,7 +171,7 @@ class VectorModule(AnchoredModule):
         """The instruction of each end."""
         return (self.spec.instruction, self.spec.opposite)
 
-    def task_of(self, data: ContrastDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: ContrastDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         if data.reads_prompts != bool(self.spec.instruction):
             raise UserError("an instruction goes with ContrastDataModule(as_prompts=True), and the reverse.")
         if self.spec.instruction and not self.uses_template(data):

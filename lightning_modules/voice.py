@@ -71,7 +71,7 @@ class VoiceModule(AdapterModule):
             return []
         return [Sampler(_NEGATIVE_TOKENS)]
 
-    def task_of(self, data: ProseDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    def task_of(self, data: ProseDataModule, callbacks: Sequence[Callback]) -> dict[str, Any]:  # type: ignore[override]
         sampler = sampler_among(callbacks, _NEGATIVE_TOKENS)
         self.user_requests = sampler.prompts
         is_chat = self.uses_template(data)

@@ -74,7 +74,7 @@ def _kind_of(guide: Name | Guide | None, trust_remote_code: bool) -> type[Guide]
 
 @sharing_lms()
 def evaluation(
-    guide: Any = None,
+    guide: Name | Guide | None = None,
     *,
     words: Sequence[Any] = (),
     checks: Any = None,

@@ -12,6 +12,7 @@ from steerlet.evaluation.settings import DamageSettings
 from steerlet.evaluation.source import Source
 from steerlet.guide_base.saved import Guide
 from steerlet.guide_base.spelling import split_weight
+from steerlet.lm.loading import Model
 from steerlet.locations import without_path
 
 P = TypeVar("P")
@@ -26,12 +27,12 @@ class Request:
     `guide` is as the caller named it, and `settings` are those of its protocol.
     """
 
-    guide: Any = None
+    guide: str | os.PathLike[str] | Guide | None = None
     compare: Sequence[Any] = ()
     targets: Sequence[str] = ()
     fine_tuned: Sequence[Any] = ()
     prompts: Sequence[Any] | None = None
-    lm: Any = None
+    lm: Model | None = None
     source: Any = None
     reading: ReadSettings | None = None
     device: str | None = None

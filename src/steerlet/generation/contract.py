@@ -157,7 +157,7 @@ class Preferences:
 AS_AN_ENERGY = Preferences(candidates=32, draws=True)
 
 
-def has(guide: Any, *methods: str) -> bool:
+def has(guide: object, *methods: str) -> bool:
     """Whether a guide has any of these methods."""
     return any(callable(getattr(guide, name, None)) for name in methods)
 

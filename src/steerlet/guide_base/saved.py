@@ -100,12 +100,13 @@ class Guide:
         if "kind" in vars(cls):
             _KINDS[cls.kind] = cls
 
-    def __init__(self, network: Any, spec: Any) -> None:
-        self.network = network
-        self.spec = spec
+    def __init__(self, network: nn.Module, spec: NamesAnLm) -> None:
+        # Each kind has classes of its own for both, which a user's need not declare.
+        self.network: Any = network
+        self.spec: Any = spec
 
     @classmethod
-    def build(cls, spec: Any) -> nn.Module:
+    def build(cls, spec: NamesAnLm) -> nn.Module:
         """The network, with any weights."""
         raise NotImplementedError(f"{cls.__name__} needs build(spec), which gives its network.")
 
@@ -168,7 +169,7 @@ class Guide:
             raise export.damaged(folder / export.MANIFEST, error) from error
 
     @classmethod
-    def read_network(cls, folder: Path, spec: Any) -> Any:
+    def read_network(cls, folder: Path, spec: NamesAnLm) -> Any:
         try:
             network = cls.build(spec)
         except (TypeError, RuntimeError) as error:

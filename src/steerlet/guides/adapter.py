@@ -62,7 +62,7 @@ class Adapter(LinearGuide):
     spec_type = AdapterSpec
 
     @classmethod
-    def build(cls, spec: AdapterSpec) -> Lora:
+    def build(cls, spec: AdapterSpec) -> Lora:  # type: ignore[override]
         with torch.random.fork_rng([]):  # Loading a guide must not move the caller's random numbers.
             return Lora(spec.modules, spec.rank)
 

@@ -54,7 +54,7 @@ class KVCache(DynamicCache):
 
     def __init__(self, config: Any, positions: Tensor, is_read_by_family: bool) -> None:
         super().__init__(config=config)
-        self.shared: list[Any] = []
+        self.shared: list[KeysValues] = []
         self.own: list[KeysValues] = []
         self.length = 0
         self.shared_length = 0

@@ -4,6 +4,7 @@ P is the frozen LM, c a prefix and y its continuation (Deng et al., ICLR 2020, a
 """
 
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -267,7 +268,7 @@ class Energy(Guide):
         }
         return card(manifest, "A residual energy", about, facts, [generating("--energy THIS_FOLDER"), SCORE_COMMAND])
 
-    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         network = self.network
         if isinstance(network, BidirectionalEnergy) and has_lora(network.backbone):
             # Its export needs no other model. In the copy, the merged backbone takes the adapted one's place.

@@ -3,6 +3,7 @@
 The paper is Deng et al., ICLR 2020, arXiv 2004.11714.
 """
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -104,7 +105,7 @@ class ResidualLM(Guide):
             f"a residual LM is measured beside an energy: steerlet evaluate ENERGY --compare {request.guide}"
         )
 
-    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         write_residual_lm(Path(folder), self.network, self.second.tokens, self.spec, training or {})
 
     @classmethod

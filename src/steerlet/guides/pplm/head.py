@@ -76,7 +76,7 @@ class Attribute(Guide):
         self._loading = loading
 
     @classmethod
-    def build(cls, spec: AttributeSpec) -> nn.Linear:
+    def build(cls, spec: AttributeSpec) -> nn.Linear:  # type: ignore[override]
         return nn.Linear(spec.width, len(spec.labels), dtype=torch.float32)
 
     @property

@@ -1,5 +1,6 @@
 """Time Control's decoder as a guide: a fine-tuned LM, what it is given beside its tokens, and its encoder."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -122,7 +123,7 @@ class Decoder(Guide):
         """The one way of using it that `evaluate` judges. It writes the text itself, and so takes no LM."""
         return {self.name: {"guides": self}}
 
-    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         write_decoder(Path(folder), self.lm.model, self.marks, self._parts, self.encoder, self.spec, training or {})
 
     @classmethod

@@ -1,5 +1,6 @@
 """Time Control's sentence encoder as a guide: it maps sentences to latents, and scores how smoothly they move."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -144,13 +145,13 @@ class Encoder(Guide):
         uses = [SCORE_COMMAND, "train --config bridge_decoder --model.encoder THIS_FOLDER --data.source YOUR_TEXTS"]
         return card(manifest, "A Time Control encoder", about, {"Objective": spec["objective"]}, uses)
 
-    def save(self, folder: Any, training: dict[str, Any] | None = None) -> None:
+    def save(self, folder: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
         manifest = self.describe(training or {})
         weights = nn.ModuleDict({"network": self.network, "dynamics": self.dynamics}).state_dict()
         write_export(Path(folder), manifest, weights, self.card(manifest), {})
 
     @classmethod
-    def build(cls, spec: EncoderSpec) -> nn.Module:
+    def build(cls, spec: EncoderSpec) -> nn.Module:  # type: ignore[override]
         with torch.random.fork_rng([]):  # Loading must not move the draws of whoever loads.
             network = EncoderNetwork(spec.width, spec.hidden_size, spec.latent_size)
         return nn.ModuleDict({"network": network, "dynamics": Dynamics(spec.latent_size)})

@@ -39,7 +39,7 @@ class Value(OutputShift):
     spec_type = ValueSpec
 
     @classmethod
-    def build(cls, spec: ValueSpec) -> LowRank:
+    def build(cls, spec: ValueSpec) -> LowRank:  # type: ignore[override]
         down, up = torch.zeros(2, spec.width, spec.rank)
         return LowRank(down, up)
 

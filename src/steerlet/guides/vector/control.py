@@ -68,7 +68,7 @@ class ControlVector(LinearGuide):
     spec_type = ControlVectorSpec
 
     @classmethod
-    def build(cls, spec: ControlVectorSpec) -> LayerVectors:
+    def build(cls, spec: ControlVectorSpec) -> LayerVectors:  # type: ignore[override]
         return LayerVectors(torch.zeros(len(spec.layers), spec.width))
 
     @classmethod

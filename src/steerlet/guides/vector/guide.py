@@ -81,7 +81,7 @@ class Vector(LinearGuide):
     label: str | None = None
 
     @classmethod
-    def build(cls, spec: VectorSpec) -> Directions:
+    def build(cls, spec: VectorSpec) -> Directions:  # type: ignore[override]
         directions = len(spec.layers)
         zero_vectors = torch.zeros(directions, 2, spec.width)
         return Directions(zero_vectors, zero_vectors, torch.zeros(directions, spec.width + 1))

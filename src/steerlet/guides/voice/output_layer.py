@@ -46,7 +46,7 @@ class OutputVoice(Likeness, OutputShift):
     spec_type = OutputVoiceSpec
 
     @classmethod
-    def build(cls, spec: OutputVoiceSpec) -> LowRank:
+    def build(cls, spec: OutputVoiceSpec) -> LowRank:  # type: ignore[override]
         down, up = torch.zeros(2, spec.width, spec.rank)
         return LowRank(down, up, torch.zeros(spec.vocabulary))
 
