@@ -172,6 +172,16 @@ def test_a_broken_row_deep_in_a_stream_is_named_by_its_line(sorted_sources, tmp_
         list(islice(steps(numbers(tmp_path)), 2 * COUNT))
 
 
+def test_no_lines_are_counted_for_the_sound_rows_of_a_stream_or_a_sample(sorted_sources, monkeypatch):
+    """Counting reads the file from its start, so for every row it would take the square of the file's size."""
+    counted = []
+    monkeypatch.setattr(ranges.LineAfter, "__int__", lambda line: counted.append(line) or 0)
+    data = numbers(sorted_sources["jsonl"])
+    assert len(list(islice(steps(data), 20))) == 20
+    assert len(list(sample.capped(data.corpus, "train", 37, SkipCounter()))) == 37
+    assert not counted
+
+
 def test_a_capped_head_on_a_sorted_file_sees_every_label_in_every_split(models, tmp_path):
     rows = [{"text": f"Row {n}", "label": "abc"[(n > 300) + (n > 597)]} for n in range(600)]
     for split in ("train", "validation", "test"):

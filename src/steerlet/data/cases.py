@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steerlet.console import counted, notice
-from steerlet.data.documents import BadRow
+from steerlet.data.documents import BadRow, Place
 from steerlet.data.messages import Chat, checked_conversation, is_text, message_of
 from steerlet.data.prompts import prompt_rows
 from steerlet.data.rules import Rule, rules_in_force
@@ -42,7 +42,7 @@ def _name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def named_rules(value: Any, rules: Sequence[Rule], place: str) -> frozenset[str] | None:
+def named_rules(value: Any, rules: Sequence[Rule], place: Place | str) -> frozenset[str] | None:
     """The names in a `rules` field: a list, or a text with commas. An empty one names none. A missing one is None."""
     if value is None or not rules:
         return None

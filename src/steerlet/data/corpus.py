@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steerlet.console import counted, progress
-from steerlet.data.documents import BadEncoding, BadRow, Document, SkipCounter
+from steerlet.data.documents import BadEncoding, BadRow, Document, Place, SkipCounter
 from steerlet.data.files import WORKBOOKS
 from steerlet.data.formats import FORMATS, parsed_content, stem_and_format
 from steerlet.data.forms import to_document
@@ -211,7 +211,7 @@ class Corpus:
             tally["rows with no text skipped"] += 1
             return None
         label = self._usual_label(document.label, tally) if document.label else None
-        return replace(document, label=label, place=f"{shard.name}, {row.place}")
+        return replace(document, label=label, place=Place(shard.name, row.place))
 
     def documents(self, shards: Iterable[Shard], tally: SkipCounter, keep_empty: bool = False) -> Iterator[Document]:
         """The documents of some of its shards, in order."""

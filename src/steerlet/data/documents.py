@@ -21,6 +21,20 @@ class BadEncoding(BadRow):
 
 
 @dataclass(frozen=True)
+class Place:
+    """A document's file, and its row's place there.
+
+    It becomes a text only for a message, since naming a line deep in a large file means counting all before it.
+    """
+
+    file: str
+    in_file: object
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.in_file}"
+
+
+@dataclass(frozen=True)
 class Document:
     """One row of a corpus: a text, an exchange or a preference pair.
 
@@ -38,7 +52,7 @@ class Document:
     label: str | None = None
     parts: dict[str, Any] | None = None
     spelling: str | None = field(default=None, compare=False)
-    place: str = field(default="", compare=False)
+    place: Place | str = field(default="", compare=False)
     rules: Any = field(default=None, compare=False)
 
     def _has(self, part: str) -> bool:

@@ -37,6 +37,13 @@ class LineAfter:
         return f"line {int(self)}"
 
 
+def without_counting(place: object) -> str:
+    """A row's place as a text, for which no more of its file is read."""
+    if isinstance(place, LineAfter):
+        return f"line {place.number} after byte {place.byte:,}"
+    return str(place)
+
+
 def has_ranges(path: Path, encoding: str) -> bool:
     """Whether a file's lines can be found by the byte \\n: it is UTF-8, not compressed, and no lone \\r ends them."""
     with reading(path), path.open("rb") as file:

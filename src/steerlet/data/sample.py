@@ -17,6 +17,7 @@ from steerlet.data.copies import Copy
 from steerlet.data.corpus import Corpus
 from steerlet.data.documents import Document, SkipCounter
 from steerlet.data.parts import SMALL_BYTES, Parts
+from steerlet.data.ranges import without_counting
 from steerlet.data.rows import Row
 from steerlet.data.settings import MAX_LABELS, Split
 from steerlet.keys import integer
@@ -129,7 +130,7 @@ def sample(corpus: Corpus, split: Split, cap: int) -> Copy:
                 up_to_last = islice(parts.rows(part), max(row_indices) + 1)
                 for row_index, row in enumerate(up_to_last):
                     if row_index in row_indices:
-                        yield Row(f"{row.place} of {file_name}", row.content)
+                        yield Row(f"{without_counting(row.place)} of {file_name}", row.content)
                 advance(1)
 
     reading = [corpus.settings.as_stored(), type(corpus.settings).__name__, corpus.folder_labels]

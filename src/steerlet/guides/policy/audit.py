@@ -152,7 +152,7 @@ class Audit:
         for conversation, marks in breaks.items():
             surest_first = sorted(marks, key=lambda mark: -mark.sureness)
             details = [_described(mark) for mark in surest_first]
-            place = documents[conversation - self.conversations].place
+            place = str(documents[conversation - self.conversations].place)
             severity = sum(mark.sureness for mark in marks)
             self.broken.append({"row": conversation + 1, "place": place, "severity": severity, "breaks": details})
         self.conversations += len(documents)
