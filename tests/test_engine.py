@@ -114,7 +114,7 @@ def test_every_kind_of_product_gives_the_stock_logits(tokens, monkeypatch, kind,
 
 @pytest.mark.parametrize("value", [1e5, 1 + 2**-12])
 def test_a_weight_that_fp16_cannot_hold_stays_whole(value):
-    assert linear.FrozenLinear(torch.full((16, 16), value))(torch.ones(1, 16))[0, 0] == 16 * value
+    assert linear.FrozenLinear(torch.full((256, 256), value))(torch.ones(1, 256))[0, 0] == 256 * value
 
 
 @pytest.mark.parametrize("size", [0, 1e-3, 1e4])

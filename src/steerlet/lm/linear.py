@@ -23,6 +23,8 @@ _TYPICAL_ROWS = 64  # Of an input. MKL and oneDNN choose their layout by it.
 # Rows of a weight that are cast at once, so that there is never a whole copy in another dtype
 _ROWS_CHECKED_AT_ONCE = 1024
 _ROWS_UPCAST_AT_ONCE = 8192
+#: For a weight with fewer entries, setting up a packed product takes longer than the plain one.
+_LEAST_PACKED = 2**16
 _FP32_ERROR = 2**-24
 _INT8_ALIGNMENT = 16  # The int8 kernel takes only inputs whose width is a multiple of it.
 _MOST_INT8_ROWS = 8  # For more, casting the weights to fp32 is quicker than that kernel.
@@ -79,6 +81,8 @@ def _is_packed_in_bf16(weight: Tensor) -> bool:
 
 def _quickest(weight: Tensor, bias: Tensor | None) -> Product:
     """The quickest product. It is chosen by the processor, not by timing: a resumed run must round as it did before."""
+    if weight.is_cpu and weight.numel() < _LEAST_PACKED:
+        return partial(F.linear, weight=weight.clone(), bias=bias)  # A copy, as a packed weight is
     if weight.is_cpu and weight.dtype == torch.float32:
         if _is_exact_in_fp16(weight) and works(fbgemm):
             return fbgemm(weight, bias)
