@@ -22,6 +22,7 @@ import tiny
 import torch
 
 from steerlet.cli.main import run
+from steerlet.shipping import plan, prompts
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
@@ -118,6 +119,20 @@ def decoder(models, sections, encoder, tmp_path_factory):
     }
     assert run(["train", *tiny.flags({**given, "model.encoder": encoder, "trainer.max_steps": 250})]) == 0
     return given["run_dir"]
+
+
+@pytest.fixture
+def short_check(monkeypatch):
+    """Shrinks the check that `merge` makes, for a test that judges the file for itself."""
+
+    def everyday_kinds(lm, is_chat):
+        kinds = prompts.held_out_prompts(lm, is_chat)
+        return {name: kinds[name] for name in ("requests", "openings")}
+
+    monkeypatch.setattr(plan, "held_out_prompts", everyday_kinds)
+    monkeypatch.setattr(prompts, "_REPLY_TOKENS", 2)
+    monkeypatch.setattr(prompts, "_CHECKED_OF_A_KIND", 2)
+    monkeypatch.setattr(prompts, "_LINES_IN_A_LONG_PROMPT", 1)
 
 
 @dataclass

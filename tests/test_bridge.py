@@ -6,7 +6,7 @@ import math
 import pytest
 import tiny
 import torch
-from jobs import Job, assert_same_run, checkpoint, curve
+from jobs import assert_same_run, checkpoint, curve, slurm
 from probes import callbacks
 from torch.distributions import Normal, kl_divergence
 
@@ -198,11 +198,8 @@ def test_an_encoder_resumes_exactly_and_computes_no_feature_twice(cli, encoder, 
 
 def test_two_ranks_give_one_ranks_loss_and_gradients(cli, flags, tmp_path):
     given = {**flags, "model.dropout": 0, "model.pin_ends": 0.5, "trainer.max_steps": 3, "trainer.gradient_clip_val": 0}
-    with Job(
-        tiny.flags({**given, "run_dir": "two", "data.batch_size": 16, "trainer.devices": 2}), tmp_path / "log"
-    ) as job:
-        cli("train", *tiny.flags({**given, "run_dir": "one"}))
-        job.expect(0)
+    slurm({**given, "run_dir": "two", "data.batch_size": 16}, tmp_path, 2, 0)
+    cli("train", *tiny.flags({**given, "run_dir": "one"}))
     one, two = tmp_path / "one", tmp_path / "two"
     for column in ("train/loss", "train/gradient_norm"):
         assert dict(curve(two, column)) == pytest.approx(dict(curve(one, column)), rel=1e-4)

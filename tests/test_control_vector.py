@@ -18,7 +18,7 @@ from values import guided_logits, random_vector
 import steerlet
 from steerlet.serving.admission import Admission
 from steerlet.serving.settings import Serving
-from steerlet.shipping import fitting, merge, prompts
+from steerlet.shipping import fitting, merge
 from steerlet.shipping.families import FAMILIES
 
 #: It has directions of width 64 for the layers 1 to 3.
@@ -26,11 +26,7 @@ FIELD = Path(__file__).parent / "inputs/field/control_vector.gguf"
 PROMPT = [5, 9, 11]
 
 
-@pytest.fixture(autouse=True)
-def _short_replies(monkeypatch):
-    monkeypatch.setattr(prompts, "_REPLY_TOKENS", 2)
-    monkeypatch.setattr(prompts, "_CHECKED_OF_A_KIND", 2)
-    monkeypatch.setattr(prompts, "_LINES_IN_A_LONG_PROMPT", 1)
+pytestmark = pytest.mark.usefixtures("short_check")
 
 
 @pytest.fixture(scope="module")

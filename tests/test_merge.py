@@ -19,19 +19,14 @@ from store_runs import HOME
 from values import guided_logits, random_value, random_vector
 
 import steerlet
-from steerlet.shipping import merge, prompts
+from steerlet.shipping import merge
 
 PROMPT, TOKENS = [5, 9, 11], [7, 8, 20]
 # A bias on the output layer, and scales by other names
 MORE = {"phi": {}, "gptj": {"rotary_dim": 4}, "cohere": {"logit_scale": 0.25}}
 
 
-@pytest.fixture(autouse=True)
-def _short_replies(monkeypatch):
-    """These tests judge the files for themselves. test_shipping.py is about the check that `merge` makes."""
-    monkeypatch.setattr(prompts, "_REPLY_TOKENS", 2)
-    monkeypatch.setattr(prompts, "_CHECKED_OF_A_KIND", 2)
-    monkeypatch.setattr(prompts, "_LINES_IN_A_LONG_PROMPT", 1)
+pytestmark = pytest.mark.usefixtures("short_check")
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from random_lms import random_guides, random_lora, tiny_lm
 import steerlet
 from steerlet.calibration.strength import kl_divergence
 from steerlet.lm.low_rank import Factors
-from steerlet.shipping import fitting, merge, prompts
+from steerlet.shipping import fitting, merge
 from steerlet.shipping.base import check_format
 from steerlet.shipping.families import FAMILIES
 
@@ -34,14 +34,6 @@ IN_GGUF = sorted(name for name, family in FAMILIES.items() if family.architectur
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which(llama_server.PROGRAM) and not os.environ.get("NEEDS_LLAMA_CPP"), reason="it needs llama.cpp"
 )
-
-
-@pytest.fixture
-def short_replies(monkeypatch):
-    """For guides that need no fit."""
-    monkeypatch.setattr(prompts, "_REPLY_TOKENS", 2)
-    monkeypatch.setattr(prompts, "_CHECKED_OF_A_KIND", 2)
-    monkeypatch.setattr(prompts, "_LINES_IN_A_LONG_PROMPT", 1)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +64,7 @@ def test_every_family_that_gets_gguf_is_run_in_llama_cpp():
 
 
 @needs_llama_cpp
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 @pytest.mark.parametrize("family", IN_GGUF)
 def test_llama_cpp_keeps_all_of_a_lora_on_every_map_that_may_change(tmp_path, family):
     tensors = FAMILIES[family].tensors
@@ -94,7 +86,7 @@ def test_llama_cpp_keeps_all_of_a_lora_on_every_map_that_may_change(tmp_path, fa
 
 
 @needs_llama_cpp
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_a_tied_falcon_h1_is_kept_and_its_card_gives_the_factor_of_the_converters_logits(cli, tmp_path, monkeypatch):
     lm = tiny_lm(tmp_path / "lm", "falcon_h1", True, embedding_multiplier=0.85)
     random_lora(lm).save("guide")
@@ -114,7 +106,7 @@ def test_a_tied_falcon_h1_is_kept_and_its_card_gives_the_factor_of_the_converter
 
 
 @needs_llama_cpp
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_a_request_to_llama_cpp_scales_an_adapter_as_a_weight_does(tied, tmp_path):
     adapter = steerlet.merge(random_lora(tied), tmp_path / "a.gguf", format="gguf")
     with engines.merged_in_llama_cpp(tied, adapter) as engine:
@@ -125,7 +117,7 @@ def test_a_request_to_llama_cpp_scales_an_adapter_as_a_weight_does(tied, tmp_pat
 
 
 @needs_llama_cpp
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_llama_cpp_keeps_a_lora_on_the_value_heads_of_a_published_qwen3_5(tmp_path):
     heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     lm = tiny_lm(tmp_path / "lm", "qwen3_5_text", True, **heads)
@@ -144,7 +136,7 @@ def test_llama_cpp_keeps_the_share_that_is_printed_of_a_fitted_vector(cli, tied)
         assert positions.kept(engine) == pytest.approx(printed, abs=0.03)
 
 
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_gguf_is_refused_where_llama_cpp_has_not_confirmed_it(models, tmp_path):
     tokenizer = steerlet.load_lm(models["gpt2"], device="cpu").tokens.tokenizer
     model = tiny.causal_model("starcoder2", len(tokenizer), num_key_value_heads=2)  # The gguf package knows it.
@@ -170,7 +162,7 @@ def test_gguf_is_refused_where_llama_cpp_has_not_confirmed_it(models, tmp_path):
     assert not (tmp_path / "a.gguf").exists()
 
 
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_a_gguf_file_holds_its_card_and_only_a_merge_replaces_it(cli, tied):
     random_lora(tied).save("guide")
     args = ["merge", "--guide=guide", "--format=gguf"]
@@ -188,7 +180,7 @@ def test_a_gguf_file_holds_its_card_and_only_a_merge_replaces_it(cli, tied):
     assert "no adapter on the output layer" in cli(*args, "--out=b.gguf", "--output_layer=true", code=2).err
 
 
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_a_card_has_only_commands_that_run_all_of_its_file(tied, untied, models, tmp_path):
     """The flags are from the engines' documentation and source. No test runs vLLM, SGLang or Ollama."""
 
@@ -217,7 +209,7 @@ def test_a_card_has_only_commands_that_run_all_of_its_file(tied, untied, models,
     assert "ADAPTER" not in whole["Ollama"] and "--outtype bf16" in whole["Ollama"]
 
 
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 def test_a_weak_guide_does_not_vanish_beside_a_strong_one(untied, tmp_path):
     strong = random_lora(untied, rank=16)
     weak = random_lora(untied, rank=16, size=0.03, seed=1)
@@ -263,7 +255,7 @@ def test_the_share_of_a_voice_holds_on_other_prompts_and_under_90_percent_is_ref
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.usefixtures("short_replies")
+@pytest.mark.usefixtures("short_check")
 @pytest.mark.parametrize("scale", [0.5, torch.nan])
 def test_a_file_that_lost_its_changes_does_not_replace_a_good_one(tied, tmp_path, monkeypatch, scale):
     out = steerlet.merge(random_lora(tied), tmp_path / "out", format="adapter")
