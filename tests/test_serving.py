@@ -126,6 +126,15 @@ def test_the_assistants_last_message_is_continued(server, written, models):
     assert reply.usage.prompt_tokens == len(ids)
     assert reply.choices[0].message.content == written(TALK[:2], seed=1, max_new_tokens=8)[0].text
 
+    def as_vllm_is_asked(messages):
+        fields = {"continue_final_message": True, "add_generation_prompt": False}
+        given = {"model": "steerlet", "messages": messages, "seed": 1, "max_tokens": 8, "extra_body": fields}
+        return server.client.chat.completions.create(**given)
+
+    assert as_vllm_is_asked(TALK[:2]).choices == reply.choices
+    with pytest.raises(openai.BadRequestError, match=r"continue_final_message.*if it is the assistant's"):
+        as_vllm_is_asked(TALK[:1])
+
 
 def test_chats_are_generates_and_a_request_sets_weights_by_name(server, written):
     given = {"model": "steerlet", "messages": TALK, "n": 2, "seed": 1, "max_completion_tokens": 8}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 # Each field of the spec that is not served, with the values that change nothing.
 _UNSERVED: dict[str, tuple[Any, ...]] = {
@@ -137,6 +137,20 @@ class ChatRequest(Completing):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @field_validator("continue_final_message", "add_generation_prompt")
+    @classmethod
+    def _agrees_with_the_last_message(cls, value: bool, info: ValidationInfo) -> bool:
+        """vLLM's clients ask for a prefill by these two fields. Here the last message decides, so they must agree."""
+        if "messages" not in info.data:  # They have been refused already.
+            return value
+        is_prefill = info.data["messages"][-1].get("role") == "assistant"
+        wanted = is_prefill if info.field_name == "continue_final_message" else not is_prefill
+        if value != wanted:
+            raise ValueError("a last message is continued if it is the assistant's, and otherwise answered")
+        return value
 
     @property
     def new_tokens(self) -> int | None:
