@@ -116,7 +116,8 @@ class Positions:
     @classmethod
     def of(cls, lm: FrozenLM, guide: Any, prompts: list[str], every: int = 4) -> Self:
         """Every so many places in one reply to each prompt."""
-        writer = generator(lm=lm, guides=guide, max_new_tokens=16, progress=False)
+        last_place = max(range(0, 16, every))
+        writer = generator(lm=lm, guides=guide, max_new_tokens=last_place + 1, progress=False)
         contexts = []
         guided = []
         plain = []

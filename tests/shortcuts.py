@@ -1,6 +1,7 @@
 """Work that every tiny run would repeat, and that no test looks at. A new interpreter still does all of it."""
 
 import os
+import re
 
 from steerlet.training import settings
 
@@ -8,6 +9,8 @@ from steerlet.training import settings
 def take():
     _build_each_parser_once()
     os.fsync = _check_descriptor
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Starting threads takes longer than reading tiny weights.
+    re._MAXCACHE = 2**14  # Loading a model compiles more patterns than the cache holds.
 
 
 def _check_descriptor(descriptor):
