@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_PLAIN = ("mm", "bmm", "addmm", "baddbmm", "_mkl_linear", "_linear_pointwise")
+# Under inference mode, `linear` is not broken up into the others.
+_PLAIN = ("linear", "mm", "bmm", "addmm", "baddbmm", "_mkl_linear", "_linear_pointwise")
 _BYTES_OF_A_WEIGHT = {"linear_dynamic_fp16": 2, "_weight_int8pack_mm": 1}
 
 
@@ -46,11 +47,14 @@ class Flops(TorchDispatchMode):
         self.products = Counter[tuple[torch.dtype, int, int]]()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        result = function(*args, **(kwargs or {}))
+        name = function.overloadpacket.__name__
         if name in _PLAIN or name in _BYTES_OF_A_WEIGHT:
-            x = args[name in ("addmm", "baddbmm")]
-            read = x.shape[-1] * result.shape[-1] * _BYTES_OF_A_WEIGHT.get(name, x.element_size()) * ("bmm" not in name)
-            self.products[x.dtype, 2 * result.numel() * x.shape[-1], read] += 1
+            x = args[1] if name in ("addmm", "baddbmm") else args[0]  # Those two take their bias first.
+            bytes_read = 0
+            if "bmm" not in name:  # A batched product is attention's, which has no weights.
+                bytes_read = x.shape[-1] * result.shape[-1] * _BYTES_OF_A_WEIGHT.get(name, x.element_size())
+            self.products[x.dtype, 2 * result.numel() * x.shape[-1], bytes_read] += 1
         return result
 
     @property
