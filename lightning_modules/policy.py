@@ -23,6 +23,7 @@ from steerlet.guides.policy.writing import Writing
 from steerlet.keys import digest, permutation
 from steerlet.lightning_modules.adapter import AdapterModule
 from steerlet.lightning_modules.objectives.base import Objective
+from steerlet.lightning_modules.objectives.margin import Fork, fork_of
 from steerlet.lightning_modules.objectives.written import WrittenReplies
 from steerlet.replies.writer import LocalWriter, Writer, writer_of
 
@@ -90,8 +91,22 @@ class PolicyModule(AdapterModule):
         )
         return writing.rows(users_rows)
 
+    def _forks(self) -> list[Fork]:
+        """For each `say`, the token at which it parts from the other written replies."""
+        if all(rule.when for rule in self.rules):
+            # Other requests must then get the plain LM's replies, which pushing a token down would change.
+            return []
+        forks = []
+        for say in sorted({rule.say for rule in self.rules if rule.say}):
+            others = [row.response for row in self.data.rows if row.is_usable_request and row.response != say]
+            say_ids, *others_ids = self.tokens.continuations([say, *others])
+            fork = fork_of(say_ids, others_ids)
+            if fork is not None:
+                forks.append(fork)
+        return forks
+
     def build_objective(self) -> Objective:
-        return WrittenReplies(self)
+        return WrittenReplies(self, self._forks())
 
     def anchor_requests(self, split: Split) -> list[str]:
         """The built-in closed tasks to which no rule applies. A rule with no condition leaves none."""

@@ -10,6 +10,7 @@ from steerlet.callbacks.sampler import Sampler, ScoredReply
 from steerlet.generation.prompts import Prompt, conversation, in_chat
 from steerlet.guides.voice.requests import Requests
 from steerlet.lightning_modules.distil import DistilModule
+from steerlet.lightning_modules.objectives.margin import Fork, fork_of
 from steerlet.lightning_modules.policy import PolicyModule
 from steerlet.lightning_modules.value import ValueModule
 from steerlet.lightning_modules.voice import VoiceModule
@@ -120,3 +121,33 @@ def test_a_policy_learns_a_reply_by_its_weighted_tokens_and_is_held_to_the_lm_el
     batch = {"is_taught": [True, True, False], "must_be_short": [True, False, False]}
     batch["samples"] = [[ScoredReply(reply)] for reply in (limited, free, unchanged)]
     assert_same_gradient(module, module.training_step(batch, 0)["loss"], wanted)
+
+
+def test_a_policy_pushes_the_choice_of_a_say_away_from_even_odds(models, tmp_path):
+    (tmp_path / "rules.yaml").write_text("rules: [{do: Be brief}]")
+    module = ready(PolicyModule(lm=models["chat"], policy=str(tmp_path / "rules.yaml"), keep_kl=None), is_chat=True)
+    module.objective.forks = [Fork(say=[20, 21, 22], place=1)]
+    says = Reply([5, 6], [20, 21, 22, 1])
+    turns_off = Reply([5, 7], [20, 24, 1])
+    never_gets_there = Reply([5, 8], [23, 24, 1])
+    turns_off_later = Reply([5, 9], [20, 21, 1])
+    replies = [says, turns_off, never_gets_there, turns_off_later]
+
+    wanted = 0
+    for reply in replies:
+        nats = -token_log_probs(module, reply)
+        wanted = wanted + nats.sum() + 7 * nats[0]
+    for reply, sign in [(says, 1), (turns_off, -1)]:
+        log_odds = log_probs(module, [reply], 1)[1, 21].double().exp().logit()
+        wanted = wanted + 3 * F.relu(10 - sign * log_odds) ** 2 / 20
+
+    batch = {"is_taught": [True] * 4, "must_be_short": [False] * 4}
+    batch["samples"] = [[ScoredReply(reply)] for reply in replies]
+    assert_same_gradient(module, module.training_step(batch, 0)["loss"], wanted / 13)
+
+
+def test_a_say_is_decided_after_any_opening_that_other_replies_need():
+    others = [[7, 8]] * 90 + [[1, 5]] * 9 + [[2, 3]]
+    assert fork_of([2, 3, 4], others).place == 0
+    assert fork_of([1, 2, 3], others).place == 1
+    assert fork_of([7, 8], others) is None

@@ -179,12 +179,20 @@ def test_edited_data_is_trained_from_and_a_reply_that_fails_never_is(cli, given,
         row.update(passed=True, response=row["response"].replace("Fine", "story"))
     tiny.write_rows(Path("edited.jsonl"), rows)
     taught = set()
+    with_a_margin = set()
     losses = WrittenReplies.losses
-    monkeypatch.setattr(WrittenReplies, "losses", lambda *x: taught.update(x[1]["responses"]) or losses(*x))
+
+    def noting(objective, batch, weight):
+        taught.update(batch["responses"])
+        with_a_margin.update(objective.student.tokens.decode(fork.say) for fork in objective.forks)
+        return losses(objective, batch, weight)
+
+    monkeypatch.setattr(WrittenReplies, "losses", noting)
     flags = tiny.flags({**given, "data.source": "edited.jsonl", "data.batch_size": 256})
     assert "the reply breaks brief" in cli("train", *flags).err
     assert {row["passed"] for row in rows_of("run") if row["response"] == LONG} == {False}
     assert taught == {"story", SAY}
+    assert with_a_margin == {SAY}
     assert not writer.bodies
 
     Path("run/written.jsonl").write_text("".join(Path("run/written.jsonl").read_text().splitlines(True)[1:]))
