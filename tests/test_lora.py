@@ -69,7 +69,8 @@ def build(family):
 def test_it_takes_over_from_peft_and_trains_and_merges_as_peft_does(family):
     base = build(family)
     theirs = adapted_by_peft(copy.deepcopy(base))
-    their_optimizer = torch.optim.AdamW(trained_parameters(theirs), lr=0.01)
+    # With the usual epsilon, Adam makes a step of the rounding in a router's gradient, which differs by processor.
+    their_optimizer = torch.optim.AdamW(trained_parameters(theirs), lr=0.01, eps=1e-5)
     take_steps(theirs, their_optimizer, 2)
 
     ours = with_lora(base, 2)
@@ -87,7 +88,7 @@ def test_it_takes_over_from_peft_and_trains_and_merges_as_peft_does(family):
     merged = merge_lora(ours)
     for model in (ours, merged):
         torch.testing.assert_close(model(input_ids=TOKENS).logits, wanted, atol=1e-3, rtol=0)
-    torch.testing.assert_close(merged.state_dict(), theirs.merge_and_unload().state_dict(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(merged.state_dict(), theirs.merge_and_unload().state_dict(), atol=1e-5, rtol=0)
 
 
 def test_a_layer_of_experts_alone_takes_an_adapter_on_its_shared_expert():
