@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steerlet.tokenization.chat import shared_length
 from steerlet.tokenization.tokens import Ids
 
 #: In nats of log-odds, on each side
@@ -30,10 +31,10 @@ class Fork(NamedTuple):
 
     def sign(self, reply: Ids) -> int:
         """+1 for the `say`, −1 for a reply that reaches the fork and turns off there, and 0 for any other."""
-        if reply[: len(self.say)] == self.say:
+        shared = shared_length(reply, self.say)
+        if shared == len(self.say):
             return 1
-        reaches_it = len(reply) > self.place and reply[: self.place] == self.say[: self.place]
-        if reaches_it and reply[self.place] != self.say[self.place]:
+        if shared == self.place and len(reply) > self.place:
             return -1
         return 0
 
